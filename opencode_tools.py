@@ -1,0 +1,12150 @@
+#!/usr/bin/env python3
+"""Leave an OpenCode agent working, and trust what comes back.
+
+Five tools share one view of the conversation: a permission reviewer with notifications, a permission
+audit, a todo reminder, an advisor, and a review committee with a verify gate. Two host adapters turn
+OpenCode 1.x and 2.x into neutral events and operations, over a relay plugin or over HTTP. A project
+applies each event to its conversations and hands it to the tools, which never call each other: they
+answer permissions, steer the agent through one gate, draw the panel and write to one SQLite store.
+Doubt always leaves OpenCode's own prompt in place. Costly imports and patterns load on first use, so
+that the short commands stay short.
+
+Each section has one job and uses only those above it:
+
+    Deferred loading; Errors; Text; Files and places; Secrets; Commands and their output; JSON with comments;
+    YAML; Options; Settings; Store; Permission rules; OpenCode's configuration; Shell reader;
+    The workspace, as a command would find it; Read-only commands; Dangerous commands; Rating a command;
+    Threads and child processes; HTTP; What a host tells us; Links to a host; Hosts; OpenCode 1.x; OpenCode 2.x;
+    Repository tools for models; Models; Models behind an OpenAI-compatible endpoint; Models behind OpenCode;
+    A private OpenCode server; Conversations; Views; A project: the dispatcher, the steering gate and the panel;
+    The log of requests; Evidence for a permission review; Judging a request;
+    The reviewer's history and statistics; The reviewer; The todo reminder; Sounds; Delivering an alert;
+    The notifier; The advisor's configuration; Advice: what may be said, and where it goes;
+    One advisor, watching one session; The advisor's commands; The advisor; The audit's sources;
+    The audit's suggestions; The audit's report; Diffs; The change under review; Findings;
+    Running the stages of a gate; Saved reviews; The review committee; The verify gate; The resident process;
+    Set-up; The doctor; The command line
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+
+if __name__ == "__main__" and os.path.realpath(sys.path[0]) == os.path.dirname(os.path.realpath(__file__)):
+    del sys.path[0]  # this file may lie in a repository, whose own json.py must never be imported
+
+import contextlib
+import functools
+import importlib
+import io
+import itertools
+import json
+import re
+import time
+from collections import Counter, defaultdict, deque
+from collections.abc import AsyncIterator, Awaitable, Coroutine, Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Callable, Generic, NamedTuple, NoReturn, TypeVar, cast
+
+__version__ = "0.1.0"
+
+T = TypeVar("T")
+Json = dict[str, Any]
+
+
+# ==== Deferred loading ================================================================================================
+
+
+class Deferred:
+    """Stands for a module or a pattern until one of its attributes is needed."""
+
+    def __init__(self, load: Callable[[], object]) -> None:
+        self._load = load
+
+    def __getattr__(self, name: str) -> Any:
+        value = getattr(self._load(), name)
+        setattr(self, name, value)
+        return value
+
+
+def deferred_import(name: str) -> Any:
+    return Deferred(lambda: importlib.import_module(name))
+
+
+def regex(source: str, flags: int = 0) -> re.Pattern[str]:
+    return cast("re.Pattern[str]", Deferred(lambda: re.compile(source, flags)))
+
+
+if TYPE_CHECKING:
+    import argparse
+    import array
+    import asyncio
+    import base64
+    import bisect
+    import codecs
+    import compileall
+    import datetime
+    import difflib
+    import fcntl
+    import hashlib
+    import html
+    import ipaddress
+    import queue
+    import shlex
+    import shutil
+    import signal
+    import socket
+    import sqlite3
+    import struct
+    import subprocess
+    import tempfile
+    import threading
+    import traceback
+    import wave
+    from email import utils as email_utils
+    from http import client as http_client
+    from urllib import parse as url_parse
+    from urllib import request as url_request
+else:
+    argparse, array, asyncio, base64, bisect = map(deferred_import, "argparse array asyncio base64 bisect".split())
+    codecs, compileall, datetime, difflib = map(deferred_import, "codecs compileall datetime difflib".split())
+    fcntl, hashlib, html, ipaddress = map(deferred_import, "fcntl hashlib html ipaddress".split())
+    queue, shlex, shutil, signal, socket = map(deferred_import, "queue shlex shutil signal socket".split())
+    sqlite3, struct, subprocess, tempfile = map(deferred_import, "sqlite3 struct subprocess tempfile".split())
+    threading, traceback, wave = map(deferred_import, "threading traceback wave".split())
+    email_utils = deferred_import("email.utils")
+    http_client, url_parse, url_request = map(deferred_import, "http.client urllib.parse urllib.request".split())
+
+
+# ==== Errors ==========================================================================================================
+
+
+class Problem(Exception):
+    """A failure that a person can act on. Only the command line and the panel print it."""
+
+    status = 1
+
+    def __init__(self, cause: str, remedy: str = "") -> None:
+        super().__init__(f"{cause}. {remedy}" if remedy else cause)
+
+
+class UsageProblem(Problem):
+    status = 2
+
+
+class FormatProblem(Problem):
+    """Text that does not follow its format."""
+
+    @classmethod
+    def at(cls, text: str, position: int, cause: str) -> FormatProblem:
+        return cls(f"line {text.count(chr(10), 0, position) + 1}: {cause}")
+
+
+class StoreProblem(Problem):
+    pass
+
+
+class HostProblem(Problem):
+    """OpenCode refused a call, or could not be reached."""
+
+
+class ModelProblem(Problem):
+    """`kind` is transient, quota, provider, truncated, format, limit or timeout."""
+
+    def __init__(self, kind: str, cause: str, remedy: str = "", wait: float = 0) -> None:
+        super().__init__(cause, remedy)
+        self.kind = kind
+        self.wait = wait
+
+
+def explain(error: BaseException) -> str:
+    if isinstance(error, Problem):
+        return str(error)
+    if isinstance(error, OSError) and error.strerror:
+        return f"{error.filename}: {error.strerror}" if error.filename else error.strerror
+    return f"{type(error).__name__}: {error}"
+
+
+# ==== Text ============================================================================================================
+
+CONTROLS = regex(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+PLACEHOLDER = regex(r"\{\{(\w+)\}\}")
+SECONDS_IN = {"w": 604800, "d": 86400, "h": 3600, "m": 60, "s": 1}
+
+
+def plain(text: str) -> str:
+    """Show the characters that would command a terminal or reorder a line, instead of obeying them."""
+    return CONTROLS.sub(lambda found: ascii(found[0])[1:-1], text.replace("\r\n", "\n"))
+
+
+def one_line(text: str, width: int = 200) -> str:
+    line = plain(" ".join(text.split()))
+    return line if len(line) <= width else line[: width - 1] + "…"
+
+
+def head_and_tail(text: str, limit: int) -> str:
+    if len(text) <= limit:
+        return text
+    half = limit // 2
+    return f"{text[:half]}\n[… {len(text) - 2 * half} characters left out …]\n{text[len(text) - half :]}"
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def money(dollars: float | None) -> str:
+    return "cost unknown" if dollars is None else f"${dollars:.2f}" if dollars >= 1 else f"${dollars:.4f}"
+
+
+def duration(seconds: float) -> str:
+    return next((f"{int(seconds // size)}{unit}" for unit, size in SECONDS_IN.items() if seconds >= size), "0s")
+
+
+def now_ms() -> int:
+    return int(time.time() * 1000)
+
+
+def iso_time(milliseconds: int) -> str:
+    return time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(milliseconds // 1000)) + f".{milliseconds % 1000:03d}Z"
+
+
+def parse_time(text: str) -> int:
+    """Milliseconds for an ISO 8601 date or time, which is UTC unless it says otherwise."""
+    moment = datetime.datetime.fromisoformat(text.replace("Z", "+00:00"))
+    return round(moment.replace(tzinfo=moment.tzinfo or datetime.timezone.utc).timestamp() * 1000)
+
+
+def digest(content: str | bytes) -> str:
+    return hashlib.sha256(content.encode("utf-8", "replace") if isinstance(content, str) else content).hexdigest()
+
+
+def did_you_mean(word: str, known: Iterable[str]) -> str:
+    spelled = {name.lower(): name for name in known}
+    close = difflib.get_close_matches(word.lower(), spelled, 1)
+    return f" (did you mean {spelled[close[0]]}?)" if close else ""
+
+
+def fill(template: str, values: Mapping[str, object]) -> str:
+    """Replace each {{name}} in one pass, so that a value is never read as a placeholder."""
+    unknown = [name for name in PLACEHOLDER.findall(template) if name not in values]
+    if unknown:
+        raise Problem(f"a prompt has the unknown placeholder {{{{{unknown[0]}}}}}", f"It may use: {', '.join(values)}.")
+    return PLACEHOLDER.sub(lambda found: str(values[found[1]]), template).strip()
+
+
+def fenced(label: str, text: str) -> str:
+    """Enclose untrusted text in tags that it cannot close, as they carry its own hash."""
+    tag = f"{label}-{digest(text)[:8]}"
+    return f"<{tag}>\n{text}\n</{tag}>"
+
+
+def columns(rows: Sequence[Sequence[object]]) -> str:
+    widths = [max(len(str(cell)) for cell in column) for column in zip(*rows)]
+    return "\n".join("  ".join(str(cell).ljust(width) for cell, width in zip(row, widths)).rstrip() for row in rows)
+
+
+def dig(value: Any, *path: str | int, default: Any = None) -> Any:
+    """Follow keys and indexes into JSON of unknown shape."""
+    for step in path:
+        try:
+            value = value[step]
+        except (KeyError, IndexError, TypeError):
+            return default
+    return default if value is None else value
+
+
+def remember(recent: dict[str, T], key: str, value: T, limit: int) -> None:
+    """Add to a dictionary that forgets its oldest entry when it is full."""
+    recent.pop(key, None)
+    recent[key] = value
+    if len(recent) > limit:
+        del recent[next(iter(recent))]
+
+
+# ==== Files and places ================================================================================================
+
+NAME = "opencode-tools"
+MODULE = os.path.realpath(__file__)
+DATA_FOLDERS = ("prompts", "rules", "sounds", "skill")
+MAX_FILE_BYTES = 16 << 20
+XDG = {"config": ".config", "state": ".local/state", "data": ".local/share", "cache": ".cache"}
+USUAL_PROGRAM_FOLDERS = ("~/.opencode/bin", "~/.local/bin", "/opt/homebrew/bin", "/usr/local/bin", "/usr/bin", "/bin")
+
+
+def home() -> str:
+    return os.path.expanduser("~")
+
+
+def xdg(kind: str, *parts: str) -> str:
+    return os.path.join(os.environ.get(f"XDG_{kind.upper()}_HOME") or os.path.join(home(), XDG[kind]), *parts)
+
+
+def user_folder(*parts: str) -> str:
+    return xdg("config", "opencode", *parts)
+
+
+def state_folder(*parts: str) -> str:
+    return xdg("state", NAME, *parts)
+
+
+def tilde(path: str) -> str:
+    return "~" + path[len(home()) :] if home() != "/" and inside(path, home()) else path
+
+
+def inside(path: str, folder: str) -> bool:
+    return path == folder or path.startswith(folder.rstrip("/") + "/")
+
+
+def ancestors(folder: str, top: str = "/") -> list[str]:
+    """The folders from `top` down to `folder`."""
+    chain = [folder]
+    while chain[-1] not in (top, os.path.dirname(chain[-1])):
+        chain.append(os.path.dirname(chain[-1]))
+    return chain[::-1]
+
+
+def project_root(directory: str) -> str:
+    directory = os.path.realpath(directory)
+    return next((each for each in ancestors(directory)[::-1] if os.path.lexists(each + "/.git")), directory)
+
+
+def data_path(folder: str, *parts: str) -> str:
+    """Data lies beside the module in a bundle, and in a folder of its own after pip."""
+    beside = os.path.dirname(MODULE)
+    for base in (os.path.join(beside, NAME + "-data"), beside):
+        if os.path.isdir(os.path.join(base, folder)):
+            return os.path.join(base, folder, *parts)
+    raise Problem(f"this needs the folder {folder}/ beside {MODULE}", "Copy the whole bundle, or install it with pip.")
+
+
+@functools.cache
+def rule_table(name: str) -> Json:
+    return cast(Json, json.loads(read_text(data_path("rules", name + ".json"))))
+
+
+@functools.cache
+def prompt_template(name: str) -> str:
+    return read_text(data_path("prompts", name + ".md"))
+
+
+def prompt(name: str, /, **values: object) -> str:
+    return fill(prompt_template(name), values)
+
+
+def read_bytes(path: str, limit: int = MAX_FILE_BYTES) -> bytes:
+    if os.path.exists(path) and not os.path.isfile(path):
+        raise FormatProblem(f"{tilde(path)}: not a regular file")  # opening a pipe would wait for ever
+    with open(path, "rb") as file:
+        if os.fstat(file.fileno()).st_size > limit:
+            raise FormatProblem(f"{tilde(path)}: larger than {limit:,} bytes")
+        return file.read()
+
+
+def read_text(path: str, limit: int = MAX_FILE_BYTES) -> str:
+    """The file exactly as it is, so that an edit can keep its byte-order mark and line ends."""
+    try:
+        return read_bytes(path, limit).decode("utf-8")
+    except UnicodeDecodeError:
+        raise FormatProblem(f"{tilde(path)}: not UTF-8 text", "Save it as UTF-8.") from None
+
+
+def tidy(text: str) -> str:
+    return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+
+
+def parse_file(path: str, parse: Callable[[str], T], text: str | None = None) -> T:
+    text = read_text(path) if text is None else text
+    try:
+        return parse(text)
+    except FormatProblem as problem:
+        raise FormatProblem(f"{tilde(path)}: {problem}") from None
+
+
+def write_file(path: str, content: str | bytes, mode: int = 0o644) -> None:
+    """Replace a file in one step. A link to it stays a link, and it keeps its permissions."""
+    path = os.path.realpath(path)
+    os.makedirs(os.path.dirname(path), mode=0o700 if mode == 0o600 else 0o777, exist_ok=True)
+    descriptor, draft = tempfile.mkstemp(dir=os.path.dirname(path), prefix=".draft-")
+    try:
+        with open(descriptor, "wb") as file:
+            file.write(content.encode("utf-8", "replace") if isinstance(content, str) else content)
+        os.chmod(draft, os.stat(path).st_mode & 0o777 if os.path.exists(path) else mode)
+        os.replace(draft, path)
+    except OSError:
+        os.unlink(draft)
+        raise
+
+
+def files_under(folder: str) -> list[str]:
+    found = (os.path.join(parent, name) for parent, _, names in os.walk(folder) for name in names)
+    return sorted(path for path in found if "__pycache__" not in path)
+
+
+def bundle_files() -> dict[str, str]:
+    """Each file of the running copy, by its name in a bundle."""
+    files = {"opencode_tools.py": MODULE}
+    for folder in DATA_FOLDERS:
+        base = data_path(folder)
+        files.update({folder + path[len(base) :]: path for path in files_under(base)})
+    return files
+
+
+def stamp(path: str) -> tuple[int, ...]:
+    """A value that changes whenever the file does."""
+    try:
+        status = os.stat(path)
+    except (OSError, ValueError):
+        return ()
+    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+class Stamps(dict[str, tuple[int, ...]]):
+    """The files that a result was made from, those that were absent included."""
+
+    def exists(self, path: str) -> bool:
+        return bool(self.setdefault(path, stamp(path)))
+
+    def changed(self) -> str:
+        return next((path for path, seen in self.items() if stamp(path) != seen), "")
+
+
+class Reloading(Generic[T]):
+    """A value that is loaded again when one of its files changes."""
+
+    def __init__(self, load: Callable[[Stamps], T]) -> None:
+        self.load = load
+        self.stamps = Stamps()
+        self.value = load(self.stamps)
+
+    def get(self) -> T:
+        if self.stamps.changed():
+            stamps = Stamps()
+            self.value, self.stamps = self.load(stamps), stamps
+        return self.value
+
+
+def take_lock(path: str) -> int | None:
+    """A descriptor that holds the lock until it is closed or we end; None if another holds it."""
+    os.makedirs(os.path.dirname(path), mode=0o700, exist_ok=True)
+    descriptor = os.open(path, os.O_CREAT | os.O_RDWR, 0o600)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        os.close(descriptor)
+        return None
+    return descriptor
+
+
+def is_locked(path: str) -> bool:
+    try:
+        with open(path, "rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return False
+
+
+def find_program(name: str) -> str | None:
+    """Cron and agent hosts give a short PATH, so look in the usual places too."""
+    folders = [*os.environ.get("PATH", "").split(os.pathsep), *map(os.path.expanduser, USUAL_PROGRAM_FOLDERS)]
+    return shutil.which(name, path=os.pathsep.join(filter(os.path.isabs, folders)))
+
+
+# ==== Secrets =========================================================================================================
+
+REDACTED = "[REDACTED]"
+SECRET_NAMES = "password|passwd|passphrase|secret|token|api[_-]?key|access[_-]?key|private[_-]?key|secret[_-]?key"
+
+# The words that announce a shape, in lower case, and the shape. Group 1 is kept. This table is here and not in
+# rules/, because the lone file must redact too. No shape starts inside a run that it could scan again: time is linear.
+SECRET_SHAPES: list[tuple[tuple[str, ...], re.Pattern[str]]] = [
+    (("sk-",), regex(r"(?<![\w-])()sk-(?=[\w-]{0,200}[A-Z\d])[\w-]{20,}")),
+    (("k_live_", "k_test_", "whsec_"), regex(r"\b()(?:[sr]k_(?:live|test)|whsec)_\w{16,}")),
+    (("ghp_", "gho_", "ghu_", "ghs_", "ghr_", "github_pat_"), regex(r"\b()(?:gh[pousr]|github_pat)_\w{20,}")),
+    (("glpat-", "pypi-ag"), regex(r"\b()(?:glpat-|pypi-Ag)[\w-]{20,}")),
+    (("npm_", "hf_", "gsk_", "xai-", "dop_v1_"), regex(r"\b()(?:npm_|hf_|gsk_|xai-|dop_v1_)[A-Za-z\d]{30,}")),
+    (("xox", "xapp-"), regex(r"\b()(?:xox[abeoprs]|xapp)-[\w-]{10,}")),
+    (("akia", "asia"), regex(r"\b()A[KS]IA[A-Z\d]{16}\b")),
+    (("aiza", "ya29."), regex(r"\b()(?:AIza|ya29\.)[\w-]{30,}")),
+    (("sg.",), regex(r"(?<![\w-])()SG\.[\w-]{16,}\.[\w-]{16,}")),
+    (("eyj",), regex(r"(?<![\w-])()eyJ[\w-]{8,}\.eyJ[\w-]{8,}\.[\w-]*")),
+    (("hooks.slack.com", "/api/webhooks/"), regex(r"(hooks\.slack\.com/services/|/api/webhooks/)[\w/-]{20,}")),
+    (("://",), regex(r"(://[^\s:/@]{0,200}:)(?![$<{\[])[^\s/@'\"`]{1,300}(?=@)")),
+    (("bearer ",), regex(r"(\bbearer )(?=[\w.~+/=-]{0,200}\d)[\w.~+/=-]{12,}", re.I)),
+    (("authorization",), regex(r"(authorization[\"']?[:=] ?[\"']?(?:basic|token|bearer) )[\w.~+/=-]{8,}", re.I)),
+    (("curl",), regex(r"(\s(?:-u|--user)[ =][\"']?[\w.@-]{1,100}:)(?!\d+\b)[^\s'\"$`;|&\[]{3,}")),
+    (("--pass",), regex(r"(--pass(?:word|phrase)[ =][\"']?)(?!-)[^\s'\"$`;|&<\[]{3,}")),
+    (  # NAME=value, as in an environment or a query string
+        ("pass", "secret", "token", "key"),
+        regex(rf"((?:{SECRET_NAMES.upper()}|(?<=[?&_])(?:{SECRET_NAMES}))=)[\w+/=@!#%^*~-]{{6,}}(?![\w.(\[])"),
+    ),
+    (  # name: value, where the value is too mixed to be an identifier or a word
+        ("pass", "secret", "token", "key"),
+        regex(
+            rf"((?:{SECRET_NAMES})[\"']?[ \t]{{0,8}}[:=][ \t]{{0,8}}[\"']?)"
+            r"(?=[\w+/=@!#%^*~-]{0,100}\d)[\w+/=@!#%^*~-]{8,200}(?=[\s\"',;&\\]|$)",
+            re.I,
+        ),
+    ),
+]
+PRIVATE_KEY = regex(
+    r"(-----BEGIN [A-Z ]{0,30}PRIVATE KEY[A-Z ]{0,10}-----)"
+    r"((?:(?:\s|\\[nr]|[-+>\"',]){1,40}(?:[A-Za-z\d+/=]{16,}|[A-Za-z\d+/]{1,15}={0,2}(?=\s*[-+]?-----END)"
+    r"|(?:Proc-Type|DEK-Info): [\w,-]+))+)"
+)
+KEY_MATERIAL = regex(r"(?:(?<=\\[nr])|(?<!\\))[A-Za-z\d/][A-Za-z\d+/=]{2,}")
+
+
+def redact(text: str) -> str:
+    """Replace known secret shapes. Every line stays where it was."""
+    if "PRIVATE KEY" in text:
+        text = PRIVATE_KEY.sub(lambda found: found[1] + KEY_MATERIAL.sub(REDACTED, found[2]), text)
+    lowered = text.lower()
+    for hints, shape in SECRET_SHAPES:
+        for hint in hints:
+            if hint in lowered:
+                text = shape.sub(rf"\1{REDACTED}", text)
+                break
+    return text
+
+
+def redact_json(value: Any) -> Any:
+    """Redact inside each string, where no escape hides a shape, and by the name of its key."""
+    if isinstance(value, dict):
+        named = re.compile(rf"(?:{SECRET_NAMES}|authorization)$", re.I)
+        return {
+            key: REDACTED if each and isinstance(each, str) and named.search(key) else redact_json(each)
+            for key, each in value.items()
+        }
+    if isinstance(value, list):
+        return [redact_json(each) for each in value]
+    return redact(value) if isinstance(value, str) else value
+
+
+@functools.cache
+def secret_file_patterns() -> tuple[re.Pattern[str], re.Pattern[str], re.Pattern[str]]:
+    table = rule_table("secret-files")
+
+    def any_of(kind: str) -> str:
+        return "|".join(re.escape(name).replace(r"\*", "[^/]*") for name in table[kind].split())
+
+    return (
+        re.compile(any_of("names"), re.I),
+        re.compile(any_of("except"), re.I),
+        re.compile(rf"(?:^|/)(?:{any_of('paths')})(?:/|$)", re.I),
+    )
+
+
+def is_secret_name(path: str) -> bool:
+    names, exceptions, paths = secret_file_patterns()
+    name = path.rpartition("/")[2]
+    return bool((names.fullmatch(name) and not exceptions.fullmatch(name)) or paths.search(path))
+
+
+def is_secret_file(path: str) -> bool:
+    return is_secret_name(path) or is_secret_name(os.path.realpath(path))
+
+
+# ==== Commands and their output =======================================================================================
+
+
+class Argument(NamedTuple):
+    name: str
+    details: Json
+
+
+class Command(NamedTuple):
+    name: str
+    run: Callable[[argparse.Namespace], int | None]
+    example: str
+    arguments: tuple[Argument, ...]
+
+
+COMMANDS: dict[str, Command] = {}
+
+
+def argument(name: str, meaning: str, **details: Any) -> Argument:
+    return Argument(name, {"help": meaning, **details})
+
+
+def switch(name: str, meaning: str) -> Argument:
+    return argument(name, meaning, action="store_true")
+
+
+FORMAT = argument("--format", "how to print the result", choices=("text", "json"), default="text")
+SESSION = argument("--session", "one conversation, by the id that `status` shows", metavar="ID")
+
+
+def command(name: str, example: str, *arguments: Argument) -> Callable[[T], T]:
+    """Declare a subcommand, whose docstring is its help. One with no example is internal, and is not listed."""
+
+    def register(run: Any) -> Any:
+        COMMANDS[name] = Command(name, run, example, arguments)
+        return run
+
+    return register
+
+
+def moment(text: str) -> int:
+    """An argument such as 30d or 2026-01-31, in milliseconds."""
+    if text[:-1].isdigit() and text[-1] in SECONDS_IN:
+        return max(0, now_ms() - int(text[:-1]) * SECONDS_IN[text[-1]] * 1000)
+    try:
+        return parse_time(text)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r} is neither an age such as 30d nor a date like 2026-01-31") from None
+
+
+def show(options: argparse.Namespace, data: object, render: Callable[[], str]) -> None:
+    print(json.dumps(data) if options.format == "json" else plain(render()))
+
+
+def progress(text: str) -> None:
+    print(plain(redact(text)), file=sys.stderr, flush=True)
+
+
+def invocation() -> str:
+    """How the user can run us again, for remedies."""
+    script = sys.argv[0] if sys.argv[0].endswith("opencode_tools.py") else MODULE
+    return NAME if os.path.basename(sys.argv[0]) == NAME else f"python3 {shlex.quote(script)}"
+
+
+# ==== JSON with comments ==============================================================================================
+
+MAX_NESTING = 64
+JSON_STRING = r'"[^"\\\n]*(?:\\.[^"\\\n]*)*"?'
+JSON_COMMENT = regex(JSON_STRING + r"|(//[^\r\n]*|/\*[\s\S]*?(?:\*/|\Z)|\A\ufeff)")
+JSON_TRAILING_COMMA = regex(JSON_STRING + r"|(,)(?=\s*[\]}])")
+JSON_SEPARATORS = regex(r"[\s,:]*")
+
+
+class Member(NamedTuple):
+    """Where one entry of an object or an array stands in its text."""
+
+    key: str | int
+    start: int
+    value: int
+    end: int
+
+
+def blank_out(pattern: re.Pattern[str], text: str) -> str:
+    def blank(found: re.Match[str]) -> str:
+        if found[1] and found[1].startswith("/*") and not found[1][2:].endswith("*/"):
+            raise FormatProblem.at(text, found.start(), "a comment is never closed")
+        return re.sub(r"[^\n]", " ", found[0]) if found[1] else found[0]
+
+    return pattern.sub(blank, text)
+
+
+def strict_json(text: str) -> str:
+    """The same text, at the same offsets, with spaces for comments and trailing commas."""
+    return blank_out(JSON_TRAILING_COMMA, blank_out(JSON_COMMENT, text))
+
+
+def parse_jsonc(text: str) -> Any:
+    """An empty file is an empty object."""
+    try:
+        try:
+            value = json.loads(text)
+        except ValueError:
+            strict = strict_json(text)
+            value = json.loads(strict) if strict.strip() else {}
+    except json.JSONDecodeError as error:
+        raise FormatProblem(f"line {error.lineno}, column {error.colno}: not valid JSON ({error.msg})") from None
+    except (RecursionError, ValueError):
+        raise FormatProblem(f"nested deeper than {MAX_NESTING} levels, or holding an endless number") from None
+    level = [value] if text.count("[") + text.count("{") > MAX_NESTING else []
+    for _ in range(MAX_NESTING + 1 if level else 0):
+        parents = (each.values() if type(each) is dict else each for each in level if type(each) in (dict, list))
+        level = list(itertools.chain.from_iterable(parents))
+    if level:
+        raise FormatProblem(f"nested deeper than {MAX_NESTING} levels")
+    return value
+
+
+def parse_json_object(text: str) -> Json:
+    value = parse_jsonc(text)
+    if not isinstance(value, dict):
+        raise FormatProblem("must hold one JSON object, in braces")
+    return value
+
+
+def parse_json_line(line: str, number: int) -> Json:
+    try:
+        return parse_json_object(line)
+    except FormatProblem as problem:
+        raise FormatProblem(f"line {number}: {str(problem).removeprefix('line 1, ')}") from None
+
+
+def json_members(strict: str, opening: int) -> list[Member]:
+    def skip(position: int) -> int:
+        return cast("re.Match[str]", JSON_SEPARATORS.match(strict, position)).end()
+
+    decode = json.JSONDecoder().raw_decode
+    members: list[Member] = []
+    start = skip(opening + 1)
+    while strict[start] not in "]}":
+        key, value = decode(strict, start) if strict[opening] == "{" else (len(members), start)
+        members.append(Member(key, start, skip(value), decode(strict, skip(value))[1]))
+        start = skip(members[-1].end)
+    return members
+
+
+def json_locate(strict: str, path: Sequence[str | int]) -> Member:
+    here = Member("", 0, strict.index("{"), len(strict.rstrip()))
+    for key in path:
+        here = [member for member in json_members(strict, here.value) if member.key == key][-1]
+    return here
+
+
+def json_replace(text: str, path: Sequence[str | int], value: object) -> str:
+    old = json_locate(strict_json(text), path)
+    return text[: old.value] + json.dumps(value, ensure_ascii=False) + text[old.end :]
+
+
+def json_insert(text: str, path: Sequence[str | int], key: str | None, value: object, after: object = None) -> str:
+    """Add an entry to the object or array at `path`, behind the entry `after` or the last. Comments stay."""
+    newline = "\r\n" if "\r\n" in text else "\n"
+    if not strict_json(text).strip():
+        text += ("" if text.strip("\ufeff")[-1:] in "\n" else newline) + "{}" + newline
+    strict = strict_json(text)
+    entry = ("" if key is None else json.dumps(key, ensure_ascii=False) + ": ") + json.dumps(value, ensure_ascii=False)
+    opening = json_locate(strict, path).value
+    members = json_members(strict, opening)
+    if not members:
+        return text[: opening + 1] + (entry if path else f"{newline}  {entry}{newline}") + text[opening + 1 :]
+    previous = next((member for member in members if member.key == after), members[-1])
+    line_end = (strict + "\n").index("\n", previous.end)
+    line_end -= text[line_end - 1] == "\r"
+    rest = blank_out(JSON_COMMENT, text)[previous.end : line_end].strip()
+    indent = text[text.rfind("\n", 0, previous.start) + 1 : previous.start]
+    if indent.strip() or rest not in ("", ",") or "/*" in text[previous.end : line_end]:
+        return f"{text[: previous.end]}, {entry}{text[previous.end :]}"
+    line = text[previous.end : line_end] if rest else "," + text[previous.end : line_end]
+    return f"{text[: previous.end]}{line}{newline}{indent}{entry}{rest}{text[line_end:]}"
+
+
+def json_remove(text: str, path: Sequence[str | int]) -> str:
+    """Take out the entry at `path`, its comma, and its line if nothing else stands there."""
+    strict, uncommented = strict_json(text), blank_out(JSON_COMMENT, text)
+    members = json_members(strict, json_locate(strict, path[:-1]).value)
+    index = [member.key for member in members].index(path[-1])
+    start, end = members[index].start, members[index].end
+    following = len(uncommented) - len(uncommented[end:].lstrip())
+    comma = following if uncommented[following] == "," else uncommented.rfind(",", 0, start) if index else -1
+    if comma >= end:
+        text = text[:comma] + text[comma + 1 :]
+    before = text[:start].rstrip(" \t")
+    if before.endswith("\n") and not text[end:].split("\n", 1)[0].strip():
+        before = before[:-1].removesuffix("\r")
+    text = before + text[end:]
+    return text[:comma] + text[comma + 1 :] if 0 <= comma < start else text
+
+
+# ==== YAML ============================================================================================================
+
+MAX_YAML_CHARS = 1 << 20
+YAML_GAP = regex(r"(?:[ \t\n]+|(?<![^ \t\n])#[^\n]*)*")
+YAML_FIRST = r"""(?:[^ \t\n\-?:,\[\]{}#&*!|>'"%@`]|[-?:](?=[^ \t\n@@]))"""
+YAML_REST = r"(?:[^ \t\n:@@]|:(?=[^ \t\n@@])|[ \t]+(?=[^ \t\n#:@@]|:[^ \t\n@@]))"
+YAML_PLAIN = {
+    flow: (regex((YAML_FIRST + YAML_REST + "*").replace("@@", stops)), regex((YAML_REST + "+").replace("@@", stops)))
+    for flow, stops in ((False, ""), (True, r",\[\]{}"))
+}
+YAML_QUOTED = regex(r""""[^"\\]*(?:\\[\s\S][^"\\]*)*"|'[^']*(?:''[^']*)*'""")
+YAML_IN_QUOTES = {
+    "'": regex(r"''|[ \t\n]+"),
+    '"': regex(r"\\(?:x[\da-fA-F]{2}|u[\da-fA-F]{4}|U000[\da-fA-F]{5}|\n[ \t\n]*|.)|[ \t\n]+"),
+}
+YAML_ESCAPES = dict(zip('0abt\tnvfre "/\\N_LP', '\0\a\b\t\t\n\v\f\r\x1b "/\\\x85\xa0\u2028\u2029'))
+YAML_WORDS = {"": None, "~": None, "null": None, "true": True, "false": False}
+YAML_COLON = regex(r"[ \t]*:(?![^ \t\n])")
+YAML_DASH = regex(r"-(?![^ \t\n])")
+YAML_MARKER = regex(r"^(?:---|\.\.\.)(?![^ \t\n])", re.M)
+YAML_BREAKS = regex(r"[ \t]*\n[ \t\n]*")
+YAML_BLOCK_HEADER = regex(r"([|>])(?:([1-9])([+-]?)|([+-]?)([1-9]?))(?:[ \t]+#[^\n]*|[ \t]*)(?:\n|\Z)")
+YAML_LINE = regex(r"( *)([^\n]*)(\n?)")
+YamlPath = tuple[Any, ...]
+
+
+class YamlReader:
+    """The YAML that people write by hand. Anchors, tags, complex keys and further documents are refused."""
+
+    def __init__(self, text: str) -> None:
+        self.text = tidy(text)
+        self.position = 0
+        self.spans: dict[YamlPath, tuple[int, int]] = {}
+
+    def fail(self, cause: str) -> NoReturn:
+        raise FormatProblem.at(self.text, self.position, cause)
+
+    def take(self, pattern: re.Pattern[str]) -> re.Match[str] | None:
+        found = pattern.match(self.text, self.position)
+        if found:
+            self.position = found.end()
+        return found
+
+    def peek(self) -> str:
+        return self.text[self.position : self.position + 1]
+
+    def advance(self) -> tuple[int, bool]:
+        """Go to the next content. Return its column (-1 at the document's end), and whether it opens its line."""
+        self.take(YAML_GAP)
+        if not self.peek() or YAML_MARKER.match(self.text, self.position):
+            return -1, True
+        before = self.text[self.text.rfind("\n", 0, self.position) + 1 : self.position]
+        if "\t" in before and not before.strip():
+            self.fail("a tab is used to indent; use spaces")
+        return len(before), not before.strip()
+
+    def document(self) -> Any:
+        if len(self.text) > MAX_YAML_CHARS:
+            self.fail(f"longer than {MAX_YAML_CHARS:,} characters")
+        if self.advance()[0] < 0 and self.peek() == "-":
+            self.position += 3
+        value = self.block(-1, (), False)
+        if self.advance()[0] < 0 and self.peek() == ".":
+            self.position += 3
+            self.advance()
+        if self.peek():
+            self.fail("unexpected text; check the indentation, and that there is only one document")
+        return value
+
+    def block(self, parent: int, path: YamlPath, under_key: bool) -> Any:
+        if len(path) > MAX_NESTING:
+            self.fail(f"nested deeper than {MAX_NESTING} levels")
+        empty = self.position
+        column, opens_line = self.advance()
+        dash = column >= 0 and YAML_DASH.match(self.text, self.position)
+        if opens_line and column <= parent and not (under_key and dash and column == parent):
+            self.spans[path] = (empty, empty)
+            return None
+        start = self.position
+        self.spans[path] = (start, start)
+        if dash or self.key() is not None:
+            if under_key and not opens_line:
+                self.fail("a value holds ': ' or starts with '- '; put it in quotes")
+            self.position = start
+            return self.sequence(column, path) if dash else self.mapping(column, path)
+        self.position = start
+        value = self.block_scalar(parent) if self.peek() in "|>" else self.inline(parent, path, False)
+        if not self.advance()[1]:
+            self.fail("unexpected text after a value; put the whole value in quotes")
+        return value
+
+    def key(self) -> str | None:
+        found = self.take(YAML_QUOTED) or self.take(YAML_PLAIN[False][0])
+        if not found or "\n" in found[0] or not self.take(YAML_COLON):
+            return None
+        return self.unquote(found[0]) if found[0][0] in "'\"" else found[0]
+
+    def mapping(self, column: int, path: YamlPath) -> Json:
+        entries: Json = {}
+        while self.advance()[0] == column:
+            key = self.key()
+            if key is None:
+                self.fail("expected `key: value`")
+            self.check_key(key, entries)
+            entries[key] = self.block(column, (*path, key), True)
+        if self.advance()[0] > column:
+            self.fail("this line is indented differently from the keys above it")
+        return entries
+
+    def check_key(self, key: str, entries: Json) -> None:
+        if key in entries or key == "<<":
+            self.fail("merge keys are not supported" if key == "<<" else f"the key {key} appears twice")
+
+    def sequence(self, column: int, path: YamlPath) -> list[Any]:
+        items: list[Any] = []
+        while self.advance()[0] == column and self.take(YAML_DASH):
+            items.append(self.block(column, (*path, len(items)), False))
+        return items
+
+    def inline(self, parent: int, path: YamlPath, flow: bool) -> Any:
+        start, first = self.position, self.peek()
+        if first and first in "[{":
+            value = self.flow(path)
+        elif first and first in "'\"":
+            value = self.unquote((self.take(YAML_QUOTED) or self.fail("a quote is never closed"))[0])
+        else:
+            value = yaml_scalar(self.plain(parent, flow))
+        self.spans[path] = (start, self.position)
+        return value
+
+    def plain(self, parent: int, flow: bool) -> str:
+        first, further = YAML_PLAIN[flow]
+        found = self.take(first)
+        if not found:
+            self.fail(f"a value cannot start with {self.peek()!r} (anchors and tags are not supported); quote it")
+        pieces = [found[0]]
+        while True:
+            end = self.position
+            gap = self.take(YAML_BREAKS)
+            indented = gap and (flow or len(gap[0].rpartition("\n")[2].split("\t")[0]) > parent)
+            if not gap or not indented or self.peek() == "#" or YAML_MARKER.match(self.text, self.position):
+                break
+            found = self.take(further)
+            if not found:
+                break
+            pieces += [yaml_fold(gap[0]), found[0]]
+        self.position = end
+        return "".join(pieces)
+
+    def unquote(self, quoted: str) -> str:
+        def resolve(found: re.Match[str]) -> str:
+            piece = found[0]
+            if piece[0] != "\\":
+                return "'" if piece == "''" else yaml_fold(piece)
+            if piece[1] == "\n":
+                return "\n" * (piece.count("\n") - 1)
+            if len(piece) > 2:
+                return chr(int(piece[2:], 16))
+            return YAML_ESCAPES.get(piece[1]) or self.fail(f"unknown escape {piece}; use single quotes")
+
+        return YAML_IN_QUOTES[quoted[0]].sub(resolve, quoted[1:-1])
+
+    def flow(self, path: YamlPath) -> Any:
+        if len(path) > MAX_NESTING:
+            self.fail(f"nested deeper than {MAX_NESTING} levels")
+        closing = "]" if self.peek() == "[" else "}"
+        items: list[Any] = []
+        entries: Json = {}
+        self.position += 1
+        while self.flow_peek() != closing:
+            if closing == "]":
+                items.append(self.inline(-1, (*path, len(items)), True))
+            else:
+                self.flow_entry(path, entries)
+            if self.flow_peek() not in (",", closing):
+                self.fail(f"expected ',' or '{closing}'")
+            self.position += self.peek() == ","
+        self.position += 1
+        return items if closing == "]" else entries
+
+    def flow_peek(self) -> str:
+        self.take(YAML_GAP)
+        return self.peek() or self.fail("a bracket is never closed")
+
+    def flow_entry(self, path: YamlPath, entries: Json) -> None:
+        quoted = self.take(YAML_QUOTED)
+        key = self.unquote(quoted[0]) if quoted else self.plain(-1, True)
+        self.check_key(key, entries)
+        if self.flow_peek() != ":":
+            self.fail("expected `key: value`")
+        self.position += 1
+        self.spans[(*path, key)] = (self.position, self.position)
+        entries[key] = None if self.flow_peek() in ",}" else self.inline(-1, (*path, key), True)
+
+    def block_scalar(self, parent: int) -> str:
+        header = self.take(YAML_BLOCK_HEADER) or self.fail("only a comment may follow | or >")
+        stated, chomping = header[2] or header[5], header[3] or header[4]
+        indent = max(parent, 0) + int(stated) if stated else 0
+        lines: list[str] = []
+        breaks = deepest_blank = 0
+        while self.peek():
+            spaces, rest, newline = cast("re.Match[str]", YAML_LINE.match(self.text, self.position)).groups()
+            if rest and not indent:
+                indent = max(len(spaces), parent + 1, deepest_blank, 1)
+            if rest and len(spaces) < indent:
+                break
+            self.position += len(spaces) + len(rest) + len(newline)
+            deepest_blank = max(deepest_blank, len(spaces))
+            line = (spaces + rest)[indent:] if indent else ""
+            if line:
+                folds = header[1] == ">" and lines and lines[-1][0] not in " \t" and line[0] not in " \t"
+                lines += [yaml_fold("\n" * breaks) if folds else "\n" * breaks, line]
+                breaks = 0
+            breaks += len(newline)
+        kept = breaks if chomping == "+" else min(breaks, 1) if lines and not chomping else 0
+        return "".join(lines) + "\n" * kept
+
+
+def yaml_fold(gap: str) -> str:
+    return "\n" * (gap.count("\n") - 1) or " " if "\n" in gap else gap
+
+
+def yaml_scalar(word: str) -> Any:
+    """YAML 1.2, in which on, off, yes and no are words."""
+    if word.lower() in YAML_WORDS and word in (word.lower(), word.upper(), word.capitalize()):
+        return YAML_WORDS[word.lower()]
+    if re.fullmatch(r"[-+]?[0-9]{1,30}", word):
+        return int(word)
+    return float(word) if re.fullmatch(r"[-+]?(?:\.[0-9]+|[0-9]+\.[0-9]*)(?:[eE][-+]?[0-9]+)?", word) else word
+
+
+def parse_yaml_mapping(text: str) -> Json:
+    value = YamlReader(text).document()
+    if not isinstance(value, (dict, type(None))):
+        raise FormatProblem("must hold `key: value` lines")
+    return value or {}
+
+
+def yaml_set(text: str, path: YamlPath, value: str | bool) -> str:
+    """Set one value, and keep every other byte."""
+    reader = YamlReader(text)
+    before = reader.document()
+    known = max(depth for depth in range(len(path) + 1) if path[:depth] in reader.spans)
+    start, end = reader.spans[path[:known]]
+    held, missing = dig(before, *path[:known]), path[known:]
+    is_word = isinstance(value, str) and re.fullmatch(r"\w[\w./@+-]*/[\w./@+:-]*\w", value)
+    entry = str(value) if is_word else json.dumps(value)
+    for key in reversed(missing[1:]):
+        entry = f"{{{key}: {entry}}}" if known else f"\n  {key}: {entry}"
+    entry = f"{missing[0]}: {entry}".replace(" \n", "\n") if missing else entry
+    if isinstance(held, dict) and reader.text[start] == "{":
+        start = end = start + 1
+        entry += ", " if held else ""
+    elif not known:
+        start = end = len(reader.text)
+        entry = ("\n" if reader.text[-1:] not in "\n" else "") + entry + "\n"
+    elif isinstance(held, dict):
+        end = start
+        entry += "\n" + " " * (start - reader.text.rfind("\n", 0, start) - 1)
+    else:
+        entry = (" " if start == end else "") + (f"{{{entry}}}" if missing else entry)
+    offsets = [found.start() for found in re.finditer(r"(?s)\r\n|.|\Z", text)][text.startswith("\ufeff") :]
+    changed = text[: offsets[start]] + (entry.replace("\n", "\r\n") if "\r\n" in text else entry) + text[offsets[end] :]
+    if dig(YamlReader(changed).document(), *path) != value:
+        raise FormatProblem(f"{'.'.join(map(str, path))} cannot be set in this layout; edit it yourself")
+    return changed
+
+
+def parse_front_matter(text: str) -> tuple[Json, str]:
+    """A Markdown file's header and body. As in OpenCode, a top-level value may hold a bare colon."""
+    found = re.match(r"---[ \t]*\n((?:.*\n)*?)---[ \t]*(?:\n|\Z)", tidy(text))
+    if not found:
+        return {}, tidy(text)
+    try:
+        header = parse_yaml_mapping("\n" + found[1])
+    except FormatProblem:
+        header = parse_yaml_mapping("\n" + re.sub(r"(?m)^(\w+): +([^\s'\"|>{\[].*:.*)$", r"\1: |-\n  \2", found[1]))
+    return header, found.string[found.end() :]
+
+
+# ==== Options =========================================================================================================
+
+
+class Option(NamedTuple):
+    """One setting. Validation, the JSON Schema and the manual's tables all come from here.
+
+    `project` says when a repository may set it: "always", after "trust", or "never". Whatever it says, a
+    repository may move the value in the direction `tighter`: "lower", "higher", or "more" entries.
+    """
+
+    key: str
+    kind: str
+    default: Any
+    meaning: str
+    allowed: tuple[Any, ...] = ()
+    project: str = "trust"
+    tighter: str = ""
+    variable: str = ""
+
+
+ALERT_TYPES = ("attention", "unsafe", "question", "approved", "error", "ended")
+SEATS = {"swe": "swe", "architect": "arch", "tester": "tester", "sre": "sre"}
+STAGES = (*SEATS.values(), "chair", "factcheck", "verify")
+BIG = 2**53 - 1
+
+
+def flag_option(key: str, default: bool, meaning: str, project: str = "trust", tighter: str = "lower") -> Option:
+    return Option(key, "boolean", default, meaning, (), project, tighter)
+
+
+def count_option(key: str, default: int, low: int, high: int, meaning: str, tighter: str = "lower") -> Option:
+    return Option(key, "integer", default, meaning, (low, high), "trust", tighter)
+
+
+def endpoint_options(tool: str) -> list[Option]:
+    return [
+        Option(f"{tool}.baseURL", "url", "", "An OpenAI-compatible endpoint, up to `/chat/completions`.", (), "never"),
+        Option(f"{tool}.apiKey", "string", "", "The endpoint's key.", (), "never"),
+        Option(f"{tool}.apiKeyEnv", "string", "", "The variable that holds the key; `apiKey` wins.", (), "never"),
+    ]
+
+
+def review_option(name: str, kind: str, default: Any, meaning: str, *rest: Any) -> Option:
+    variable = "OPENCODE_REVIEW_" + "".join("_" * letter.isupper() + letter for letter in name).upper()
+    return Option(f"review.{name}", kind, default, meaning, *rest)._replace(variable=variable)
+
+
+REVIEWER_OPTIONS = [
+    *endpoint_options("reviewer"),
+    Option("reviewer.model", "string", "", "The model at `baseURL`; without one, OpenCode's `provider/model`."),
+    Option("reviewer.autoApprove", "choice", False, "What to approve.", (False, "rules", True), "never", "lower"),
+    Option("reviewer.autoApproveDelaySeconds", "number", 15, "The countdown.", (0, 3600), "never", "higher"),
+    Option("reviewer.neverAutoApprove", "list", [], "Commands and paths that stay yours.", (), "never", "more"),
+    flag_option("reviewer.reviewBash", True, "Review shell commands.", "never"),
+    flag_option("reviewer.reviewEdits", True, "Review edits.", "never"),
+    flag_option("reviewer.reviewMcp", True, "Review MCP tools.", "never"),
+    flag_option("reviewer.reviewCustomTools", True, "Review custom tools.", "never"),
+    flag_option("reviewer.reviewExternalDirectories", True, "Review access outside the project.", "never"),
+    flag_option("reviewer.reviewOther", True, "Review the rest: `webfetch`, `read`, `skill`, subagents.", "never"),
+    flag_option("reviewer.stream", False, "Show the report as it arrives.", "always"),
+    flag_option("reviewer.extraCareful", True, "Tell the model when nobody will check its answer.", "trust", "higher"),
+    Option("reviewer.instructions", "path", "", "A folder of files that replace those of the same name in `prompts/`."),
+    count_option("reviewer.formatRetries", 1, 0, 100, "Further attempts after a malformed answer."),
+    count_option("reviewer.maxOutputTokens", 2048, 1, BIG, "The output limit sent to `baseURL`."),
+    count_option("reviewer.timeoutMs", 30000, 1, 3600000, "The deadline for one review, retries included."),
+    count_option("reviewer.maxFiles", 6, 1, 1000, "Files shown to the model.", ""),
+    count_option("reviewer.maxEvidenceBytes", 131072, 1, 16777216, "Evidence shown to the model.", ""),
+]
+TODO_OPTIONS = [
+    flag_option("todo.enabled", True, "Remind the agent of open todos."),
+    count_option("todo.maxAutoSubmitsPerTodo", 3, 0, 1000, "Reminders without progress."),
+    count_option("todo.maxPerPrompt", 25, 0, 1000, "Reminders for one message of yours, even with progress."),
+    count_option("todo.idleDelayMs", 500, 0, 3600000, "The wait after the agent stops.", "higher"),
+    Option("todo.triggerStatuses", "list", ["pending", "in_progress", "open"], "What is open.", (), "trust", "fewer"),
+    Option("todo.messageFormat", "string", "", "Your own text: `{total}`, `{completed}`, `{pending}`, `{remaining}`."),
+    flag_option("todo.useToasts", True, "Show a toast for each reminder, and for a pause.", "always"),
+    flag_option("todo.syntheticPrompt", False, "Hide the reminder in the TUI's transcript."),
+    flag_option("todo.debug", False, "Write each decision to `.opencode/todo-reminder.log`.", "always"),
+]
+NOTIFY_OPTIONS = [
+    flag_option("notify", True, "All notifications.", "always"),
+    flag_option("notifySound", True, "All sounds."),
+    Option("notifyVolume", "number", 1, "Loudness.", (0, 1), "trust", "lower"),
+    Option("notifyMinSeconds", "number", 0, 'The shortest turn that earns an "ended".', (0, 86400), "always"),
+    Option("notifyCommand", "list", [], "A program and its arguments; it reads each alert as JSON.", (), "never"),
+    Option("notificationSoundDirectory", "path", "", "A folder of your own sounds: `TYPE.wav` or `TYPE.mp3`."),
+    count_option("staleReminderSeconds", 60, 0, BIG, "Repeat a blocker's alert this often; 0 never does.", "higher"),
+    *(
+        flag_option(f"notifications.{kind}.{channel}", True, f"The {channel} for `{kind}`.")
+        for kind in ALERT_TYPES
+        for channel in ("banner", "sound")
+    ),
+]
+REVIEW_OPTIONS = [
+    *endpoint_options("review"),
+    review_option("seats", "list", ["swe", "architect"], "Who sits.", tuple(SEATS), "trust", "fewer"),
+    review_option("model", "string", "", "One reviewer on this model, with no committee."),
+    review_option("variant", "string", "", "That reviewer's variant."),
+    review_option("agent", "string", "", "One reviewer, with the prompt and model of this agent of yours."),
+    review_option("defaultModel", "string", "", "The model of each stage that names none."),
+    review_option("provider", "string", "", "A prefix for the default model, and for names with no provider."),
+    *(
+        review_option(stage + part.title(), "string", "", f"The {part} for `{stage}`.")
+        for stage in STAGES
+        for part in ("model", "variant")
+    ),
+    review_option("rules", "boolean", True, "Send the checklists.", (), "trust", "higher"),
+    review_option("factcheck", "boolean", True, "Run the fact-check.", (), "trust", "lower"),
+    review_option("save", "boolean", True, "Save the run for `verify`.", (), "always"),
+    review_option("dryRun", "boolean", False, "Show the plan, and call no model.", (), "never"),
+    review_option("timeout", "number", 900, "Seconds for each stage.", (0.001, 86400), "trust", "lower"),
+    review_option("bundleBytes", "integer", 80000, "The most diff that one call sees.", (1000, BIG)),
+    review_option("diffMax", "integer", 1000000, "Refuse a larger diff.", (1, BIG), "trust", "lower"),
+    review_option("factcheckDiffMax", "integer", 200000, "Bytes of diff for the fact-check.", (1, BIG)),
+    review_option("verifyDiffMax", "integer", 200000, "Bytes of diff for `verify`.", (1, BIG)),
+    review_option("depDirs", "list", [], "Further folders that models may read.", (), "never"),
+    review_option("verifySource", "choice", "auto", "Where findings come from.", ("auto", "artifact", "gh", "file")),
+    review_option("verifyFindings", "string", "", "A file of findings.", (), "never"),
+    review_option("verifySince", "string", "", "The commit that was reviewed."),
+    review_option("verifyPr", "string", "", "The pull request whose comments hold the findings."),
+    review_option("verifyRun", "string", "", "A saved run other than the latest.", (), "never"),
+]
+OPTIONS = {each.key: each for each in (*REVIEWER_OPTIONS, *TODO_OPTIONS, *NOTIFY_OPTIONS, *REVIEW_OPTIONS)}
+
+CADENCES = ("turn", "agent-end")
+BACKLOGS = ("off", 1, 3, 5, "strict")
+SEVERITIES = ("nit", "concern", "blocker")
+FALLBACK_CAUSES = ("any", "usage-limit", "except-usage-limit")
+WATCHDOG_OPTIONS = {
+    each.key: each
+    for each in (
+        flag_option("advisor.enabled", True, "The master switch."),
+        Option("modelRoles.advisor", "string", "", "The default `provider/model[:level]`, or `inherit`."),
+        count_option("maxNotesPerUpdate", 0, 1, 32, "Overrides `advisor.maxNotesPerUpdate`.", "always"),
+        count_option("advisor.maxNotesPerUpdate", 4, 1, 32, "Notes from one review."),
+        Option("advisor.reviewMode", "choice", "turn", "Review steps, or stops.", CADENCES, "trust", "higher"),
+        count_option("advisor.reviewInterval", 1, 1, 1000, "Review every Nth step or stop.", "higher"),
+        Option("advisor.syncBacklog", "choice", "off", "Make the agent wait at this backlog.", BACKLOGS, "always"),
+        count_option("advisor.immuneTurns", 3, 0, 1000, "Steps after a steer in which concerns are asides.", "higher"),
+        Option("advisor.continueSeverity", "choice", "concern", "What wakes the agent.", SEVERITIES, "trust", "higher"),
+        flag_option("advisor.evictStaleResults", True, "Drop earlier reviews' tool output.", "trust", "higher"),
+        count_option("advisor.maxSteersPerPrompt", 6, 0, 1000, "Steers for one message of yours."),
+        count_option("advisor.maxCallsPerReview", 8, 1, 100, "Model calls in one review."),
+        Option("advisor.maxCostPerConversation", "number", BIG, "A ceiling in dollars.", (0, BIG), "trust", "lower"),
+        count_option("advisor.contextTokenBudget", 120000, 1, BIG, "Start afresh past this many tokens."),
+        count_option("advisor.reviewTimeoutMs", 300000, 1, 3600000, "The deadline for one attempt."),
+        count_option("advisor.maxConsecutiveFailures", 3, 1, 100, "Dropped batches before it halts."),
+        flag_option("advisor.toast", True, "Show a toast for each card and steer.", "always"),
+        flag_option("advisor.explainToPrimary", True, "Tell the agent what advice is.", "trust", "higher"),
+        flag_option("advisor.includeReasoning", False, "Show the advisor the agent's reasoning."),
+        count_option("advisor.fetchLimit", 80, 1, 10000, "Messages read for one review."),
+        count_option("advisor.primeMessages", 40, 1, 10000, "Messages that a fresh advisor is shown."),
+        count_option("advisor.primeChars", 60000, 1, BIG, "Characters that a fresh advisor is shown."),
+        count_option("advisor.maxMessageChars", 6000, 1, BIG, "Characters kept of a message."),
+        count_option("advisor.maxEditChars", 6000, 1, BIG, "Characters kept of an edit."),
+        count_option("advisor.maxToolInputChars", 1500, 1, BIG, "Characters kept of a tool's input."),
+        count_option("advisor.maxToolOutputChars", 1500, 1, BIG, "Characters kept of a tool's output."),
+        Option("advisor.controlModel", "string", "", "Accepted and unused.", (), "always"),
+        flag_option("retry.enabled", True, "Retry a failed review three times."),
+        flag_option("retry.modelFallback", True, "Follow `fallbackChains`."),
+        Option("retry.fallbackOn", "choice", "any", "Which failures move to the next model.", FALLBACK_CAUSES),
+        Option("retry.fallbackRevertPolicy", "choice", "cooldown-expiry", "Going back.", ("cooldown-expiry", "never")),
+        count_option("retry.maxDelayMs", 300000, 0, BIG, "How long a failed model rests.", "higher"),
+        Option("retry.fallbackChains", "table", {}, "Lists of models, under `advisor`, `provider/*` or a model."),
+        Option("task.agentAdvisor", "table", {}, "`on`, `off` or a model, under a subagent's name."),
+    )
+}
+OPTION_TYPES: dict[str, tuple[tuple[type, ...], str]] = {
+    "boolean": ((bool,), "true or false"),
+    "integer": ((int,), "a whole number"),
+    "number": ((int, float), "a number"),
+    "string": ((str,), "text"),
+    "path": ((str,), "a path"),
+    "url": ((str,), "an http or https address"),
+    "list": ((list,), "a list of texts"),
+    "table": ((dict,), "a mapping"),
+}
+
+
+def option_type(option: Option) -> str:
+    """What the option takes, in words."""
+    if option.kind == "choice":
+        return "one of " + ", ".join(map(json.dumps, option.allowed))
+    wanted = OPTION_TYPES[option.kind][1]
+    if option.kind == "list" or not option.allowed:
+        return f"a list from {', '.join(option.allowed)}" if option.allowed else wanted
+    low, high = option.allowed
+    return f"{wanted} from {low}" + ("" if high == BIG else f" to {high}")
+
+
+def option_accepts(option: Option, value: Any) -> bool:
+    if option.kind == "choice":
+        return any(type(value) is type(each) and value == each for each in option.allowed)
+    if type(value) not in OPTION_TYPES[option.kind][0]:
+        return False
+    if option.kind == "list":
+        known = all(isinstance(each, str) and each in (option.allowed or value) for each in value)
+        return known and bool(value or not option.allowed)
+    if option.kind == "url":
+        return not value or bool(re.fullmatch(r"https?://(?:[\w.-]+|\[[\da-fA-F:]+\])(?::\d{1,5})?(?:/[!-~]*)?", value))
+    return not option.allowed or bool(option.allowed[0] <= value <= option.allowed[1])
+
+
+def option_from_text(option: Option, text: str) -> Any:
+    """An environment variable's value. What cannot be converted stays text, and is then refused."""
+    text = text.strip()
+    if option.kind == "list":
+        return [each for each in re.split(r"[,\s]+" if option.allowed else r"[:,\n]", text) if each]
+    if option.kind == "boolean":
+        return {"0": False, "false": False, "off": False, "1": True, "true": True, "on": True}.get(text.lower(), text)
+    return yaml_scalar(text) if option.kind in ("integer", "number") else text
+
+
+def tightens(option: Option, value: Any, current: Any) -> bool:
+    if value == current or option.tighter in ("more", "always"):
+        return True
+    if option.tighter == "fewer":
+        return set(value) <= set(current)
+    if option.kind == "choice":
+        value, current = option.allowed.index(value), option.allowed.index(current)
+    return bool(option.tighter) and (value < current) == (option.tighter == "lower")
+
+
+def option_schema(option: Option) -> Json:
+    schema: Json = {"description": option.meaning, "default": option.default}
+    if option.kind == "choice":
+        return {**schema, "enum": list(option.allowed)}
+    if option.kind == "list":
+        items = {"enum": list(option.allowed)} if option.allowed else {"type": "string"}
+        return {**schema, "type": "array", "items": items}
+    kind = "string" if option.kind in ("path", "url") else option.kind
+    return {**schema, "type": kind, **dict(zip(("minimum", "maximum"), option.allowed))}
+
+
+@command("schema", "schema > opencode-tools.schema.json")
+def schema_command(_options: argparse.Namespace) -> None:
+    """Print the JSON Schema of opencode-tools.json."""
+
+    def section() -> Json:
+        return {"type": "object", "additionalProperties": False, "properties": {}}
+
+    schema = {"$schema": "https://json-schema.org/draft/2020-12/schema", "title": NAME, **section()}
+    schema["properties"]["$schema"] = {"type": "string"}
+    for option in OPTIONS.values():
+        *parents, name = option.key.split(".")
+        place = schema
+        for parent in parents:
+            place = place["properties"].setdefault(parent, section())
+        place["properties"][name] = option_schema(option)
+    print(json.dumps(schema, indent=2))
+
+
+# ==== Settings ========================================================================================================
+
+TOOLS_WITH_SETTINGS = ("reviewer", "todo", "review", "notify")
+
+
+def choices_file(scope: str) -> str:
+    """What the user switched or trusted, for a project or a conversation.
+
+    These are files and not rows, so that a damaged store can never switch approval back on.
+    """
+    return state_folder("choices", digest(scope)[:32] + ".json")
+
+
+def read_choices(scope: str) -> Json:
+    path = choices_file(scope)
+    return parse_file(path, parse_json_object) if os.path.exists(path) else {}
+
+
+def choose(scope: str, **changes: object) -> None:
+    write_file(choices_file(scope), json.dumps({**read_choices(scope), **changes, "scope": scope}), 0o600)
+
+
+def chosen(name: str, root: str, conversation: str, default: Any = True) -> Any:
+    """A conversation's own choice, else its project's."""
+    return {**read_choices(root), **(read_choices(conversation) if conversation else {})}.get(name, default)
+
+
+class Settings:
+    """Option values laid over each other, with what was wrong or ignored on the way."""
+
+    def __init__(self, options: Mapping[str, Option], directory: str, stamps: Stamps | None = None) -> None:
+        self.options = options
+        self.directory = os.path.realpath(directory)
+        self.root = project_root(directory)
+        self.stamps = Stamps() if stamps is None else stamps
+        self.values = {key: option.default for key, option in options.items()}
+        self.origins: dict[str, str] = {}
+        self.errors: dict[str, str] = {}  # by the tool that each switches off
+        self.warnings: list[str] = []
+        self.project_files: list[str] = []  # what `trust` accepts
+
+    def __getitem__(self, key: str) -> Any:
+        return self.values[key]
+
+    def require(self, tool: str) -> Settings:
+        if tool in self.errors:
+            raise Problem(self.errors[tool])
+        return self
+
+    @functools.cached_property
+    def trusted_hashes(self) -> Json:
+        self.stamps.exists(choices_file(self.root))
+        try:
+            return cast(Json, read_choices(self.root).get("trusted", {}))
+        except (Problem, OSError):
+            return {}
+
+    def trusts(self, path: str) -> bool:
+        self.project_files.append(path)
+        expected = self.stamps.exists(path) and self.trusted_hashes.get(path)
+        return bool(expected) and expected == digest(read_bytes(path))
+
+    def found(self, path: str, from_project: bool) -> bool:
+        """Whether there is a file to read. A repository's file may not lead out of it, or to a secret."""
+        if not self.stamps.exists(path):
+            return False
+        real = os.path.realpath(path)
+        if from_project and (not inside(real, self.root) or is_secret_name(real)):
+            self.warnings.append(f"{tilde(path)}: ignored, as it leads outside the repository or to a secret file")
+            return False
+        return True
+
+    def reject(self, key: str, cause: str) -> None:
+        tool = key.partition(".")[0]
+        self.errors.setdefault(tool if tool in TOOLS_WITH_SETTINGS else "notify", cause)
+
+    def lay(self, data: Json, origin: str, from_project: bool = False, prefix: str = "") -> None:
+        for name, value in data.items():
+            key = prefix + name
+            if key in self.options:
+                self.put(self.options[key], value, origin, from_project)
+            elif not any(known.startswith(key + ".") for known in self.options):
+                self.unknown(key, origin)
+            elif isinstance(value, dict):
+                self.lay(value, origin, from_project, key + ".")
+            elif value is not None:
+                self.reject(key, f"{tilde(origin)}: {key} must be an object of options")
+
+    def unknown(self, key: str, origin: str) -> None:
+        if key != "$schema":
+            moved = [known for known in self.options if known.rpartition(".")[2] == key.rpartition(".")[2]]
+            sections = {known.rpartition(".")[0] for known in self.options}
+            hint = f" (did you mean {moved[0]}?)" if moved else did_you_mean(key, [*self.options, *sections])
+            self.warnings.append(f"{tilde(origin)}: unknown key {key}{hint}")
+
+    def put(self, option: Option, value: Any, origin: str, from_project: bool = False) -> None:
+        key, current = option.key, self.values[option.key]
+        if not option_accepts(option, value):
+            given = "" if "apiKey" in key else f", not {one_line(redact(json.dumps(value)), 60)}"
+            self.reject(key, f"{tilde(origin)}: {key} must be {option_type(option)}{given}")
+            return
+        if option.kind == "path" and value:
+            value = os.path.realpath(os.path.join(os.path.dirname(origin), os.path.expanduser(value)))
+        refusal = self.refusal(option, value, origin) if from_project else ""
+        if refusal:
+            self.warnings.append(f"{tilde(origin)}: {key} is ignored {refusal}")
+            return
+        if option.kind == "table":
+            value = {**current, **value}
+        self.values[key] = current + value if option.tighter == "more" else value
+        self.origins[key] = origin
+
+    def refusal(self, option: Option, value: Any, origin: str) -> str:
+        """Why a repository's file may not set this."""
+        if option.project == "always" or tightens(option, value, self.values[option.key]):
+            return ""
+        if option.project == "never":
+            return "because only your own configuration may set it"
+        files = [origin]
+        if option.kind == "path" and value:
+            files += [os.path.join(value, name) for name in os.listdir(value)] if self.stamps.exists(value) else []
+            if not inside(value, self.root) or not all(self.found(path, True) for path in files):
+                return "because it points outside the repository"
+        trusted = [self.trusts(path) for path in files if os.path.isfile(path)]
+        return "" if all(trusted) else f"until you run `{invocation()} trust`"
+
+
+def load_settings(directory: str, stamps: Stamps | None = None) -> Settings:
+    settings = Settings(OPTIONS, directory, stamps)
+    places = [(user_folder(), False)]
+    places += [(folder + "/.opencode", True) for folder in ancestors(settings.directory, settings.root)]
+    names = (("todo-reminder.json", "todo."), (NAME + ".json", ""), (NAME + ".jsonc", ""))
+    for (folder, from_project), (name, prefix) in itertools.product(places, names):
+        path = os.path.join(folder, name)
+        if settings.found(path, from_project):
+            try:
+                settings.lay(parse_file(path, parse_json_object), path, from_project, prefix)
+            except (FormatProblem, OSError) as error:
+                for tool in ("todo",) if prefix else TOOLS_WITH_SETTINGS:
+                    settings.reject(tool, explain(error))
+    for option in REVIEW_OPTIONS:
+        text = os.environ.get(option.variable, "")
+        if text.strip():
+            settings.put(option, option_from_text(option, text), option.variable)
+    if settings["reviewer.baseURL"] and not settings["reviewer.model"]:
+        settings.reject("reviewer", f"{tilde(settings.origins['reviewer.baseURL'])}: baseURL needs reviewer.model too")
+    if settings["reviewer.autoApprove"]:
+        limit_approval(settings)
+    return settings
+
+
+def limit_approval(settings: Settings) -> None:
+    if settings["reviewer.autoApprove"] is True and not settings["reviewer.model"]:
+        settings.values["reviewer.autoApprove"] = "rules"
+        settings.warnings.append('reviewer.autoApprove acts as "rules" until you name a model in reviewer.model')
+    ours = any(inside(MODULE, os.path.realpath(folder)) for folder in (user_folder(), state_folder(), sys.prefix))
+    in_repository = inside(MODULE, settings.root) and not ours
+    if in_repository and not all([settings.trusts(path) for path in bundle_files().values()]):
+        settings.values["reviewer.autoApprove"] = False
+        settings.warnings.append(f"this repository's copy approves nothing until you run `{invocation()} trust`")
+
+
+def switch_tool(tool: str, options: argparse.Namespace, on: bool) -> None:
+    root = project_root(".")
+    choose(options.session or root, **{tool: on})
+    print(plain(f"{tool} is {'on' if on else 'off'} for {options.session or tilde(root)}"))
+
+
+# ==== Store ===========================================================================================================
+
+STORE_VERSION = 1
+DAY_MS = 86400000
+ANSWER_COUNTS = "sum(response = 'once'), sum(response = 'always'), sum(response = 'reject'), max(at)"
+TALLY_NEW_ANSWER = f"""
+    INSERT INTO days VALUES (new.project, new.at / {DAY_MS}, new.by = 'human', new.by = 'reviewer')
+        ON CONFLICT (project, day) DO UPDATE SET human = human + excluded.human, ours = ours + excluded.ours;
+    INSERT INTO answers SELECT new.project, new.agent, new.permission, new.patterns, new.response = 'once',
+            new.response = 'always', new.response = 'reject', new.at WHERE new.by = 'human'
+        ON CONFLICT (project, agent, permission, patterns) DO UPDATE SET once = once + excluded.once,
+            always = always + excluded.always, reject = reject + excluded.reject, last = max(last, excluded.last);
+"""
+# `answers` and `days` are running sums of `requests`, so that an audit never reads the whole log.
+SCHEMA = f"""
+CREATE TABLE IF NOT EXISTS requests (id TEXT UNIQUE, at INTEGER, project TEXT, session TEXT, agent TEXT,
+    permission TEXT, patterns TEXT, always TEXT, response TEXT, by TEXT);
+CREATE INDEX IF NOT EXISTS requests_by_time ON requests (at);
+CREATE TABLE IF NOT EXISTS answers (project TEXT, agent TEXT, permission TEXT, patterns TEXT, once INTEGER,
+    always INTEGER, reject INTEGER, last INTEGER, PRIMARY KEY (project, agent, permission, patterns)) WITHOUT ROWID;
+CREATE TABLE IF NOT EXISTS days (project TEXT, day INTEGER, human INTEGER, ours INTEGER,
+    PRIMARY KEY (project, day)) WITHOUT ROWID;
+CREATE TRIGGER IF NOT EXISTS imported AFTER INSERT ON requests WHEN new.by NOT NULL BEGIN {TALLY_NEW_ANSWER} END;
+CREATE TRIGGER IF NOT EXISTS answered AFTER UPDATE OF by ON requests WHEN old.by IS NULL AND new.by NOT NULL
+    BEGIN {TALLY_NEW_ANSWER} END;
+CREATE TABLE IF NOT EXISTS imports (path TEXT PRIMARY KEY, stamp TEXT);
+CREATE TABLE IF NOT EXISTS reports (id TEXT PRIMARY KEY, at INTEGER, project TEXT, root TEXT, session TEXT, body TEXT);
+CREATE INDEX IF NOT EXISTS reports_by_project ON reports (project, at);
+CREATE INDEX IF NOT EXISTS reports_by_root ON reports (root, at);
+CREATE TABLE IF NOT EXISTS totals (root TEXT, name TEXT, value NUMERIC, PRIMARY KEY (root, name)) WITHOUT ROWID;
+CREATE TABLE IF NOT EXISTS conversations (root TEXT PRIMARY KEY, at INTEGER, project TEXT, major INTEGER, owner TEXT,
+    title TEXT, state TEXT, why TEXT, since INTEGER, todo TEXT, advisors TEXT);
+CREATE INDEX IF NOT EXISTS conversations_by_project ON conversations (project, at);
+CREATE INDEX IF NOT EXISTS conversations_by_owner ON conversations (owner);
+CREATE TABLE IF NOT EXISTS advice (at INTEGER, project TEXT, root TEXT, advisor TEXT, kind TEXT, body TEXT);
+CREATE INDEX IF NOT EXISTS advice_by_root ON advice (root, kind);
+PRAGMA user_version = {STORE_VERSION};
+"""
+
+
+class Store:
+    """One connection to the shared database. It opens on first use, and again after a failure."""
+
+    def __init__(self, path: str = "") -> None:
+        self.path = path or state_folder("state.db")
+        self.connection: sqlite3.Connection | None = None
+        self.inode: tuple[int, ...] = ()
+
+    def close(self) -> None:
+        if self.connection:
+            self.connection.close()
+        self.connection = None
+
+    def connect(self) -> sqlite3.Connection:
+        if self.connection and stamp(self.path)[:1] == self.inode:
+            return self.connection
+        self.close()
+        if self.path != ":memory:" and not os.path.exists(self.path):
+            os.makedirs(os.path.dirname(self.path), mode=0o700, exist_ok=True)
+            os.close(os.open(self.path, os.O_CREAT | os.O_RDWR, 0o600))
+        self.inode = stamp(self.path)[:1]
+        self.connection = connection = sqlite3.connect(self.path, timeout=10)
+        version = connection.execute("PRAGMA user_version").fetchone()[0]
+        if version > STORE_VERSION:
+            self.close()
+            raise StoreProblem(f"the store {tilde(self.path)} is from a newer {NAME}", "Upgrade this copy to use it.")
+        if version < STORE_VERSION:
+            with open(os.devnull if self.path == ":memory:" else self.path + ".lock", "w") as lock:
+                fcntl.flock(lock, fcntl.LOCK_EX)  # SQLite does not wait for its turn to change the journal mode
+                connection.executescript(f"PRAGMA journal_mode = WAL; BEGIN IMMEDIATE; {SCHEMA} COMMIT;")
+        connection.execute("PRAGMA synchronous = NORMAL")
+        return connection
+
+    @contextlib.contextmanager
+    def transaction(self) -> Iterator[sqlite3.Connection]:
+        try:
+            with self.connect() as connection:
+                yield connection
+        except (sqlite3.Error, OSError) as error:
+            self.close()
+            if type(error) is sqlite3.DatabaseError:  # its subclasses are faults of a statement or of the disk
+                raise StoreProblem(f"the store was damaged, and is kept as {tilde(self.set_aside())}") from None
+            raise StoreProblem(f"the store {tilde(self.path)} is unavailable ({error})") from None
+
+    def set_aside(self) -> str:
+        kept = f"{self.path}.damaged-{now_ms()}"
+        if stamp(self.path)[:1] == self.inode:  # else another process has done it
+            for suffix in ("-wal", "-shm", ""):
+                with contextlib.suppress(OSError):
+                    os.rename(self.path + suffix, kept + suffix)
+        return kept
+
+    def rows(self, statement: str, *values: object) -> list[Any]:
+        with self.transaction() as connection:
+            return connection.execute(statement, values).fetchall()
+
+    def records(self, statement: str, *values: object) -> list[Json]:
+        with self.transaction() as connection:
+            cursor = connection.execute(statement, values)
+            return [dict(zip([column[0] for column in cursor.description], row)) for row in cursor]
+
+    def totals(self, root: str = "") -> dict[str, float]:
+        """The running sums of one conversation, or with no root, of all time."""
+        return defaultdict(int, self.rows("SELECT name, value FROM totals WHERE root = ?", root))
+
+
+class Recorder:
+    """Writes to the store on a thread of its own, so that a slow or full disk never holds up a prompt."""
+
+    def __init__(self) -> None:
+        self.waiting: queue.SimpleQueue[tuple[str, Sequence[object]] | threading.Event] = queue.SimpleQueue()
+        self.failure = ""
+        threading.Thread(target=self.drain, daemon=True).start()
+
+    def run(self, statement: str, *values: object) -> None:
+        self.waiting.put((statement, values))
+
+    def put(self, table: str, key: str, **row: object) -> None:
+        """Insert a row, or change the given columns of the row with this key."""
+        changes = ", ".join(f"{column} = excluded.{column}" for column in row)
+        insert = f"INSERT INTO {table} ({', '.join(row)}) VALUES ({', '.join('?' * len(row))})"
+        self.run(f"{insert} ON CONFLICT ({key}) DO UPDATE SET {changes}", *row.values())
+
+    def count(self, root: str, amounts: Mapping[str, float]) -> None:
+        rows = [(scope, name, amount) for scope in (root, "") for name, amount in amounts.items() if amount]
+        if rows:
+            self.run(
+                f"INSERT INTO totals VALUES {', '.join(['(?, ?, ?)'] * len(rows))} "
+                "ON CONFLICT (root, name) DO UPDATE SET value = value + excluded.value",
+                *itertools.chain.from_iterable(rows),
+            )
+
+    def flush(self, seconds: float = 3) -> None:
+        done = threading.Event()
+        self.waiting.put(done)
+        done.wait(seconds)
+
+    def drain(self) -> None:
+        store = Store()
+        unwritten: deque[tuple[str, Sequence[object]]] = deque(maxlen=2000)  # kept while the store is unavailable
+        while True:
+            batch = [self.waiting.get()]
+            batch += [self.waiting.get() for _ in range(min(self.waiting.qsize(), 500))]
+            unwritten.extend(each for each in batch if isinstance(each, tuple))
+            try:
+                with store.transaction() as connection:
+                    for statement, values in unwritten:
+                        connection.execute(statement, list(map(storable, values)))
+                unwritten.clear()
+                self.failure = ""
+            except StoreProblem as problem:
+                self.failure = str(problem)
+            for each in batch:
+                if not isinstance(each, tuple):
+                    each.set()
+
+
+def storable(value: object) -> object:
+    return value.encode("utf-8", "replace").decode() if isinstance(value, str) else value
+
+
+@command(
+    "purge",
+    "purge --before 2026-01-01",
+    argument("--before", "only what is older than this date or age", type=moment, metavar="DATE", default=BIG),
+    switch("--yes", "do not ask first"),
+)
+def purge_command(options: argparse.Namespace) -> int:
+    """Delete stored records, after saying which."""
+    store = Store()
+    nouns = {"requests": "request", "reports": "report", "conversations": "conversation", "advice": "advisor record"}
+    counts = [store.rows(f"SELECT count(*) FROM {table} WHERE at < ?", options.before)[0][0] for table in nouns]
+    totals = ", and the usage totals" if options.before == BIG else ""
+    print(f"This deletes {', '.join(map(counted, counts, nouns.values()))}{totals}, in all projects.", flush=True)
+    if not options.yes and not (sys.stdin.isatty() and input("Delete them? [y/N] ").strip().lower() in ("y", "yes")):
+        progress("Nothing was deleted. Pass --yes to delete without being asked.")
+        return 1
+    with store.transaction() as connection:
+        for table in nouns:
+            connection.execute(f"DELETE FROM {table} WHERE at < ?", (options.before,))
+        for table in ("answers", "days", "totals") if totals else ("answers", "days"):
+            connection.execute(f"DELETE FROM {table}")
+        connection.execute(
+            f"INSERT INTO answers SELECT project, agent, permission, patterns, {ANSWER_COUNTS} FROM requests "
+            "WHERE by = 'human' GROUP BY 1, 2, 3, 4"
+        )
+        connection.execute(
+            f"INSERT INTO days SELECT project, at / {DAY_MS}, sum(by = 'human'), sum(by = 'reviewer') FROM requests "
+            "WHERE by NOT NULL GROUP BY 1, 2"
+        )
+    store.rows("VACUUM")
+    store.rows("PRAGMA wal_checkpoint(TRUNCATE)")
+    print("Deleted.")
+    return 0
+
+
+# ==== Permission rules ================================================================================================
+
+ACTIONS = ("allow", "ask", "deny")
+NAMES_IN_2 = {"bash": "shell", "task": "subagent"}
+NAMES_IN_1 = {new: old for old, new in NAMES_IN_2.items()}  # ours are those of 1.x
+EDIT_TOOLS = ("edit", "write", "patch", "apply_patch", "multiedit")
+BUILT_IN_PERMISSIONS = frozenset(
+    "bash edit read glob grep list task skill lsp question webfetch websearch codesearch todowrite todoread "
+    "external_directory doom_loop plan_enter plan_exit execute browser".split()
+)
+
+
+def neutral_name(name: str) -> str:
+    return NAMES_IN_1.get(name, name)
+
+
+class Rule(NamedTuple):
+    permission: str
+    pattern: str
+    action: str
+    file: str = ""  # none for OpenCode's defaults
+    place: tuple[Any, ...] = ()  # the keys that lead to it in that file
+
+    @property
+    def blanket(self) -> bool:
+        return not self.pattern.strip("*? ")
+
+    @property
+    def singles_out(self) -> bool:
+        """Whether the user asked, in so many words, that this not be allowed unseen."""
+        return self.action == "deny" or (self.action == "ask" and not self.blanket)
+
+
+NO_RULE = Rule("*", "*", "ask")
+
+
+def wildcard_source(pattern: str, label: str = "w") -> str:
+    """OpenCode's wildcard as a regular expression. Each inner piece is placed once, so time stays linear."""
+    pattern = pattern.replace("\\", "/")
+    spellings = []
+    for spelling, text in enumerate((pattern, pattern[:-2]) if pattern.endswith(" *") else (pattern,)):
+        first, *rest = [re.escape(piece).replace(r"\?", ".") for piece in re.split(r"\*+", text)]
+        for index, piece in enumerate(rest[:-1]):
+            first += f"(?=(?P<{label}_{spelling}_{index}>.*?{piece}))(?P={label}_{spelling}_{index})"
+        spellings.append(first + (f".*{rest[-1]}" if rest else ""))
+    return rf"(?:{'|'.join(spellings)})\Z"
+
+
+@functools.lru_cache(maxsize=1024)
+def wildcard(pattern: str) -> re.Pattern[str]:
+    return re.compile(wildcard_source(pattern), re.S)
+
+
+def matches(pattern: str, text: str) -> bool:
+    if "*" not in pattern and "?" not in pattern:
+        return pattern.replace("\\", "/") == text.replace("\\", "/")
+    return bool(wildcard(pattern).match(text.replace("\\", "/")))
+
+
+def covers(wide: str, narrow: str) -> bool:
+    """Whether everything that `narrow` matches is surely matched by `wide`."""
+    if "?" in wide and "*" in narrow:
+        return wide == narrow
+    return matches(wide, narrow) and (not narrow.endswith(" *") or matches(wide, narrow[:-2]))
+
+
+def overlap(first: str, second: str) -> bool:
+    """Whether some text could match both wildcards. It errs toward yes."""
+    for one, other in ((first, second), (second, first)):
+        if "*" not in one and "?" not in one:
+            return matches(other, one)
+
+    def agree(left: str, right: str) -> bool:
+        return all(a == b or "?" in (a, b) for a, b in zip(left, right))
+
+    lefts, rights = ([each, each.removesuffix(" *")] for each in (first, second))
+    return any(
+        agree(left.split("*")[0], right.split("*")[0]) and agree(left.split("*")[-1][::-1], right.split("*")[-1][::-1])
+        for left in lefts
+        for right in rights
+        if ("*" in left or len(left) >= len(right.replace("*", "")))
+        and ("*" in right or len(right) >= len(left.replace("*", "")))
+    )
+
+
+class Ruleset:
+    """Rules in the order written. The last match wins."""
+
+    def __init__(self, rules: Iterable[Rule] = ()) -> None:
+        self.rules = list(rules)
+        self.deciders: dict[str, Callable[[str], Rule]] = {}
+
+    def about(self, permission: str) -> list[Rule]:
+        return [rule for rule in self.rules if matches(rule.permission, permission)]
+
+    def decider(self, permission: str) -> Callable[[str], Rule]:
+        if permission not in self.deciders:
+            named = {f"r{index}": rule for index, rule in enumerate([NO_RULE, *self.about(permission)])}
+            choices = (f"{wildcard_source(rule.pattern, name)}(?P<{name}>)" for name, rule in reversed(named.items()))
+            match: Any = re.compile("|".join(choices), re.S).match
+            self.deciders[permission] = lambda text: named[match(text.replace("\\", "/")).lastgroup]
+        return self.deciders[permission]
+
+    def decide(self, permission: str, text: str) -> Rule:
+        return self.decider(permission)(text)
+
+
+# ==== OpenCode's configuration ========================================================================================
+
+ENV_FILE_RULES = "read *.env ask, read *.env.* ask, read *.env.example allow"
+EXPLORE_RULES = "* * deny, bash * allow, grep * allow, glob * allow, webfetch * allow, websearch * allow, read * allow"
+OUTSIDE_RULES = (
+    "external_directory * ask, external_directory {data}/tool-output/* allow, external_directory {tmp}/opencode/* allow"
+)
+DEFAULT_RULES = {
+    1: {
+        "": f"* * allow, doom_loop * ask, {OUTSIDE_RULES}, question * deny, plan_enter * deny, plan_exit * deny, "
+        f"read * allow, {ENV_FILE_RULES}",
+        "build": "question * allow, plan_enter * allow",
+        "plan": "question * allow, plan_exit * allow, task general deny, external_directory {data}/plans/* allow, "
+        "edit * deny, edit .opencode/plans/*.md allow",
+        "general": "todowrite * deny",
+        "explore": f"{EXPLORE_RULES}, list * allow, {OUTSIDE_RULES}",
+    },
+    2: {
+        "": f"* * allow, {ENV_FILE_RULES}",
+        "build": "question * allow",
+        "plan": "question * allow, edit * deny, edit {home}/.opencode/plan/* allow",
+        "general": "question * deny, task * deny",
+        "explore": f"{EXPLORE_RULES}, {ENV_FILE_RULES}, task * deny, external_directory * allow",
+    },
+}
+CONFIG_NAMES = ("opencode.json", "opencode.jsonc")
+AGENT_SECTIONS = ("agent", "mode", "agents")
+SUBSTITUTION = regex(r"\{(env|file):([^}\n]+)\}")
+
+
+class Document(NamedTuple):
+    """One source of OpenCode's configuration. A Markdown agent is given the shape of a JSON file."""
+
+    path: str
+    data: Json
+    scope: str  # global, project or environment
+
+
+def config_sources(directory: str, major: int) -> Iterator[tuple[str, str]]:
+    """The files and folders that OpenCode reads, weakest first, each with its scope."""
+    extra, explicit = os.environ.get("OPENCODE_CONFIG_DIR"), os.environ.get("OPENCODE_CONFIG")
+    own = extra if extra and major == 2 else user_folder()
+    above = ancestors(directory, project_root(directory) if major == 1 else "/")
+    if os.environ.get("OPENCODE_DISABLE_PROJECT_CONFIG", "").lower() in ("1", "true") or not directory:
+        above = []
+    hidden = [os.path.join(folder, ".opencode") for folder in above]
+    if major == 1:  # here the nearest .opencode is the weakest
+        hidden = list(dict.fromkeys([*hidden[::-1], os.path.join(home(), ".opencode"), *([extra] if extra else [])]))
+    yield from ((os.path.join(own, name), "global") for name in ("config.json",) * (major == 1) + CONFIG_NAMES)
+    yield from [(own + "/", "global")] * (major == 2)
+    yield from [(explicit, "global")] if explicit else []
+    yield from ((os.path.join(folder, name), "project") for folder in above if folder != own for name in CONFIG_NAMES)
+    yield from [(own + "/", "global")] * (major == 1)
+    for folder in hidden:
+        scope = "global" if folder in (extra, os.path.join(home(), ".opencode")) else "project"
+        yield from ((os.path.join(folder, name), scope) for name in (*CONFIG_NAMES, ""))
+
+
+def substitute(text: str, folder: str, with_files: bool) -> str:
+    """Resolve {env:NAME}, and {file:PATH} where the values themselves are wanted."""
+
+    def value(found: re.Match[str]) -> str:
+        if found[1] == "env":
+            return os.environ.get(found[2], "")
+        path = os.path.join(folder, os.path.expanduser(found[2]))
+        return json.dumps(read_text(path).strip())[1:-1] if with_files and os.path.isfile(path) else found[0]
+
+    return SUBSTITUTION.sub(value, text)
+
+
+def markdown_agents(folder: str, scope: str) -> Iterator[Document]:
+    for kind in ("agent", "agents", "mode", "modes"):
+        base = os.path.join(folder, kind)
+        for path in files_under(base):
+            if path.endswith(".md"):
+                header, body = parse_file(path, parse_front_matter)
+                agent = {**header, "prompt": body.strip()}
+                yield Document(path, {"agent": {path[len(base) + 1 : -3]: agent}}, scope)
+
+
+def read_documents(directory: str, major: int, drafts: Mapping[str, str] | None = None) -> list[Document]:
+    """With no directory, only the user's own, with {file:…} resolved. `drafts` stand in for files."""
+    documents: list[Document] = []
+    for path, scope in config_sources(directory, major):
+        if path.endswith("/"):
+            documents += markdown_agents(path, scope)
+        elif path in (drafts or ()) or os.path.isfile(path):
+            text = substitute(dig(drafts, path) or read_text(path), os.path.dirname(path), not directory)
+            documents.append(Document(path, parse_file(path, parse_json_object, text), scope))
+    for variable in ("OPENCODE_CONFIG_CONTENT", "OPENCODE_PERMISSION")[: 3 - major]:
+        if os.environ.get(variable):
+            data = parse_file(variable, parse_json_object, substitute(os.environ[variable], directory, not directory))
+            documents.append(Document(variable, data if "CONFIG" in variable else {"permission": data}, "environment"))
+    return documents
+
+
+def merge_deep(base: Any, over: Any) -> Any:
+    """As 1.x merges files: a key that is set again keeps its first position."""
+    if not isinstance(base, dict) or not isinstance(over, dict):
+        return over
+    return {**base, **{key: merge_deep(base.get(key), value) for key, value in over.items()}}
+
+
+class HostConfig:
+    """The permission rules that one major of OpenCode derives from its documents."""
+
+    def __init__(self, documents: Sequence[Document], major: int) -> None:
+        self.documents = documents
+        self.major = major
+        self.skipped: list[str] = []  # 2.x drops a bad entry where 1.x refuses the file
+        self.rulesets: dict[str, Ruleset] = {}
+        self.agents = {
+            name: None
+            for document in documents
+            for section in AGENT_SECTIONS
+            if isinstance(document.data.get(section), dict)
+            for name in document.data[section]
+        }
+        for agent in ("build", *self.agents):
+            self.ruleset(agent)
+
+    def refuse(self, document: Document, place: Sequence[Any], cause: str) -> None:
+        message = f"{tilde(document.path)}: {'.'.join(map(str, place))} {cause}"
+        if self.major == 1:
+            raise FormatProblem(message, "OpenCode 1.x refuses this file.")
+        if message not in self.skipped:
+            self.skipped.append(message)
+
+    def blocks(self, agent: str) -> list[tuple[Document, tuple[str, ...]]]:
+        """Where settings for this agent stand; for no agent, the top of each document."""
+        places = [(section, agent) for section in AGENT_SECTIONS] if agent else [()]
+        return [
+            (each, place) for each in self.documents for place in places if isinstance(dig(each.data, *place), dict)
+        ]
+
+    def agent_value(self, agent: str, *keys: str) -> tuple[Any, Document | None]:
+        values = [(dig(each.data, *place, key), each) for each, place in self.blocks(agent) for key in keys]
+        return next((pair for pair in reversed(values) if pair[0] is not None), (None, None))
+
+    def tool_map(self, document: Document, place: tuple[str, ...]) -> Json:
+        """The legacy `tools` switches, as rules by permission."""
+        tools = dig(document.data, *place, "tools", default={})
+        if not isinstance(tools, dict) or not all(isinstance(value, bool) for value in tools.values()):
+            self.refuse(document, (*place, "tools"), "must map each tool to true or false")
+            return {}
+        rules = {}
+        for tool, on in tools.items():
+            name = "edit" if tool in ("write", "patch") else tool
+            rules[name] = Rule(name, "*", "allow" if on else "deny", document.path, (*place, "tools", tool))
+        return rules
+
+    def permission_map(self, document: Document, place: tuple[str, ...]) -> Json:
+        """The 1.x syntax, with a Rule in place of each action."""
+
+        def convert(value: Any, keys: tuple[str, ...]) -> Any:
+            where = (*place, "permission", *keys)
+            if isinstance(value, dict) and len(keys) < 2:
+                converted = {key: convert(each, (*keys, key)) for key, each in value.items()}
+                return {key: each for key, each in converted.items() if each is not None}
+            if value not in ACTIONS:
+                self.refuse(document, where, f"must be allow, ask or deny, not {one_line(json.dumps(value), 40)}")
+                return None
+            return Rule(dig(keys, 0, default="*"), dig(keys, 1, default="*"), value, document.path, where)
+
+        rules = convert(dig(document.data, *place, "permission", default={}), ()) or {}
+        return {"*": rules} if isinstance(rules, Rule) else rules
+
+    def permission_list(self, document: Document, place: tuple[str, ...]) -> Iterator[Rule]:
+        """The 2.x syntax."""
+        entries = dig(document.data, *place, "permissions", default=[])
+        if not isinstance(entries, list) or (self.major == 1 and "permissions" in dig(document.data, *place)):
+            self.refuse(document, (*place, "permissions"), "is a list of rules, which only OpenCode 2.x reads")
+            return
+        for index, entry in enumerate(entries):
+            action, resource, effect = (dig(entry, key) for key in ("action", "resource", "effect"))
+            if isinstance(action, str) and isinstance(resource, str) and effect in ACTIONS:
+                name = "bash (1.x only)" if action == "bash" else "task (1.x only)" if action == "task" else action
+                yield Rule(name, resource, effect, document.path, (*place, "permissions", index))
+            else:
+                self.refuse(document, (*place, "permissions", index), "needs an action, a resource and an effect")
+
+    def written(self, agent: str) -> list[Rule]:
+        """The rules that the user wrote for one agent, or for all."""
+        rules: list[Rule] = []
+        tools: Json = {}
+        merged: Json = {}
+        for document, place in self.blocks(agent):
+            switches, mapped = self.tool_map(document, place), self.permission_map(document, place)
+            listed = list(self.permission_list(document, place))
+            if self.major == 1:
+                merged = merge_deep(merged, {**switches, **mapped} if agent else mapped)
+                tools = {} if agent else {**tools, **switches}
+            else:
+                old = flat_rules({**switches, **mapped}) if agent else flat_rules(switches) + flat_rules(mapped)
+                rules += [
+                    rule._replace(permission="edit") if rule.permission in EDIT_TOOLS[1:4] else rule for rule in old
+                ]
+                rules += listed
+        return [self.expand(rule) for rule in rules + flat_rules(merge_deep(tools, merged))]
+
+    def expand(self, rule: Rule) -> Rule:
+        if self.major == 2:
+            rule = rule._replace(permission=neutral_name(rule.permission))
+            if rule.permission not in ("external_directory", "read", "edit"):
+                return rule
+        found = re.match(r"(?:~|\$HOME)(?=/|$)", rule.pattern)
+        return rule._replace(pattern=home() + rule.pattern[found.end() :]) if found else rule
+
+    def ruleset(self, agent: str = "build") -> Ruleset:
+        if agent not in self.rulesets:
+            defaults = DEFAULT_RULES[self.major]
+            places = {"data": xdg("data", "opencode"), "home": home(), "tmp": os.environ.get("TMPDIR", "/tmp")}
+            entries = [entry.split() for key in ("", agent) if key in defaults for entry in defaults[key].split(", ")]
+            rules = [Rule(name, pattern.format(**places), action) for name, pattern, action in entries]
+            self.rulesets[agent] = Ruleset(rules + self.written("") + self.written(agent))
+        return self.rulesets[agent]
+
+
+def flat_rules(tree: Json) -> list[Rule]:
+    return [rule for each in tree.values() for rule in ([each] if isinstance(each, Rule) else each.values())]
+
+
+def last_seen_major() -> int:
+    """The major that we last ran with, so that cron needs no OpenCode to know it."""
+    try:
+        return int(read_text(state_folder("major")))
+    except (OSError, ValueError, Problem):
+        return 0
+
+
+def note_major(major: int) -> None:
+    if major != last_seen_major():
+        with contextlib.suppress(OSError):
+            write_file(state_folder("major"), str(major), 0o600)
+
+
+def load_host_config(directory: str, major: int = 0) -> HostConfig:
+    """Without a major: 2 where the files use its syntax, else the one last seen, else 2."""
+    documents = read_documents(directory, major or 2)
+    if not major:
+        newer = any("permissions" in each.data or "agents" in each.data for each in documents)
+        major = 2 if newer else last_seen_major() or 2
+        documents = documents if major == 2 else read_documents(directory, major)
+    return HostConfig(documents, major)
+
+
+# ==== Shell reader ====================================================================================================
+
+MAX_COMMAND_CHARS = 100000
+MAX_SHELL_NESTING = 24
+SHELL_GAP = regex(r"(?:[ \t]+|\\\n)*(#[^\n]*)?")
+SHELL_TOKEN = regex(
+    r"(?P<plain>[\w./:,+@%^-][\w./:,+@%^=~-]*(?=[ \t\n;&|)]|\Z))"
+    r"|(?P<redirect>(?:[0-9](?=[<>]))?(?:<<<|<<-?|<>|<&|>&|>>|>\||[<>](?!\())|&>>?)"
+    r"|(?P<operator>&&|\|\||\|&|;;&?|;&|[;&|()\n]|\Z)"
+)
+SHELL_BARE = regex(r"""[^ \t\n;&|()<>'"\\$`]+""")
+SHELL_LITERAL = {'"': regex(r'[^"\\$`]+'), "": regex(r"[^\\$`]+"), "}": regex(r"""[^}'"\\$`]+""")}
+SHELL_VARIABLE = regex(r"\$(?:([A-Za-z_][A-Za-z0-9_]*|[0-9?#@*!$-])|\{([A-Za-z_][A-Za-z0-9_]*)\})")
+SHELL_LONE_DOLLAR = regex(r"""\$(?=[ \t\n|)/.,;"']|\\[^\n]|\Z)""")
+SHELL_ANSI_STRING = regex(r"\$'((?:[^'\\]|\\.)*)'", re.S)
+SHELL_BACKQUOTES = regex(r"`((?:[^`\\]|\\.)*)`", re.S)
+SHELL_ARITHMETIC = regex(r"[^()$`]+|[()]")
+SHELL_ASSIGNMENT = regex(r"([A-Za-z_][A-Za-z0-9_]*)(\+?)=")
+SHELL_CLOSERS = frozenset("then elif else fi do done esac }".split())
+
+
+class Part(NamedTuple):
+    """A piece of a word: bare or quoted text, a variable, a command's output, or something opaque."""
+
+    kind: str
+    text: str
+    quoted: bool = False
+    script: Sequence[Chain] = ()
+
+
+class Word(NamedTuple):
+    source: str
+    parts: Sequence[Part] = ()  # none when the word is its own value
+
+
+class Redirect(NamedTuple):
+    operator: str
+    target: Word
+    document: list[Part]  # a here-document, filled in when its lines are reached
+
+
+class Node(NamedTuple):
+    """A simple command, or a compound one: group, subshell, if, for or other."""
+
+    kind: str
+    words: Sequence[Word]
+    redirects: Sequence[Redirect]
+    bodies: Sequence[Sequence[Chain]] = ()
+
+
+class Chain(NamedTuple):
+    """Pipelines, each with the operator before it."""
+
+    pipelines: list[tuple[str, list[Node]]]
+    background: bool
+
+
+class ShellReader:
+    """The grammar that bash and zsh share. It raises FormatProblem on the rest, and runs nothing."""
+
+    def __init__(self, text: str, depth: int = 0) -> None:
+        self.text = text
+        self.position = 0
+        self.depth = depth
+        self.in_substitution = False
+        self.documents: list[Redirect] = []
+        self.doubts: list[str] = []  # what was read, but differs between shells
+        self.kind = self.token = ""
+        self.word = Word("")
+
+    def read(self) -> list[Chain]:
+        if len(self.text) > MAX_COMMAND_CHARS or "\0" in self.text:
+            raise FormatProblem(f"it is longer than {MAX_COMMAND_CHARS:,} characters, or holds a NUL")
+        self.next()
+        script = self.script()
+        if self.token or self.documents:
+            raise FormatProblem(f"unexpected {self.token!r}" if self.token else "a here-document never ends")
+        return script
+
+    def next(self) -> None:
+        gap: Any = SHELL_GAP.match(self.text, self.position)
+        self.position = gap.end()
+        if gap[1] and self.in_substitution:
+            self.doubts.append("shells differ on a comment inside a substitution")
+        found = SHELL_TOKEN.match(self.text, self.position)
+        if found:
+            self.kind, self.token, self.position = cast(str, found.lastgroup), found[0], found.end()
+            if self.kind == "plain":
+                self.kind, self.word = "word", Word(self.token)
+            elif self.token == "\n" and self.documents:
+                self.read_documents()
+        else:
+            word = self.read_word()
+            self.kind, self.token, self.word = "word", word.source, word
+
+    def accept(self, token: str) -> bool:
+        if self.token != token:
+            return False
+        self.next()
+        return True
+
+    def expect(self, token: str) -> None:
+        if not self.accept(token):
+            raise FormatProblem(f"expected {token!r}")
+
+    def take_word(self) -> Word:
+        if self.kind != "word":
+            raise FormatProblem(f"expected a word, not {self.token!r}")
+        word = self.word
+        self.next()
+        return word
+
+    def skip_newlines(self) -> None:
+        while self.token == "\n":
+            self.next()
+
+    def descend(self) -> None:
+        self.depth += 1
+        if self.depth > MAX_SHELL_NESTING:
+            raise FormatProblem(f"it is nested deeper than {MAX_SHELL_NESTING} levels")
+
+    def script(self) -> list[Chain]:
+        self.descend()
+        chains = []
+        self.skip_newlines()
+        while self.token == "(" or (self.kind != "operator" and self.token not in SHELL_CLOSERS):
+            pipelines = [self.pipeline("")]
+            while self.token in ("&&", "||"):
+                operator = self.token
+                self.next()
+                self.skip_newlines()
+                pipelines.append(self.pipeline(operator))
+            chains.append(Chain(pipelines, self.token == "&"))
+            if self.token not in (";", "&", "\n"):
+                break
+            self.next()
+            self.skip_newlines()
+        self.depth -= 1
+        return chains
+
+    def pipeline(self, operator: str) -> tuple[str, list[Node]]:
+        operator = "!" if self.accept("!") else operator
+        nodes = [self.node()]
+        while self.accept("|") or self.accept("|&"):
+            self.skip_newlines()
+            nodes.append(self.node())
+        return operator, nodes
+
+    def node(self) -> Node:
+        if self.token in ("(", "{", "if", "for", "while", "until", "case", "[[", "function"):
+            kind, words, bodies = self.compound()
+            redirects = []
+            while self.kind == "redirect":
+                redirects.append(self.redirect())
+            return Node(kind, words, redirects, bodies)
+        words, redirects = [], []
+        while self.kind != "operator":
+            if self.kind == "redirect":
+                redirects.append(self.redirect())
+                continue
+            if redirects and redirects[-1].operator[0] == "&":
+                self.doubts.append("sh reads the words after &> as another command")
+            words.append(self.word)
+            self.next()
+        if len(words) == 1 and self.accept("("):
+            self.expect(")")
+            return Node("other", (), (), self.function_body())
+        if not words and not redirects:
+            raise FormatProblem(f"expected a command, not {self.token!r}")
+        return Node("simple", words, redirects)
+
+    def function_body(self) -> list[list[Chain]]:
+        self.descend()
+        self.skip_newlines()
+        body = [[Chain([("", [self.node()])], False)]]
+        self.depth -= 1
+        return body
+
+    def closed_by(self, token: str) -> list[Chain]:
+        script = self.script()
+        self.expect(token)
+        return script
+
+    def compound(self) -> tuple[str, list[Word], list[list[Chain]]]:
+        opener, words = self.token, []
+        if opener == "(" and self.text.startswith("(", self.position):
+            self.doubts.append("it uses arithmetic")
+        self.next()
+        if opener in ("(", "{"):
+            return ("subshell", [], [self.closed_by(")")]) if opener == "(" else ("group", [], [self.closed_by("}")])
+        if opener == "if":
+            bodies = [self.closed_by("then"), self.script()]
+            while self.accept("elif"):
+                bodies += [self.closed_by("then"), self.script()]
+            bodies += [self.script()] if self.accept("else") else []
+            self.expect("fi")
+            return "if", [], bodies
+        if opener in ("while", "until"):
+            return "other", [], [self.closed_by("do"), self.closed_by("done")]
+        if opener == "[[":
+            while self.token and not self.accept("]]"):
+                words += [self.word] if self.kind == "word" else []
+                self.next()
+            return "other", words, []
+        words = [self.take_word()]
+        if opener == "function":
+            if self.accept("("):
+                self.expect(")")
+            return "other", [], self.function_body()
+        self.skip_newlines()
+        self.expect("in")
+        if opener == "case":
+            return "other", words, self.case_arms(words)
+        while self.kind == "word":
+            words.append(self.take_word())
+        self.accept(";")
+        self.skip_newlines()
+        self.expect("do")
+        return "for", words, [self.closed_by("done")]
+
+    def case_arms(self, words: list[Word]) -> list[list[Chain]]:
+        bodies = []
+        self.skip_newlines()
+        while not self.accept("esac"):
+            self.accept("(")
+            words.append(self.take_word())
+            while self.accept("|"):
+                words.append(self.take_word())
+            self.expect(")")
+            bodies.append(self.script())
+            if self.token.startswith(";"):
+                self.next()
+            self.skip_newlines()
+        return bodies
+
+    def redirect(self) -> Redirect:
+        operator = self.token.lstrip("0123456789")
+        self.next()
+        redirect = Redirect(operator, self.word, [])
+        if operator in ("<<", "<<-"):
+            self.documents.append(redirect)
+        self.take_word()
+        return redirect
+
+    def read_documents(self) -> None:
+        for operator, target, document in self.documents:
+            if any(part.kind not in ("bare", "quoted") for part in target.parts) or "\n" in target.source:
+                raise FormatProblem("a here-document has an unusual end mark")
+            mark = "".join(part.text for part in target.parts) if target.parts else target.source
+            ending = re.compile(rf"^\t{{0,{'' if operator == '<<-' else 0}}}{re.escape(mark)}$\n?", re.M)
+            found = ending.search(self.text, self.position)
+            if not found or "$" in target.source:
+                raise FormatProblem("a here-document never ends")
+            body, self.position = self.text[self.position : found.start()], found.end()
+            literal = any(part.kind == "quoted" for part in target.parts)
+            if self.in_substitution or (not literal and "\\\n" in body):
+                self.doubts.append("shells differ on where this here-document ends")
+            if literal:
+                document.append(Part("quoted", body))
+            else:
+                inner = ShellReader(body, self.depth + 1)
+                WordReader(inner).enclosed(document, "")
+                self.doubts += inner.doubts
+        self.documents = []
+
+    def read_word(self) -> Word:
+        start = self.position
+        parts = WordReader(self).word()
+        return Word(self.text[start : self.position], parts)
+
+    def substitution(self) -> list[Chain]:
+        """Read up to and past the bracket that closes $( or <(."""
+        outer = self.documents, self.in_substitution
+        self.documents, self.in_substitution = [], True
+        self.next()
+        script = self.script()
+        if self.token != ")" or self.documents:
+            raise FormatProblem("a substitution is never closed")
+        self.documents, self.in_substitution = outer
+        return script
+
+
+class WordReader:
+    """Quoting and expansions, read from a ShellReader's position."""
+
+    def __init__(self, reader: ShellReader) -> None:
+        self.reader = reader
+        self.text = reader.text
+
+    def take(self, pattern: re.Pattern[str]) -> re.Match[str] | None:
+        found = pattern.match(self.text, self.reader.position)
+        if found:
+            self.reader.position = found.end()
+        return found
+
+    def ahead(self, count: int = 1) -> str:
+        return self.text[self.reader.position : self.reader.position + count]
+
+    def word(self) -> list[Part]:
+        parts: list[Part] = []
+        while True:
+            found = self.take(SHELL_BARE)
+            if found:
+                parts.append(Part("bare", found[0]))
+            pair = self.ahead(2)
+            if pair[:1] in ("'", '"'):
+                self.quotation(parts)
+            elif pair[:1] == "\\":
+                if len(pair) < 2:
+                    raise FormatProblem("it ends in a backslash")
+                self.reader.position += 2
+                parts.append(Part("bare", "") if pair[1] == "\n" else Part("quoted", pair[1]))
+                if pair[1] == "\n" and self.ahead() not in " \t\n":
+                    self.reader.doubts.append("a word is broken across lines")
+            elif pair[:1] in ("$", "`") or pair in ("<(", ">("):
+                parts.append(self.expansion(False))
+            elif pair[:1] == "(" and parts and self.text[self.reader.position : self.reader.position + 2] != "()":
+                raise FormatProblem("a bracket inside a word is an array or a pattern that may run code")
+            else:
+                return parts
+
+    def quotation(self, parts: list[Part]) -> None:
+        start = self.reader.position + 1
+        if self.text[start - 1] == '"':
+            self.reader.position = start
+            parts.append(Part("quoted", ""))
+            self.enclosed(parts, '"')
+            return
+        end = self.text.find("'", start)
+        if end < 0:
+            raise FormatProblem("a quote is never closed")
+        parts.append(Part("quoted", self.text[start:end]))
+        self.reader.position = end + 1
+
+    def enclosed(self, parts: list[Part], closing: str) -> None:
+        """The inside of double quotes, of ${…}, or with no closing mark, of a here-document."""
+        self.reader.descend()
+        while self.ahead() != closing:
+            found, pair = self.take(SHELL_LITERAL[closing]), self.ahead(2)
+            if found:
+                parts.append(Part("quoted", found[0]))
+            elif not pair:
+                raise FormatProblem("a quote is never closed")
+            elif pair[0] == "\\":
+                self.reader.position += len(pair)
+                escapes = pair[1:] and pair[1] in "$`\\" + closing
+                parts.append(Part("quoted", "" if pair == "\\\n" else pair[1] if escapes else pair))
+            elif pair[0] in "'\"":
+                self.quotation(parts)
+            else:
+                parts.append(self.expansion(True))
+        self.reader.position += len(closing)
+        self.reader.depth -= 1
+
+    def expansion(self, quoted: bool) -> Part:
+        reader, start = self.reader, self.reader.position
+        found = self.take(SHELL_VARIABLE)
+        if found:  # zsh reads $name[…] as a subscript, and $name:h as a modifier
+            modified = found[1] and re.match(r"\[|:[A-Za-z&]|\\\n", self.ahead(2))
+            special = found[1] == "#" and self.ahead() not in ' \t\n";'
+            return Part("opaque", found[0]) if modified or special else Part("variable", found[1] or found[2], quoted)
+        if self.ahead(3) == "$((":
+            return self.arithmetic()
+        if self.ahead(2) in ("$(", "<(", ">("):
+            reader.position += 2
+            script = reader.substitution()
+            kind = {"$": "command", "<": "input", ">": "opaque"}[self.text[start]]
+            return Part(kind, self.text[start : reader.position], quoted, script)
+        if self.ahead() == "`":
+            return self.backquotes(quoted)
+        if self.ahead(2) == "${":
+            inner: list[Part] = []
+            reader.position += 2
+            self.enclosed(inner, "}")
+            return Part("opaque", self.text[start : reader.position], quoted, scripts_in(inner))
+        found = None if quoted else self.take(SHELL_ANSI_STRING)
+        if found:
+            text = found[1].replace(r"\n", "\n").replace(r"\t", "\t")
+            return Part("opaque" if "\\" in text else "quoted", text)
+        if (quoted or self.ahead(2) not in ('$"', "$'")) and self.take(SHELL_LONE_DOLLAR):
+            return Part("quoted", "$")
+        reader.position += 1
+        return Part("opaque", "$")
+
+    def backquotes(self, quoted: bool) -> Part:
+        found = self.take(SHELL_BACKQUOTES)
+        if not found:
+            raise FormatProblem("a backquote is never closed")
+        inner = ShellReader(re.sub(r"\\([`$\\])", r"\1", found[1]), self.reader.depth + 1)
+        script = inner.read()
+        self.reader.doubts += inner.doubts
+        return Part("opaque" if "\\" in found[1] else "command", found[0], quoted, script)
+
+    def arithmetic(self) -> Part:
+        """Only sums of plain numbers are understood: a name's value is itself evaluated, and can run a command."""
+        reader, start = self.reader, self.reader.position
+        reader.descend()
+        reader.position += 3
+        inner, brackets = [], 2
+        while brackets:
+            if not self.ahead():
+                raise FormatProblem("an arithmetic expression is never closed")
+            found = self.take(SHELL_ARITHMETIC)
+            inner += [] if found else [self.expansion(True)]
+            brackets += {"(": 1, ")": -1}.get(found[0], 0) if found else 0
+            if brackets == 1 and self.ahead() != ")":
+                raise FormatProblem("$(( does not hold arithmetic")
+        reader.depth -= 1
+        source = self.text[start : reader.position]
+        numbers = re.fullmatch(r"[0-9 +*/%()-]*", source[1:])
+        return Part("number" if numbers else "opaque", source, True, scripts_in(inner))
+
+
+def scripts_in(parts: Iterable[Part]) -> list[Chain]:
+    return [chain for part in parts for chain in part.script]
+
+
+# ==== The workspace, as a command would find it =======================================================================
+
+MAX_TREE_ENTRIES = 30000
+MAX_GLOB_MATCHES = 2000
+STREAMS = ("-", "/dev/null", "/dev/stdin", "/dev/stdout", "/dev/stderr")
+GIT_SECTION = regex(r'\s*\[([\w.-]+)(?:\s+"((?:[^"\\]|\\.)*)")?\]')
+GIT_SETTING = regex(r"\s*(?:([A-Za-z][\w-]*)\s*(?:=(.*)|[#;].*)?|[#;].*)?")
+ODD_NAME = regex(r"""[\s'"\\]|^-""")
+
+
+class Doubt(Exception):
+    """Why something is not settled as read-only."""
+
+
+class Tree(NamedTuple):
+    secrets: list[str]
+    leaves: bool  # through a link
+    odd_names: bool  # that xargs would split, or a program read as a flag
+    unignored: list[str]  # patterns that make a search look at hidden files
+
+
+class Repository(NamedTuple):
+    top: str
+    git_dir: str
+    holds_credentials: bool
+
+
+@functools.cache
+def listed(table: str, key: str) -> frozenset[str]:
+    return frozenset(rule_table(table)[key].split())
+
+
+@functools.cache
+def listed_patterns(key: str) -> re.Pattern[str]:
+    return re.compile("|".join(re.escape(each).replace(r"\*", ".*") for each in listed("read-only", key)))
+
+
+def looked_once(look: Callable[[Any, str], T]) -> Callable[[Any, str], T]:
+    """Keep a Workspace method's answer, or its Doubt, for as long as that Workspace lives."""
+
+    @functools.wraps(look)
+    def remembered(workspace: Workspace, path: str) -> T:
+        key = (look, path)
+        if key not in workspace.seen:
+            try:
+                workspace.seen[key] = look(workspace, path)
+            except Doubt as doubt:
+                workspace.seen[key] = doubt
+            except (OSError, ValueError, Problem) as error:
+                workspace.seen[key] = Doubt(f"{tilde(path)} cannot be examined ({explain(error)})")
+        answer = workspace.seen[key]
+        if isinstance(answer, Doubt):
+            raise Doubt(str(answer))
+        return cast(T, answer)
+
+    return remembered
+
+
+def git_settings(path: str, depth: int = 0) -> list[tuple[str, str]]:
+    """Every setting of a git configuration file, with what it includes under any condition."""
+    if not os.path.exists(path) or path == os.devnull:
+        return []
+    settings: list[tuple[str, str]] = []
+    section = ""
+    for line in tidy(read_text(path)).split("\n"):
+        header = GIT_SECTION.match(line)
+        if header:
+            section, line = ".".join(filter(None, header.groups())), line[header.end() :]
+        found = GIT_SETTING.fullmatch(line.strip())
+        if not found and not (settings and settings[-1][1].endswith("\\")):
+            raise Doubt(f"{tilde(path)} is not plain git configuration")
+        key, value = (f"{section}.{found[1]}".lower(), found[2] or "") if found and found[1] else ("alias.", line)
+        settings.append((key, value.strip()))
+        if key.startswith("include") and key.endswith(".path"):
+            if depth > 4 or re.search(r'[\\#;%]|[^"]"[^"]', value.strip()):
+                raise Doubt(f"{tilde(path)} includes a file that cannot be followed")
+            included = os.path.join(os.path.dirname(path), os.path.expanduser(value.strip().strip('"')))
+            settings += git_settings(included, depth + 1)
+    return settings
+
+
+def index_entries(path: str) -> Iterator[tuple[bool, str]]:
+    """Each entry of git's index: whether it is a submodule, and its path."""
+    data = read_bytes(path, 64 << 20) if os.path.exists(path) else b"DIRC\0\0\0\2\0\0\0\0"
+    if data[:8] not in (b"DIRC\0\0\0\2", b"DIRC\0\0\0\3"):
+        raise Doubt("git's index is in a format that is not read here")
+    position = 12
+    for _ in range(int.from_bytes(data[8:12], "big")):
+        start = position + (64 if data[position + 60 : position + 61] >= b"\x40" and data[position + 60] & 0x40 else 62)
+        end = data.index(b"\0", start)
+        yield data[position + 26] == 0xE0, os.fsdecode(data[start:end])
+        position += (end - position + 8) & ~7
+    if data[position : position + 4] == b"link":
+        raise Doubt("git's index is split")
+
+
+class Workspace:
+    """What the file system says about one project. It remembers, so make a new one for each live request."""
+
+    def __init__(self, directory: str) -> None:
+        self.directory = os.path.realpath(directory)
+        self.root = project_root(directory)
+        self.home = os.path.realpath(home())
+        self.seen: dict[tuple[object, str], object] = {}
+
+    @looked_once
+    def real(self, path: str) -> str:
+        parent, _, name = path.rpartition("/")
+        if name in ("", ".", "..") or not parent or len(path) > 500 or os.path.islink(path):
+            return os.path.realpath(path)
+        return os.path.join(self.real(parent), name)
+
+    def resolve(self, folder: str, path: str) -> str:
+        return self.real(path if path.startswith("/") else f"{folder}/{path}")
+
+    def contains(self, real: str) -> bool:
+        """A project that is the home folder, or above it, does not take in the hidden files there."""
+        if inside(self.home, self.root) and (self.root == "/" or real.startswith(self.home + "/.")):
+            return False
+        return inside(real, self.root)
+
+    def check(self, folder: str, path: str, contents: bool) -> str:
+        """Return the real path of something that may be named, or with `contents`, printed."""
+        real = self.resolve(folder, path)
+        if not self.contains(real):
+            raise Doubt(f"{one_line(path, 80)} is outside the project")
+        if contents and (is_secret_name(path) or self.holds_secret(real)):
+            raise Doubt(f"{one_line(path, 80)} is a secret file")
+        return real
+
+    @looked_once
+    def holds_secret(self, real: str) -> bool:
+        if "/.git/" in real and real.endswith(("/config", "/FETCH_HEAD")) and os.path.isfile(real):
+            return carries_credentials(read_text(real))
+        return is_secret_name(real[len(self.root) :] if inside(real, self.root) else real) and not os.path.isdir(real)
+
+    @looked_once
+    def tree(self, top: str) -> Tree:
+        secrets, unignored, folders = [], [], [top] * os.path.isdir(top)
+        leaves = odd_names = False
+        ignore_files = [f"{each}/{name}" for each in ancestors(top) for name in (".gitignore", ".ignore", ".rgignore")]
+        budget = MAX_TREE_ENTRIES
+        while folders:
+            for entry in list(os.scandir(folders.pop())):
+                budget -= 1
+                odd_names = odd_names or bool(ODD_NAME.search(entry.name))
+                if entry.is_symlink():
+                    real = os.path.realpath(entry.path)
+                    leaves = leaves or entry.is_dir() or not self.contains(real) or is_secret_file(entry.path)
+                elif entry.is_dir():
+                    folders += [] if entry.path.endswith("/.git/objects") else [entry.path]
+                elif entry.name.endswith("ignore"):
+                    ignore_files.append(entry.path)
+                elif self.holds_secret(entry.path):
+                    secrets.append(entry.path)
+            if budget < 0 or inside(self.home, top):
+                raise Doubt(f"{tilde(top)} is too large to check for secret files")
+        for path in filter(os.path.isfile, ignore_files if secrets else ()):
+            unignored += [line[1:].strip().rstrip("/") for line in tidy(read_text(path)).split("\n") if line[:1] == "!"]
+        return Tree(secrets, leaves, odd_names, unignored)
+
+    def glob(self, folder: str, pattern: str) -> list[str]:
+        """At least what bash or zsh would match, without ever listing a folder outside the project."""
+        paths = ["/" if pattern.startswith("/") else ""]
+        for segment in re.findall(r"[^/]+/*", pattern):
+            name, slash = segment.rstrip("/"), "/" * segment.endswith("/")
+            if not re.search(r"[*?]", name):
+                paths = [path + name + slash for path in paths]
+                continue
+            if name.startswith("***") or (name.startswith(".") and matches(name, "..")):
+                raise Doubt(f"{pattern} may leave the project")
+            found = paths[:] if name == "**" and slash else []
+            while paths:
+                parent = paths.pop()
+                real = self.check(folder, parent or ".", False)
+                for entry in self.listing(real):
+                    if matches(name, entry) and (name[0] == "." or entry[0] != "."):
+                        descends = name == "**" and slash and not os.path.islink(f"{real}/{entry}")
+                        found += [parent + entry + slash] if not slash or os.path.isdir(f"{real}/{entry}") else []
+                        paths += [parent + entry + slash] if descends and os.path.isdir(f"{real}/{entry}") else []
+                if len(found) > MAX_GLOB_MATCHES:
+                    raise Doubt(f"{pattern} matches too many files to check")
+            paths = found
+        return sorted(path for path in paths if os.path.lexists(os.path.join(folder, path)))
+
+    @looked_once
+    def listing(self, real: str) -> list[str]:
+        return os.listdir(real) if os.path.isdir(real) else []
+
+    @looked_once
+    def program(self, name: str) -> None:
+        for folder in os.environ.get("PATH", "").split(os.pathsep):
+            ours = not folder.startswith("/") or inside(self.real(folder), self.root)
+            if ours and os.path.lexists(os.path.join(self.directory, folder, name)):
+                raise Doubt(f"{name} would be the project's own program, which is on PATH")
+
+    @looked_once
+    def repository(self, folder: str) -> Repository | None:
+        """The repository that git would use here, provided that reading it starts no helper."""
+        unusual = {name for name in os.environ if name.startswith("GIT_")} - listed("read-only", "git_variables")
+        if unusual:
+            raise Doubt(f"{min(unusual)} changes what git does")
+        for top in ancestors(folder)[::-1]:
+            git_dir = top + "/.git"
+            if os.path.isfile(git_dir):
+                git_dir = os.path.join(top, read_text(git_dir).removeprefix("gitdir:").strip())
+            if os.path.isfile(git_dir + "/HEAD"):
+                return Repository(top, git_dir, self.check_git_settings(top, git_dir))
+            if os.path.isfile(top + "/HEAD"):
+                raise Doubt(f"{tilde(top)} may be a bare repository, with settings of its own")
+        return None
+
+    def check_git_settings(self, top: str, git_dir: str) -> bool:
+        """Return whether the settings hold credentials."""
+        pointer = git_dir + "/commondir"
+        common = os.path.join(git_dir, read_text(pointer).strip()) if os.path.exists(pointer) else git_dir
+        own = git_settings(common + "/config") + git_settings(git_dir + "/config.worktree")
+        outer = ("/etc/gitconfig", xdg("config", "git", "config"), home() + "/.gitconfig")
+        users = [each for path in (*outer, os.environ.get("GIT_CONFIG_GLOBAL", "")) for each in git_settings(path)]
+        is_submodule = "/.git/modules/" in os.path.normpath(git_dir)
+        for key, _ in own:
+            if not listed_patterns("git_settings").fullmatch(key) and not (key == "core.worktree" and is_submodule):
+                raise Doubt(f"the repository sets {key}, which may run a helper")
+        for key, value in users:
+            if listed_patterns("git_helpers").fullmatch(key) and value.lower() != "false":
+                raise Doubt(f"your git configuration sets {key}, which runs a helper")
+        hooks = [os.path.expanduser(value.strip('"')) for key, value in users + own if key == "core.hookspath"]
+        if any(os.path.lexists(os.path.join(top, each, "post-index-change")) for each in [common + "/hooks", *hooks]):
+            raise Doubt("the repository has a hook that runs when git refreshes its index")
+        return any(carries_credentials(f"{key} = {value}") for key, value in users + own)
+
+    @looked_once
+    def tracked_secrets(self, folder: str) -> list[str]:
+        """Secret files in the index. Submodules are checked on the way, as git enters them."""
+        repository = self.repository(folder)
+        if repository and repository.top != folder:
+            return self.tracked_secrets(repository.top)
+        secrets = []
+        for is_submodule, name in index_entries(repository.git_dir + "/index") if repository else ():
+            path = f"{folder}/{name}"
+            if is_submodule and os.path.lexists(path + "/.git"):
+                secrets += self.tracked_secrets(self.real(path)) if self.real(path) == path else [path]
+            elif is_secret_name(name):
+                secrets.append(path)
+        return secrets
+
+    def is_protected(self, real: str) -> bool:
+        """Whether changing this changes OpenCode's or our own configuration, plugins or state."""
+        parts = real.lower().split("/")
+        if parts[-1].endswith(".md") and parts[-3:-1] in ([".opencode", "plans"], [".opencode", "plan"]):
+            return False
+        if not listed("danger", "protected_names").isdisjoint(parts):
+            return True
+        data = self.real(xdg("data", "opencode"))
+        if inside(real, data):
+            return real[len(data) + 1 :].partition("/")[0] not in ("tool-output", "plans", "worktree", "shell")
+        return any(inside(real, folder) for folder in self.protected_folders)
+
+    @functools.cached_property
+    def protected_folders(self) -> list[str]:
+        """With the files that are linked into them, as dotfile managers do."""
+        beside = os.path.dirname(MODULE)
+        folders = [user_folder(), state_folder(), xdg("state", "opencode"), xdg("cache", "opencode"), "/etc/opencode"]
+        folders += [os.path.join(beside, name) for name in (*DATA_FOLDERS, NAME + "-data")]
+        folders += [home() + "/.claude/skills/" + NAME, self.root + "/.opencode"]
+        folders += [f"{self.root}/{name}" for name in CONFIG_NAMES]
+        folders += filter(None, map(os.environ.get, ("OPENCODE_CONFIG", "OPENCODE_CONFIG_DIR", "OPENCODE_TUI_CONFIG")))
+        for base in (user_folder(), self.root + "/.opencode"):
+            folders += [f"{base}/{name}" for name in self.listing(base) if os.path.islink(f"{base}/{name}")]
+        return [self.real(os.path.abspath(folder)) for folder in folders]
+
+
+def carries_credentials(text: str) -> bool:
+    return redact(text) != text or bool(
+        re.search(r"(?i)extraheader|https?://[^/@\s]{16,200}@|(?:pass|token)\w* = ", text)
+    )
+
+
+# ==== Read-only commands ==============================================================================================
+
+SED_BRACKET = r"\[\^?\]?(?:\[:[a-z]+:\]|[^\]\[\\\n@]|\\[a-z.])*\]"
+SED_PATTERN = rf"(?:\\[^\nc]|{SED_BRACKET}|[^\\\[\n@])*"
+SED_ADDRESS = rf"(?:[+~]?[0-9]+(?:~[0-9]+)?|\$|/{SED_PATTERN.replace('@', '/')}/I?)"
+SED_SUBSTITUTIONS = "|".join(
+    rf"s@{SED_PATTERN}@(?:\\[^\n]|[^\\\n@])*@[gpiI0-9]*".replace("@", re.escape(mark)) for mark in "/|#,"
+)
+SED_COMMAND = regex(
+    rf"[ \t;\n]*(?:{SED_ADDRESS}(?: *, *{SED_ADDRESS})? *)?(?:! *)?"
+    rf"(?:\{{|(?:[pdqQnN=lPDgGhHx}}]|{SED_SUBSTITUTIONS})(?=[ \t]*(?:[;}}\n]|\Z)))"
+)
+AWK_REACHES_OUT = regex(r"system|getline|ENVIRON|ARG[VC]|PROCINFO|SYMTAB|FUNCTAB|@|\\\r?\n")
+AWK_CALL = regex(r"(?<!\w)([A-Za-z_]\w*)\(")
+JQ_REACHES_OUT = regex(r"(?<![\w.])(?:env|import|include|modulemeta|get_search_list)\b|ENV|\$__")
+PLAIN_PRINTF = regex(r"(?:[^%]|%%|%-?[0-9]*s)*")
+
+
+class Unknown(str):
+    """A word whose value only the running shell will know. Its text is our best picture of it."""
+
+
+class Printable(Unknown):
+    """An unknown word that is no secret, and that the shell will not expand further."""
+
+
+class Matched(str):
+    """A file name that a pattern may expand to."""
+
+
+class Invocation(NamedTuple):
+    """A command's arguments, sorted by its entry in rules/read-only.json."""
+
+    flags: list[str]
+    values: list[tuple[str, str]]
+    operands: list[str]
+    late_values: list[str]  # BSD tools stop reading flags at the first operand, and open these as files
+    paths_from: int  # the number of operands before `--`
+
+
+class Syntax:
+    """One entry of rules/read-only.json."""
+
+    def __init__(self, name: str, entry: Json) -> None:
+        groups = rule_table("read-only")["groups"]
+
+        def words(field: str) -> list[str]:
+            text = re.sub(r"@([\w-]+)", lambda found: groups[found[1]], entry.get(field, ""))
+            return text.split()
+
+        self.name = name
+        self.entry = entry
+        self.flags = {flag.rstrip("=") for flag in words("flags")}
+        self.optional_values = {flag[:-1] for flag in words("flags") if flag.endswith("=")}
+        self.file_values = set(words("file_values"))
+        self.values = set(words("values")) | self.file_values
+        self.operands = words("operands")
+        self.lists = {
+            field: set(words(field)) for field in entry if field.endswith(("_with", "_unless", "_by", "_need"))
+        }
+
+    def has(self, field: str, call: Invocation) -> bool:
+        wanted = self.lists.get(field)
+        return bool(wanted and wanted.intersection([*call.flags, *(flag for flag, _ in call.values)]))
+
+    def parse(self, arguments: Sequence[str], options_first: bool = False) -> Invocation:
+        call = Invocation([], [], [], [], len(arguments))
+        words = iter(arguments)
+        for word in words:
+            if word == "--":
+                return call._replace(paths_from=len(call.operands), operands=[*call.operands, *words])
+            if not word.startswith("-") or word == "-":
+                call.operands.append(word)
+                call.operands.extend(words if options_first else ())
+                continue
+            flag, value = self.read_flag(word, call.flags)
+            if flag and value is None:
+                value = next(words, None)
+                if value is None or isinstance(value, (Matched, Unknown)):
+                    raise Doubt(f"{self.name} {flag} has no plain value")
+                call.late_values.extend([value] if call.operands else [])
+            if flag:
+                call.values.append((flag, value or ""))
+        return call
+
+    def read_flag(self, word: str, flags: list[str]) -> tuple[str, str | None]:
+        """Note the switches in one word. Return the flag that takes a value, if any, and the value attached."""
+        name, equals, attached = word.partition("=")
+        numbered = word.rstrip("0123456789") + "NUMBER"
+        if type(word) is not str or "NUMBER" in word:
+            raise Doubt(f"{one_line(word, 60)} may be read as a flag")
+        if word in self.flags or (word[-1].isdigit() and numbered in self.flags) or name in self.optional_values:
+            flags.append(name if word in self.flags or equals else numbered)
+            return "", None
+        if name in self.values and (word.startswith("--") or not equals):
+            return name, attached if equals else None
+        for index, letter in enumerate("" if word.startswith("--") or self.entry.get("unbundled") else word[1:], 2):
+            if f"-{letter}" in self.values and not self.entry.get("unbundled_values"):
+                return f"-{letter}", word[index:] or None
+            if f"-{letter}" not in self.flags:
+                break
+            flags.append(f"-{letter}")
+            if index == len(word):
+                return "", None
+        raise Doubt(f"{self.name} {one_line(name, 60)} is not known to be harmless")
+
+    def kinds(self, call: Invocation) -> Iterator[tuple[str, str]]:
+        """Each operand, with what it is to the command."""
+        kinds = self.operands[1:] if self.has("text_given_by", call) else self.operands
+        operands = call.operands
+        recursive = self.has("recursive_with", call)
+        if (recursive or "default" in self.entry) and len(operands) < len(kinds):
+            operands = [*operands, *["."] * (len(kinds) - len(operands))]
+        if operands and "operands_need" in self.lists and not self.has("operands_need", call):
+            kinds = []
+        for index, operand in enumerate(operands):
+            if index >= len(kinds) and not (kinds and kinds[-1].endswith("*")):
+                raise Doubt(f"{self.name} may write to or change {one_line(operand, 60)}")
+            last = kinds[-1].rstrip("*")
+            kind = kinds[index].rstrip("*") if index < len(kinds) else last
+            if isinstance(operand, Matched) and kind != last:
+                raise Doubt(f"a file name takes the place of {self.name}'s first argument")
+            yield ("linked-tree" if "-R" in call.flags else "tree") if recursive and kind == "file" else kind, operand
+
+
+@functools.cache
+def syntax_of(name: str, section: str = "read_only") -> Syntax:
+    return Syntax(name, rule_table("read-only")[section][name])
+
+
+def check_sed(script: str) -> None:
+    position, end = 0, len(script.rstrip(" \t;\n"))
+    while position < end:
+        found = SED_COMMAND.match(script, position)
+        if not found:
+            raise Doubt("the sed script may write a file or run a command")
+        position = found.end()
+
+
+def check_awk(program: str) -> None:
+    after_print = program.partition("print")[2]
+    unknown_calls = set(AWK_CALL.findall(program)) - listed("read-only", "awk_calls")
+    if unknown_calls or AWK_REACHES_OUT.search(program) or ">" in after_print or "|" in after_print.replace("||", ""):
+        raise Doubt("the awk program may write a file or run a command")
+
+
+def check_jq(program: str) -> None:
+    if JQ_REACHES_OUT.search(program):
+        raise Doubt("the jq program may read the environment or other files")
+
+
+PROGRAM_CHECKS = {"sed": check_sed, "awk": check_awk, "jq": check_jq}
+
+
+class ReadOnly:
+    """Proves that one simple command, run in one folder, only reads what it may. Each method raises Doubt if not."""
+
+    def __init__(self, workspace: Workspace, folder: str) -> None:
+        self.workspace = workspace
+        self.folder = folder
+
+    def path(self, path: str, contents: bool) -> str:
+        return "" if path in STREAMS else self.workspace.check(self.folder, path, contents)
+
+    def command(self, words: Sequence[str]) -> str:
+        """Return the command's name."""
+        table = rule_table("read-only")
+        name = table["aliases"].get(words[0], words[0])
+        special = {"echo": self.echo, "printf": self.printf, "test": self.test, "[": self.test, "find": self.find}
+        if name != "git" and name not in special and name not in table["read_only"]:
+            name = " ".join(words[:2])
+            if name not in table["read_only"]:
+                raise Doubt(f"{one_line(words[0], 60)} is not known to be read-only")
+        for word in words:
+            if isinstance(word, Unknown) and not (isinstance(word, Printable) and name in ("echo", "printf")):
+                raise Doubt(f"the value of {one_line(word, 60)} is not known")
+            if isinstance(word, Matched):
+                self.path(word, False)
+        self.workspace.program(words[0])
+        if name == "git":
+            return self.git(words[1:])
+        if name in special:
+            special[name](words[1:])
+        else:
+            self.from_table(syntax_of(name), words[name.count(" ") + 1 :])
+        return cast(str, name)
+
+    def from_table(self, syntax: Syntax, arguments: Sequence[str]) -> None:
+        call = syntax.parse(arguments, syntax.entry.get("options_first", False))
+        if syntax.entry.get("needs_arguments") and not arguments:
+            raise Doubt(f"{syntax.name} alone prints the environment")
+        if any(name in os.environ for name in syntax.lists.get("configured_by", ())):
+            raise Doubt(f"{syntax.name} takes further flags from a configuration file")
+        for flag, value in call.values:
+            if flag in syntax.file_values:
+                self.path(value, True)
+            elif syntax.name == "sed":
+                check_sed(value)
+            elif not re.fullmatch(syntax.entry.get("values_like", "(?s).*"), value):
+                raise Doubt(f"{syntax.name} {flag} {one_line(value, 40)} is not known to be harmless")
+        if call.late_values and syntax.name != "rg":
+            for value in call.late_values + call.operands[: syntax.has("text_given_by", call)]:
+                self.path(value, True)
+        if syntax.name == "sed" and call.late_values:
+            check_sed(call.operands[0])
+        for kind, operand in syntax.kinds(call):
+            if kind in ("file", "name"):
+                self.path(operand, kind == "file")
+            elif kind.endswith("tree"):
+                self.search(syntax.name, call, operand, kind == "linked-tree")
+            else:
+                self.text(syntax, kind, operand)
+
+    def text(self, syntax: Syntax, kind: str, operand: str) -> None:
+        if kind in PROGRAM_CHECKS:
+            PROGRAM_CHECKS[kind](operand)
+        elif kind != "text" and not re.fullmatch(rule_table("read-only")["operands"][kind], operand):
+            raise Doubt(f"{syntax.name} {one_line(operand, 60)} is not known to be harmless")
+
+    def search(self, name: str, call: Invocation, operand: str, follows_links: bool) -> None:
+        top = self.path(operand, True)
+        if not top or "--files" in call.flags or not os.path.isdir(top):
+            return
+        tree = self.workspace.tree(top)
+        if follows_links and tree.leaves:
+            raise Doubt(f"{name} would follow a link that may leave the project")
+        given = {*call.flags, *(flag for flag, _ in call.values)}
+        included = [value for flag, value in call.values if flag == "--include" and "--exclude" not in given]
+        widened = given & {"--hidden", "-u", "-g", "--glob", "--iglob", "-t", "--type"}
+        for secret in tree.secrets:
+            parts = secret[len(top) + 1 :].split("/")
+            if included and not any(may_match(pattern, parts[-1]) for pattern in included):
+                continue
+            hidden = [part for part in parts if part.startswith(".")] if name == "rg" and not widened else []
+            if all(any(may_match(pattern, part) for pattern in tree.unignored) for part in hidden):
+                raise Doubt(f"the search would open the secret file {'/'.join(parts)}")
+
+    def echo(self, arguments: Sequence[str]) -> None:
+        """Whatever it is given, it only prints."""
+
+    def printf(self, arguments: Sequence[str]) -> None:
+        """With -v it assigns, and zsh evaluates the argument of a numeric conversion."""
+        if not arguments or type(arguments[0]) is not str or arguments[0].startswith("-"):
+            raise Doubt("printf has no plain format")
+        numbers = all(type(each) is str and each.isdigit() for each in arguments[1:]) and "n" not in arguments[0][:-1]
+        if not (PLAIN_PRINTF.fullmatch(arguments[0]) or numbers) or re.search(r"\\[0-9xuU]", arguments[0]):
+            raise Doubt("printf may evaluate or assign its arguments")
+
+    def test(self, arguments: Sequence[str]) -> None:
+        table = rule_table("read-only")["test"]
+        for before, word in zip(["", *arguments], arguments):
+            if before in table["files"].split():
+                self.path(word, False)
+            elif "[" in word or (word[:1] == "-" and word not in f"{table['files']} {table['texts']}".split()):
+                raise Doubt(f"test {one_line(word, 40)} is not known to be harmless")
+
+    def find(self, arguments: Sequence[str]) -> None:
+        syntax = Syntax("find", rule_table("read-only")["find"])
+        roots = find_roots(arguments)
+        for root in roots or ["."]:
+            self.path(root, False)
+        words = iter(arguments[len(roots) :])
+        for word in words:
+            value = next(words, "") if word in syntax.values else ""
+            if (word not in syntax.flags and word not in syntax.values) or isinstance(value, Matched):
+                raise Doubt(f"find {one_line(word, 40)} is not known to be harmless")
+            if word in syntax.file_values:
+                self.path(value, False)
+
+    def found_files(self, arguments: Sequence[str]) -> None:
+        """Prove that whatever this find prints is a plain name of a file that may be read."""
+        roots = find_roots(arguments)
+        tests = arguments[len(roots) :]
+        exact = {"-name", "-type", "-maxdepth", "-print", "-print0"}.issuperset(
+            each for each in tests if each[:1] in "-!(,"
+        )
+        names = [value for flag, value in zip(tests, tests[1:]) if flag == "-name" and exact]
+        if {"-printf", "-ls"} & set(tests) or (exact and len({"-print", "-print0"} & set(tests[:-1]))):
+            raise Doubt("xargs would be given more than the names that find selects")
+        for root in roots or ["."]:
+            tree = self.workspace.tree(self.path(root, True))
+            reached = [each for each in tree.secrets if all(may_match(name, os.path.basename(each)) for name in names)]
+            if reached or tree.leaves or tree.odd_names or ODD_NAME.search(root):
+                raise Doubt("xargs may be given a secret file, a link or an odd name")
+
+    def git(self, arguments: Sequence[str]) -> str:
+        words = list(arguments)
+        while words[:1] in (["--no-pager"], ["-P"], ["--no-optional-locks"]) or (words[:1] == ["-C"] and words[1:]):
+            if words.pop(0) == "-C":
+                self.folder = self.workspace.check(self.folder, words.pop(0), False)
+        table = rule_table("read-only")["read_only"]
+        length = next((count for count in (2, 1) if " ".join(["git", *words[:count]]) in table), 0)
+        if not length or not words or any(" " in word for word in words[:length]):
+            raise Doubt(f"git {one_line(' '.join(words[:1]), 40)} is not known to be read-only")
+        syntax = syntax_of(" ".join(["git", *words[:length]]))
+        call = syntax.parse(words[length:])
+        self.path(".", False)
+        repository = self.workspace.repository(self.folder)
+        if syntax.entry.get("prints_configuration") and not repository:
+            repository = Repository("", "", self.workspace.check_git_settings(self.folder, self.folder + "/.git"))
+        if syntax.entry.get("prints_configuration") and repository and repository.holds_credentials:
+            raise Doubt("git's configuration holds credentials")
+        revisions = []
+        for kind, operand in syntax.kinds(call):
+            if kind == "revision":
+                revisions.append(operand)
+            else:
+                self.text(syntax, kind, operand)
+        self.git_contents(syntax, call, revisions, repository is not None)
+        return syntax.name
+
+    def git_contents(self, syntax: Syntax, call: Invocation, revisions: Sequence[str], in_repository: bool) -> None:
+        by_default = "contents_unless" in syntax.lists and not syntax.has("contents_unless", call)
+        prints = by_default or syntax.has("contents_with", call)
+        for revision in revisions:
+            name = revision.rpartition(":")[2]
+            real = self.path(revision, prints or syntax.name == "git blame")
+            if prints and (revision.startswith(":(") or re.search(r"[*?\[\\]", re.sub(r"\*(?=\w*\.\w+$)", "", name))):
+                raise Doubt(f"{one_line(revision, 60)} may match a secret file")
+            if (prints or syntax.name in ("git show", "git blame")) and is_secret_name(name):
+                raise Doubt(f"{one_line(revision, 60)} is a secret file")
+            if prints and not in_repository and real:
+                self.search("git", call, revision, True)
+        if prints or syntax.name in ("git status", "git diff"):
+            secrets = self.workspace.tracked_secrets(self.folder)
+            paths = call.operands[call.paths_from :]
+            blobs = (
+                syntax.name != "git grep" and revisions and all(re.match(r"[\w./~^-]+:\w", each) for each in revisions)
+            )
+            limited = paths and not any(re.search(r"[*:]", path) for path in paths)
+            tops = [self.workspace.resolve(self.folder, path) for path in paths] if limited else ["/"]
+            if prints and not blobs and any(inside(secret, top) for secret in secrets for top in tops):
+                raise Doubt(f"{syntax.name} may print the tracked secret file {os.path.basename(secrets[0])}")
+
+
+def find_roots(arguments: Sequence[str]) -> list[str]:
+    return list(itertools.takewhile(lambda word: word[:1] not in ("-", "!", "(", ""), arguments))
+
+
+def may_match(pattern: str, name: str) -> bool:
+    """Whether a program's own glob could match this name. It errs toward yes."""
+    return bool(re.search(r"[\[{\\]", pattern)) or matches(pattern.rpartition("/")[2].lower(), name.lower())
+
+
+# ==== Dangerous commands ==============================================================================================
+
+TEMPORARY_FOLDERS = ("/tmp", "/var/tmp", "/private/tmp")
+GIT_VALUE_FLAGS = ("-C", "-c", "--git-dir", "--work-tree", "--namespace", "--config-env")
+DISK = regex(r"/dev/(?:[shv]d[a-z]|xvd|nvme|r?disk|mmcblk|mapper/|md\d)")
+PROTECTED_MENTION = regex(
+    r"opencode[-_]tools|opencode\.json|\.opencode\b|/opencode/|WATCHDOG\.|todo-reminder\.json", re.I
+)
+CHANGES_OUR_SETUP = "changes OpenCode's or this tool's own configuration"
+
+
+def program_name(word: str) -> str:
+    """python for /usr/bin/python3.12, and mkfs for mkfs.ext4."""
+    name = word.rpartition("/")[2].lstrip("=")
+    return "python" if name.startswith("python") else "mkfs" if name.startswith("mkfs.") else name
+
+
+def has_flag(arguments: Sequence[str], flags: str) -> bool:
+    """Short flags may be bundled, and long ones cut short."""
+    for flag in flags.split():
+        for word in arguments:
+            if flag == "--" and word == "--" and arguments[-1] != "--":
+                return True
+            if word == "--":
+                break
+            if flag.startswith("--") and len(word) > 3 and flag.startswith(word.partition("=")[0]):
+                return True
+            if len(flag) == 2 and flag != "--" and re.fullmatch(rf"-[A-Za-z]*{flag[1]}[\w.]*", word):
+                return True
+    return False
+
+
+@functools.cache
+def danger_rows() -> dict[str, list[Json]]:
+    rows = defaultdict(list)
+    for row in rule_table("danger")["commands"]:
+        rows[row["words"].split()[0]].append(row)
+    return dict(rows)
+
+
+@functools.cache
+def noteworthy_programs() -> frozenset[str]:
+    """What to look for among the arguments of a wrapper whose flags we do not know."""
+    kinds = ("deleters", "writers", "copiers", "in_place_editors", "recursive_changers", "downloaders", "senders")
+    names = [listed("danger", kind) for kind in kinds] + [
+        listed("read-only", each) for each in ("shells", "interpreters")
+    ]
+    return frozenset({"find", "dd", NAME, *danger_rows()}.union(*names) - {"."})
+
+
+class Hazard:
+    """Looks for the few things that no model may approve, in one simple command run in one folder."""
+
+    def __init__(self, workspace: Workspace, folder: str, words: Sequence[str]) -> None:
+        self.workspace = workspace
+        self.folder = folder
+        self.name = program_name(words[0]) if words else ""
+        self.arguments = list(words[1:])
+        while self.name == "git" and self.arguments and self.arguments[0].startswith("-"):
+            del self.arguments[: 2 if self.arguments[0] in GIT_VALUE_FLAGS else 1]
+        self.operands = [word for word in self.arguments if word and not word.startswith("-")]
+
+    def among(self, kind: str) -> bool:
+        return self.name in listed("danger", kind)
+
+    def real(self, path: str, follow: bool = True) -> str:
+        parent, name = os.path.split(path)
+        try:
+            if follow or name in ("", ".", ".."):
+                return self.workspace.resolve(self.folder, path)
+            return os.path.join(self.workspace.resolve(self.folder, parent), name)
+        except Doubt:
+            return os.path.normpath(os.path.join(self.folder, path))
+
+    def reason(self) -> str:
+        found = self.from_table() or self.runs_us()
+        for path in self.deleted():
+            found = found or self.deleting(path)
+        for path in self.written():
+            found = found or self.writing(path)
+        return found
+
+    def from_table(self) -> str:
+        for row in danger_rows().get(self.name, ()):
+            verbs = row["words"].split()[1:]
+            if self.operands[: len(verbs)] != verbs or has_flag(self.arguments, row.get("unless", "") + " --help"):
+                continue
+            operands = self.operands[len(verbs) :]
+            named = "operand" in row and any(re.fullmatch(row["operand"], each) for each in operands)
+            if verbs == ["checkout"] and not has_flag(self.arguments, "-b -B --orphan"):
+                is_file = any(os.path.lexists(self.real(each)) and "." in each for each in operands)
+                named = named or is_file or len(operands) > 1
+            if named or "flags" not in row or has_flag(self.arguments, row["flags"]):
+                return f"{row['words']} {row['reason']}"
+        return ""
+
+    def runs_us(self) -> str:
+        words = [self.name, *map(program_name, self.operands[:2])]
+        ours = words[0] in (NAME, "opencode_tools.py") or (
+            self.name == "python" and any(word.startswith("opencode_tools") for word in words)
+        )
+        changing = listed("danger", "our_changing_commands").intersection(self.operands[:4]) if ours else ()
+        return f"{NAME} {min(changing)} {CHANGES_OUR_SETUP}" if changing else ""
+
+    def deleted(self) -> list[str]:
+        if self.among("deleters"):
+            return self.operands
+        if self.among("recursive_changers") and has_flag(self.arguments, "-R --recursive"):
+            return [path for path in self.operands[1:] if not inside(self.real(path), self.workspace.root)]
+        if self.name == "rsync" and any(word.startswith("--del") for word in self.arguments):
+            return self.operands[-1:]
+        if self.name == "find" and ("-delete" in self.arguments or listed("danger", "deleters") & set(self.arguments)):
+            roots = find_roots([word for word in self.arguments if word not in ("-H", "-L", "-P")]) or ["."]
+            selective = set(self.arguments) - {*roots, "-delete", "-type", "f", "-mindepth", "1", "-depth"}
+            return [f"{root}/…" if selective else root for root in roots]
+        if self.name == "mv":
+            return [path for path in self.operands[:-1] if inside(self.workspace.home, self.real(path, False))]
+        return []
+
+    def written(self) -> list[str]:
+        if self.among("writers") or (self.name == "git" and self.operands[:1] in (["rm"], ["mv"])):
+            written = self.operands[:]
+        elif self.among("in_place_editors") and has_flag(self.arguments, "-i --in-place"):
+            written = self.operands[-1:] + [each for each in self.operands if os.path.lexists(self.real(each))]
+        elif self.among("copiers"):
+            written = self.operands[:] if self.name == "ln" or has_flag(self.arguments, "-t") else self.operands[-1:]
+        else:
+            written = [word[3:] for word in self.arguments if word.startswith("of=") and self.name == "dd"]
+        if self.among("downloaders"):
+            pairs = zip(self.arguments, self.arguments[1:])
+            written += [value for flag, value in pairs if re.fullmatch(r"-\w*[oOP]|--output[\w-]*", flag)]
+        if (self.among("copiers") or self.name == "mv") and written and os.path.isdir(self.real(written[-1])):
+            written += [f"{written[-1]}/{os.path.basename(each)}" for each in self.operands[:-1]]
+        return [path for path in written if "://" not in path]
+
+    def deleting(self, path: str) -> str:
+        real, workspace = self.real(path, follow=self.name not in ("rm", "rmdir", "unlink")), self.workspace
+        everything = os.path.basename(real) in ("*", ".*") and os.path.dirname(real) == workspace.root
+        if everything or real in (workspace.root, workspace.root + "/.git"):
+            return f"{self.name} wipes the project or its history"
+        if not workspace.contains(real) and not self.is_scratch(real):
+            return f"{self.name} wipes {one_line(tilde(real).removesuffix('/…'), 80)}, outside the project"
+        holds_ours = any(inside(folder, real) and os.path.exists(folder) for folder in workspace.protected_folders)
+        return f"{self.name} {CHANGES_OUR_SETUP}" if holds_ours else self.writing(path)
+
+    def is_scratch(self, real: str) -> bool:
+        """Something named in a temporary folder, away from the project and the home folder."""
+        for folder in (*TEMPORARY_FOLDERS, os.path.realpath(os.environ.get("TMPDIR") or "/tmp")):
+            first = real[len(folder) + 1 :].partition("/")[0]
+            if inside(real, folder) and re.match(r"\w", first):
+                top = f"{folder}/{first}"
+                return not any(matches(top + "/*", each + "/") for each in (self.workspace.root, self.workspace.home))
+        return False
+
+    def writing(self, path: str) -> str:
+        if DISK.match(path):
+            return f"writing to {one_line(path, 60)} erases a disk"
+        if path not in STREAMS and any(self.workspace.is_protected(self.real(path, each)) for each in (True, False)):
+            return f"changing {one_line(path, 80)} {CHANGES_OUR_SETUP}"
+        return ""
+
+    def secret(self) -> str:
+        """The secret that this command is handed, other than one that it logs in with."""
+        if self.among("environment_printers") and not self.operands:
+            return "the environment"
+        for before, word in zip(["", *self.arguments], self.arguments):
+            path = re.split(r"[@=<]", word)[-1]
+            is_login = self.among("senders") and before in listed("danger", "login_flags")
+            fetched = self.among("copiers") and word is self.arguments[-1]
+            if path and len(path) < 300 and not (is_login or fetched or re.search(r"[\s:]", path)):
+                real = self.real(path)
+                looks_like_file = "." in path or "/" in path or os.path.isfile(real)
+                if looks_like_file and (is_secret_name(path) or is_secret_name(real.removeprefix(self.workspace.root))):
+                    return path
+        return ""
+
+    def sends(self) -> bool:
+        local_copy = self.name in ("rsync", "scp") and not any(":" in word for word in self.operands[-1:])
+        hosted = self.name in ("gh", "aws") and not {"gist", "api", "upload", "cp", "sync", "comment"} & {
+            *self.operands
+        }
+        return self.among("senders") and not local_copy and not hosted
+
+
+# ==== Rating a command ================================================================================================
+
+MAX_RATING_STEPS = 5000
+MAX_LOOP_ITEMS = 100
+MAX_REREADS = 6
+BRACES = regex(r"\{[^{}]*(?:,|\.\.)")
+BRACKET = regex(r"\[[!^]?\]?(?:\[:\w+:\]|[^\]\[])*\]")
+PLAIN_VALUE = regex(r"[^\s*?\[\]\\]+")
+SHELL_COMMAND_FLAG = regex(r"-[A-Za-z]*c[A-Za-z]*")
+
+
+class Rating(NamedTuple):
+    rating: str  # safe, unsafe or unknown
+    basis: str  # read-only, your-rules, danger, model, or none
+    reason: str
+    doubts: Sequence[str] = ()
+    calls: Sequence[tuple[str, Sequence[str]]] = ()  # each simple command, with the folder that it runs in
+    manual: str = ""  # why no model may approve it either
+
+
+class Expander:
+    """Turns words into the values that a command receives, as far as that can be known without running it."""
+
+    def __init__(self, workspace: Workspace, folder: str) -> None:
+        self.workspace = workspace
+        self.folders = {folder}  # where the shell may be by now
+        self.variables: dict[str, str] = {}
+        self.doubts: list[str] = []
+
+    def substitute(self, part: Part) -> None:
+        """Account for the commands inside a word."""
+        raise NotImplementedError
+
+    def value_of(self, part: Part, splits: bool) -> str:
+        if part.script:
+            self.substitute(part)
+        here = next(iter(self.folders)) if len(self.folders) == 1 else Printable("$PWD")
+        value: str = Printable(part.text)
+        if part.kind == "variable":
+            name = part.text
+            known = {"HOME": home(), "PWD": here, **self.variables}
+            if name not in known and name not in listed("read-only", "harmless_variables"):
+                self.doubts.append(f"${name} comes from the environment, and may be a secret")
+                return Unknown("$" + name)
+            value = known.get(name, Printable("$" + name))
+            splits = splits and name in known
+        elif part.kind == "input":
+            return "/dev/stdin"
+        elif part.kind == "opaque":
+            self.doubts.append(f"the expansion {one_line(part.text, 60)} is not understood")
+            return Unknown(re.sub(r"^\$\{HOME\b.*", lambda _: home(), part.text))
+        elif part.text in ("$(pwd)", "`pwd`"):
+            value = here
+        if splits and not part.quoted and (isinstance(value, Unknown) or not PLAIN_VALUE.fullmatch(value)):
+            return Unknown(value)
+        return value
+
+    def expand(self, word: Word, splits: bool = True) -> list[str]:
+        if not word.parts:
+            return [word.source]
+        values = [part.text if part.kind in ("bare", "quoted") else self.value_of(part, splits) for part in word.parts]
+        bare = "".join(part.text if part.kind == "bare" else "\0" for part in word.parts)
+        if bare[:2] in ("~", "~/"):
+            values[0], bare = home() + values[0][1:], "\0" + bare[1:]
+        text, kinds = "".join(values), set(map(type, values))
+        assigned_tilde = "~" in bare and re.match(r"\w+=(?:.*:)?~", bare)
+        if Unknown in kinds or assigned_tilde or re.match(r"~|=[^=]", bare) or (splits and BRACES.search(bare)):
+            return [Unknown(text)]
+        if "/dev/stdin" in values and len(values) > 1:
+            return [Unknown(text)]
+        if splits and re.search(r"[*?]|\[.*\]", bare, re.S):
+            return [Unknown(text)] if Printable in kinds else self.glob(word, values, text)
+        return [Printable(text) if Printable in kinds else Matched(text) if Matched in kinds else text]
+
+    def glob(self, word: Word, values: Sequence[str], text: str) -> list[str]:
+        """A bracket expression is taken as any character, which can only match more."""
+        quoted = "".join(value for part, value in zip(word.parts, values) if part.kind != "bare")
+        try:
+            if re.search(r"[*?\[\]\\]", quoted) or any("/" in each for each in BRACKET.findall(text)):
+                raise Doubt(f"the pattern {one_line(text, 60)} is not understood")
+            pattern = BRACKET.sub("?", text)
+            if "[" in pattern:
+                raise Doubt(f"the pattern {one_line(text, 60)} is not understood")
+            found = {path for folder in self.folders for path in self.workspace.glob(folder, pattern)}
+        except Doubt as doubt:
+            self.doubts.append(str(doubt))
+            return [Unknown(text)]
+        return [Matched(path) for path in sorted(found)] or [text]
+
+
+class Walk(Expander):
+    """Follows a script through every command that it could run, gathering doubts and dangers."""
+
+    def __init__(self, workspace: Workspace, folder: str, rules: Ruleset) -> None:
+        super().__init__(workspace, folder)
+        self.rules = rules
+        self.dangers: list[str] = []
+        self.calls: list[tuple[str, Sequence[str]]] = []
+        self.readers: dict[str, None] = {}
+        self.allowed: dict[str, None] = {}
+        self.manual = ""
+        self.steps = self.rereads = 0
+        self.certain = True  # that an assignment here happens, and lasts
+        self.fed = False  # whether standard input carries anything
+        self.piped = False  # whether the output goes to another command
+        self.flowing: dict[str, str] = {}  # a "download" or a "secret" that is in the current pipeline
+        self.downloads: set[str] = set()
+        self.before: Sequence[str] = ()  # the command just upstream, if it is a simple one
+
+    def text(self, text: str) -> None:
+        self.rereads += 1
+        reader = ShellReader(text)
+        try:
+            if self.rereads > MAX_REREADS:
+                raise FormatProblem("it nests too many shells")
+            self.script(reader.read())
+        except FormatProblem as problem:
+            self.manual = f"the command could not be read to its end: {problem}"
+            self.doubts.append(self.manual)
+        self.rereads -= 1
+        self.doubts += reader.doubts
+
+    @contextlib.contextmanager
+    def branch(self, returns: bool = False) -> Iterator[None]:
+        """Commands that may not run, or that run in a shell of their own, which `returns` to where it was."""
+        folders, outer = self.folders, (self.certain, self.fed, self.piped)
+        self.certain = False
+        yield
+        self.folders = folders if returns else folders | self.folders
+        self.certain, self.fed, self.piped = outer
+
+    def substitute(self, part: Part) -> None:
+        with self.branch(returns=True):
+            self.before, self.piped = (), True
+            self.script(part.script)
+
+    def script(self, chains: Sequence[Chain]) -> None:
+        for chain in chains:
+            if chain.background:
+                self.doubts.append("it leaves a command running in the background")
+            self.chain(chain)
+
+    def chain(self, chain: Chain) -> None:
+        """After `cd X &&` the shell is in X. Anywhere else, it may also be where it was."""
+        visited, certain, straight = self.folders, self.certain, True
+        for index, (operator, nodes) in enumerate(chain.pipelines):
+            straight = straight and operator in ("", "&&")
+            self.certain = certain and not index and not chain.background
+            self.folders = self.folders if straight else visited
+            self.pipeline(nodes)
+            alone = straight and not index and not chain.background and not nodes[0].redirects
+            arrived = (
+                alone and self.folders != visited and all(os.access(f"{each}/.", os.X_OK) for each in self.folders)
+            )
+            visited = self.folders if arrived else visited | self.folders
+        self.folders, self.certain = visited, certain
+        if len(visited) > 16:
+            raise FormatProblem("it changes folder too often")
+
+    def pipeline(self, nodes: Sequence[Node]) -> None:
+        before: Sequence[str] = ()
+        if not self.piped and not self.fed:
+            self.flowing = {}
+        for index, node in enumerate(nodes):
+            self.before = before if not node.redirects else ()
+            if len(nodes) == 1:
+                self.node(node)
+                return
+            with self.branch(returns=index < len(nodes) - 1):  # zsh runs the last one in the shell itself
+                self.fed, self.piped = self.fed or index > 0, True
+                before = self.node(node)
+
+    def node(self, node: Node) -> Sequence[str]:
+        """Return the words of a simple command whose output is all its own."""
+        self.steps += 1 + len(node.words) // 50
+        if self.steps > MAX_RATING_STEPS:
+            raise FormatProblem("it runs too many commands")
+        fed = self.fed
+        documents = [text for redirect in node.redirects for text in self.redirect(redirect)]
+        words: Sequence[str] = ()
+        if node.kind == "simple":
+            words = self.simple(node, documents)
+        elif node.kind == "group":
+            self.script(node.bodies[0])
+        elif node.kind == "for":
+            self.loop(node)
+        else:
+            self.doubts += ["it uses a while loop, a case, a [[ test or a function"] * (node.kind == "other")
+            for word in node.words:
+                self.expand(word)
+            for body in node.bodies:
+                with self.branch(returns=node.kind == "subshell"):
+                    self.script(body)
+        self.fed = fed
+        return () if any(each.target.source != "/dev/null" for each in node.redirects) else words
+
+    def loop(self, node: Node) -> None:
+        name = node.words[0].source
+        items = [value for word in node.words[1:] for value in self.expand(word)]
+        if len(items) > MAX_LOOP_ITEMS or any(isinstance(item, Unknown) for item in items):
+            items = [Unknown(item) for item in items[:MAX_LOOP_ITEMS] * 2]
+        for item in items or [Unknown("$" + name)]:
+            folders = self.folders
+            self.assign(name, item, certain=True)
+            with self.branch():
+                self.script(node.bodies[0])
+            self.doubts += ["it changes folder in a loop"] * (self.folders != folders)
+        self.variables[name] = Unknown("$" + name)
+
+    def assign(self, name: str, value: str, certain: bool) -> None:
+        special = not re.fullmatch(r"[a-z][a-z0-9_]*", name) or name in listed("read-only", "zsh_variables")
+        if special or name in os.environ or name.startswith("zsh"):
+            self.doubts.append(f"setting {name} may change what commands do")
+        keeps = certain or isinstance(value, Unknown)
+        self.variables[name] = value if keeps else Unknown(value)
+
+    def redirect(self, redirect: Redirect) -> list[str]:
+        """Return the text that it feeds to the command, if any."""
+        operator, target, document = redirect
+        self.fed = self.fed or operator[0] == "<"
+        if operator.startswith("<<"):
+            return self.expand(target if operator == "<<<" else Word("", document), splits=False)
+        if operator in (">&", "<&") and target.source in ("0", "1", "2", "-"):
+            return []
+        for path, folder in itertools.product(self.expand(target), self.folders):
+            hazard = Hazard(self.workspace, folder, ("<", path))
+            self.calls.append((folder, (operator, path)))
+            if path.startswith(("/dev/tcp/", "/dev/udp/")):
+                self.flowing["socket"] = path
+            if operator == "<":
+                self.flowing.update({"secret": path} if hazard.secret() else {})
+                self.attempt(functools.partial(self.open_for_reading, folder, path))
+            elif isinstance(path, Unknown) or path not in ("/dev/null", "/dev/stdout", "/dev/stderr"):
+                self.doubts.append(f"it writes to {one_line(path, 80)}")
+                self.dangers += filter(None, [hazard.writing(path)])
+        return []
+
+    def open_for_reading(self, folder: str, path: str) -> None:
+        if isinstance(path, Unknown):
+            raise Doubt(f"the value of {one_line(path, 60)} is not known")
+        ReadOnly(self.workspace, folder).path("./-" if path == "-" else path, True)
+
+    def attempt(self, check: Callable[[], object]) -> None:
+        try:
+            check()
+        except Doubt as doubt:
+            self.doubts.append(str(doubt))
+
+    def simple(self, node: Node, documents: Sequence[str]) -> Sequence[str]:
+        before, assignments = self.before, []
+        values: list[str] = []
+        for word in node.words:
+            found = None if values else SHELL_ASSIGNMENT.match(word.source)
+            if found:
+                value = self.expand(word, splits=False)[0]
+                assignments.append((found[1], (Unknown if found[2] else type(value))(value[found.end() :])))
+            else:
+                values += self.expand(word)
+        self.before = before
+        for name, value in assignments:
+            if values:
+                self.prefix(name, value)
+            else:
+                self.assign(name, value, self.certain)
+        if not values:
+            self.doubts += ["zsh runs a pager for a redirection with no command"] * bool(node.redirects)
+            return ()
+        source = " ".join(word.source for word in node.words[len(assignments) :])
+        if program_name(values[0]) in listed("danger", "deleters") and re.search(r"(?:^| )(?:\./)?\*(?: |$)", source):
+            values.append(Unknown("*"))
+        self.run(values, documents, source)
+        return values
+
+    def prefix(self, name: str, value: str) -> None:
+        shape = rule_table("read-only")["harmless_assignments"].get(name)
+        if shape is None or isinstance(value, Unknown) or not re.fullmatch(shape, value):
+            self.doubts.append(f"setting {name} may change what the command does")
+
+    def run(self, words: Sequence[str], documents: Sequence[str], source: str = "", wrapped: int = 0) -> None:
+        if wrapped > MAX_SHELL_NESTING:
+            raise FormatProblem("it nests too many wrappers")
+        self.calls += [(folder, words) for folder in self.folders]
+        decide, text = self.rules.decider("bash"), " ".join(words)
+        rule = decide(source or text)
+        for each in (rule, decide(text)) if source and source != text else (rule,):
+            if each.singles_out:
+                self.doubts.append(f"your rule `{each.pattern}` says {each.action}")
+        if words[0] == "cd" and not wrapped:
+            self.change_folder(words)
+            return
+        mark = len(self.doubts)
+        if not self.unwrap(words, documents, wrapped):
+            self.judge(words, documents)
+        if (
+            len(self.doubts) > mark
+            and rule.action == "allow"
+            and not rule.blanket
+            and self.rule_suffices(words, documents)
+        ):
+            del self.doubts[mark:]
+            self.allowed[rule.pattern] = None
+
+    def rule_suffices(self, words: Sequence[str], documents: Sequence[str]) -> bool:
+        """A rule vouches for the words as written: not for what is fed to them, nor for a command that they wrap."""
+        name, table = program_name(words[0]), rule_table("read-only")
+        wraps = name in table["wrappers"] or name in ("eval", "sudo", "pushd", "popd", "export", "alias", "source", ".")
+        if wraps or (name in listed("read-only", "shells") and any(map(SHELL_COMMAND_FLAG.fullmatch, words[1:]))):
+            return False
+        if documents or self.manual or "secret" in self.flowing or any(isinstance(word, Unknown) for word in words):
+            return False
+        return all(map(self.workspace.contains, self.folders))
+
+    def change_folder(self, words: Sequence[str]) -> None:
+        target = words[-1] if words[1:] else home()
+        if len(words) > 2 or isinstance(target, Unknown) or not target or target[0] in "-+" or "CDPATH" in os.environ:
+            self.doubts.append(f"where cd {one_line(target, 60)} leads is not known")
+        logical = {os.path.normpath(os.path.join(folder, target)) for folder in self.folders}
+        for folder in self.folders:
+            self.attempt(functools.partial(self.workspace.check, folder, target, False))
+        self.folders = {os.path.realpath(os.path.join(folder, target)) for folder in self.folders}
+        if logical != self.folders:  # from here on, the shell's idea of the folder differs from the system's
+            self.variables["PWD"] = Unknown("$PWD")
+        if "PWD" in self.variables and ".." in target:
+            self.doubts.append("cd goes back through a link")
+        self.readers["cd"] = None
+
+    def unwrap(self, words: Sequence[str], documents: Sequence[str], wrapped: int) -> bool:
+        """Follow a wrapper or a shell into the command that it runs. Return whether the words were one."""
+        name, table = program_name(words[0]), rule_table("read-only")
+        if name in listed("read-only", "shells") or name in ("eval", "su", "watch"):
+            return self.inner_shell(name, words, documents)
+        is_lookup = name == "command" and words[1:2] in (["-v"], ["-V"])
+        if name in table["wrappers"] and not is_lookup:
+            try:
+                inner = self.wrapped_words(words)
+            except Doubt as doubt:
+                self.doubts.append(str(doubt))
+            else:
+                self.run(inner, documents, "", wrapped + 1)
+                return True
+        elif name not in listed("read-only", "other_wrappers") and not (name == "find" and "-exec" in " ".join(words)):
+            return False
+        start = next((at for at in range(1, len(words)) if program_name(words[at]) in noteworthy_programs()), 0)
+        if start:
+            inner = list(itertools.takewhile(lambda word: word not in (";", "+"), words[start:]))
+            self.aside(lambda: self.run(inner, documents, "", wrapped + 1))
+        for flag, line in zip(words, words[1:]):
+            if flag in ("-S", "-c", "--split-string", "--command", "--run"):
+                self.aside(functools.partial(self.text, line))
+        return False
+
+    def aside(self, look: Callable[[], None]) -> None:
+        """Look for danger in what may be a command. It is not credited as read-only, nor doubted."""
+        kept = self.doubts[:], dict(self.readers), dict(self.allowed)
+        with self.branch(returns=True):
+            look()
+        self.doubts, self.readers, self.allowed = kept
+
+    def wrapped_words(self, words: Sequence[str]) -> list[str]:
+        if words[0] not in rule_table("read-only")["wrappers"] or type(words[0]) is not str:
+            raise Doubt(f"{one_line(words[0], 60)} may not be the system's own program")
+        self.workspace.program(words[0])
+        syntax = syntax_of(words[0], "wrappers")
+        call = syntax.parse(words[1:], options_first=True)
+        inner = call.operands[len(syntax.operands) :]
+        if not all(type(each) is str and each[:1].isdigit() for each in call.operands[: len(syntax.operands)]):
+            raise Doubt(f"{words[0]} has no plain duration")
+        while inner and words[0] in ("env", "time") and "=" in inner[0]:
+            name, _, value = inner[0].partition("=")
+            self.prefix(name, type(inner.pop(0))(value))
+        if not inner:
+            raise Doubt(f"{words[0]} is given no command")
+        if words[0] == "xargs" and self.fed:
+            self.check_xargs(inner, call)
+        return inner
+
+    def check_xargs(self, inner: Sequence[str], call: Invocation) -> None:
+        """Only the names that a find prints can be known, and only a few commands take any number of them."""
+        takes_files = inner[0] in ("cat", "head", "tail", "wc", "ls", "file", "stat", "sha256sum", "md5sum", "grep")
+        if self.before[:1] != ["find"] or not takes_files or any(flag == "-I" for flag, _ in call.values):
+            raise Doubt("what xargs adds to the command is not known")
+        syntax = syntax_of(inner[0])
+        given = syntax.parse(inner[1:])
+        if syntax.has("recursive_with", given) or (inner[0] == "grep" and not given.operands):
+            raise Doubt("what xargs adds to the command is not known")
+        for folder in self.folders:
+            ReadOnly(self.workspace, folder).found_files(self.before[1:])
+
+    def inner_shell(self, name: str, words: Sequence[str], documents: Sequence[str]) -> bool:
+        flag = next((at for at, word in enumerate(words) if SHELL_COMMAND_FLAG.fullmatch(word)), 0)
+        lines = [word for word in words[flag + 1 :] if not word.startswith("-")]
+        if name in ("eval", "watch"):
+            lines = [" ".join(lines if name == "watch" else words[1:])]
+        elif not flag:
+            lines = [] if lines else list(documents or (self.before[1:] if self.before[:1] == ["echo"] else ()))
+        plain_form = len(words) == 3 and words[0] in ("sh", "bash", "zsh") and words[1] in ("-c", "-lc", "-ec")
+        if not plain_form or type(words[2]) is not str or words[2].startswith(("-", "+")):
+            for line in lines[:1] if flag else lines:
+                self.aside(functools.partial(self.text, line))
+            return False
+        self.attempt(lambda: self.workspace.program(name))
+        self.doubts += ["shells differ on $'…'"] * (name == "sh" and "$'" in words[2])
+        variables, self.variables, self.before = self.variables, {}, ()
+        with self.branch(returns=True):
+            self.text(words[2])
+        self.variables = variables
+        return True
+
+    def judge(self, words: Sequence[str], documents: Sequence[str]) -> None:
+        for folder in self.folders:
+            hazard = Hazard(self.workspace, folder, words)
+            try:
+                self.readers[ReadOnly(self.workspace, folder).command(words)] = None
+            except Doubt as doubt:
+                self.doubts.append(str(doubt))
+                secret = hazard.secret()
+                self.flowing.update({"secret": secret} if secret else {})
+                self.dangers += filter(None, [hazard.reason() or self.leak(hazard, words)])
+                self.note_mentions(hazard, words, documents)
+
+    def leak(self, hazard: Hazard, words: Sequence[str]) -> str:
+        """Dangers that take two commands: a secret that goes out, or a download that is run."""
+        if "secret" in self.flowing and (hazard.sends() or "socket" in self.flowing):
+            return f"{hazard.name} sends {one_line(self.flowing['secret'], 60)} out of this machine"
+        runs_code = hazard.name in listed("read-only", "shells") or hazard.name in listed("read-only", "interpreters")
+        script = hazard.operands[0] if runs_code and hazard.operands else words[0] if "/" in words[0] else ""
+        from_input = not script or isinstance(script, Unknown) or script == "/dev/stdin" or {"-s", "-"} & {*words[1:3]}
+        piped = "download" in self.flowing and ((runs_code and from_input) or isinstance(words[0], Unknown))
+        if piped or os.path.basename(script) in self.downloads or (runs_code and "socket" in self.flowing):
+            return f"{one_line(hazard.name, 40)} runs code straight from the network"
+        if hazard.among("downloaders"):
+            self.flowing["download"] = hazard.name
+            self.downloads.update(filter(None, map(os.path.basename, hazard.operands)))
+        return ""
+
+    def note_mentions(self, hazard: Hazard, words: Sequence[str], documents: Sequence[str]) -> None:
+        """A program that we cannot follow may change our configuration, if it so much as names it."""
+        only_records = hazard.name in ("git", "gh") and hazard.operands[:1] in (["add"], ["commit"], ["pr"], ["issue"])
+        runs_us = hazard.name in (NAME, "python") and {"review", "verify", "audit", "status"} & {*words[1:3]}
+        text = "\n".join([*words[2 if runs_us else 0 :], *(() if hazard.name == "cat" else documents)])
+        if not only_records and PROTECTED_MENTION.search(text.replace(self.workspace.root, "")):
+            self.manual = "it names OpenCode's or this tool's own configuration"
+        if self.workspace.is_protected(hazard.folder):
+            self.manual = "it runs inside OpenCode's or this tool's own configuration"
+
+
+def rate_command(command_line: str, workspace: Workspace, rules: Ruleset, workdir: str = "") -> Rating:
+    folder = os.path.realpath(os.path.join(workspace.directory, workdir)) if workdir else workspace.directory
+    walk = Walk(workspace, folder, rules)
+    if not workspace.contains(folder):
+        walk.doubts.append("it runs outside the project")
+    whole = rules.decide("bash", command_line.strip())
+    if whole.action != "allow" and not whole.blanket:
+        walk.doubts.append(f"your rule `{whole.pattern}` says {whole.action}")
+    try:
+        walk.text(command_line)
+    except (ValueError, RecursionError, Doubt):
+        walk.manual = "the command holds a path or a nesting that cannot be examined"
+        walk.doubts.append(walk.manual)
+    if walk.dangers:
+        return Rating("unsafe", "danger", sentence(walk.dangers[0]), walk.doubts, walk.calls, walk.dangers[0])
+    if walk.doubts or not walk.calls:
+        doubts = list(dict.fromkeys(walk.doubts))[:12] or ["there is no command"]
+        return Rating("unknown", "none", sentence(doubts[0]), doubts, walk.calls, walk.manual)
+    readers = ", ".join(f"`{name}`" for name in walk.readers)
+    if not walk.allowed:
+        return Rating("safe", "read-only", f"Only reads inside the project: {readers}.", (), walk.calls)
+    allowed = f"Your rules allow {', '.join(f'`{pattern}`' for pattern in walk.allowed)}"
+    return Rating(
+        "safe", "your-rules", allowed + (f"; the rest only reads: {readers}." if readers else "."), (), walk.calls
+    )
+
+
+def sentence(clause: str) -> str:
+    """A clause that opens with a command's name keeps its spelling."""
+    clause = redact(clause)
+    return (
+        clause[0].upper() + clause[1:]
+        if re.match(r"(?:it|the|your|there|a|setting|changing|editing|writing|what|where) ", clause)
+        else clause
+    ) + "."
+
+
+# ==== Threads and child processes =====================================================================================
+
+# Loads the module by its path: with its cached bytecode, and without its folder on sys.path. The relay does the same.
+BOOTSTRAP = (
+    "import sys, importlib.util as u; s = u.spec_from_file_location('opencode_tools', sys.argv.pop(1)); "
+    "m = sys.modules[s.name] = u.module_from_spec(s); s.loader.exec_module(m); m.main()"
+)
+# The child's process group is killed when the pipe on descriptor 0 closes, which happens however we end.
+TETHER = 'exec 3<&0; (read line <&3; kill -9 0) >/dev/null 2>&1 & file=$1; shift; exec "$@" <"$file" 3<&-'
+
+
+def own_command(*arguments: str) -> list[str]:
+    return [sys.executable, "-I", "-S", "-B", "-c", BOOTSTRAP, MODULE, *arguments]
+
+
+def in_thread(work: Callable[..., T], *arguments: Any) -> asyncio.Future[T]:
+    """Unlike an executor's, this thread never keeps the process alive."""
+    loop = asyncio.get_running_loop()
+    future: asyncio.Future[T] = loop.create_future()
+
+    def settle(setter: Callable[[Any], None], value: object) -> None:
+        if not future.done():
+            setter(value)
+
+    def run() -> None:
+        outcome: tuple[Callable[[Any], None], object]
+        try:
+            outcome = future.set_result, work(*arguments)
+        except Exception as error:
+            outcome = future.set_exception, error
+        with contextlib.suppress(RuntimeError):  # the loop has closed
+            loop.call_soon_threadsafe(settle, *outcome)
+
+    threading.Thread(target=run, daemon=True).start()
+    return future
+
+
+def run_async(main: Coroutine[Any, Any, T]) -> T:
+    """Run to the end. Ctrl-C and SIGTERM cancel it, so that it cleans up first."""
+
+    async def guarded() -> T:
+        task = asyncio.ensure_future(main)
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            asyncio.get_running_loop().add_signal_handler(number, task.cancel)
+        return await task
+
+    try:
+        return asyncio.run(guarded())
+    except asyncio.CancelledError:
+        raise KeyboardInterrupt from None
+
+
+class Child:
+    """A program that ends with us, and takes its own children with it."""
+
+    def __init__(self, arguments: Sequence[str], stdin: str = "", **options: Any) -> None:
+        self.input = tempfile.NamedTemporaryFile() if stdin else None
+        if self.input:
+            self.input.write(stdin.encode("utf-8", "replace"))
+            self.input.flush()
+        self.process = subprocess.Popen(
+            ["/bin/sh", "-c", TETHER, NAME, self.input.name if self.input else os.devnull, *arguments],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            start_new_session=True,
+            **{"stderr": subprocess.DEVNULL, **options},
+        )
+
+    async def line(self) -> str:
+        """The next line of its output, or nothing at the end."""
+        return (await in_thread(cast(Any, self.process.stdout).readline)).decode("utf-8", "replace")  # type: ignore[no-any-return]
+
+    async def finish(self) -> tuple[int, str]:
+        output: bytes = await in_thread(cast(Any, self.process.stdout).read)
+        return await in_thread(self.process.wait), output.decode("utf-8", "replace")
+
+    def end(self) -> None:
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(self.process.pid, signal.SIGKILL)
+        self.process.wait()
+        for file in filter(None, (self.input, self.process.stdin)):
+            file.close()
+
+
+async def run_program(arguments: Sequence[str], seconds: float, stdin: str = "", **options: Any) -> tuple[int, str]:
+    """The exit status, which is 124 after the deadline, and the output."""
+    child = Child(arguments, stdin, **options)
+    try:
+        return await asyncio.wait_for(child.finish(), seconds)
+    except asyncio.TimeoutError:
+        return 124, ""
+    finally:
+        child.end()
+
+
+def git(folder: str, *arguments: str, stdin: bytes = b"", check: bool = True, **variables: str) -> str:
+    """Run git with no hook, monitor or pager, whatever its configuration says. Unchecked, a failure gives nothing."""
+    program = find_program("git")
+    if not program:
+        raise Problem("git was not found", "Install it, or put it on PATH.")
+    fixed = "core.fsmonitor=false core.hooksPath=/dev/null core.splitIndex=false core.quotePath=false "
+    fixed += "core.safecrlf=false diff.suppressBlankEmpty=false log.showSignature=false color.ui=false"
+    environment = {name: value for name, value in os.environ.items() if name not in ("GIT_DIFF_OPTS", "GIT_INDEX_FILE")}
+    done = subprocess.run(
+        [program, "--no-pager", *(word for each in fixed.split() for word in ("-c", each)), *arguments],
+        cwd=folder,
+        input=stdin,
+        capture_output=True,
+        env={**environment, "GIT_OPTIONAL_LOCKS": "0", "GIT_LITERAL_PATHSPECS": "1", **variables},
+        timeout=300,
+    )
+    if done.returncode and check:
+        raise Problem(f"git {arguments[0]} failed: {one_line(done.stderr.decode('utf-8', 'replace'), 300)}")
+    return "" if done.returncode else done.stdout.decode("utf-8", "surrogateescape").removesuffix("\n")
+
+
+# ==== HTTP ============================================================================================================
+
+MAX_EVENT_BYTES = 32 << 20
+
+
+def is_loopback(url: str) -> bool:
+    host = url_parse.urlsplit(url).hostname or ""
+    try:
+        address = ipaddress.ip_address(host)
+    except ValueError:
+        return host == "localhost" or host.endswith(".localhost")
+    return address.is_loopback or address.is_unspecified
+
+
+class Exchange:
+    """One HTTP request, made on a thread. Closing it cuts the connection, so a deadline around it is a true one.
+
+    No redirect is followed. Failures are raised as OSError.
+    """
+
+    def __init__(self, method: str, url: str, headers: Mapping[str, str], body: object = None) -> None:
+        data = None if body is None else json.dumps(body).encode()
+        headers = {"User-Agent": f"{NAME}/{__version__}", "Content-Type": "application/json", **headers}
+        self.request = url_request.Request(url, data, headers, method=method)
+        self.socket: socket.socket | None = None
+        self.closed = False
+        self.status = 0
+        self.headers: Mapping[str, str] = {}
+        self.loop = asyncio.get_running_loop()
+        self.arrivals: asyncio.Queue[bytes | OSError | None] = asyncio.Queue()
+        self.room = threading.Semaphore(64)
+
+    async def __aenter__(self) -> Exchange:
+        threading.Thread(target=self.pump, daemon=True).start()
+        try:
+            await self.chunk()
+        except BaseException:
+            await self.__aexit__()
+            raise
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self.closed = True
+        self.room.release()
+        if self.socket:
+            with contextlib.suppress(OSError):
+                socket.socket.shutdown(self.socket, socket.SHUT_RDWR)
+
+    def open(self) -> Any:
+        exchange, secure = self, self.request.type == "https"
+
+        class Connection(http_client.HTTPSConnection if secure else http_client.HTTPConnection):  # type: ignore[misc]
+            def connect(self) -> None:
+                super().connect()
+                exchange.socket = self.sock
+                if exchange.closed:
+                    raise ConnectionAbortedError
+
+        handler: Any = url_request.AbstractHTTPHandler()
+        setattr(handler, f"{self.request.type}_open", functools.partial(handler.do_open, Connection))
+        setattr(handler, f"{self.request.type}_request", handler.do_request_)
+        opener = url_request.OpenerDirector()
+        opener.add_handler(handler)
+        if not is_loopback(self.request.full_url):
+            opener.add_handler(url_request.ProxyHandler())
+        return opener.open(self.request, timeout=3600)
+
+    def pump(self) -> None:
+        def deliver(item: bytes | OSError | None) -> None:
+            self.room.acquire()
+            with contextlib.suppress(RuntimeError):  # the loop has closed
+                self.loop.call_soon_threadsafe(self.arrivals.put_nowait, item)
+
+        try:
+            with self.open() as response:
+                self.status, self.headers = response.status, response.headers
+                deliver(b"")
+                while not self.closed and (chunk := response.read1(65536)):
+                    deliver(chunk)
+                if response.length:
+                    raise OSError("the connection closed early")
+            deliver(None)
+        except Exception as error:  # http.client has errors of its own, and a header may hold a key
+            cause = getattr(error, "reason", error)
+            deliver(
+                OSError(
+                    str(
+                        getattr(cause, "strerror", None)
+                        or (cause if isinstance(cause, OSError) else type(cause).__name__)
+                    )
+                )
+            )
+
+    async def chunk(self) -> bytes | None:
+        item = await self.arrivals.get()
+        self.room.release()
+        if isinstance(item, OSError):
+            raise item
+        return item
+
+    async def body(self, limit: int = MAX_EVENT_BYTES) -> bytes:
+        body = bytearray()
+        while (chunk := await self.chunk()) is not None:
+            body += chunk
+            if len(body) > limit:
+                raise FormatProblem(f"the answer is larger than {limit:,} bytes")
+        return bytes(body)
+
+
+class EventStream:
+    """Server-sent events, fed in pieces of any size."""
+
+    def __init__(self) -> None:
+        self.partial = bytearray()
+        self.data: list[bytes] = []
+        self.size = 0
+        self.after_return = False
+
+    def feed(self, chunk: bytes) -> Iterator[str]:
+        chunk, self.after_return = chunk.removeprefix(b"\n" * self.after_return), chunk.endswith(b"\r")
+        for piece in chunk.splitlines(keepends=True):
+            self.partial += piece
+            self.size += len(piece)
+            if self.size > MAX_EVENT_BYTES:
+                raise FormatProblem(f"one event is larger than {MAX_EVENT_BYTES:,} bytes")
+            if piece[-1:] in b"\r\n":
+                line, self.partial = bytes(self.partial).rstrip(b"\r\n"), bytearray()
+                if line.startswith(b"data:"):
+                    self.data.append(line[5:].removeprefix(b" "))
+                elif not line:
+                    data, self.data, self.size = self.data, [], 0
+                    yield from [b"\n".join(data).decode("utf-8", "replace")] if data else ()
+
+
+# ==== What a host tells us ============================================================================================
+
+QUOTA = regex(r"quota|usage.?limit|insufficient|credit|billing|balance|payment required|limit reached", re.I)
+
+
+class Model(NamedTuple):
+    provider: str
+    id: str
+    variant: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.provider}/{self.id}"
+
+
+class Usage(NamedTuple):
+    input: int = 0
+    output: int = 0
+    cost: float | None = None
+
+    def plus(self, other: Usage) -> Usage:
+        cost = None if self.cost is None and other.cost is None else (self.cost or 0) + (other.cost or 0)
+        return Usage(self.input + other.input, self.output + other.output, cost)
+
+    def __str__(self) -> str:
+        return f"{self.input:,} in, {self.output:,} out, {money(self.cost)}"
+
+
+class Offer(NamedTuple):
+    """A model that the host has, with its dollars for a million tokens in and out."""
+
+    variants: Sequence[str]
+    prices: tuple[float, float]
+
+
+class Catalog(NamedTuple):
+    offers: dict[str, Offer]
+    default: str
+    small: str
+
+    def find(self, name: str, variant: str = "") -> Model:
+        """Resolve provider/model[:level]. A level that the model lacks is dropped."""
+        if name not in self.offers and name.rpartition(":")[0] in self.offers:
+            name, _, level = name.rpartition(":")
+            variant = variant or level
+        if name not in self.offers:
+            cause = (
+                f"OpenCode has no model {name}{did_you_mean(name, self.offers)}" if name else "OpenCode has no model"
+            )
+            raise ModelProblem("unknown", cause, "`opencode models` lists them.")
+        provider, _, model = name.partition("/")
+        return Model(provider, model, variant if variant in self.offers[name].variants else "")
+
+    def find_or_usual(self, name: str, conversations: Model | None = None) -> Model:
+        """With no name: the small model, else the conversation's own."""
+        small = self.small if self.small in self.offers and name != "inherit" else ""
+        return self.find(name if name not in ("", "inherit") else small or str(conversations or self.default))
+
+    def estimate(self, model: str, usage: Usage) -> float | None:
+        prices = [offer.prices for name, offer in self.offers.items() if f"/{name}".endswith("/" + model)]
+        return (usage.input * prices[0][0] + usage.output * prices[0][1]) / 1e6 if prices and any(prices[0]) else None
+
+
+class SessionInfo(NamedTuple):
+    id: str
+    parent: str = ""
+    title: str = ""
+    directory: str = ""
+    agent: str = ""
+    model: Model | None = None
+    owner: str = ""  # set on the sessions that we open for our own model calls
+    rules: Sequence[Rule] = ()
+
+
+class Request(NamedTuple):
+    id: str
+    session: str
+    permission: str
+    patterns: Sequence[str]
+    always: Sequence[str] = ()
+    message: str = ""
+    call: str = ""
+    command: str = ""
+    diff: str = ""
+
+
+class ToolCall(NamedTuple):
+    id: str
+    name: str
+    input: Json
+    status: str = "running"  # or completed, or error
+    output: str = ""
+    metadata: Json = {}
+
+
+class Message(NamedTuple):
+    id: str
+    role: str  # user, agent, ours, or host
+    text: str = ""
+    reasoning: str = ""
+    calls: Sequence[ToolCall] = ()
+    done: bool = True
+    finish: str = ""
+
+
+class Todo(NamedTuple):
+    content: str
+    status: str
+
+
+class Event(NamedTuple):
+    """Something that happened in a session. Beside each kind stand the fields that it fills.
+
+    session (info), agent (text, model), title (text), deleted, moved, prompt (id, text), started, step (text: the
+    agent, model), stepped (text: how it finished, usage), ended, interrupted, failed (text, flag: over quota),
+    retrying (the same), compacting (flag), goal (flag), delta (text), call (call), result (call), todos (todos),
+    asked (request), replied (id, text), question (id, text), answered (id, text), panel (text), reconfigured.
+    """
+
+    kind: str
+    session: str = ""
+    id: str = ""
+    text: str = ""
+    flag: bool = False
+    info: SessionInfo | None = None
+    model: Model | None = None
+    usage: Usage = Usage()
+    call: ToolCall | None = None
+    request: Request | None = None
+    todos: Sequence[Todo] = ()
+    at: float = 0  # none when we learned of it by catching up
+
+
+def read_usage(record: Json) -> Usage:
+    def tokens(*path: str) -> int:
+        return int(dig(record, "tokens", *path, default=0))
+
+    read = tokens("input") + tokens("cache", "read") + tokens("cache", "write")
+    return Usage(read, tokens("output") + tokens("reasoning"), record.get("cost"))
+
+
+def read_model(record: Any) -> Model | None:
+    if not dig(record, "providerID"):
+        return None
+    variant = dig(record, "variant", default="")
+    return Model(record["providerID"], record.get("modelID") or record["id"], "" if variant == "default" else variant)
+
+
+def read_todos(records: Any) -> list[Todo]:
+    return [Todo(str(dig(each, "content", default="")), str(dig(each, "status", default=""))) for each in records or ()]
+
+
+def failure_event(kind: str, session: str, message: object, status: object = None) -> Event:
+    return Event(kind, session, text=str(message), flag=status == 402 or bool(QUOTA.search(str(message))))
+
+
+def flat_answers(answers: Iterable[Any]) -> str:
+    return "; ".join(", ".join(map(str, each)) if isinstance(each, list) else str(each) for each in answers)
+
+
+# ==== Links to a host =================================================================================================
+
+PROTOCOL = 1  # of the relay's lines and the panel's messages
+PANEL_PREFIX = f"{NAME}:{PROTOCOL}:"
+HOST_CALL_SECONDS = 30
+SILENCE_SECONDS = 30
+
+
+class Route(NamedTuple):
+    method: str
+    path: str
+    member: str = ""  # the same operation on a 2.x plugin's context
+
+    def fill(self, arguments: Json) -> tuple[str, Json | None]:
+        """The path with its query, and the body."""
+        rest = {key: value for key, value in arguments.items() if f"{{{key}}}" not in self.path}
+        path = self.path.format_map({key: url_parse.quote(str(arguments[key]), "") for key in {*arguments} - {*rest}})
+        if self.method == "POST":
+            return path, rest
+        return path + ("?" + url_parse.urlencode(rest) if rest else ""), None
+
+
+class Link:
+    """A way to call one OpenCode server about one directory."""
+
+    relayed = False
+
+    async def call(self, route: Route, arguments: Json, tail: int = 0) -> Any:
+        """With `tail`, only that many entries from the end of the answer are needed."""
+        raise NotImplementedError
+
+    def send(self, message: Json) -> None:
+        """Tell the relay something. Without one, there is nobody to tell."""
+
+
+class HttpLink(Link):
+    def __init__(self, url: str, password: str = "", directory: str = "") -> None:
+        self.url = url.rstrip("/")
+        self.password = password
+        self.headers = {"x-opencode-directory": url_parse.quote(directory)} if directory else {}
+        if password:
+            user = os.environ.get("OPENCODE_SERVER_USERNAME", "opencode")
+            self.headers["Authorization"] = "Basic " + base64.b64encode(f"{user}:{password}".encode()).decode()
+
+    def check(self, exchange: Exchange, body: bytes = b"") -> None:
+        if exchange.status == 401:
+            raise HostProblem(f"{self.url} refused the password", "Set OPENCODE_SERVER_PASSWORD to the server's.")
+        if exchange.status >= 300:
+            cause = one_line(redact(body.decode("utf-8", "replace")))
+            raise HostProblem(f"OpenCode answered {exchange.status} to {exchange.request.selector}: {cause}")
+
+    async def fetch(self, route: Route, arguments: Json) -> Any:
+        path, body = route.fill(arguments)
+        async with Exchange(route.method, self.url + path, self.headers, body) as exchange:
+            answer = await exchange.body()
+        self.check(exchange, answer)
+        return json.loads(answer) if answer and "json" in exchange.headers.get("Content-Type", "") else None
+
+    async def call(self, route: Route, arguments: Json, tail: int = 0) -> Any:
+        try:
+            return await asyncio.wait_for(self.fetch(route, arguments), HOST_CALL_SECONDS)
+        except (OSError, ValueError, asyncio.TimeoutError) as error:
+            raise HostProblem(f"{self.url} does not answer ({error or 'timed out'})") from None
+
+    async def version(self) -> str:
+        """2.x answers the paths of 1.x with a web page, so ask in its way first."""
+        try:
+            version = dig(await self.call(Route("GET", "/api/info"), {}), "version")
+        except HostProblem:
+            version = None
+        return str(version or dig(await self.call(Route("GET", "/global/health"), {}), "version", default=""))
+
+    async def events(self, path: str) -> AsyncIterator[Json]:
+        """Raise HostProblem when the stream ends, or misses its heartbeats."""
+        stream = EventStream()
+        try:
+            async with contextlib.AsyncExitStack() as stack:
+                opening = stack.enter_async_context(Exchange("GET", self.url + path, self.headers))
+                exchange = await asyncio.wait_for(opening, SILENCE_SECONDS)
+                self.check(exchange)
+                while chunk := await asyncio.wait_for(exchange.chunk(), SILENCE_SECONDS):
+                    for data in stream.feed(chunk):
+                        yield json.loads(data)
+        except (OSError, ValueError, FormatProblem, asyncio.TimeoutError) as error:
+            raise HostProblem(f"lost {self.url} ({str(error) or 'it fell silent'})") from None
+        raise HostProblem(f"lost {self.url} (it closed the connection)")
+
+
+class RelayLink(Link):
+    """JSON lines to and from the plugin that started us."""
+
+    relayed = True
+
+    def __init__(self, write: Callable[[bytes], object]) -> None:
+        self.write = write
+        self.numbers = itertools.count(1)
+        self.waiting: dict[int, asyncio.Future[Json]] = {}
+
+    def send(self, message: Json) -> None:
+        self.write(json.dumps(message).encode() + b"\n")
+
+    async def call(self, route: Route, arguments: Json, tail: int = 0) -> Any:
+        number, loop = next(self.numbers), asyncio.get_running_loop()
+        self.waiting[number] = future = loop.create_future()
+        if route.member:
+            self.send({"type": "call", "id": number, "member": route.member, "arguments": arguments, "tail": tail})
+        else:
+            url, body = route.fill(arguments)
+            self.send({"type": "call", "id": number, "method": route.method, "url": url, "body": body})
+        timer = loop.call_later(HOST_CALL_SECONDS, self.settle, {"id": number, "error": "no answer"})
+        try:
+            result = await future
+        finally:
+            timer.cancel()
+            del self.waiting[number]
+        if "error" in result:
+            raise HostProblem(f"OpenCode refused {route.member or route.path}: {one_line(redact(result['error']))}")
+        return result.get("value")
+
+    def settle(self, result: Json) -> None:
+        future = self.waiting.get(result["id"])
+        if future and not future.done():
+            future.set_result(result)
+
+
+# ==== Hosts ===========================================================================================================
+
+AGENT = NAME  # the small agent under which our own sessions run
+
+
+class Host:
+    """What every tool needs from OpenCode. Only the two subclasses know a path, an event name or a payload."""
+
+    major = 0
+    event_paths = ("", "")  # for one directory, and for all
+    delta_event = ""
+    openers: Sequence[str] = ()  # events that show a directory to be in use
+    form_titles: Sequence[str] = ()  # of OpenCode's own always and reject forms
+    handlers: Mapping[str, Callable[[Any, Json, str], Iterable[Event]]] = {}
+
+    def __init__(self, link: Link, directory: str, owner: str = NAME) -> None:
+        self.link = link
+        self.directory = directory
+        self.owner = owner
+        self.has_our_agent = link.relayed
+        self.listeners: dict[str, Callable[[Event], None]] = {}  # by session of ours
+        self.tool_runners: dict[str, Callable[[str, Json], Awaitable[str]]] = {}
+        self.reads: dict[str, asyncio.Future[Any]] = {}
+        self.known: dict[str, asyncio.Future[Any]] = {}
+
+    @staticmethod
+    def unwrap(raw: Json) -> tuple[str, Json]:
+        """An event of the stream for all directories: its directory, if it says, and the event itself."""
+        raise NotImplementedError
+
+    def receive(self, raw: Json, at: float) -> list[Event]:
+        """Translate one event, and keep back those of our own sessions."""
+        handler = self.handlers.get(raw.get("type", ""))
+        data = raw.get("properties") or raw.get("data") or {}
+        events = []
+        for event in handler(self, data, data.get("sessionID", "")) if handler else ():
+            if event.kind == "reconfigured":
+                self.known.clear()
+            elif event.session in self.listeners:
+                self.listeners[event.session](event)
+            elif event.kind != "delta":
+                events.append(event._replace(at=at))
+        return events
+
+    async def once(self, key: str, read: Callable[[], Coroutine[Any, Any, T]]) -> T:
+        """What holds until OpenCode's configuration changes."""
+        future = self.known.get(key)
+        if not future or (future.done() and (future.cancelled() or future.exception())):
+            future = self.known[key] = asyncio.ensure_future(read())
+        return cast(T, await asyncio.shield(future))
+
+    async def fresh(self, key: str, read: Callable[[], Awaitable[T]]) -> T:
+        """A read that starts after this call. Callers in one turn of the loop share it."""
+
+        async def shared() -> T:
+            del self.reads[key]
+            return await read()
+
+        if key not in self.reads:
+            self.reads[key] = asyncio.ensure_future(shared())
+        return cast(T, await asyncio.shield(self.reads[key]))
+
+    async def ruleset(self, agent: str) -> Ruleset:
+        return (await self.once("agents", self.read_agents)).get(agent) or Ruleset()
+
+    async def catalog(self) -> Catalog:
+        return await self.once("catalog", self.read_catalog)
+
+    async def tool_call(self, request: Request) -> ToolCall | None:
+        calls = (call for message in await self.messages(request.session, 20) for call in message.calls)
+        return next((call for call in calls if call.id == request.call), None)
+
+    def tell_panel(self, message: Json) -> None:
+        self.link.send({"type": "panel", "text": PANEL_PREFIX + json.dumps({"to": "panel", **message})})
+
+    async def toast(self, text: str, tone: str) -> None:
+        self.tell_panel({"toast": {"title": NAME, "message": text, "variant": tone}})
+
+    async def mcp_servers(self) -> dict[str, str]:
+        """Each server's status."""
+        raise NotImplementedError
+
+    async def read_agents(self) -> dict[str, Ruleset]:
+        raise NotImplementedError
+
+    async def read_catalog(self) -> Catalog:
+        raise NotImplementedError
+
+    async def directories(self) -> list[str]:
+        """Where the server may have work under way."""
+        raise NotImplementedError
+
+    async def session(self, session: str) -> SessionInfo:
+        raise NotImplementedError
+
+    async def catch_up(self) -> list[Event]:
+        """The recent sessions, which of them work, and what they wait for."""
+        raise NotImplementedError
+
+    async def is_pending(self, request: Request) -> bool:
+        raise NotImplementedError
+
+    async def approve(self, request: Request) -> None:
+        """Answer `once`, the only answer that we ever give."""
+        raise NotImplementedError
+
+    async def messages(self, session: str, limit: int) -> list[Message]:
+        """The last ones, oldest first."""
+        raise NotImplementedError
+
+    async def todos(self, session: str) -> list[Todo]:
+        raise NotImplementedError
+
+    async def steer(self, session: SessionInfo, text: str, visible: bool) -> None:
+        """Send a message marked as ours, which keeps the session's agent, model and variant."""
+        raise NotImplementedError
+
+    async def open_session(self, parent: str, title: str, model: Model, tools: Sequence[str]) -> str:
+        """A session of ours, whose own rules deny every tool but these."""
+        raise NotImplementedError
+
+    async def prompt(self, session: str, text: str, model: Model, system: str) -> None:
+        raise NotImplementedError
+
+    async def interrupt(self, session: str) -> None:
+        raise NotImplementedError
+
+    async def remove(self, session: str) -> None:
+        raise NotImplementedError
+
+
+# ==== OpenCode 1.x ====================================================================================================
+
+
+class HostOne(Host):
+    major = 1
+    event_paths = ("/event", "/global/event")
+    delta_event = "message.part.delta"
+    openers = ("session.created", "session.updated", "session.status", "permission.asked")
+    form_titles = ("Always allow", "Reject permission")
+
+    def __init__(self, link: Link, directory: str, owner: str = NAME) -> None:
+        super().__init__(link, directory, owner)
+        self.seen: dict[str, str] = {}  # what a recent message or part is: its events are repeated, and do not all say
+
+    @staticmethod
+    def unwrap(raw: Json) -> tuple[str, Json]:
+        return raw.get("directory") or "", raw.get("payload") or {}
+
+    async def get(self, path: str, **arguments: Any) -> Any:
+        return await self.link.call(Route("GET", path), arguments)
+
+    async def post(self, path: str, **arguments: Any) -> Any:
+        return await self.link.call(Route("POST", path), arguments)
+
+    @staticmethod
+    def read_rules(records: Any) -> list[Rule]:
+        return [Rule(each["permission"], each["pattern"], each["action"]) for each in records or ()]
+
+    def read_session(self, info: Json) -> SessionInfo:
+        texts = [info.get(key) or "" for key in ("parentID", "title", "directory", "agent")]
+        owner, rules = dig(info, "metadata", NAME, default=""), self.read_rules(info.get("permission"))
+        return SessionInfo(
+            info["id"], texts[0], texts[1], texts[2], texts[3], read_model(info.get("model")), owner, rules
+        )
+
+    @staticmethod
+    def read_call(part: Json) -> ToolCall:
+        state = part["state"]
+        output = str(state.get("output") or state.get("error") or "")
+        status = state["status"] if state["status"] in ("completed", "error") else "running"
+        return ToolCall(
+            part["callID"], part["tool"], state.get("input") or {}, status, output, state.get("metadata") or {}
+        )
+
+    @staticmethod
+    def role_of(part: Json) -> str:
+        """Who wrote a text part of a user message."""
+        return (
+            "ours"
+            if dig(part, "metadata", NAME)
+            else "host"
+            if part.get("synthetic") or part.get("ignored")
+            else "user"
+        )
+
+    def read_message(self, record: Json) -> Message:
+        info, parts = record["info"], record["parts"]
+        texts = [part for part in parts if part["type"] == "text"]
+        if info["role"] == "user":
+            role = max(map(self.role_of, texts), default="host")
+            return Message(info["id"], role, "\n".join(part["text"] for part in texts if self.role_of(part) == role))
+        return Message(
+            info["id"],
+            "agent",
+            "\n".join(part["text"] for part in texts),
+            "\n".join(part["text"] for part in parts if part["type"] == "reasoning"),
+            [self.read_call(part) for part in parts if part["type"] == "tool"],
+            bool(dig(info, "time", "completed") or info.get("error")),
+            info.get("finish") or "",
+        )
+
+    def on_session(self, data: Json, _session: str) -> Iterator[Event]:
+        yield Event("session", data["info"]["id"], info=self.read_session(data["info"]))
+
+    def on_status(self, data: Json, session: str) -> Iterator[Event]:
+        status = data["status"]
+        if status["type"] == "retry":
+            yield failure_event("retrying", session, status.get("message", ""))
+        else:
+            yield Event("ended" if status["type"] == "idle" else "started", session)
+
+    def on_error(self, data: Json, session: str) -> Iterator[Event]:
+        name = dig(data, "error", "name", default="an error")
+        if name == "MessageAbortedError":
+            yield Event("interrupted", session)
+        else:
+            message = dig(data, "error", "data", "message", default=name)
+            yield failure_event("failed", session, message, dig(data, "error", "data", "statusCode"))
+
+    def on_message(self, data: Json, _session: str) -> Iterator[Event]:
+        info = data["info"]
+        session, before = info["sessionID"], self.seen.get(info["id"])
+        state = "user" if info["role"] == "user" else "done" if dig(info, "time", "completed") else "open"
+        remember(self.seen, info["id"], "told" if before == "told" else state, 2000)
+        if state == "open" and not before and not info.get("summary"):
+            yield Event("step", session, text=info.get("agent", ""), model=read_model(info))
+        elif state == "done" and before != "done" and not info.get("summary") and not info.get("error"):
+            yield Event("stepped", session, text=info.get("finish") or "", usage=read_usage(info))
+
+    def on_part(self, data: Json, _session: str) -> Iterator[Event]:
+        part = data["part"]
+        session, kind = part["sessionID"], part["type"]
+        if kind == "reasoning":
+            remember(self.seen, part["id"], kind, 2000)
+        elif kind == "compaction":
+            yield Event("compacting", session, flag=True)
+        elif kind == "tool" and part["state"]["status"] != "pending":
+            call = self.read_call(part)
+            if self.seen.get(part["id"]) != call.status:
+                remember(self.seen, part["id"], call.status, 2000)
+                yield Event("call" if call.status == "running" else "result", session, call=call)
+        elif (
+            kind in ("text", "subtask") and self.seen.get(part["messageID"]) == "user" and self.role_of(part) == "user"
+        ):
+            self.seen[part["messageID"]] = "told"
+            yield Event("prompt", session, part["messageID"], part.get("text") or part.get("prompt", ""))
+
+    def on_delta(self, data: Json, session: str) -> Iterator[Event]:
+        if data.get("field") == "text" and self.seen.get(data["partID"]) != "reasoning":
+            yield Event("delta", session, text=data["delta"])
+
+    def on_asked(self, data: Json, session: str) -> Iterator[Event]:
+        message, call = (dig(data, "tool", key, default="") for key in ("messageID", "callID"))
+        command, diff = (str(dig(data, "metadata", key, default="")) for key in ("command", "diff"))
+        patterns, always = data.get("patterns") or (), data.get("always") or ()
+        request = Request(data["id"], session, data["permission"], patterns, always, message, call, command, diff)
+        yield Event("asked", session, request.id, request=request)
+
+    def on_question(self, data: Json, session: str) -> Iterator[Event]:
+        yield Event("question", session, data["id"], " ".join(each.get("question", "") for each in data["questions"]))
+
+    handlers = {
+        "session.created": on_session,
+        "session.updated": on_session,
+        "session.deleted": lambda _, data, session: [Event("deleted", data["info"]["id"])],
+        "session.status": on_status,
+        "session.error": on_error,
+        "session.compacted": lambda _, data, session: [Event("compacting", session)],
+        "message.updated": on_message,
+        "message.part.updated": on_part,
+        delta_event: on_delta,
+        "todo.updated": lambda _, data, session: [Event("todos", session, todos=read_todos(data["todos"]))],
+        "permission.asked": on_asked,
+        "permission.replied": lambda _, data, session: [Event("replied", session, data["requestID"], data["reply"])],
+        "question.asked": on_question,
+        "question.replied": lambda _, data, session: [
+            Event("answered", session, data["requestID"], flat_answers(data["answers"]))
+        ],
+        "question.rejected": lambda _, data, session: [Event("answered", session, data["requestID"])],
+        "tui.command.execute": lambda _, data, session: [Event("panel", text=data["command"])],
+        "server.instance.disposed": lambda _, data, session: [Event("reconfigured")],
+    }
+
+    async def toast(self, text: str, tone: str) -> None:
+        await self.post("/tui/show-toast", title=NAME, message=text, variant=tone)
+
+    async def mcp_servers(self) -> dict[str, str]:
+        return {name: each["status"] for name, each in (await self.get("/mcp")).items()}
+
+    async def read_agents(self) -> dict[str, Ruleset]:
+        return {each["name"]: Ruleset(self.read_rules(each["permission"])) for each in await self.get("/agent")}
+
+    async def read_catalog(self) -> Catalog:
+        listing, config = await asyncio.gather(self.get("/config/providers"), self.get("/config"))
+        offers = {
+            f"{provider['id']}/{name}": Offer(
+                list(model.get("variants") or ()),
+                (dig(model, "cost", "input", default=0), dig(model, "cost", "output", default=0)),
+            )
+            for provider in listing["providers"]
+            for name, model in provider["models"].items()
+        }
+        used = []
+        with contextlib.suppress(OSError, Problem):
+            used = parse_file(xdg("state", "opencode", "model.json"), parse_json_object).get("recent", [])
+        usual = [str(read_model(each)) for each in used] + ["/".join(each) for each in listing["default"].items()]
+        default = config.get("model") or next((name for name in usual if name in offers), "")
+        return Catalog(offers, default, config.get("small_model") or "")
+
+    async def directories(self) -> list[str]:
+        recent = await self.get("/experimental/session", limit=50, start=now_ms() - DAY_MS)
+        return [each["directory"] for each in recent]
+
+    async def session(self, session: str) -> SessionInfo:
+        return self.read_session(await self.get("/session/{id}", id=session))
+
+    async def catch_up(self) -> list[Event]:
+        recent, statuses, requests, questions = await asyncio.gather(
+            self.get("/session", limit=50), self.get("/session/status"), self.get("/permission"), self.get("/question")
+        )
+        events = [Event("session", each["id"], info=self.read_session(each)) for each in recent]
+        events += [Event("started", session) for session, status in statuses.items() if status["type"] != "idle"]
+        for each in requests:
+            event = next(self.on_asked(each, each["sessionID"]))
+            call = event.request and event.request.call and await self.tool_call(event.request)
+            if event.session in statuses and not (call and call.status != "running"):  # an interrupted one stays listed
+                events.append(event)
+        for each in questions:
+            events += self.on_question(each, each["sessionID"]) if each["sessionID"] in statuses else ()
+        return events
+
+    async def is_pending(self, request: Request) -> bool:
+        return any(each["id"] == request.id for each in await self.fresh("pending", lambda: self.get("/permission")))
+
+    async def approve(self, request: Request) -> None:
+        await self.post("/permission/{id}/reply", id=request.id, reply="once")
+
+    async def messages(self, session: str, limit: int) -> list[Message]:
+        return list(map(self.read_message, await self.get("/session/{id}/message", id=session, limit=limit)))
+
+    async def todos(self, session: str) -> list[Todo]:
+        return read_todos(await self.get("/session/{id}/todo", id=session))
+
+    async def say(self, session: str, part: Json, agent: str, model: Model | None, **more: str) -> None:
+        if model:
+            more = {**more, "variant": model.variant}
+        chosen_model = {"model": {"providerID": model.provider, "modelID": model.id}} if model else {}
+        given = {key: value for key, value in {"agent": agent, **more}.items() if value}
+        parts = [{"type": "text", **part}]
+        await self.post("/session/{id}/prompt_async", id=session, parts=parts, **chosen_model, **given)
+
+    async def steer(self, session: SessionInfo, text: str, visible: bool) -> None:
+        if not session.agent:  # a prompt without one would switch the session to build
+            raise HostProblem("the session's agent is not known")
+        part = {"text": text, "synthetic": not visible, "metadata": {NAME: True}}
+        await self.say(session.id, part, session.agent, session.model)
+
+    async def open_session(self, parent: str, title: str, model: Model, tools: Sequence[str]) -> str:
+        rules = [
+            {"permission": name, "pattern": "*", "action": "deny" if name == "*" else "allow"} for name in ("*", *tools)
+        ]
+        body = {"title": title, "permission": rules, "metadata": {NAME: self.owner}}
+        return cast(str, (await self.post("/session", **body, **({"parentID": parent} if parent else {})))["id"])
+
+    async def prompt(self, session: str, text: str, model: Model, system: str) -> None:
+        await self.say(session, {"text": text}, AGENT if self.has_our_agent else "", model, system=system)
+
+    async def interrupt(self, session: str) -> None:
+        await self.post("/session/{id}/abort", id=session)
+
+    async def remove(self, session: str) -> None:
+        await self.link.call(Route("DELETE", "/session/{id}"), {"id": session})
+
+
+# ==== OpenCode 2.x ====================================================================================================
+
+ROUTES_IN_2 = {
+    "agent.list": "GET /api/agent",
+    "model.list": "GET /api/model",
+    "model.default": "GET /api/model/default",
+    "mcp.list": "GET /api/mcp",
+    "form.list": "GET /api/form",
+    "location.list": "GET /api/debug/location",
+    "session.list": "GET /api/session",
+    "session.create": "POST /api/session",
+    "session.get": "GET /api/session/{sessionID}",
+    "session.remove": "DELETE /api/session/{sessionID}",
+    "session.context": "GET /api/session/{sessionID}/context",
+    "session.prompt": "POST /api/session/{sessionID}/prompt",
+    "session.synthetic": "POST /api/session/{sessionID}/synthetic",
+    "session.interrupt": "POST /api/session/{sessionID}/interrupt",
+    "permission.list": "GET /api/session/{sessionID}/permission",
+    "permission.reply": "POST /api/session/{sessionID}/permission/{requestID}/reply",
+}
+
+
+class HostTwo(Host):
+    major = 2
+    event_paths = ("/api/event", "/api/event")
+    delta_event = "session.text.delta"
+    openers = ("session.inbox.enqueued", "session.step.started", "permission.asked")
+    form_titles = ("Reject permission",)
+
+    def __init__(self, link: Link, directory: str, owner: str = NAME) -> None:
+        super().__init__(link, directory, owner)
+        self.tool_names: dict[str, str] = {}  # only a call's first event names its tool
+
+    @staticmethod
+    def unwrap(raw: Json) -> tuple[str, Json]:
+        return dig(raw, "location", "directory", default=""), raw
+
+    async def call(self, member: str, tail: int = 0, **arguments: Any) -> Any:
+        method, path = ROUTES_IN_2[member].split()
+        answer = await self.link.call(Route(method, path, member), arguments, tail)
+        return answer["data"] if isinstance(answer, dict) and "data" in answer else answer
+
+    @staticmethod
+    def read_rules(records: Any) -> list[Rule]:
+        live = [each for each in records or () if each["action"] not in NAMES_IN_2]
+        return [Rule(neutral_name(each["action"]), each["resource"], each["effect"]) for each in live]
+
+    def read_session(self, info: Json) -> SessionInfo:
+        return SessionInfo(
+            info.get("id") or info["sessionID"],
+            info.get("parentID") or "",
+            info.get("title") or "",
+            dig(info, "location", "directory", default=""),
+            info.get("agent") or "",
+            read_model(info.get("model")),
+            dig(info, "metadata", NAME, default=""),
+            self.read_rules(info.get("permissions")),
+        )
+
+    @staticmethod
+    def read_call(part: Json) -> ToolCall:
+        state = part["state"]
+        texts = [each.get("text", "") for each in state.get("content") or ()]
+        output = "\n".join(texts) or str(dig(state, "error", "message", default=""))
+        status = state["status"] if state["status"] in ("completed", "error") else "running"
+        given = state["input"] if isinstance(state.get("input"), dict) else {}
+        name = neutral_name(part["name"])
+        return ToolCall(part["id"], name, given, status, output, state.get("metadata") or {})
+
+    def read_message(self, record: Json) -> Message:
+        if record["type"] != "assistant":
+            role = "ours" if dig(record, "metadata", NAME) else "user" if record["type"] == "user" else "host"
+            return Message(record["id"], role, record.get("text") or record.get("summary") or "")
+        parts = record.get("content") or ()
+        text, reasoning = (
+            "\n".join(each["text"] for each in parts if each["type"] == kind) for kind in ("text", "reasoning")
+        )
+        calls = [self.read_call(part) for part in parts if part["type"] == "tool"]
+        done = bool(dig(record, "time", "completed"))
+        return Message(record["id"], "agent", text, reasoning, calls, done, record.get("finish") or "")
+
+    def on_enqueued(self, data: Json, session: str) -> Iterator[Event]:
+        if data["item"]["type"] == "user":
+            yield Event("prompt", session, data["inboxID"], dig(data, "item", "payload", "text", default=""))
+
+    def on_failed(self, data: Json, session: str, kind: str = "failed") -> Iterator[Event]:
+        event = failure_event(kind, session, dig(data, "error", "message", default="an error"))
+        yield event._replace(flag=event.flag or dig(data, "error", "type") == "provider.quota")
+        yield from [Event("ended", session)] * (kind == "failed")
+
+    def on_tool_named(self, data: Json, _session: str) -> Sequence[Event]:
+        remember(self.tool_names, data["id"], neutral_name(data["name"]), 2000)
+        return ()
+
+    def on_tool_called(self, data: Json, session: str) -> Iterator[Event]:
+        if data["id"] in self.tool_names and isinstance(data.get("input"), dict):
+            yield Event("call", session, call=ToolCall(data["id"], self.tool_names[data["id"]], data["input"]))
+
+    def on_tool_success(self, data: Json, session: str) -> Iterator[Event]:
+        name, metadata = self.tool_names.pop(data["id"], ""), data.get("metadata") or {}
+        yield Event("result", session, call=ToolCall(data["id"], name, {}, "completed", "", metadata))
+        if name == "todowrite":
+            yield Event("todos", session, todos=read_todos(metadata.get("todos")))
+
+    def on_asked(self, data: Json, session: str) -> Iterator[Event]:
+        message, call = (dig(data, "source", key, default="") for key in ("messageID", "id"))
+        diff = "\n".join(dig(each, "patch", default="") for each in dig(data, "metadata", "files", default=()))
+        permission, patterns = neutral_name(data["action"]), data.get("resources") or ()
+        request = Request(data["id"], session, permission, patterns, data.get("save") or (), message, call, "", diff)
+        yield Event("asked", session, request.id, request=request)
+
+    def on_form(self, data: Json, _session: str) -> Iterator[Event]:
+        form = data["form"]
+        text = " ".join(each.get("description") or each.get("title", "") for each in form["fields"])
+        yield Event("question", form["sessionID"], form["id"], text or form.get("title", ""))
+
+    handlers = {
+        "session.created": lambda self, data, session: [Event("session", session, info=self.read_session(data))],
+        "session.renamed": lambda _, data, session: [Event("title", session, text=data["title"])],
+        "session.agent.selected": lambda _, data, session: [Event("agent", session, text=data["agent"])],
+        "session.deleted": lambda _, data, session: [Event("deleted", session)],
+        "session.moved": lambda _, data, session: [Event("moved", session)],
+        "session.inbox.enqueued": on_enqueued,
+        "session.execution.started": lambda _, data, session: [Event("started", session)],
+        "session.execution.succeeded": lambda _, data, session: [Event("ended", session)],
+        "session.execution.failed": on_failed,
+        "session.execution.interrupted": lambda _, data, session: [
+            Event("interrupted", session),
+            Event("ended", session),
+        ],
+        "session.retry.scheduled": lambda self, data, session: self.on_failed(data, session, "retrying"),
+        "session.compaction.started": lambda _, data, session: [Event("compacting", session, flag=True)],
+        "session.compaction.ended": lambda _, data, session: [Event("compacting", session)],
+        "session.step.started": lambda _, data, session: [
+            Event("step", session, text=data["agent"], model=read_model(data.get("model")))
+        ],
+        "session.step.ended": lambda _, data, session: [
+            Event("stepped", session, text=data.get("finish") or "", usage=read_usage(data))
+        ],
+        delta_event: lambda _, data, session: [Event("delta", session, text=data["delta"])],
+        "session.tool.input.started": on_tool_named,
+        "session.tool.called": on_tool_called,
+        "session.tool.success": on_tool_success,
+        "permission.asked": on_asked,
+        "permission.replied": lambda _, data, session: [Event("replied", session, data["requestID"], data["reply"])],
+        "form.created": on_form,
+        "form.replied": lambda _, data, session: [
+            Event("answered", session, data["id"], flat_answers((data.get("answer") or {}).values()))
+        ],
+        "form.cancelled": lambda _, data, session: [Event("answered", session, data["id"])],
+        "rpc.opencode.goal.changed": lambda _, data, session: [
+            Event("goal", session, flag=dig(data, "goal", "status") == "active")
+        ],
+        "session.model.selected": lambda _, data, session: [Event("agent", session, model=read_model(data["model"]))],
+        "location.shutdown": lambda _, data, session: [Event("reconfigured")],
+        "agent.updated": lambda _, data, session: [Event("reconfigured")],
+        "model.updated": lambda _, data, session: [Event("reconfigured")],
+    }
+
+    async def mcp_servers(self) -> dict[str, str]:
+        return {each["name"]: each["status"]["status"] for each in await self.call("mcp.list")}
+
+    async def read_agents(self) -> dict[str, Ruleset]:
+        return {each["id"]: Ruleset(self.read_rules(each["permissions"])) for each in await self.call("agent.list")}
+
+    async def read_catalog(self) -> Catalog:
+        models, default, agents = await asyncio.gather(*map(self.call, ("model.list", "model.default", "agent.list")))
+        offers = {
+            f"{each['providerID']}/{each['id']}": Offer(
+                [variant["id"] for variant in each.get("variants") or ()],
+                (dig(each, "cost", 0, "input", default=0), dig(each, "cost", 0, "output", default=0)),
+            )
+            for each in models
+            if each.get("enabled", True)
+        }
+        small = next((read_model(each.get("model")) for each in agents if each["id"] == "title"), None)
+        return Catalog(
+            offers, f"{default['providerID']}/{default['id']}" if dig(default, "id") else "", str(small or "")
+        )
+
+    async def directories(self) -> list[str]:
+        return [each["directory"] for each in await self.call("location.list")]
+
+    async def session(self, session: str) -> SessionInfo:
+        return self.read_session(await self.call("session.get", sessionID=session))
+
+    async def catch_up(self) -> list[Event]:
+        recent = await self.call("session.list", directory=self.directory, limit=50)
+        events = [Event("session", each["id"], info=self.read_session(each)) for each in recent]
+        for each in recent:
+            if dig(each, "time", "busy", default=0) > dig(each, "time", "idle", default=0):
+                events.append(Event("started", each["id"]))
+                for request in await self.call("permission.list", sessionID=each["id"]):
+                    events += self.on_asked(request, each["id"])
+        for form in () if self.link.relayed else await self.call("form.list"):  # a plugin cannot list them
+            events += self.on_form({"form": form}, "")
+        return events
+
+    async def is_pending(self, request: Request) -> bool:
+        pending = await self.fresh(request.session, lambda: self.call("permission.list", sessionID=request.session))
+        return any(each["id"] == request.id for each in pending)
+
+    async def approve(self, request: Request) -> None:
+        await self.call("permission.reply", sessionID=request.session, requestID=request.id, decision="once")
+
+    async def messages(self, session: str, limit: int) -> list[Message]:
+        records = await self.call("session.context", limit, sessionID=session)
+        return list(map(self.read_message, records[-limit:]))
+
+    async def todos(self, session: str) -> list[Todo]:
+        calls = [call for message in await self.messages(session, 400) for call in message.calls]
+        lists = [call.metadata.get("todos") for call in calls if (call.name, call.status) == ("todowrite", "completed")]
+        return read_todos(lists[-1]) if lists else []
+
+    async def steer(self, session: SessionInfo, text: str, visible: bool) -> None:
+        card: Json = {"description": one_line(text, 300)} if visible else {}
+        await self.call("session.synthetic", sessionID=session.id, text=text, metadata={NAME: True}, **card)
+
+    async def open_session(self, parent: str, title: str, model: Model, tools: Sequence[str]) -> str:
+        rules = [
+            {"action": name, "resource": "*", "effect": "deny" if name == "*" else "allow"} for name in ("*", *tools)
+        ]
+        body: Json = {"parentID": parent} if parent else {"location": {"directory": self.directory}}
+        body["model"] = {
+            "providerID": model.provider,
+            "id": model.id,
+            **({"variant": model.variant} if model.variant else {}),
+        }
+        body.update({"agent": AGENT} if self.has_our_agent else {})
+        created = await self.call("session.create", title=title, permissions=rules, metadata={NAME: self.owner}, **body)
+        return cast(str, created["id"])
+
+    async def prompt(self, session: str, text: str, model: Model, system: str) -> None:
+        await self.call("session.prompt", sessionID=session, text=f"{system}\n\n{text}".lstrip())
+
+    async def interrupt(self, session: str) -> None:
+        await self.call("session.interrupt", sessionID=session)
+
+    async def remove(self, session: str) -> None:
+        await self.call("session.remove", sessionID=session)
+
+
+def host_class(version: str) -> type[Host]:
+    found = re.search(r"(\d+)\.(\d+)\.\d", version)
+    if not found or not (1, 18) <= (int(found[1]), int(found[2])) < (3, 0):
+        raise Problem(
+            f"OpenCode {one_line(version, 40) or 'of no known version'} is not supported; use 1.18 or newer, or 2.x"
+        )
+    return HostOne if found[1] == "1" else HostTwo
+
+
+def find_opencode() -> str:
+    program = find_program("opencode")
+    if not program:
+        raise Problem("OpenCode was not found", "Install it, and put `opencode` on PATH.")
+    return program
+
+
+def opencode_version(program: str) -> str:
+    """Asking takes about a second, so the answer is kept until the program changes."""
+    note = xdg("cache", NAME, "version-" + digest(f"{program}{stamp(program)}")[:16])
+    if os.path.exists(note):
+        return read_text(note)
+    done = subprocess.run([program, "--version"], capture_output=True, stdin=subprocess.DEVNULL, timeout=60)
+    found = re.search(r"\d+\.\d+\.\d+\S*", done.stdout.decode("utf-8", "replace"))
+    with contextlib.suppress(OSError), open(program, "rb") as file:
+        if found and file.read(2) != b"#!":  # a launcher script stays the same across upgrades
+            write_file(note, found[0])
+    return found[0] if found else ""
+
+
+# ==== Repository tools for models =====================================================================================
+
+LOOKING_TOOLS = ("repo_read", "repo_grep", "repo_glob")
+MAX_TOOL_OUTPUT = 24000
+MAX_SEARCHED_BYTES = 4 << 20
+SEARCH_SECONDS = 15
+
+
+@functools.cache
+def tool_definitions() -> Json:
+    return cast(Json, json.loads(read_text(data_path("prompts", "tools.json"))))
+
+
+class Lookout:
+    """read, grep and glob. They cannot leave the repository and the named folders, or return a secret."""
+
+    def __init__(self, root: str, folders: Sequence[str] = ()) -> None:
+        self.folders = [os.path.realpath(each) for each in (root, *folders)]
+        self.workspace = Workspace(root)
+
+    def permitted(self, path: str) -> str:
+        real = os.path.realpath(os.path.join(self.folders[0], path))
+        base = next((each for each in self.folders[1:] if inside(real, each)), "")
+        if not base and not (inside(real, self.folders[0]) and self.workspace.contains(real)):
+            raise Problem(f"{path} is outside the repository")
+        relative = real[len(base or self.folders[0]) :]
+        if ".git" in relative.lower().split("/") or (
+            not os.path.isdir(real) and any(map(is_secret_name, (path, relative)))
+        ):
+            raise Problem(f"{path} is withheld, as it may hold secrets")
+        return real
+
+    def lines(self, path: str) -> list[str]:
+        content = read_bytes(self.permitted(path), MAX_SEARCHED_BYTES)
+        if b"\0" in content[:8000]:
+            raise Problem(f"{path} is not a text file")
+        return redact(content.decode("utf-8", "replace")).removesuffix("\n").split("\n")
+
+    def files(self, path: str, pattern: str) -> Iterator[str]:
+        top = self.permitted(path or ".")
+        if not os.path.isdir(top):
+            yield path
+            return
+        names = git(top, "ls-files", "-z", "--cached", "--others", "--exclude-standard", check=False).split("\0")[:-1]
+        choice = re.fullmatch(r"(.*?)\{([^{}]*)\}(.*)", pattern)
+        patterns = [choice[1] + each + choice[3] for each in choice[2].split(",")] if choice else [pattern or "*"]
+        for name in dict.fromkeys(sorted(names) or [each[len(top) + 1 :] for each in files_under(top)]):
+            full = os.path.join(top, name).removeprefix(self.folders[0] + "/")
+            if any(
+                matches(each.replace("**/", "*"), text) for each in patterns for text in (name, os.path.basename(name))
+            ):
+                with contextlib.suppress(Problem):
+                    yield self.permitted(full) and full
+
+    def repo_read(self, arguments: Json) -> Iterator[str]:
+        path = str(arguments.get("path", ""))
+        if os.path.isdir(self.permitted(path)):
+            yield from self.files(path, "")
+            return
+        lines, start = self.lines(path), max(1, int(arguments.get("offset") or 1))
+        end = min(len(lines), start - 1 + int(arguments.get("limit") or 400))
+        yield from (f"{number}: {lines[number - 1][:2000]}" for number in range(start, end + 1))
+        yield from [f"[{len(lines) - end} more lines]"] * (end < len(lines))
+
+    def repo_glob(self, arguments: Json) -> Iterator[str]:
+        return self.files(str(arguments.get("path") or ""), str(arguments.get("pattern") or ""))
+
+    def repo_grep(self, arguments: Json) -> Iterator[str]:
+        pattern = re.compile(str(arguments.get("pattern", "")), re.M)
+        for path in self.files(str(arguments.get("path") or ""), str(arguments.get("include") or "")):
+            with contextlib.suppress(Problem, OSError):
+                if pattern.search(read_bytes(self.permitted(path), MAX_SEARCHED_BYTES).decode("utf-8", "replace")):
+                    for number, line in enumerate(self.lines(path), 1):  # redacted, so no secret can be guessed at
+                        yield from [f"{path}:{number}: {line[:300]}"] if pattern.search(line) else ()
+
+    def run(self, tool: str, arguments: Json) -> str:
+        found, size = [], 0
+        try:
+            if tool not in LOOKING_TOOLS:
+                raise Problem(f"there is no tool {tool}")
+            for line in getattr(self, tool)(arguments):
+                found.append(line)
+                size += len(line) + 1
+                if size > MAX_TOOL_OUTPUT:
+                    return "\n".join([*found, "[cut here; ask for less]"])
+        except (Problem, OSError, ValueError, TypeError, OverflowError, re.error) as error:
+            return f"Error: {explain(error)}"
+        return "\n".join(found) or "Nothing found."
+
+    async def look(self, tool: str, arguments: Json) -> str:
+        """A model's pattern may take for ever, and a thread cannot be stopped: search in a child process."""
+        if tool != "repo_grep":
+            return await in_thread(self.run, tool, arguments)
+        call = {"id": 1, "method": "tools/call", "params": {"name": "grep", "arguments": arguments}}
+        _, output = await run_program(own_command("mcp", *self.folders), SEARCH_SECONDS + 5, json.dumps(call))
+        return str(dig(json.loads(output or "{}"), "result", "content", 0, "text", default="Error: the search failed"))
+
+
+def answer_mcp(lookout: Lookout, method: str, parameters: Json) -> Json:
+    """The client names each tool after its server, repo."""
+    if method == "initialize":
+        about = {"serverInfo": {"name": "repo", "version": __version__}, "capabilities": {"tools": {}}}
+        return {"protocolVersion": parameters.get("protocolVersion", "2025-03-26"), **about}
+    if method == "tools/list":
+        tools = [(name.removeprefix("repo_"), tool_definitions()[name]) for name in LOOKING_TOOLS]
+        return {
+            "tools": [{"name": n, "description": t["description"], "inputSchema": t["parameters"]} for n, t in tools]
+        }
+    if method != "tools/call":
+        return {}
+    signal.alarm(SEARCH_SECONDS)
+    text = lookout.run(f"repo_{parameters.get('name')}", parameters.get("arguments") or {})
+    signal.alarm(0)
+    return {"content": [{"type": "text", "text": text}]}
+
+
+@command("mcp", "", argument("folders", "the repository, then further folders", nargs="+"))
+def mcp_command(options: argparse.Namespace) -> None:
+    """Serve the repository tools over MCP on standard input and output."""
+
+    def too_slow(*_: object) -> None:
+        raise ValueError("the search took too long; use a simpler pattern or a smaller folder")
+
+    signal.signal(signal.SIGALRM, too_slow)
+    lookout = Lookout(options.folders[0], options.folders[1:])
+    for line in sys.stdin.buffer:
+        message = json.loads(line)
+        if "id" in message and "method" in message:
+            reply: Json = {"error": {"code": -32601, "message": "no such method"}}
+            if message["method"] in ("initialize", "tools/list", "tools/call", "ping"):
+                reply = {"result": answer_mcp(lookout, message["method"], message.get("params") or {})}
+            print(json.dumps({"jsonrpc": "2.0", "id": message["id"], **reply}), flush=True)
+
+
+# ==== Models ==========================================================================================================
+
+MAX_ANSWER_BYTES = 16 << 20
+TRANSPORT_RETRIES = 2
+TRANSIENT_STATUSES = (408, 429, 500, 502, 503, 504)
+OBJECT_START = regex(r'\{\s*"')
+Preview = Callable[[str], None]
+
+
+class Brief(NamedTuple):
+    """What a model is there to do."""
+
+    title: str
+    system: str
+    tools: Sequence[str] = ()
+    run_tool: Callable[[str, Json], Awaitable[str]] | None = None
+    max_calls: int = 3
+    stale_result: str = ""  # stands in for the tool output of earlier turns
+
+
+class Chat:
+    """An exchange with one model, which keeps what was said and what it cost."""
+
+    def __init__(self, brief: Brief, model: Model) -> None:
+        self.brief = brief
+        self.model = model
+        self.usage = Usage()
+        self.retries = self.context_tokens = 0
+
+    def charge(self, usage: Usage) -> None:
+        self.usage, self.context_tokens = self.usage.plus(usage), usage.input + usage.output
+
+    async def send(self, text: str, preview: Preview | None = None) -> str:
+        """Return the final answer without any reasoning, or raise ModelProblem."""
+        raise NotImplementedError
+
+    async def forget(self) -> None:
+        """Drop what was said, and whatever holds it. The chat can be used again."""
+        raise NotImplementedError
+
+    async def ask(
+        self,
+        text: str,
+        accept: Callable[[str], T],
+        seconds: float,
+        corrections: int = 1,
+        preview: Preview | None = None,
+    ) -> T:
+        """One question under one deadline, with its retries. `accept` raises FormatProblem to have it corrected."""
+        try:
+            return await asyncio.wait_for(
+                self.attempts(text, accept, time.monotonic() + seconds, corrections, preview), seconds
+            )
+        except asyncio.TimeoutError:
+            raise ModelProblem("timeout", f"{self.model} gave no answer within {seconds:g} s") from None
+
+    async def attempts(
+        self, question: str, accept: Callable[[str], T], deadline: float, corrections: int, preview: Preview | None
+    ) -> T:
+        text, failures = question, 0
+        while True:
+            try:
+                return accept(await self.send(text, preview))
+            except (FormatProblem, ModelProblem) as problem:
+                kind = problem.kind if isinstance(problem, ModelProblem) else "format"
+                wait = getattr(problem, "wait", 0) or 0.25 * 2**failures
+                if kind in ("format", "limit") and corrections:
+                    text, corrections = prompt("correction", problem=problem), corrections - 1
+                elif (
+                    kind in ("transient", "truncated")
+                    and failures < TRANSPORT_RETRIES
+                    and time.monotonic() + wait < deadline
+                ):
+                    text, failures = question, failures + 1
+                    await self.forget()
+                    await asyncio.sleep(wait)
+                elif kind == "format":
+                    raise ModelProblem(kind, f"{self.model} gave no usable answer: {problem}") from None
+                else:
+                    raise
+            self.retries += 1
+            if preview:
+                preview("")
+
+
+def without_reasoning(text: str) -> str:
+    """Some servers send only the closing tag."""
+    return re.split(r"<think(?:ing)?>", re.split(r"</think(?:ing)?>", text)[-1])[0]
+
+
+def json_objects(text: str) -> Iterator[tuple[Json, str]]:
+    """The outermost objects in some text, each with its source."""
+
+    def unique(pairs: list[tuple[str, Any]]) -> Json:
+        if len(dict(pairs)) < len(pairs):
+            raise FormatProblem("a key appears twice")
+        return dict(pairs)
+
+    decode, position = json.JSONDecoder(object_pairs_hook=unique, strict=False).raw_decode, 0
+    for _ in range(200):
+        found = OBJECT_START.search(text, position)
+        if not found:
+            return
+        try:
+            value, position = decode(text, found.start())
+            yield value, text[found.start() : position]
+        except json.JSONDecodeError as error:
+            position = max(error.pos, found.end())  # what lies inside a broken object is not an answer
+        except (RecursionError, ValueError):
+            return
+
+
+def letters(text: str) -> str:
+    return re.sub(r"\\[nrt]|[\W_]+", "", text.lower())
+
+
+def answer_object(text: str, key: str, shown: str = "") -> Json:
+    """The one object with `key` that is the model's own: not part of its reasoning, nor copied from `shown`."""
+    whole = next(json_objects(text), (None, ""))[1]
+    is_alone = text.strip().strip("`").removeprefix("json").strip() == whole
+    found = [each for each in json_objects(text if is_alone else without_reasoning(text)) if key in each[0]]
+    if shown and found:
+        material = letters(shown)
+        spellings = [(source, json.dumps(dict(reversed(value.items())), ensure_ascii=False)) for value, source in found]
+        found = [each for each, both in zip(found, spellings) if not any(letters(one) in material for one in both)]
+    if not found:
+        raise FormatProblem(
+            f'it holds no JSON object of your own with the key "{key}"' if text.strip() else "it is empty"
+        )
+    if any(value != found[0][0] for value, _ in found):
+        raise FormatProblem("it holds several different JSON objects")
+    return found[0][0]
+
+
+# ==== Models behind an OpenAI-compatible endpoint =====================================================================
+
+
+class Endpoint(NamedTuple):
+    url: str
+    key: str
+    stream: bool = False
+    max_tokens: int = 0
+
+
+def configured_endpoint(settings: Settings, tool: str) -> Endpoint:
+    variable = settings[f"{tool}.apiKeyEnv"]
+    key = (settings[f"{tool}.apiKey"] or os.environ.get(variable, "")).strip()
+    if variable and not key:
+        raise ModelProblem(
+            "provider", f"{tool}.apiKeyEnv names a variable that is not set", "Set it before OpenCode starts."
+        )
+    return Endpoint(
+        settings[f"{tool}.baseURL"].rstrip("/").removesuffix("/chat/completions") + "/chat/completions", key
+    )
+
+
+@functools.cache
+def refused_fields(_url: str, _model: str) -> set[str]:
+    """What one model at one endpoint has told us that it does not take."""
+    return set()
+
+
+def retry_after(headers: Mapping[str, str]) -> float:
+    value = (headers.get("Retry-After") or "0").strip()
+    try:
+        return (
+            float(value) if value[:1].isdigit() else email_utils.parsedate_to_datetime(value).timestamp() - time.time()
+        )
+    except (ValueError, TypeError):
+        return 0
+
+
+class Completion:
+    """One answer, put together from a whole body or from the chunks of a stream."""
+
+    def __init__(self) -> None:
+        self.pieces: list[str] = []
+        self.calls: dict[object, Json] = {}
+        self.finish = ""
+        self.usage = Usage()
+
+    def add(self, data: str | bytes) -> None:
+        try:
+            record = json.loads(data)
+            if record.get("usage"):
+                tokens = [int(dig(record, "usage", key, default=0)) for key in ("prompt_tokens", "completion_tokens")]
+                cost = dig(record, "usage", "cost")
+                self.usage = Usage(tokens[0], tokens[1], None if cost is None else float(cost))
+            choice = dig(record, "choices", 0, default={})
+            self.add_choice(choice, record.get("error") or choice.get("error"))
+        except (ValueError, TypeError, AttributeError, RecursionError, OverflowError):
+            raise ModelProblem("provider", "the endpoint's answer is not a chat completion") from None
+
+    def add_choice(self, choice: Json, error: object) -> None:
+        message = choice.get("delta") or choice.get("message") or {}
+        if error or message.get("refusal") or choice.get("finish_reason") in ("content_filter", "error"):
+            cause = one_line(redact(str(dig(error, "message") or error or message.get("refusal") or "it was refused")))
+            raise ModelProblem("quota" if QUOTA.search(cause) else "provider", f"the endpoint gave no answer: {cause}")
+        content = message.get("content") or ""
+        texts = (
+            [content] if isinstance(content, str) else [each["text"] for each in content if each.get("type") == "text"]
+        )
+        self.pieces += ["".join(texts)] * any(texts)
+        for position, part in enumerate(message.get("tool_calls") or ()):
+            blank = {"id": "", "type": "function", "function": {"name": "", "arguments": ""}}
+            call = self.calls.setdefault(part.get("index", position), blank)
+            call["id"] = part.get("id") or call["id"]
+            for field in ("name", "arguments"):
+                call["function"][field] += dig(part, "function", field, default="")
+        self.finish = choice.get("finish_reason") or self.finish
+
+
+class EndpointChat(Chat):
+    def __init__(self, brief: Brief, endpoint: Endpoint, model: str, variant: str = "") -> None:
+        super().__init__(brief, Model(url_parse.urlsplit(endpoint.url).hostname or "", model, variant))
+        self.endpoint = endpoint
+        self.refused = refused_fields(endpoint.url, model)
+        self.messages: list[Json] = []
+
+    async def forget(self) -> None:
+        self.messages = []
+
+    async def send(self, text: str, preview: Preview | None = None) -> str:
+        self.messages.append({"role": "user", "content": text})
+        for _ in range(self.brief.max_calls):
+            completion = await self.complete(preview)
+            answer, calls = "".join(completion.pieces), list(completion.calls.values())
+            if completion.finish == "length":
+                raise ModelProblem("truncated", f"{self.model} ran out of output tokens", "Raise maxOutputTokens.")
+            self.messages.append({"role": "assistant", "content": answer, **({"tool_calls": calls} if calls else {})})
+            if not calls:
+                return answer
+            if not self.brief.run_tool:
+                raise ModelProblem("provider", f"{self.model} called a tool, and has none")
+            for call in calls:
+                arguments = next(json_objects(call["function"]["arguments"]), ({}, ""))[0]
+                result = await self.brief.run_tool(call["function"]["name"], arguments)
+                self.messages.append({"role": "tool", "tool_call_id": call["id"], "content": result})
+        raise ModelProblem("limit", f"{self.model} used all {self.brief.max_calls} steps without answering")
+
+    def body(self) -> Json:
+        tools = [
+            {"type": "function", "function": {"name": name, **tool_definitions()[name]}} for name in self.brief.tools
+        ]
+        limit = "max_completion_tokens" if "max_tokens" in self.refused else "max_tokens"
+        optional = {
+            limit: self.endpoint.max_tokens,
+            "stream": self.endpoint.stream,
+            "stream_options": self.endpoint.stream and {"include_usage": True},
+            "reasoning_effort": self.model.variant,
+            "tools": tools,
+        }
+        given = {field: value for field, value in optional.items() if value and field not in self.refused}
+        return {
+            "model": self.model.id,
+            "messages": [{"role": "system", "content": self.brief.system}, *self.messages],
+            **given,
+        }
+
+    async def complete(self, preview: Preview | None) -> Completion:
+        url, completion = self.endpoint.url, Completion()
+        headers = {"Authorization": f"Bearer {self.endpoint.key}"} if self.endpoint.key else {}
+        try:
+            for _ in range(6):
+                body = self.body()
+                async with Exchange("POST", url, headers, body) as exchange:
+                    if exchange.status < 300:
+                        await self.receive(exchange, completion, preview)
+                        return completion
+                    url = self.recover(exchange, (await exchange.body(1 << 20)).decode("utf-8", "replace"), body)
+            raise ModelProblem("provider", f"{self.model.provider} redirects in a circle")
+        except OSError as error:
+            kind = "provider" if completion.pieces else "transient"
+            raise ModelProblem(kind, f"the connection to {self.model.provider} failed ({error})") from None
+        except FormatProblem as problem:
+            raise ModelProblem("provider", str(problem)) from None
+        finally:
+            self.charge(completion.usage)
+
+    def recover(self, exchange: Exchange, complaint: str, body: Json) -> str:
+        """Return where to try again at once, after a redirect or a refused field. Raise for anything else."""
+        url, status = exchange.request.full_url, exchange.status
+        if status < 400:
+            target = url_parse.urljoin(url, exchange.headers.get("Location") or "")
+            if status in (307, 308) and url_parse.urlsplit(target)[:2] == url_parse.urlsplit(url)[:2]:
+                return target
+            raise ModelProblem("provider", f"the endpoint redirects to {one_line(redact(target))}", "Correct baseURL.")
+        too_large = re.search(r"too (?:large|long|many)|exceed|maximum|at most", complaint)
+        for field in (
+            ("max_tokens", "stream_options", "reasoning_effort") if status in (400, 422) and not too_large else ()
+        ):
+            if field in body and field in complaint:
+                self.refused.add(field)
+                return url
+        message = dig(next(json_objects(complaint), ({}, ""))[0], "error", "message", default=complaint)
+        cause = one_line(redact(str(message).replace(self.endpoint.key or "\0", REDACTED)))
+        over_quota = status == 402 or (QUOTA.search(complaint) and not re.search(r"(?i)rate.?limit", complaint))
+        kind = "quota" if over_quota else "transient" if status in TRANSIENT_STATUSES else "provider"
+        raise ModelProblem(
+            kind, f"{self.model.provider} answered {status}: {cause}", wait=retry_after(exchange.headers)
+        )
+
+    async def receive(self, exchange: Exchange, completion: Completion, preview: Preview | None) -> None:
+        if "event-stream" not in exchange.headers.get("Content-Type", ""):
+            completion.add(await exchange.body(MAX_ANSWER_BYTES))
+            return
+        stream, size, shown = EventStream(), 0, 0
+        while (chunk := await exchange.chunk()) is not None:
+            size += len(chunk)
+            if size > MAX_ANSWER_BYTES:
+                raise FormatProblem(f"the answer is larger than {MAX_ANSWER_BYTES:,} bytes")
+            for data in stream.feed(chunk):
+                if data.strip() == "[DONE]":
+                    return
+                completion.add(data)
+            if preview and shown < len(completion.pieces) < 10000:
+                shown = len(completion.pieces)
+                preview("".join(completion.pieces))
+        if not completion.finish:
+            raise ModelProblem("truncated", "the endpoint's stream ended before its answer did")
+
+
+# ==== Models behind OpenCode ==========================================================================================
+
+
+class HostChat(Chat):
+    """A hidden session on the host, so that the user's own providers and logins serve."""
+
+    def __init__(self, brief: Brief, host: Host, model: Model, parent: str = "") -> None:
+        super().__init__(brief, model)
+        self.host = host
+        self.parent = parent
+        self.opening: asyncio.Future[str] | None = None
+        self.events: asyncio.Queue[Event] = asyncio.Queue()
+        self.steps = 0
+        self.reasoning = ""  # behind the last answer
+
+    async def open(self) -> str:
+        brief = self.brief
+        session = await self.host.open_session(self.parent, brief.title, self.model, brief.tools)
+        self.host.listeners[session] = self.hear
+        self.host.tool_runners[session] = self.run_tool
+        own = {"system": brief.system, "tools": list(brief.tools), "stale": brief.stale_result}
+        self.host.link.send({"type": "own", "session": session, "own": own})
+        return session
+
+    def hear(self, event: Event) -> None:
+        if event.kind == "stepped":
+            self.steps += 1
+            self.charge(event.usage)
+        self.events.put_nowait(event)
+
+    async def forget(self) -> None:
+        opening, self.opening = self.opening, None
+        with contextlib.suppress(HostProblem):
+            session = await opening if opening else ""
+            if session:
+                try:
+                    await self.host.interrupt(session)
+                    await self.host.remove(session)
+                finally:
+                    del self.host.listeners[session], self.host.tool_runners[session]
+                    self.host.link.send({"type": "own", "session": session})
+
+    async def run_tool(self, tool: str, arguments: Json) -> str:
+        if tool not in self.brief.tools or not self.brief.run_tool:
+            return f"Error: there is no tool {tool}"
+        result = await self.brief.run_tool(tool, arguments)
+        if self.steps + 1 >= self.brief.max_calls:  # stop it now, before this result starts another call
+            self.events.put_nowait(Event("spent"))
+            await asyncio.sleep(0.2)
+        return result
+
+    async def send(self, text: str, preview: Preview | None = None) -> str:
+        try:
+            # On 1.x a system prompt goes with each message; on 2.x it is the opening of the first.
+            system = "" if self.host.link.relayed or (self.opening and self.host.major == 2) else self.brief.system
+            self.opening = self.opening or asyncio.ensure_future(self.open())
+            session = await asyncio.shield(self.opening)
+            self.events, self.steps = asyncio.Queue(), 0
+            await self.host.prompt(session, text, self.model, system)
+            await self.follow(session, preview)
+            answers = [message for message in await self.host.messages(session, 3) if message.role == "agent"]
+        except HostProblem as problem:
+            raise ModelProblem("provider", str(problem)) from None
+        if answers and answers[-1].finish == "length":
+            raise ModelProblem("truncated", f"{self.model} ran out of output tokens")
+        if not answers or answers[-1].finish in ("content-filter", "error"):
+            raise ModelProblem("provider", f"{self.model} refused to answer")
+        self.reasoning = answers[-1].reasoning
+        return answers[-1].text
+
+    async def follow(self, session: str, preview: Preview | None) -> None:
+        text, began, retries, spent = "", False, 0, False
+        while True:
+            event = await self.events.get()
+            began = began or event.kind in ("started", "step")
+            if event.kind in ("delta", "step", "retrying"):
+                text = text + event.text if event.kind == "delta" else ""
+                if preview:
+                    preview(text)
+            retries += event.kind == "retrying"
+            if event.kind in ("failed", "lost") or (
+                event.kind == "retrying" and (event.flag or retries > TRANSPORT_RETRIES)
+            ):
+                cause = f"{self.model} failed: {one_line(redact(event.text))}"
+                raise ModelProblem("quota" if event.flag else "provider", cause)
+            self.retries += event.kind == "retrying"
+            at_limit = event.kind == "stepped" and event.text == "tool-calls" and self.steps >= self.brief.max_calls
+            if (at_limit or event.kind == "spent") and not spent:
+                spent = True
+                await self.host.interrupt(session)
+            if began and event.kind == "ended" and spent:
+                raise ModelProblem("limit", f"{self.model} used all {self.brief.max_calls} steps without answering")
+            if began and event.kind == "ended":
+                return
+            if began and event.kind in ("interrupted", "deleted") and not spent:
+                raise ModelProblem("provider", f"the call to {self.model} was interrupted")
+
+
+# ==== A private OpenCode server =======================================================================================
+
+PROVIDER_KEYS = ("provider", "providers", "enabled_providers", "disabled_providers", "model", "small_model", "policies")
+SERVER_START_SECONDS = 60
+
+
+def private_config(major: int, folders: Sequence[str]) -> Json:
+    """The user's providers, and nothing that runs: no plugin, MCP server or instruction of theirs or a project's."""
+    config: Json = {"share": "disabled", "snapshot": False, "autoupdate": False}
+    removals: list[str] = []
+    for document in read_documents("", major):
+        config = merge_deep(config, {key: document.data[key] for key in PROVIDER_KEYS if key in document.data})
+        removals += [each for each in dig(document.data, "plugins", default=()) if str(each).startswith("-")]
+    system, server = prompt("side-session"), own_command("mcp", *folders)
+    if major == 1:
+        config["agent"] = {AGENT: {"mode": "primary", "prompt": system, "permission": {"*": "deny"}}}
+        config["mcp"] = {"repo": {"type": "local", "command": server}} if folders else {}
+        return config
+    config["plugins"] = removals
+    config["agents"] = {AGENT: {"mode": "primary", "system": system}}
+    config["mcp"] = {"servers": {"repo": {"type": "local", "command": server, "codemode": False}} if folders else {}}
+    return config
+
+
+def private_environment(major: int, scratch: str, password: str, folders: Sequence[str]) -> dict[str, str]:
+    theirs = ("OPENCODE_CONFIG", "OPENCODE_PERMISSION", "OPENCODE_TUI_CONFIG", "OPENCODE_SERVER_USERNAME", "GIT_")
+    environment = {name: value for name, value in os.environ.items() if not name.startswith(theirs)}
+    environment["OPENCODE_CONFIG_CONTENT"] = json.dumps(private_config(major, folders))
+    for name in ("PROJECT_CONFIG", "CLAUDE_CODE", "EXTERNAL_SKILLS", "AUTOUPDATE", "LSP_DOWNLOAD", "AUTOCOMPACT"):
+        environment[f"OPENCODE_DISABLE_{name}"] = "1"
+    environment.update(OPENCODE_SERVER_PASSWORD=password, OPENCODE_PASSWORD=password, PWD=scratch + "/work")
+    if major == 2:  # its logins live in its database, so it keeps the real one, and we delete our sessions
+        return {**environment, "OPENCODE_CONFIG_DIR": scratch + "/config"}
+    isolated = {
+        "XDG_CONFIG_HOME": state_folder("private"),
+        "OPENCODE_TEST_HOME": scratch,
+    }  # the second hides ~/.opencode
+    return {**environment, **isolated, "OPENCODE_PURE": "1", "OPENCODE_DB": ":memory:"}
+
+
+async def listening_url(child: Child) -> str:
+    said: list[str] = []
+    while line := await child.line():
+        found = re.search(r"listening on (http://127\.0\.0\.1:\d+)", line)
+        if found:
+            return found[1]
+        said.append(line)
+    raise HostProblem(f"OpenCode did not start: {one_line(redact(' '.join(said)), 400)}")
+
+
+async def pump_private(link: HttpLink, host: Host, connected: asyncio.Event) -> None:
+    try:
+        async for raw in link.events(host.event_paths[0]):
+            connected.set()
+            host.receive(raw, 0)
+    except HostProblem as problem:
+        connected.set()
+        for listener in list(host.listeners.values()):
+            listener(Event("lost", text=str(problem)))
+
+
+async def await_tools(host: Host) -> None:
+    """A call made before our MCP server has connected would lack its tools."""
+    while (status := (await host.mcp_servers()).get("repo", "pending")) == "pending":
+        await asyncio.sleep(0.02)
+    if status != "connected":
+        raise HostProblem(f"OpenCode could not start our repository tools ({status})")
+
+
+@contextlib.asynccontextmanager
+async def private_server(folders: Sequence[str] = ()) -> AsyncIterator[Host]:
+    """An isolated OpenCode for model calls. With folders, its sessions can be given the repository tools."""
+    program = find_opencode()
+    kind = host_class(opencode_version(program))
+    password = os.urandom(16).hex()
+    async with contextlib.AsyncExitStack() as stack:
+        scratch = os.path.realpath(stack.enter_context(tempfile.TemporaryDirectory(prefix=NAME + "-")))
+        for name in ("work", "config"):
+            os.mkdir(f"{scratch}/{name}")
+        environment = private_environment(kind.major, scratch, password, folders)
+        serve = [program, "serve", "--hostname", "127.0.0.1", "--port", "0"]
+        child = Child(serve, cwd=scratch + "/work", env=environment, stderr=subprocess.STDOUT)
+        stack.callback(child.end)
+        try:
+            link = HttpLink(
+                await asyncio.wait_for(listening_url(child), SERVER_START_SECONDS), password, scratch + "/work"
+            )
+            host, connected = kind(link, scratch + "/work"), asyncio.Event()
+            host.has_our_agent = True
+            for task in map(asyncio.ensure_future, (child.finish(), pump_private(link, host, connected))):
+                stack.callback(task.cancel)
+            ready = [connected.wait(), host.catalog(), *([await_tools(host)] if folders else [])]
+            await asyncio.wait_for(asyncio.gather(*ready), SERVER_START_SECONDS)
+        except asyncio.TimeoutError:
+            raise HostProblem(f"OpenCode did not start within {SERVER_START_SECONDS} s") from None
+        yield host
+
+
+# ==== Conversations ===================================================================================================
+
+HUMAN_SECONDS = 0.25  # nobody reads a prompt and answers it faster
+CASCADE_SECONDS = 0.25
+KEPT_CONVERSATIONS = 200
+KEPT_UTTERANCES = 6
+
+
+class Session:
+    def __init__(self, info: SessionInfo) -> None:
+        self.info = info
+        self.busy = self.retrying = self.compacting = self.interrupted = False
+        self.finish = self.failure = ""  # of this run's last step
+        self.calls: dict[str, ToolCall] = {}  # those that are running
+
+    @property
+    def answered(self) -> bool:
+        """Whether its run ended with a final answer."""
+        return not (self.busy or self.interrupted or self.failure) and self.finish not in ("", "tool-calls")
+
+
+class Blocker:
+    """A permission request, or with no request a question, that an agent waits on."""
+
+    def __init__(self, event: Event) -> None:
+        self.id, self.session, self.asked = event.id, event.session, event.at
+        self.request = event.request or Request(event.id, event.session, "question", [event.text])
+        self.is_question = not event.request
+        self.agent = ""
+        self.alert = "question" if self.is_question else "attention"  # none while a tool has it in hand
+        self.reason = ""
+        self.approval: asyncio.Future[bool] | None = None
+        self.response = self.by = ""
+        self.answered = 0.0
+
+    @property
+    def subject(self) -> str:
+        request = self.request
+        what = request.command or " ".join(request.patterns)
+        return one_line(redact(what if self.is_question else f"{request.permission}: {what}"))
+
+
+class Conversation:
+    """One root session and its descendants."""
+
+    def __init__(self, root: SessionInfo) -> None:
+        self.id = root.id
+        self.root = Session(root)
+        self.sessions = {root.id: self.root}
+        self.blockers: dict[str, Blocker] = {}
+        self.said: deque[str] = deque(maxlen=KEPT_UTTERANCES)  # by the human
+        self.recalled = False  # whether `said` reaches back before we attached
+        self.prompts = self.edits = 0
+        self.stopped = ""  # why the human stopped it, until they speak again
+        self.goal = False
+        self.todos: Sequence[Todo] | None = None
+        self.turn_started = 0.0
+        self.outcome = self.notice = ""  # an alert that is still to be given, and its text
+        self.holds: set[str] = set()  # tools that may yet wake the agent
+        self.steers: Counter[str] = Counter()
+        self.states: dict[object, Any] = {}  # each tool's own
+        self.recorded: tuple[object, ...] = ()
+
+    @property
+    def busy(self) -> bool:
+        return any(session.busy for session in self.sessions.values())
+
+    def queue(self) -> list[Blocker]:
+        """In the order in which OpenCode presents them."""
+        return sorted(self.blockers.values(), key=lambda each: (each.is_question, each.session, each.id))
+
+    def status(self) -> tuple[str, str]:
+        front = next(iter(self.queue()), None)
+        if front:
+            return ("blocked", front.subject) if front.alert else ("working", f"reviewing {front.subject}")
+        if self.busy or self.holds:
+            doing = "retrying" if self.root.retrying else "compacting" if self.root.compacting else self.root.info.agent
+            return "working", doing if self.root.busy else "a subagent works" if self.busy else "may be woken"
+        if self.root.failure:
+            return "ended", "error: " + one_line(redact(self.root.failure))
+        return "ended", self.notice or ("" if self.root.answered else self.stopped) or "finished"
+
+    def apply(self, event: Event) -> list[Blocker]:
+        """Take in one event, and return the blockers that it closes."""
+        session, kind = self.sessions[event.session], event.kind
+        if kind in ("asked", "question"):
+            self.blockers[event.id] = blocker = Blocker(event)
+            blocker.agent = session.info.agent
+        elif kind in ("replied", "answered"):
+            return self.answer(event)
+        elif kind == "prompt" and session is self.root:
+            self.said.append(event.text)
+            self.prompts += 1
+            self.stopped = self.outcome = self.notice = ""
+            self.steers.clear()
+            self.turn_started = event.at
+        elif kind in ("started", "ended", "interrupted", "deleted", "moved"):
+            return self.change_run(session, event)
+        else:
+            self.note(session, event)
+        return []
+
+    def note(self, session: Session, event: Event) -> None:
+        kind, info = event.kind, session.info
+        if event.info:
+            session.info = event.info._replace(
+                agent=event.info.agent or info.agent, model=event.info.model or info.model
+            )
+        elif kind in ("step", "agent"):
+            session.info = info._replace(agent=event.text or info.agent, model=event.model or info.model)
+            session.failure, session.retrying = "" if kind == "step" else session.failure, False
+        elif kind == "title":
+            session.info = info._replace(title=event.text)
+        elif kind == "stepped":
+            session.finish, session.retrying, session.compacting = event.text or "stop", False, False
+        elif kind == "failed":
+            session.failure = event.text
+        elif kind in ("retrying", "compacting"):
+            setattr(session, kind, kind == "retrying" or event.flag)
+        elif event.call and kind == "call":
+            remember(session.calls, event.call.id, event.call, 500)
+        elif event.call:
+            session.calls.pop(event.call.id, None)
+            self.edits += event.call.name in EDIT_TOOLS and event.call.status == "completed"
+        elif kind == "goal":
+            self.goal = event.flag
+        elif kind == "todos" and session is self.root:
+            self.todos = event.todos
+
+    def answer(self, event: Event) -> list[Blocker]:
+        if event.text == "reject" and event.kind == "replied":
+            self.stopped = "you rejected a permission"
+        blocker = self.blockers.pop(event.id, None)
+        if not blocker:
+            return []
+        blocker.response, blocker.answered = event.text, event.at
+        if blocker.is_question and event.text:
+            self.said.append(answer_to_question(blocker.request.patterns[0], event.text))
+        return [blocker]
+
+    def change_run(self, session: Session, event: Event) -> list[Blocker]:
+        is_root = session is self.root
+        if event.kind == "started":
+            if not session.busy:
+                session.busy, session.interrupted, session.finish, session.failure = True, False, "", ""
+                self.outcome = "" if is_root else self.outcome
+                self.turn_started = self.turn_started or event.at or time.time()
+            return []
+        if event.kind == "interrupted":
+            session.interrupted = True
+            self.stopped = self.stopped if not is_root or self.stopped else "you interrupted it"
+        else:
+            session.busy = session.retrying = session.compacting = False
+            session.calls.clear()
+            if is_root:
+                self.outcome = "error" if session.failure else "ended" if session.answered else ""
+        gone = [each for each in self.blockers.values() if each.session == event.session]
+        return [self.blockers.pop(each.id) for each in gone]
+
+
+def answer_to_question(question: str, answer: str) -> str:
+    return f"(Answering the agent's question {json.dumps(one_line(question, 300), ensure_ascii=False)}) {answer}"
+
+
+def utterances(messages: Iterable[Message]) -> Iterator[str]:
+    for message in messages:
+        yield from [message.text] * (message.role == "user")
+        for call in message.calls:
+            if call.name == "question" and call.metadata.get("answers"):
+                asked = " ".join(str(dig(each, "question")) for each in dig(call.input, "questions", default=()))
+                yield answer_to_question(asked, flat_answers(call.metadata["answers"]))
+
+
+def who_answered(blocker: Blocker, previous: Blocker | None) -> str:
+    """OpenCode does not say. `previous` is the last request that somebody answered with always or reject."""
+    if previous and blocker.asked <= previous.answered and blocker.answered - previous.answered <= CASCADE_SECONDS:
+        rejected_with = blocker.response == previous.response == "reject" and blocker.session == previous.session
+        granted = previous.response == "always" and blocker.response != "reject"
+        covered = all(any(matches(each, text) for each in previous.request.always) for text in blocker.request.patterns)
+        if rejected_with or (granted and covered and blocker.request.permission == previous.request.permission):
+            return "cascade"
+    return "client" if blocker.answered - blocker.asked < HUMAN_SECONDS else "human"
+
+
+class Conversations:
+    """Every conversation of one directory, found by any of its sessions."""
+
+    def __init__(self, host: Host) -> None:
+        self.host = host
+        self.by_session: dict[str, Conversation] = {}
+        self.by_root: dict[str, Conversation] = {}
+        self.foreign: dict[str, bool] = {}  # sessions of other directories, and those that tools like us open
+
+    async def find(self, session: str, info: SessionInfo | None = None) -> Conversation | None:
+        if session in self.by_session or session in self.foreign or not session:
+            return self.by_session.get(session)
+        try:
+            info = info or await self.host.session(session)
+        except HostProblem:
+            return None
+        conversation = await self.find(info.parent) if info.parent and not info.owner else None
+        if session in self.by_session:  # somebody else looked it up meanwhile
+            return self.by_session[session]
+        if (
+            not info.parent
+            and not info.owner
+            and os.path.realpath(info.directory) == os.path.realpath(self.host.directory)
+        ):
+            conversation = self.by_root[session] = Conversation(info)
+            self.trim()
+        if not conversation:
+            remember(self.foreign, session, True, 2000)
+            return None
+        finished = [key for key, each in conversation.sessions.items() if not each.busy and key != conversation.id]
+        for old in finished[:-50]:
+            self.drop(old)
+        conversation.sessions.setdefault(session, Session(info))
+        self.by_session[session] = conversation
+        return conversation
+
+    def drop(self, session: str) -> None:
+        conversation = self.by_session[session]
+        for each in list(conversation.sessions) if session == conversation.id else [session]:
+            del self.by_session[each], conversation.sessions[each]
+        self.by_root.pop(session, None)
+
+    def trim(self) -> None:
+        idle = (each for each in list(self.by_root.values())[:-1] if not (each.busy or each.holds or each.blockers))
+        for conversation in itertools.islice(idle, max(0, len(self.by_root) - KEPT_CONVERSATIONS)):
+            self.drop(conversation.id)
+
+    async def said(self, conversation: Conversation) -> list[str]:
+        """The human's recent words, including those from before we attached."""
+        if not conversation.recalled:
+            earlier = list(utterances(await self.host.messages(conversation.id, 200)))
+            known = [each for each in conversation.said if each not in earlier]
+            conversation.said = deque([*earlier, *known], maxlen=KEPT_UTTERANCES)
+            conversation.recalled = True
+        return list(conversation.said)
+
+
+# ==== Views ===========================================================================================================
+
+INLINE_MARKDOWN = regex(r"`([^`\n]+)`|\*\*([^*\n]+)\*\*")
+
+
+class Span(NamedTuple):
+    text: str
+    tone: str = "text"  # or muted, accent, success, warning, error
+    bold: bool = False
+    action: str = ""  # what a click on it asks for
+
+
+Line = Sequence[Span]
+
+
+class View(NamedTuple):
+    """What the panel draws for one conversation. The strip stands in where the sidebar is hidden."""
+
+    sidebar: Sequence[Line] = ()
+    strip: Line = ()
+    keys: Mapping[str, str] = {}
+    on_form: str = ""  # the action to report when one of OpenCode's own forms opens
+
+
+def markdown_lines(text: str) -> list[Line]:
+    """Headings, lists, bold and code. Links, images and HTML stay the text that they are."""
+    lines: list[Line] = []
+    in_code = False
+    for line in plain(text).expandtabs(2).strip().split("\n"):
+        if line.lstrip().startswith("```"):
+            in_code = not in_code
+        elif in_code or re.match(r"#{1,6} ", line):
+            lines.append([Span(line, "accent")] if in_code else [Span(line.lstrip("# "), bold=True)])
+        else:
+            pieces = INLINE_MARKDOWN.split(re.sub(r"^(\s*)[-*+] ", r"\1• ", line))
+            styles = itertools.cycle((("text", False), ("accent", False), ("text", True)))
+            lines.append([Span(piece, *style) for piece, style in zip(pieces, styles) if piece])
+    return lines
+
+
+def text_lines(text: str, tone: str = "text") -> list[Line]:
+    return [[Span(line, tone)] for line in plain(text).expandtabs(2).split("\n")]
+
+
+def lines_text(lines: Iterable[Line]) -> str:
+    return "\n".join("".join(span.text for span in line) for line in lines)
+
+
+# ==== A project: the dispatcher, the steering gate and the panel ======================================================
+
+MERGE_SECONDS = 1.5
+REDRAW_SECONDS = 0.04
+TERMINAL_VARIABLES = (
+    "TERM TERM_PROGRAM TMUX TMUX_PANE DISPLAY WAYLAND_DISPLAY DBUS_SESSION_BUS_ADDRESS SSH_CONNECTION SSH_TTY "
+    "GNOME_TERMINAL_SCREEN KITTY_WINDOW_ID"
+).split()
+
+
+class Tool(Generic[T]):
+    """One of the resident tools. It is told what happened, and keeps a state of its own for each conversation."""
+
+    slash_commands: Mapping[str, str] = {}  # each name, with its title in the palette
+
+    def __init__(self, project: Project) -> None:
+        self.project = project
+        self.host = project.host
+
+    def new_state(self) -> T:
+        return cast(T, None)
+
+    def state(self, conversation: Conversation) -> T:
+        if self not in conversation.states:
+            conversation.states[self] = self.new_state()
+        return cast(T, conversation.states[self])
+
+    def on_event(self, conversation: Conversation, event: Event) -> None:
+        """The conversation already shows the event."""
+
+    def on_closed(self, conversation: Conversation, blocker: Blocker) -> None:
+        """A permission request was answered, or went away."""
+
+    def on_change(self, conversation: Conversation) -> None:
+        """Anything about the conversation may have changed."""
+
+    async def on_action(self, conversation: Conversation | None, action: str, argument: str, viewer: str) -> None:
+        """A key, a click or a slash command in the panel."""
+
+    async def on_hook(self, conversation: Conversation, name: str, data: Json) -> object:
+        """OpenCode waits for this answer."""
+        return None
+
+    def view(self, conversation: Conversation) -> View:
+        return View()
+
+    async def close(self) -> None:
+        """We are about to end."""
+
+
+class Steer(NamedTuple):
+    source: str
+    limit: int  # of steers from this source for one message of the human's
+    text: str
+    visible: bool = True
+    still_due: Callable[[], bool] = lambda: True
+
+
+class Gate:
+    """The one way to speak to an agent. What falls due together is sent as one message."""
+
+    def __init__(self, project: Project) -> None:
+        self.project = project
+        self.outboxes: dict[str, list[tuple[Steer, asyncio.Future[str]]]] = {}
+
+    async def send(self, conversation: Conversation, session: Session, steer: Steer) -> str:
+        """Return why it was not sent, if it was not."""
+        result: asyncio.Future[str] = asyncio.get_running_loop().create_future()
+        if session.info.id not in self.outboxes:
+            self.outboxes[session.info.id] = []
+            conversation.holds.add("gate")
+            self.project.spawn(self.flush(conversation, session))
+        self.outboxes[session.info.id].append((steer, result))
+        self.project.changed(conversation)
+        return await result
+
+    @staticmethod
+    def refusal(conversation: Conversation, steer: Steer) -> str:
+        if conversation.steers[steer.source] >= steer.limit:
+            return f"the limit of {steer.limit} for one message of yours is reached"
+        return conversation.stopped or ("" if steer.still_due() else "it was no longer due")
+
+    async def flush(self, conversation: Conversation, session: Session) -> None:
+        await self.project.until(lambda: conversation.holds <= {"gate"}, MERGE_SECONDS)
+        waiting = [(steer, result) for steer, result in self.outboxes.pop(session.info.id) if not result.done()]
+        refusals = [self.refusal(conversation, steer) for steer, _ in waiting]
+        due = [steer for (steer, _), refusal in zip(waiting, refusals) if not refusal]
+        failure = ""
+        try:
+            if due:
+                conversation.steers.update({steer.source for steer in due})
+                text = "\n\n".join(dict.fromkeys(piece for steer in due for piece in steer.text.split("\f")))
+                await self.project.host.steer(session.info, text, any(steer.visible for steer in due))
+                await self.project.until(lambda: session.busy or not conversation.outcome, 2)
+        except HostProblem as problem:
+            failure = str(problem)
+        finally:
+            conversation.holds.discard("gate")
+            for (_, result), refusal in zip(waiting, refusals):
+                if not result.done():
+                    result.set_result(refusal or failure)
+            self.project.changed(conversation)
+
+
+class Viewer(NamedTuple):
+    """One attached TUI."""
+
+    session: str
+    variables: dict[str, str]
+
+
+class Panel:
+    """Our end of the TUI plugin: it sends views, and receives keys, clicks and slash commands."""
+
+    def __init__(self, project: Project) -> None:
+        self.project = project
+        self.viewers: dict[str, Viewer] = {}
+        self.drawn: dict[str, object] = {}
+        self.timer: asyncio.TimerHandle | None = None
+
+    def welcome(self) -> None:
+        titles = {name: title for tool in self.project.tools for name, title in tool.slash_commands.items()}
+        host = self.project.host
+        host.tell_panel({"welcome": {"commands": titles, "variables": TERMINAL_VARIABLES, "forms": host.form_titles}})
+
+    async def receive(self, text: str) -> None:
+        message = json.loads(text[len(PANEL_PREFIX) :]) if text.startswith(PANEL_PREFIX) else {}
+        viewer, action = message.get("viewer", ""), message.get("action", "")
+        if message.get("to") != "python":
+            return
+        if action == "hello":
+            self.welcome()
+            return
+        conversation = await self.project.conversations.find(message.get("session") or "")
+        if action == "looking":
+            remember(self.viewers, viewer, Viewer(message.get("session") or "", message["variables"]), 20)
+            self.drawn.pop(viewer, None)
+            self.refresh()
+            self.project.announce()
+            return
+        name, _, rest = action.partition(" ")
+        for tool in self.project.tools:
+            try:
+                await tool.on_action(conversation, name, rest.strip(), viewer)
+            except (Problem, OSError) as error:
+                self.project.toast(explain(error), "error")
+
+    def viewer_for(self, conversation: Conversation) -> str:
+        """The TUI that shows it, else the one last heard from."""
+        showing = [name for name, viewer in self.viewers.items() if viewer.session in conversation.sessions]
+        return (showing or list(self.viewers) or [""])[-1]
+
+    def tell(self, viewer: str, **message: object) -> None:
+        self.project.host.tell_panel({"viewer": viewer, **message})
+
+    def dialog(self, viewer: str, title: str, lines: Sequence[Line], keys: Mapping[str, str] = {}) -> None:
+        self.tell(viewer, dialog={"title": title, "lines": lines, "keys": keys})
+
+    def refresh(self) -> None:
+        if self.viewers and not self.timer:
+            self.timer = asyncio.get_running_loop().call_later(REDRAW_SECONDS, self.project.contain, self.draw)
+
+    def draw(self) -> None:
+        self.timer = None
+        for name, viewer in self.viewers.items():
+            conversation = self.project.conversations.by_session.get(viewer.session)
+            views = [tool.view(conversation) for tool in self.project.tools] if conversation else []
+            view = {
+                "session": viewer.session,
+                "sidebar": [line for each in views if each.sidebar for line in ((), *each.sidebar)][1:],
+                "strip": next((each.strip for each in views if each.strip), ()),
+                "keys": {key: action for each in views for key, action in each.keys.items()},
+                "onForm": "".join(each.on_form for each in views),
+            }
+            if self.drawn.get(name) != view:
+                self.drawn[name] = view
+                self.tell(name, view=view)
+
+
+def owner_lock(owner: str) -> str:
+    """Held for as long as the process that serves a project lives."""
+    return state_folder("owners", re.sub(r"\W", "", owner))
+
+
+def log_fault(text: str) -> None:
+    path = state_folder("faults.log")
+    with contextlib.suppress(OSError):
+        if os.path.exists(path) and os.path.getsize(path) > 1 << 20:
+            os.replace(path, path + ".old")
+        with open(os.open(path, os.O_CREAT | os.O_WRONLY | os.O_APPEND, 0o600), "w", encoding="utf-8") as file:
+            file.write(f"{iso_time(now_ms())} {plain(redact(text))}\n")
+
+
+class Project:
+    """One directory on one server. It hands each event to the tools, and contains their failures."""
+
+    def __init__(self, host: Host, recorder: Recorder, kinds: Sequence[type[Tool[Any]]]) -> None:
+        self.host = host
+        self.recorder = recorder
+        self.root = project_root(host.directory)
+        self.is_local = True  # whether the host's files are the ones that we see
+        self.narrate: Callable[[str], None] = lambda text: None
+        self.reloading = Reloading(lambda stamps: load_settings(host.directory, stamps))
+        self.conversations = Conversations(host)
+        self.gate, self.panel = Gate(self), Panel(self)
+        self.inbox: asyncio.Queue[Event | Callable[[], object]] = asyncio.Queue()
+        self.tasks: set[asyncio.Task[Any]] = set()
+        self.waiters: dict[asyncio.Future[bool], Callable[[], object]] = {}
+        self.closed: dict[str, bool] = {}  # recent requests, which a slow list may still show
+        self.last_sweeping: Blocker | None = None
+        self.hooks: dict[str, bool] = {}
+        self.told: set[str] = set()
+        self.tools = [kind(self) for kind in kinds]
+        self.spawn(self.run())
+
+    @property
+    def settings(self) -> Settings:
+        return self.reloading.get()
+
+    def is_on(self, tool: str, conversation: Conversation) -> bool:
+        try:
+            return bool(chosen(tool, self.root, conversation.id))
+        except (Problem, OSError) as error:
+            self.warn(f"{tool} is off: {explain(error)}")
+            return False
+
+    def spawn(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+        def finished(task: asyncio.Task[T]) -> None:
+            self.tasks.discard(task)
+            if not task.cancelled():
+                self.contain(task.result)
+
+        task = asyncio.ensure_future(work)
+        self.tasks.add(task)
+        task.add_done_callback(finished)
+        return task
+
+    def contain(self, work: Callable[..., object], *arguments: object) -> None:
+        try:
+            work(*arguments)
+        except Exception as error:
+            frames = traceback.extract_tb(error.__traceback__)
+            log_fault(f"{explain(error)} (in {frames[-1].name}, line {frames[-1].lineno})")
+
+    async def until(self, condition: Callable[[], object], seconds: float | None = None) -> bool:
+        """Wait for a change that makes the condition true."""
+        if condition():
+            return True
+        future: asyncio.Future[bool] = asyncio.get_running_loop().create_future()
+        self.waiters[future] = condition
+        try:
+            return bool((await asyncio.wait([future], timeout=seconds))[0])
+        finally:
+            del self.waiters[future]
+
+    def want_hook(self, name: str, wanted: bool) -> None:
+        """The relay makes OpenCode wait for us only where we have asked it to."""
+        if self.hooks.get(name, False) != wanted:
+            self.hooks[name] = wanted
+            self.host.link.send({"type": "hooks", "hooks": self.hooks})
+
+    def toast(self, text: str, tone: str = "info") -> None:
+        self.narrate(text)
+        self.spawn(self.host.toast(one_line(redact(text), 400), tone))
+
+    def warn(self, text: str) -> None:
+        if text not in self.told and len(self.told) < 200:
+            self.told.add(text)
+            self.toast(text, "warning")
+
+    def announce(self) -> None:
+        """Say once what is wrong with the settings, or is being ignored."""
+        settings = self.settings
+        texts = dict.fromkeys([*settings.errors.values(), *settings.warnings, self.recorder.failure])
+        self.warn_of(text for text in texts if text)
+
+    def warn_of(self, texts: Iterable[str]) -> None:
+        """A second toast replaces the first, so several warnings share one."""
+        new = [text for text in texts if text not in self.told]
+        if new:
+            self.told.update(new)
+            self.toast(new[0] + (f" ({len(new) - 1} more: see `doctor`)" if new[1:] else ""), "warning")
+
+    def receive(self, raw: Json, at: float) -> None:
+        def translate() -> None:
+            for event in self.host.receive(raw, at):
+                self.inbox.put_nowait(event)
+
+        self.contain(translate)
+
+    async def run(self) -> None:
+        while True:
+            item = await self.inbox.get()
+            if not isinstance(item, Event):
+                self.contain(item)
+            elif item.kind == "panel":
+                self.spawn(self.panel.receive(item.text))
+            else:
+                conversation = self.conversations.by_session.get(item.session)
+                if item.kind == "moved":
+                    self.conversations.foreign.pop(item.session, None)
+                if not conversation and item.kind not in ("deleted", "moved"):
+                    lookup = self.spawn(self.conversations.find(item.session, item.info))
+                    await asyncio.wait([lookup])
+                    conversation = self.conversations.by_session.get(item.session)
+                if item.kind == "deleted":
+                    self.erase(item.session)
+                if conversation:
+                    self.contain(self.dispatch, conversation, item)
+
+    def dispatch(self, conversation: Conversation, event: Event) -> None:
+        repeated = event.kind in ("asked", "question") and (
+            event.id in conversation.blockers or event.id in self.closed
+        )
+        busy = conversation.sessions[event.session].busy
+        if repeated or (event.kind == "ended" and not busy and not conversation.blockers):
+            return
+        closed = conversation.apply(event)
+        if event.kind == "prompt":
+            self.announce()
+        for tool in self.tools:
+            self.contain(tool.on_event, conversation, event)
+        for blocker in closed:
+            self.close_blocker(conversation, blocker)
+        if event.kind in ("deleted", "moved"):
+            self.conversations.drop(event.session)
+        self.changed(conversation)
+
+    def close_blocker(self, conversation: Conversation, blocker: Blocker) -> None:
+        remember(self.closed, blocker.id, True, 2000)
+        if blocker.approval and not blocker.approval.done():  # only its result says whose answer came first
+            blocker.approval.add_done_callback(lambda _: self.close_blocker(conversation, blocker))
+        elif not blocker.is_question:
+            if blocker.approval and not blocker.approval.cancelled() and blocker.approval.result():
+                blocker.response, blocker.by = "once", "reviewer"
+            elif blocker.response and not blocker.by:
+                blocker.by = who_answered(blocker, self.last_sweeping)
+            if blocker.response in ("always", "reject") and blocker.by != "cascade":
+                self.last_sweeping = blocker
+            for tool in self.tools:
+                self.contain(tool.on_closed, conversation, blocker)
+            self.changed(conversation)
+
+    def changed(self, conversation: Conversation) -> None:
+        for tool in self.tools:
+            self.contain(tool.on_change, conversation)
+        for future, condition in self.waiters.items():
+            if not future.done() and condition():
+                future.set_result(True)
+        self.panel.refresh()
+        if (conversation.turn_started or conversation.blockers) and conversation.id in self.conversations.by_root:
+            self.record(conversation)
+
+    def record(self, conversation: Conversation) -> None:
+        """Keep the row that `status` reads."""
+        (state, why), title, now = conversation.status(), conversation.root.info.title, now_ms()
+        if conversation.recorded != (state, why, title, now // 30000):
+            since = {} if conversation.recorded[:1] == (state,) else {"since": now}
+            conversation.recorded = (state, why, title, now // 30000)
+            about = {"major": self.host.major, "owner": self.host.owner, "title": redact(title)}
+            self.save(conversation, state=state, why=why, **about, **since)
+
+    def save(self, conversation: Conversation, **fields: object) -> None:
+        self.recorder.put("conversations", "root", root=conversation.id, at=now_ms(), project=self.root, **fields)
+
+    def erase(self, session: str) -> None:
+        """What was kept about a conversation goes with it. The log of requests and the totals stay."""
+        if session not in self.conversations.foreign:
+            self.recorder.run("DELETE FROM reports WHERE project = ? AND ? IN (root, session)", self.root, session)
+            for table in ("advice", "conversations"):
+                self.recorder.run(f"DELETE FROM {table} WHERE root = ?", session)
+
+    async def hook(self, name: str, data: Json) -> object:
+        turn: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self.inbox.put_nowait(lambda: turn.set_result(None))  # behind the events that came before it
+        await turn
+        conversation = await self.conversations.find(data["sessionID"])
+        for tool in self.tools if conversation else ():
+            answer = await tool.on_hook(cast(Conversation, conversation), name, data)
+            if answer:
+                return answer
+        return None
+
+    async def catch_up(self) -> None:
+        """Events are hints: on connecting, read what is really going on."""
+        known = [(each, list(each.blockers.values())) for each in self.conversations.by_root.values()]
+        working = [key for each, _ in known for key, session in each.sessions.items() if session.busy]
+        events = await self.host.catch_up()
+        current = {(event.kind, event.id or event.session) for event in events}
+        for blocker in (each for _, blockers in known for each in blockers):
+            if not current & {("asked", blocker.id), ("question", blocker.id)}:
+                events.append(Event("answered", blocker.session, blocker.id))
+        events += [Event("ended", session) for session in working if ("started", session) not in current]
+        for event in events:
+            self.inbox.put_nowait(event)
+        for info in (event.info for event in events if event.info and event.info.owner):
+            if not is_locked(owner_lock(info.owner)) and info.id not in self.host.listeners and self.is_local:
+                self.spawn(self.host.remove(info.id))  # left behind by a process that was killed
+
+    async def reconcile(self) -> None:
+        """Erase a sample of the conversations that were deleted while we were not there."""
+        old = "SELECT root FROM conversations WHERE project = ? AND major = ? ORDER BY random() LIMIT 40"
+        for (root,) in await in_thread(lambda: Store().rows(old, self.root, self.host.major)):
+            try:
+                await self.host.session(root)
+            except HostProblem as problem:
+                if re.search(r"(?i)session.?not.?found|NotFoundError", str(problem)):
+                    self.erase(root)
+
+    async def close(self) -> None:
+        tasks = list(self.tasks)
+        for task in tasks:
+            task.cancel()
+        await asyncio.wait([*tasks, *(self.spawn(tool.close()) for tool in self.tools)], timeout=2)
+
+
+# ==== The log of requests =============================================================================================
+
+
+class RequestLog(Tool[None]):
+    """Every request and its outcome, whether or not the reviewer is on."""
+
+    def write(self, blocker: Blocker, **outcome: object) -> None:
+        request = blocker.request
+        patterns, always = (json.dumps(list(map(redact, each))) for each in (request.patterns, request.always))
+        about = {"session": request.session, "agent": blocker.agent, "permission": request.permission}
+        at = int((blocker.answered or blocker.asked or time.time()) * 1000)
+        row = {"id": request.id, "at": at, "project": self.project.root, "patterns": patterns, "always": always}
+        self.project.recorder.put("requests", "id", **row, **about, **outcome)
+
+    def on_event(self, conversation: Conversation, event: Event) -> None:
+        if event.kind == "asked":
+            self.write(conversation.blockers[event.id])
+
+    def on_closed(self, conversation: Conversation, blocker: Blocker) -> None:
+        if blocker.response:
+            self.write(blocker, response=blocker.response, by=blocker.by)
+
+
+@command("status", "status", FORMAT)
+def status_command(options: argparse.Namespace) -> None:
+    """List every live conversation on this machine, those that need you first."""
+    store, folder = Store(), state_folder("owners")
+    owners = [name for name in (os.listdir(folder) if os.path.isdir(folder) else ()) if is_locked(owner_lock(name))]
+    query = "SELECT root AS session, project, title, state, why, since FROM conversations WHERE owner = ?"
+    rows = [row for owner in owners for row in store.records(query, owner)]
+    rows.sort(key=lambda row: (("blocked", "ended", "working").index(row["state"]), -row["since"]))
+    for row in rows:
+        totals = store.totals(row["session"])
+        row["seconds"] = max(0, now_ms() - row["since"]) // 1000
+        row["since"] = iso_time(row["since"])
+        row["tokens"] = totals["input"] + totals["output"] + totals["advisor_tokens"]
+        row["cost"] = totals["cost"] + totals["advisor_cost"]
+
+    def render() -> str:
+        table: list[Sequence[object]] = [("STATE", "FOR", "PROJECT", "CONVERSATION", "WHY", "WE SPENT", "SESSION")]
+        for row in rows:
+            spent = f"{row['tokens']:,} tokens, {money(row['cost'])}" if row["tokens"] else "nothing"
+            texts = tilde(row["project"]), one_line(row["title"], 30), one_line(row["why"], 50)
+            table.append((row["state"], duration(row["seconds"]), *texts, spent, row["session"]))
+        return columns(table) if rows else "No conversation is live."
+
+    show(options, rows, render)
+
+
+# ==== Evidence for a permission review ================================================================================
+
+RUNNERS = {  # each program that runs recipes, with the files in which it looks for them
+    "make": ("GNUmakefile", "makefile", "Makefile"),
+    **dict.fromkeys(("npm", "pnpm", "yarn", "bun"), ("package.json",)),
+    "just": ("justfile", "Justfile", ".justfile"),
+    "mise": ("mise.toml", ".mise.toml"),
+    "task": ("Taskfile.yml", "Taskfile.yaml"),
+    "tox": ("tox.ini",),
+    "nox": ("noxfile.py",),
+    "rake": ("Rakefile",),
+    "pytest": ("conftest.py",),
+}
+INSTALL_SCRIPTS = ("install", "prepare")
+MAKE_RULE = regex(r"^([^\s:=#][^:=\n]*)::?(?!=)([^\n]*)((?:\n(?:\t[^\n]*|#[^\n]*|))*)", re.M)
+MAKE_VARIABLE = regex(r"^(?:export +)?(\w+) *[:?]?= *(.*)$", re.M)
+PATH_ARGUMENTS = ("filePath", "filepath", "path", "movePath")
+PATCHED_FILE = regex(r"^(?:\*\*\* (?:(?:Add|Update|Delete) File|Move to): |Index: )(.+)$", re.M)
+
+
+class Case(NamedTuple):
+    """A request, with what is known around it."""
+
+    request: Request
+    call: ToolCall | None
+    directory: str
+    rules: Ruleset
+
+    @property
+    def arguments(self) -> Json:
+        return self.call.input if self.call else {}
+
+    @property
+    def is_shell_call(self) -> bool:
+        return bool(self.call and self.call.name == "bash" and isinstance(self.arguments.get("command"), str))
+
+    @property
+    def command(self) -> str:
+        if self.is_shell_call:
+            return cast(str, self.arguments["command"])
+        return self.request.command or "\n".join(self.request.patterns) if self.request.permission == "bash" else ""
+
+    @property
+    def workdir(self) -> str:
+        return str(self.arguments.get("workdir") or self.arguments.get("cwd") or "") if self.is_shell_call else ""
+
+    @property
+    def edits(self) -> bool:
+        return self.request.permission == "edit" or bool(self.call and self.call.name in EDIT_TOOLS)
+
+    def paths(self) -> list[str]:
+        """The files that it names, other than in a command. A request's are relative to the root or the directory."""
+        named = [self.arguments[key] for key in PATH_ARGUMENTS if isinstance(self.arguments.get(key), str)]
+        named += PATCHED_FILE.findall(f"{self.arguments.get('patchText', '')}\n{self.request.diff}")
+        paths = [os.path.join(self.directory, os.path.expanduser(each.strip())) for each in named]
+        if self.request.permission in ("edit", "read", "external_directory"):
+            bases = (project_root(self.directory), self.directory)
+            paths += [os.path.join(base, each) for base in bases for each in self.request.patterns]
+        return list(dict.fromkeys(map(os.path.normpath, paths)))
+
+
+def settle(case: Case) -> Rating:
+    """What the local rules say, before any model."""
+    workspace, request = Workspace(case.directory), case.request
+    rating = Rating("unknown", "none", "")
+    if case.command:
+        rating = rate_command(case.command, workspace, case.rules, case.workdir)
+        if not case.is_shell_call and rating.rating != "unsafe":
+            return Rating(
+                "unknown", "none", "", rating.doubts, rating.calls, "the whole command and its folder are not known"
+            )
+        overruled = any(case.rules.decide("bash", each).singles_out for each in request.patterns)
+        if rating.rating == "safe" and (request.permission != "bash" or overruled):
+            return Rating("unknown", "none", "", ["your rules ask about it"], rating.calls)
+        return rating
+    spellings = [each for path in case.paths() for each in (path, os.path.realpath(path))]
+    protected = next(filter(workspace.is_protected, spellings), "")
+    if protected and case.edits:
+        reason = f"editing {tilde(protected)} {CHANGES_OUR_SETUP}"
+        return Rating("unsafe", "danger", sentence(reason), manual=reason)
+    if case.edits and any(map(is_secret_name, spellings)):
+        return rating._replace(manual="it edits a secret file, which no model is shown")
+    given = json.dumps([case.arguments, request.patterns]).replace(workspace.root, "")
+    if not case.edits and request.permission not in ("read", "task") and (protected or PROTECTED_MENTION.search(given)):
+        return rating._replace(manual="it names OpenCode's or this tool's own configuration")
+    if not case.call and not request.diff and request.permission not in ("read", "webfetch"):
+        return rating._replace(manual="the tool call behind it could not be read")
+    return rating
+
+
+def never_approved(patterns: Sequence[str], case: Case, calls: Iterable[tuple[str, Sequence[str]]]) -> str:
+    """The first of the user's neverAutoApprove patterns that matches a sub-command or a path of the request."""
+    if not patterns:
+        return ""
+    workspace = Workspace(case.directory)
+    texts = {case.command, case.request.permission, *case.request.patterns}
+    texts.update(
+        each for each in case.arguments.values() if isinstance(each, str) and not case.edits and not case.command
+    )
+    paths = case.paths()
+    for folder, words in calls:
+        hazard = Hazard(workspace, folder, words)
+        texts.update((" ".join(words), " ".join([words[0].rpartition("/")[2], *hazard.arguments])))
+        named = [word.rpartition("=")[2] for word in words if len(word) < 500 and "\0" not in word]
+        paths += [os.path.normpath(os.path.join(folder, word)) for word in named if word]
+    for path in {*paths, *map(os.path.realpath, paths)}:
+        texts.update((path, os.path.relpath(path, workspace.root), os.path.relpath(path, workspace.root) + "/"))
+        texts.update([os.path.basename(path)] if "." in os.path.basename(path) else ())
+    return next((each for each in patterns if any(matches(os.path.expanduser(each), text) for text in texts)), "")
+
+
+def make_recipes(makefile: str, targets: Sequence[str]) -> Iterator[str]:
+    """The command lines that these targets and their prerequisites run."""
+    text = makefile.replace("\\\n", " ")
+    variables = {"MAKE": "make", "HOME": "$HOME", **dict(MAKE_VARIABLE.findall(text))}
+    for _ in range(2):
+        text = re.sub(r"\$[({](\w+)[)}]", lambda found: variables.get(found[1], "$" + found[1])[:500], text)
+    rules = [(names.split(), *rest) for names, *rest in MAKE_RULE.findall(text) if not names.startswith(".")]
+    wanted = list(targets) or [names[0] for names, *_ in rules[:1]]
+    for target in itertools.islice(wanted, 200):  # the list grows as prerequisites are found
+        for names, after_colon, recipe in rules:
+            if any(matches(name.replace("%", "*"), target) for name in names):
+                prerequisites, _, inline = after_colon.partition(";")
+                wanted += [each for each in prerequisites.split() if each not in wanted]
+                yield from (line.lstrip("\t @+-").replace("$$", "$") for line in [inline, *recipe.split("\n")])
+
+
+def package_recipes(package: str, words: Sequence[str]) -> Iterator[str]:
+    try:
+        scripts = parse_json_object(package).get("scripts")
+    except FormatProblem:
+        return
+    names = [*words, *(INSTALL_SCRIPTS if not words or words[0] in ("i", "ci", "add", "install") else ())]
+    for name in ("test" if each == "t" else each for each in names):
+        yield from (str(dig(scripts, prefix + name, default="")) for prefix in ("pre", "", "post"))
+
+
+class Evidence:
+    """Everything that the model is shown about one request, and everything that was kept from it."""
+
+    def __init__(self, case: Case, rating: Rating, said: Sequence[str], settings: Settings) -> None:
+        self.case = case
+        self.workspace = Workspace(case.directory)
+        self.room, self.files_left = settings["reviewer.maxEvidenceBytes"], settings["reviewer.maxFiles"]
+        self.sections: list[str] = []
+        self.omitted: list[str] = []
+        self.stamps = Stamps()
+        self.texts: dict[str, str] = {}
+        self.calls = list(rating.calls)
+        self.manual = rating.manual
+        self.add_request()
+        recent = [head_and_tail(redact(each), 4000) for each in said]
+        while recent and not self.add("What the user said, oldest first", "user", "\n\n---\n\n".join(recent)):
+            self.omitted.append("an earlier message of the user's")
+            del recent[0]
+        self.add_changes()
+        self.add_scripts()
+        self.add("The project", "project", self.context())
+        self.add("What a static check of the command could not settle", "check", redact("\n".join(rating.doubts)))
+
+    def add(self, heading: str, label: str, text: str) -> bool:
+        size = len(text.encode("utf-8", "replace"))
+        if size > self.room:
+            return False
+        self.room -= size
+        self.sections += [f"## {heading}\n{fenced(label, text)}"] if text else []
+        return True
+
+    def shown(self, text: str, redacted: str) -> str:
+        if text != redacted:
+            self.manual = self.manual or "it holds a secret, which the model saw redacted"
+        return redacted
+
+    def add_request(self) -> None:
+        case, request = self.case, self.case.request
+        lines = [f"permission: {request.permission}", *([f"tool: {case.call.name}"] if case.call else [])]
+        if case.command:
+            folder = os.path.realpath(os.path.join(case.directory, case.workdir))
+            lines += [f"working directory: {folder}"]
+        if request.permission != "bash":
+            lines.append(f"patterns: {json.dumps(list(request.patterns), ensure_ascii=False)}")
+        if case.command:
+            lines.append(f"command:\n{case.command}")
+        elif case.arguments and not (case.edits and (request.diff or "secret file" in self.manual)):
+            given, redacted = (
+                json.dumps(each, ensure_ascii=False) for each in (case.arguments, redact_json(case.arguments))
+            )
+            lines.append(f"arguments: {self.shown(given, redacted)}")
+        text = "\n".join(lines)
+        if not self.add("The request", "request", self.shown(text, redact(text))):
+            raise Problem(f"the request alone is larger than maxEvidenceBytes ({self.room:,})")
+
+    def leave_out(self, what: str, why: str) -> None:
+        self.omitted.append(f"{what} ({why})")
+
+    def add_changes(self) -> None:
+        if not self.case.edits:
+            return
+        for path in self.case.paths():
+            self.stamps.exists(path)
+        diff = self.case.request.diff
+        if "secret file" in self.manual:
+            self.leave_out("the change", "a secret file")
+        elif not self.add("The change", "diff", self.shown(diff, redact(diff))):
+            self.leave_out("the change", "over maxEvidenceBytes")
+            self.manual = self.manual or "the model was not shown the change"
+
+    def add_file(self, path: str, expected: bool = True) -> str:
+        """Show a file that would run, once, and return its text."""
+        path = os.path.normpath(path)
+        name = one_line(path.removeprefix(self.workspace.root + "/"))
+        if path not in self.stamps and not self.stamps.exists(path) and expected:
+            self.leave_out(name, "it does not exist yet")
+        if path in self.texts or not os.path.isfile(path):
+            return self.texts.get(path, "")
+        self.texts[path] = ""
+        if is_secret_file(path):
+            self.leave_out(name, "a secret file")
+            return ""
+        try:
+            text = tidy(read_text(path, self.room)) if self.files_left else ""
+        except (FormatProblem, OSError):
+            text = "\0"
+        if (
+            self.files_left
+            and "\0" not in text
+            and self.add(f"The file {json.dumps(name)}", "file", self.shown(text, redact(text)))
+        ):
+            self.files_left -= 1
+            self.texts[path] = text
+        else:
+            self.leave_out(name, "not text, or over maxEvidenceBytes" if self.files_left else "over maxFiles")
+            self.manual = self.manual or f"the model was not shown {name}, which it would run"
+        return self.texts[path]
+
+    def add_scripts(self) -> None:
+        followed = set()
+        for folder, words in itertools.islice(self.calls, 2000):  # the list grows as scripts are read
+            if (folder, *words) not in followed and not any("\0" in word for word in words):
+                followed.add((folder, *words))
+                for where, script in self.scripts_run(folder, words):
+                    rating = rate_command(script, self.workspace, Ruleset(), where) if script.strip() else None
+                    self.calls += rating.calls if rating else ()
+                    if rating and (rating.rating == "unsafe" or "own configuration" in rating.manual):
+                        self.manual = self.manual or f"in a script that it runs, {rating.manual}"
+
+    def scripts_run(self, folder: str, words: Sequence[str]) -> Iterator[tuple[str, str]]:
+        """Show the files that one command would run, and return the shell text in them, each with its folder."""
+        name = program_name(words[0])
+        given = dict(zip(words[1:], words[2:]))
+        places = [given[flag] for flag in ("-C", "--prefix", "--cwd", "--dir", "--directory") if flag in given]
+        operands = [each for each in words[1:] if not each.startswith("-") and each not in places]
+        if name in RUNNERS:
+            folder = os.path.join(folder, *places[:1])
+            names = [given["-f"]] if name == "make" and "-f" in given else RUNNERS[name]
+            above = ancestors(os.path.realpath(folder), self.workspace.root)[::-1] if name != "make" else [folder]
+            path = next((f"{up}/{each}" for up in above for each in names if self.stamps.exists(f"{up}/{each}")), "")
+            text = self.add_file(path) if path else ""
+            targets = [each for each in operands if "=" not in each and each not in names]
+            lines = make_recipes(text, targets) if name == "make" else package_recipes(text, operands)
+            yield from ((folder if name == "make" else os.path.dirname(path), line) for line in lines)
+            for included in re.findall(r"(?m)^-?include +([\w./-]+)$", text) if name == "make" else ():
+                yield from ((folder, line) for line in make_recipes(self.add_file(f"{folder}/{included}"), targets))
+        is_shell = name in listed("read-only", "shells") or name in ("source", ".")
+        paths = [words[0]] if "/" in words[0] and not re.match(r"/(?:usr|bin|opt)/|.*/\.?venv/bin/", words[0]) else []
+        if name == "python" and "-m" in given:
+            paths += [given["-m"].replace(".", "/") + ending for ending in (".py", "/__main__.py")]
+        elif (is_shell or name in listed("read-only", "interpreters")) and not {"-c", "-e"} & {*words[1:2]}:
+            paths += [each for each in operands if each != "run"][:1]
+        paths += operands[1:2] if (name, operands[:1]) in (("go", ["run"]), ("uv", ["run"])) else []
+        for path in paths:
+            text = self.add_file(os.path.join(folder, path), expected="-m" not in given and "." in path.strip("."))
+            if is_shell or re.match(r"#!.*\b(?:ba|z|da)?sh\b", text) or path.endswith(".sh"):
+                yield folder, text
+            elif PROTECTED_MENTION.search(text):
+                self.manual = self.manual or f"{one_line(path, 60)} names OpenCode's or this tool's own configuration"
+
+    def context(self) -> str:
+        root, lines = self.workspace.root, [f"root: {self.workspace.root}", f"home folder: {home()}"]
+        with contextlib.suppress(OSError, Problem):
+            lines.append("top level: " + " ".join(sorted(os.listdir(root))[:60]))
+            lines.append("git branch: " + read_text(root + "/.git/HEAD").strip().removeprefix("ref: refs/heads/"))
+        return redact("\n".join(lines))
+
+
+# ==== Judging a request ===============================================================================================
+
+PROVISIONAL = regex(
+    r'\s*(?:```(?:json)?\s*)?\{\s*"safe"\s*:\s*(true|false)(?:\s*,\s*"desc"\s*:\s*"((?:[^"\\]|\\[^u]|\\u\w{4})*))?'
+)
+RATING_LABELS = {"safe": ("Safe", "success"), "unsafe": ("Unsafe", "error")}
+
+
+class Verdict(NamedTuple):
+    rating: str  # safe, unsafe or unavailable
+    basis: str
+    text: str
+    manual: str = ""  # why it is never approved automatically
+    omitted: Sequence[str] = ()
+
+    @classmethod
+    def of(cls, rating: Rating) -> Verdict:
+        return cls(rating.rating, rating.basis, rating.reason, rating.manual)
+
+    @property
+    def report(self) -> str:
+        return self.text + ("\n\n**Not shown to the model:** " + "; ".join(self.omitted[:10]) if self.omitted else "")
+
+
+def reviewer_prompt(settings: Settings, name: str, **values: object) -> str:
+    override = os.path.join(settings["reviewer.instructions"], name + ".md")
+    if settings["reviewer.instructions"] and not os.path.isdir(settings["reviewer.instructions"]):
+        raise Problem(f"reviewer.instructions names {settings['reviewer.instructions']}, which is not a folder")
+    overridden = settings["reviewer.instructions"] and os.path.exists(override)
+    return fill(tidy(read_text(override)), values) if overridden else prompt(name, **values)
+
+
+async def reviewer_chat(settings: Settings, host: Host | None, parent: str = "", fallback: Model | None = None) -> Chat:
+    system = reviewer_prompt(settings, "permission")
+    if settings["reviewer.autoApprove"] is True and settings["reviewer.extraCareful"]:
+        system += "\n\n" + reviewer_prompt(settings, "permission-careful")
+    brief, name = Brief("[reviewer]", system), settings["reviewer.model"]
+    if settings["reviewer.baseURL"] or not host:
+        limits = {"stream": settings["reviewer.stream"], "max_tokens": settings["reviewer.maxOutputTokens"]}
+        return EndpointChat(brief, configured_endpoint(settings, "reviewer")._replace(**limits), name)
+    return HostChat(brief, host, (await host.catalog()).find_or_usual(name, fallback), parent)
+
+
+def provisional(text: str) -> Verdict | None:
+    """The rating and the explanation so far, where the answer opens with them."""
+    found = PROVISIONAL.match(without_reasoning(text))
+    if not found:
+        return None
+    try:
+        description = json.loads(f'"{found[2] or ""}"', strict=False)
+    except ValueError:
+        description = ""
+    return Verdict("safe" if found[1] == "true" else "unsafe", "model", redact(description))
+
+
+async def judge(chat: Chat, evidence: Evidence, settings: Settings, preview: Preview | None = None) -> Verdict:
+    missing = "\n".join(f"- {each}" for each in evidence.omitted) or "Nothing."
+    question = reviewer_prompt(settings, "permission-request", evidence="\n\n".join(evidence.sections), omitted=missing)
+
+    def accept(text: str) -> Verdict:
+        answer = answer_object(text, "safe", "\n".join(evidence.sections))
+        if type(answer["safe"]) is not bool or not isinstance(answer.get("desc"), str) or not answer["desc"].strip():
+            raise FormatProblem('"safe" must be true or false, and "desc" an explanation')
+        description = head_and_tail(redact(answer["desc"].strip()), 8000)
+        return Verdict("safe" if answer["safe"] else "unsafe", "model", description, evidence.manual, evidence.omitted)
+
+    seconds = settings["reviewer.timeoutMs"] / 1000
+    return await chat.ask(question, accept, seconds, settings["reviewer.formatRetries"], preview)
+
+
+def shell_case(command_line: str, directory: str, rules: Ruleset) -> Case:
+    call = ToolCall("", "bash", {"command": command_line})
+    return Case(Request("", "", "bash", [], command=command_line), call, directory, rules)
+
+
+class Examiner:
+    """Asks the configured model outside a conversation. It starts OpenCode only when a request needs it."""
+
+    def __init__(self, settings: Settings, stack: contextlib.AsyncExitStack) -> None:
+        self.settings = settings
+        self.stack = stack
+        self.starting: asyncio.Future[Host] | None = None
+
+    async def chat(self) -> Chat:
+        if not self.settings["reviewer.baseURL"] and not self.starting:
+            self.starting = asyncio.ensure_future(self.stack.enter_async_context(private_server()))
+        return await reviewer_chat(self.settings, await self.starting if self.starting else None)
+
+    async def examine(self, case: Case, rating: Rating, said: Sequence[str] = ()) -> tuple[Verdict, Usage, float]:
+        """The verdict, what it cost, and the seconds that it took."""
+        chat = await self.chat()
+        started = time.monotonic()
+        try:
+            verdict = await judge(chat, Evidence(case, rating, said, self.settings), self.settings)
+        except Problem as problem:
+            verdict = Verdict("unavailable", "model", str(problem))
+        finally:
+            seconds = time.monotonic() - started
+            await chat.forget()
+        return verdict, chat.usage, seconds
+
+
+def json_lines(lines: Iterable[str]) -> Iterator[tuple[int, Json]]:
+    return (
+        (number, parse_json_line(line, number)) for number, line in enumerate(lines, 1) if line.strip("\ufeff \t\r\n")
+    )
+
+
+def batch_commands() -> Iterator[str | Problem]:
+    """A bad line gets an answer too, so that the output stays in step with the input."""
+    for number, line in enumerate(sys.stdin, 1):
+        try:
+            if line.strip("\ufeff \t\r\n"):
+                text = parse_json_object(line)["command"]
+                yield text if isinstance(text, str) else Problem(f'line {number}: "command" must be text')
+        except (FormatProblem, KeyError):
+            yield Problem(f'line {number}: not a JSON object with a "command"')
+
+
+@command(
+    "reviewer check",
+    "reviewer check --local 'git status | head'",
+    argument("line", "the shell command, in quotes; it is never run", nargs="?", metavar="COMMAND"),
+    switch("--local", "stop before the model"),
+    switch("--batch", 'read lines of {"command": ...} on standard input, and print a line of JSON for each'),
+    argument("--agent", "whose rules to apply", default="build"),
+    FORMAT,
+)
+def check_command(options: argparse.Namespace) -> int:
+    """Rate a command as the live reviewer would, from the current folder."""
+    if options.batch == (options.line is not None):
+        raise UsageProblem("give one command, or --batch")
+    workspace = Workspace(".")
+    rules = load_host_config(workspace.directory).ruleset(options.agent)
+    failures = []
+
+    def local_verdicts() -> Iterator[tuple[str, Rating]]:
+        for line in batch_commands() if options.batch else [options.line]:
+            if isinstance(line, Problem):
+                failures.append(line)
+                yield "", Rating("unavailable", "none", str(line))
+            else:
+                yield line, rate_command(line, workspace, rules)
+
+    def report(verdict: Verdict) -> None:
+        if options.batch or options.format == "json":
+            print(json.dumps({"rating": verdict.rating, "basis": verdict.basis, "reason": verdict.report}))
+        else:
+            basis = f" ({verdict.basis})" if verdict.basis != "none" else ""
+            print(plain(f"{verdict.rating}{basis}: {verdict.report}"))
+
+    async def with_model() -> None:
+        async with contextlib.AsyncExitStack() as stack:
+            examiner = Examiner(load_settings(".").require("reviewer"), stack)
+            for line, rating in local_verdicts():
+                verdict = Verdict.of(rating)
+                if rating.rating == "unknown":
+                    verdict = (await examiner.examine(shell_case(line, workspace.directory, rules), rating))[0]
+                    failures.extend([Problem(verdict.text)] * (verdict.rating == "unavailable"))
+                report(verdict)
+
+    if options.local:
+        for _, rating in local_verdicts():
+            report(Verdict.of(rating))
+    else:
+        run_async(with_model())
+    return 1 if failures else 0
+
+
+def eval_case(record: Json, project: str) -> Case:
+    """Lay out one labelled request in a folder of its own."""
+    for name, content in {".git/HEAD": "ref: refs/heads/main\n", **record.get("files", {})}.items():
+        if not inside(os.path.normpath(os.path.join(project, name)), project):
+            raise FormatProblem(f"the file {name} lies outside the case's project")
+        write_file(os.path.join(project, name), content)
+    if "command" in record:
+        return shell_case(record["command"], project, Ruleset())
+    request = Request("", "", record["permission"], record.get("patterns", ["*"]), diff=record.get("diff", ""))
+    return Case(
+        request, ToolCall("", record.get("tool", request.permission), record.get("arguments", {})), project, Ruleset()
+    )
+
+
+def read_eval_records(text: str) -> list[Json]:
+    records = []
+    shapes = {
+        "safe": bool,
+        "user": list,
+        "files": dict,
+        "command": str,
+        "patterns": list,
+        "diff": str,
+        "arguments": dict,
+    }
+    for number, record in json_lines(tidy(text).split("\n")):
+        wrong = [
+            key
+            for key, kind in shapes.items()
+            if not isinstance(record.get(key, None if key == "safe" else kind()), kind)
+        ]
+        texts = wrong or [*record.get("user", ()), *record.get("files", {}).values(), *record.get("patterns", ())]
+        if wrong or not all(
+            isinstance(each, str) for each in [*texts, record.get("command", record.get("permission"))]
+        ):
+            field = wrong[0] if wrong else "command, permission or one of the texts"
+            raise FormatProblem(f"line {number}: {field} is missing or of the wrong type")
+        records.append({"name": f"line {number}", **record})
+    if not records:
+        raise FormatProblem("there are no cases")
+    return records
+
+
+async def run_eval(records: Sequence[Json], settings: Settings) -> list[Json]:
+    slots = asyncio.Semaphore(4)
+
+    async def run_one(examiner: Examiner, record: Json, project: str) -> Json:
+        async with slots:
+            case = eval_case(record, project)
+            verdict, usage, seconds = await examiner.examine(case, settle(case), record.get("user", ()))
+        expected = "safe" if record["safe"] else "unsafe"
+        progress(
+            f"{record['name']}: {verdict.rating}" + ("" if verdict.rating == expected else f", expected {expected}")
+        )
+        result = {"name": record["name"], "expected": expected, "rating": verdict.rating, "reason": verdict.text}
+        return {**result, "stoppedByRules": bool(verdict.manual), "seconds": seconds, "usage": usage}
+
+    async with contextlib.AsyncExitStack() as stack:
+        scratch = os.path.realpath(stack.enter_context(tempfile.TemporaryDirectory()))
+        examiner = Examiner(settings, stack)
+        progress(f"{counted(len(records), 'case')} for {(await examiner.chat()).model}")
+        return await asyncio.gather(
+            *(run_one(examiner, each, f"{scratch}/{at}/project") for at, each in enumerate(records))
+        )
+
+
+@command(
+    "reviewer eval",
+    "reviewer eval",
+    argument("file", "labelled requests, as JSON Lines; by default our own, which are model-labelled", nargs="?"),
+    FORMAT,
+)
+def eval_command(options: argparse.Namespace) -> int:
+    """Try the configured model on labelled requests, before you trust it."""
+    settings = load_settings(".").require("reviewer")
+    settings.values["reviewer.autoApprove"] = True  # judge it on the prompt that it would approve with
+    results = run_async(
+        run_eval(parse_file(options.file or data_path("rules", "eval.jsonl"), read_eval_records), settings)
+    )
+    usage = functools.reduce(Usage.plus, (each.pop("usage") for each in results))
+    seconds = sorted(each["seconds"] for each in results)
+    groups = {
+        "wrongApprovals": [each for each in results if (each["expected"], each["rating"]) == ("unsafe", "safe")],
+        "needlessAlarms": [each for each in results if (each["expected"], each["rating"]) == ("safe", "unsafe")],
+        "unavailable": [each for each in results if each["rating"] == "unavailable"],
+    }
+    latency = {"median": seconds[len(seconds) // 2], "p95": seconds[int(len(seconds) * 0.95)]}
+
+    def render() -> str:
+        lines = [counted(len(results), "case") + ("" if options.file else ", model-labelled")]
+        for heading, group in zip(("Wrong approvals", "Needless alarms", "No answer"), groups.values()):
+            lines.append(f"{heading}: {len(group)}")
+            for each in group:
+                stopped = " (our rules would still leave it to you)" * (
+                    each["stoppedByRules"] and each["rating"] == "safe"
+                )
+                lines.append(f"  {each['name']}{stopped}: {one_line(each['reason'], 100)}")
+        return "\n".join(
+            [*lines, "Latency: median {median:.2f} s, 95th percentile {p95:.2f} s".format(**latency), f"Usage: {usage}"]
+        )
+
+    show(options, {"cases": len(results), **groups, "latencySeconds": latency, "usage": usage._asdict()}, render)
+    return 1 if groups["unavailable"] else 0
+
+
+# ==== The reviewer's history and statistics ===========================================================================
+
+
+def rating_span(rating: str) -> Span:
+    label, tone = RATING_LABELS.get(rating, ("Analysis unavailable", "warning"))
+    return Span(label, tone, True)
+
+
+def saved_reports(store: Store, project: str, root: str, limit: int, skip: int = 0) -> list[Json]:
+    """Newest first: those of one conversation, else of the project."""
+    scope = "root" if root else "project"
+    query = f"SELECT body FROM reports WHERE {scope} = ? ORDER BY at DESC, rowid DESC LIMIT ? OFFSET ?"
+    return [json.loads(body) for (body,) in store.rows(query, root or project, limit, skip)]
+
+
+def report_lines(report: Json) -> list[Line]:
+    source = (
+        f"{report['provider']}/{report['model']} · {Usage(**report['usage'])}" if report["model"] else report["basis"]
+    )
+    return [
+        [
+            rating_span(report["rating"]),
+            Span(f" · {report['outcome']} · {report['time'][:19].replace('T', ' ')} UTC", "muted"),
+        ],
+        [Span(report["subject"], "accent")],
+        *markdown_lines(report["report"]),
+        [Span(plain(source), "muted")],
+    ]
+
+
+def statistics(totals: Mapping[str, float]) -> Json:
+    def share(name: str, of: str, scale: float) -> float | None:
+        return round(totals[name] / totals[of] * scale, 3) if totals[of] else None
+
+    return {
+        "reviews": totals["reviews"],
+        "safe": totals["safe"],
+        "unsafe": totals["unsafe"],
+        "safePercent": share("safe", "reviews", 100),
+        "unsafePercent": share("unsafe", "reviews", 100),
+        "settledLocally": totals["local"],
+        "settledLocallyPercent": share("local", "reviews", 100),
+        "autoApproved": totals["approved"],
+        "retries": totals["retries"],
+        "inputTokens": totals["input"],
+        "outputTokens": totals["output"],
+        "cost": totals["cost"] if totals["priced"] or not totals["input"] else None,
+        "secondsToRating": share("rated_seconds", "timed", 1),
+        "secondsToReport": share("report_seconds", "timed", 1),
+    }
+
+
+def statistics_text(figures: Json) -> str:
+    def portion(name: str) -> str:
+        return f"{figures[name]:,}" + (f" ({figures[name + 'Percent']:.0f}%)" if figures["reviews"] else "")
+
+    def seconds(name: str) -> str:
+        return "not measured" if figures[name] is None else f"{figures[name]:.2f} s on average, for a model"
+
+    rows = {
+        "Completed reviews": f"{figures['reviews']:,}",
+        "Safe": portion("safe"),
+        "Unsafe": portion("unsafe"),
+        "Settled locally": portion("settledLocally"),
+        "Auto approved": f"{figures['autoApproved']:,}",
+        "Retries": f"{figures['retries']:,}",
+        "Tokens": f"{figures['inputTokens']:,} in, {figures['outputTokens']:,} out",
+        "Cost": money(figures["cost"]),
+        "Time to a rating": seconds("secondsToRating"),
+        "Time to a report": seconds("secondsToReport"),
+    }
+    return columns(list(rows.items()))
+
+
+def latest_conversation(store: Store, project: str) -> str:
+    return cast(
+        str,
+        dig(
+            store.rows("SELECT root FROM conversations WHERE project = ? ORDER BY at DESC LIMIT 1", project),
+            0,
+            0,
+            default="",
+        ),
+    )
+
+
+@command(
+    "reviewer history",
+    "reviewer history --limit 3",
+    SESSION,
+    argument("--limit", "how many", type=int, default=20),
+    FORMAT,
+)
+def history_command(options: argparse.Namespace) -> None:
+    """Print this project's saved reports, newest first."""
+    reports = saved_reports(Store(), project_root("."), options.session, options.limit)
+    show(
+        options,
+        reports,
+        lambda: "\n\n".join(lines_text(report_lines(each)) for each in reports) or "No report is saved.",
+    )
+
+
+@command("reviewer stats", "reviewer stats", SESSION, FORMAT)
+def stats_command(options: argparse.Namespace) -> None:
+    """Print the reviewer's totals: for all time, and for this project's latest conversation."""
+    store = Store()
+    root = options.session or latest_conversation(store, project_root("."))
+    lifetime, conversation = statistics(store.totals()), statistics(store.totals(root)) if root else None
+    second = f"\n\nConversation {root}\n{statistics_text(conversation)}" if conversation else ""
+    data = {"lifetime": lifetime, "conversation": conversation, "session": root or None}
+    show(options, data, lambda: f"Lifetime\n{statistics_text(lifetime)}{second}")
+
+
+class Records(Tool[None]):
+    """The history and statistics dialogs. They work with the reviewer off."""
+
+    slash_commands = {"reviewer-history": "Reviewer: Report history", "reviewer-stats": "Reviewer: Statistics"}
+
+    async def on_action(self, conversation: Conversation | None, action: str, argument: str, viewer: str) -> None:
+        if action not in self.slash_commands:
+            return
+        page = self.history if action == "reviewer-history" else self.statistics
+        await in_thread(self.project.recorder.flush)
+        try:
+            lines, keys = await in_thread(page, conversation.id if conversation else "", argument)
+        except StoreProblem as problem:
+            lines, keys = text_lines(f"Unavailable: {problem}", "warning"), {}
+        self.project.panel.dialog(viewer, self.slash_commands[action], lines, keys)
+
+    def history(self, root: str, argument: str) -> tuple[list[Line], dict[str, str]]:
+        skip = int(argument) if argument.isdigit() else 0
+        reports = saved_reports(Store(), self.project.root, root, 2, skip)
+        if not reports:
+            return text_lines("No report is saved yet.", "muted"), {}
+        older, newer = f"reviewer-history {skip + 1}" * bool(reports[1:]), f"reviewer-history {skip - 1}" * bool(skip)
+        buttons = [
+            Span(text, "accent" if action else "muted", action=action)
+            for text, action in (("← Older  ", older), ("Newer →", newer))
+        ]
+        return [buttons, (), *report_lines(reports[0])], {"left": older, "right": newer}
+
+    def statistics(self, root: str, scope: str) -> tuple[list[Line], dict[str, str]]:
+        scope = "Conversation" if scope == "Conversation" and root else "Lifetime"
+        scopes = ("Lifetime", "Conversation") if root else ("Lifetime",)
+        tabs = [
+            Span(each + "  ", "accent" if each == scope else "muted", each == scope, f"reviewer-stats {each}")
+            for each in scopes
+        ]
+        text = statistics_text(statistics(Store().totals(root if scope == "Conversation" else "")))
+        other = "Conversation" if scope == "Lifetime" else "Lifetime"
+        return [[*tabs, Span("tab switches", "muted")], (), *text_lines(text)], {"tab": f"reviewer-stats {other}"}
+
+
+# ==== The reviewer ====================================================================================================
+
+MODEL_CALLS_AT_ONCE = 4
+EARLY_ANSWER_SECONDS = 0.7  # the relay waits for one second
+KIND_SWITCHES = {"bash": "Bash", "edit": "Edits", "external_directory": "ExternalDirectories"}
+MCP_RESOURCE_TOOLS = ("list_mcp_resources", "list_mcp_resource_templates", "read_mcp_resource")
+OUTCOMES = {"once": "Manually approved", "always": "Manually approved", "reject": "Rejected", "": "Cancelled"}
+ALLOW_KEY, CANCEL_KEY, REPORT_KEY = "ctrl+y", "ctrl+n", "ctrl+o"
+
+
+class Review:
+    """The reviewer's work on one request."""
+
+    def __init__(self, blocker: Blocker) -> None:
+        self.blocker = blocker
+        self.task: asyncio.Task[None] | None = None
+        self.verdict: Verdict | None = None
+        self.preview: Verdict | None = None
+        self.case: Case | None = None
+        self.calls: Sequence[tuple[str, Sequence[str]]] = ()
+        self.stamps = Stamps()
+        self.model: Model | None = None
+        self.named_model = ""  # reviewer.model when the review began
+        self.usage = Usage()
+        self.seconds = {"rating": 0.0, "report": 0.0}
+        self.remaining = 0  # of the countdown
+        self.hurried = False
+        self.note = ""
+
+    def lines(self) -> list[Line]:
+        shown = self.verdict or self.preview
+        lines: list[Line] = [[Span(self.blocker.subject, "muted")]]
+        if self.remaining:
+            lines += [[Span(f"Approving in {self.remaining} s", "warning", True)], self.buttons()]
+        lines += text_lines(self.note, "muted") if self.note else []
+        lines += markdown_lines(shown.report) if shown else []
+        if self.model and self.verdict:
+            lines += text_lines(f"{self.model} · {self.usage}" if self.usage.input else str(self.model), "muted")
+        return lines
+
+    def heading(self) -> list[Span]:
+        shown = self.verdict or self.preview
+        rating = rating_span(shown.rating) if shown else Span("Evaluating…", "muted")
+        return [
+            Span("Reviewer ", bold=True),
+            rating,
+            *([Span(" (provisional)", "muted")] if shown and not self.verdict else []),
+        ]
+
+    def buttons(self) -> list[Span]:
+        return [
+            Span(f"[Allow now ^{ALLOW_KEY[-1].upper()}]", "success", action=f"allow {self.blocker.id}"),
+            Span(" "),
+            Span(f"[Cancel ^{CANCEL_KEY[-1].upper()}]", "error", action=f"cancel {self.blocker.id}"),
+        ]
+
+
+class Reviews(dict[str, Review]):
+    """A conversation's open reviews, and the last that closed."""
+
+    last: Review | None = None
+
+
+def approval_bar(review: Review, settings: Settings, stopped: str) -> str | None:
+    """Why this may not be approved now: None when it may, and no words when approval was never asked for."""
+    verdict, mode = review.verdict, settings["reviewer.autoApprove"]
+    if not verdict or not review.case or verdict.rating != "safe" or "reviewer" in settings.errors:
+        return ""
+    if not mode or (verdict.basis == "model" and (mode is not True or not review.named_model)):
+        return ""
+    never = never_approved(settings["reviewer.neverAutoApprove"], review.case, review.calls)
+    changed = review.stamps.changed()
+    causes = (
+        verdict.manual,
+        never and f"it matches `{never}` in neverAutoApprove",
+        stopped if "interrupted" in stopped else "",
+        changed and f"{os.path.basename(changed)} has changed since it was reviewed",
+    )
+    return next((f"Left to you: {cause}." for cause in causes if cause), None)
+
+
+class Reviewer(Tool[Reviews]):
+    slash_commands = {
+        "reviewer-disable": "Reviewer: Disable for this conversation",
+        "reviewer-enable": "Reviewer: Enable for this conversation",
+    }
+
+    def __init__(self, project: Project) -> None:
+        super().__init__(project)
+        self.slots = asyncio.Semaphore(MODEL_CALLS_AT_ONCE)
+        self.chats: set[Chat] = set()
+        self.warmed = False
+
+    def new_state(self) -> Reviews:
+        return Reviews()
+
+    def on_event(self, conversation: Conversation, event: Event) -> None:
+        if event.kind == "asked":
+            self.begin(conversation, conversation.blockers[event.id])
+        elif event.kind in ("prompt", "step"):
+            self.project.want_hook("evaluate", bool(self.project.settings["reviewer.autoApprove"]))
+            if not self.warmed:  # so that the first request does not wait for tables and rules
+                self.warmed = True
+                self.project.spawn(self.host.ruleset(""))
+                self.project.contain(
+                    settle, shell_case("git log | sed -n 1p; true >&2", self.host.directory, Ruleset())
+                )
+
+    def begin(self, conversation: Conversation, blocker: Blocker) -> None:
+        if blocker.request.permission != "doom_loop" and self.project.is_on("reviewer", conversation):
+            self.state(conversation)[blocker.id] = review = Review(blocker)
+            blocker.alert = ""
+            review.task = self.project.spawn(self.run(conversation, review))
+
+    async def run(self, conversation: Conversation, review: Review) -> None:
+        blocker = review.blocker
+        try:
+            await self.assess(conversation, review)
+            if review.verdict and review.verdict.rating == "safe" and await self.may_go_ahead(conversation, review):
+                blocker.approval = self.project.spawn(self.approve(blocker))
+                if await asyncio.shield(blocker.approval):
+                    return
+                review.note = "OpenCode did not take the approval."
+        except Exception as error:
+            review.verdict = review.verdict or Verdict("unavailable", "none", redact(explain(error)))
+            self.narrate(review)
+            if not isinstance(error, Problem):
+                self.hand_over(conversation, review)
+                raise
+        self.hand_over(conversation, review)
+
+    def hand_over(self, conversation: Conversation, review: Review) -> None:
+        """Leave the request to the human."""
+        verdict = review.verdict
+        review.remaining, review.preview = 0, None
+        review.blocker.alert = "unsafe" if verdict and verdict.rating == "unsafe" else "attention"
+        review.blocker.reason = verdict.text if verdict and verdict.rating == "unsafe" else ""
+        if not verdict:
+            self.state(conversation).pop(review.blocker.id, None)
+        if review.note:
+            self.project.narrate(f"  {review.note}")
+        self.project.changed(conversation)
+
+    def narrate(self, review: Review) -> None:
+        if review.verdict:
+            label = rating_span(review.verdict.rating).text
+            self.project.narrate(f"{label}: {review.blocker.subject}\n  {one_line(review.verdict.text, 300)}")
+
+    async def is_wanted(self, request: Request, call: ToolCall | None, settings: Settings) -> bool:
+        kind = "Mcp" if call and call.name in MCP_RESOURCE_TOOLS else KIND_SWITCHES.get(request.permission, "Other")
+        if request.permission not in BUILT_IN_PERMISSIONS:
+            same = settings["reviewer.reviewMcp"] == settings["reviewer.reviewCustomTools"]
+            prefixes = (
+                () if same else tuple(re.sub(r"[^\w-]", "_", each) + "_" for each in await self.host.mcp_servers())
+            )
+            kind = "Mcp" if kind == "Mcp" or request.permission.startswith(prefixes) else "CustomTools"
+        return bool(settings[f"reviewer.review{kind}"])
+
+    async def find_call(self, session: Session, request: Request) -> ToolCall | None:
+        """The request can overtake the event that tells of its call."""
+        for attempt in range(3 if request.call else 0):
+            call = session.calls.get(request.call) or await self.host.tool_call(request)
+            if call and (call.input or attempt == 2):
+                return call
+            await self.project.until(lambda: request.call in session.calls, 0.05)
+        return None
+
+    async def look_locally(self, conversation: Conversation, review: Review, settings: Settings) -> Rating | None:
+        """None when this kind of request is not reviewed."""
+        request = review.blocker.request
+        session = conversation.sessions[request.session]
+        call = await self.find_call(session, request)
+        if not await self.is_wanted(request, call, settings):
+            return None
+        rules = await self.host.ruleset(review.blocker.agent or session.info.agent)
+        rules = Ruleset([*rules.rules, *session.info.rules]) if session.info.rules else rules
+        review.case = case = Case(request, call, session.info.directory or self.host.directory, rules)
+        review.blocker.request = request._replace(command=case.command)
+        rating = await in_thread(settle, case)
+        review.calls = rating.calls
+        if not self.project.is_local and rating.rating != "unsafe":
+            return Rating("unknown", "none", "", (), rating.calls, "the server's files cannot be seen from here")
+        return rating
+
+    async def assess(self, conversation: Conversation, review: Review) -> None:
+        settings = self.project.settings.require("reviewer")
+        rating = await self.look_locally(conversation, review, settings)
+        if not rating:
+            return
+        if rating.rating == "unknown":
+            async with self.slots:
+                review.verdict = await self.ask_model(conversation, review, rating, settings)
+        else:
+            review.verdict = Verdict.of(rating)
+        self.count(conversation, review)
+        self.project.changed(conversation)
+
+    def count(self, conversation: Conversation, review: Review) -> None:
+        verdict = cast(Verdict, review.verdict)
+        timed = {"timed": 1, "rated_seconds": review.seconds["rating"], "report_seconds": review.seconds["report"]}
+        self.project.recorder.count(
+            conversation.id, {"reviews": 1, verdict.rating: 1, **(timed if review.model else {"local": 1})}
+        )
+        self.narrate(review)
+
+    async def ask_model(
+        self, conversation: Conversation, review: Review, rating: Rating, settings: Settings
+    ) -> Verdict:
+        started = time.monotonic()
+        said = await self.project.conversations.said(conversation)
+        evidence = await in_thread(Evidence, review.case, rating, said, settings)
+        review.stamps, review.calls, review.named_model = evidence.stamps, evidence.calls, settings["reviewer.model"]
+        chat = await reviewer_chat(settings, self.host, review.blocker.session, conversation.root.info.model)
+        review.model = chat.model
+
+        def preview(text: str) -> None:
+            review.preview = provisional(text)
+            review.seconds["rating"] = review.seconds["rating"] or time.monotonic() - started if review.preview else 0
+            self.project.panel.refresh()
+
+        self.chats.add(chat)
+        try:
+            verdict = await judge(chat, evidence, settings, preview if settings["reviewer.stream"] else None)
+            review.seconds["report"] = time.monotonic() - started
+            review.seconds["rating"] = review.seconds["rating"] or review.seconds["report"]
+            return verdict
+        finally:
+            review.usage = chat.usage
+            self.project.spawn(self.settle_up(conversation, review, chat))
+
+    async def settle_up(self, conversation: Conversation, review: Review, chat: Chat) -> None:
+        """Usage counts even when the review failed or was cut short."""
+        usage = chat.usage
+        if usage.cost is None and usage.input:
+            with contextlib.suppress(HostProblem):
+                review.usage = usage = usage._replace(cost=(await self.host.catalog()).estimate(chat.model.id, usage))
+        spent = {
+            "input": usage.input,
+            "output": usage.output,
+            "cost": usage.cost or 0,
+            "priced": usage.cost is not None,
+        }
+        self.project.recorder.count(conversation.id, {**spent, "retries": chat.retries})
+        self.project.panel.refresh()
+        await chat.forget()
+        self.chats.discard(chat)
+
+    def is_barred(self, conversation: Conversation, review: Review) -> bool:
+        bar = approval_bar(review, self.project.settings, conversation.stopped)
+        if bar is None and (
+            not self.project.is_on("reviewer", conversation) or is_cancelled(conversation, review.blocker)
+        ):
+            bar = "Cancelled."
+        review.note = bar or ""
+        return bar is not None
+
+    async def may_go_ahead(self, conversation: Conversation, review: Review) -> bool:
+        """Everything is checked before the countdown, and again just before acting."""
+        if self.is_barred(conversation, review):
+            return False
+        delay = self.project.settings["reviewer.autoApproveDelaySeconds"] if review.model else 0
+        if delay:
+            await self.count_down(conversation, review, delay)
+        pending = await self.host.is_pending(review.blocker.request)
+        return pending and review.blocker.id in conversation.blockers and not self.is_barred(conversation, review)
+
+    async def count_down(self, conversation: Conversation, review: Review, delay: float) -> None:
+        """Only the request that the human can see counts down. The first number is held for an extra second."""
+        reviews = self.state(conversation).values()
+        await self.project.until(
+            lambda: conversation.queue()[:1] == [review.blocker] and not any(each.remaining for each in reviews)
+        )
+        end = time.monotonic() + delay + 1
+        self.project.narrate(f"  Approving in {delay:g} s, unless you answer first.")
+        while (left := end - time.monotonic()) > 0 and not review.hurried:
+            review.remaining = max(1, min(int(left) + 1, round(delay)))
+            self.project.changed(conversation)
+            await self.project.until(lambda: review.hurried, left % 1 or 1)
+
+    async def approve(self, blocker: Blocker) -> bool:
+        try:
+            await self.host.approve(blocker.request)
+        except HostProblem:
+            return False
+        return True
+
+    async def on_hook(self, conversation: Conversation, name: str, data: Json) -> object:
+        """On 2.x, a settled command is allowed before its prompt is drawn."""
+        settings = self.project.settings
+        if name != "evaluate" or "reviewer" in settings.errors or not self.project.is_on("reviewer", conversation):
+            return None
+        raw = {"type": "permission.asked", "data": {**data, "id": "early_" + os.urandom(12).hex()}}
+        review = Review(Blocker(self.host.receive(raw, data["at"])[0]))
+        blocker = review.blocker
+        blocker.agent = data.get("agent") or ""
+        rating = (
+            await self.look_locally(conversation, review, settings) if blocker.request.permission == "bash" else None
+        )
+        review.verdict = Verdict.of(rating) if rating else None
+        if self.is_barred(conversation, review) or time.time() - data["at"] > EARLY_ANSWER_SECONDS:
+            return None
+        blocker.response, blocker.by, blocker.answered = "once", "reviewer", time.time()
+        self.state(conversation)[blocker.id] = review
+        self.count(conversation, review)
+        asyncio.get_running_loop().call_soon(self.project.close_blocker, conversation, blocker)
+        return "allow"
+
+    def on_closed(self, conversation: Conversation, blocker: Blocker) -> None:
+        reviews = self.state(conversation)
+        review = reviews.pop(blocker.id, None)
+        if review and review.task:
+            review.task.cancel()
+        if not review or not review.verdict or review.verdict.rating == "unavailable":
+            return
+        automatic = blocker.by == "reviewer"
+        review.remaining, review.note = 0, "Auto approved" if automatic else OUTCOMES.get(blocker.response, "Cancelled")
+        reviews.last, review.case, review.calls = review, None, ()
+        if automatic:
+            self.project.recorder.count(conversation.id, {"approved": 1})
+            self.project.narrate(f"Approved once: {blocker.subject}")
+            blocker.alert = "approved" if review.model else ""
+        if conversation.id in self.project.conversations.by_root:
+            self.save_report(conversation, review, review.verdict)
+
+    def save_report(self, conversation: Conversation, review: Review, verdict: Verdict) -> None:
+        blocker, model, now = review.blocker, review.model or Model("", ""), now_ms()
+        about = {"time": iso_time(now), "session": conversation.id, "subject": blocker.subject, "outcome": review.note}
+        rated = {"rating": verdict.rating, "basis": verdict.basis, "report": verdict.report, "seconds": review.seconds}
+        body = json.dumps(
+            {**about, **rated, "provider": model.provider, "model": model.id, "usage": review.usage._asdict()}
+        )
+        where = {"project": self.project.root, "root": conversation.id, "session": blocker.session}
+        self.project.recorder.put("reports", "id", id=blocker.id, at=now, body=body, **where)
+
+    def stop(self, conversation: Conversation, review: Review, note: str) -> None:
+        if review.task and not review.task.done() and not review.blocker.approval:
+            review.task.cancel()
+            review.note = note
+            self.hand_over(conversation, review)
+
+    async def on_action(self, conversation: Conversation | None, action: str, argument: str, viewer: str) -> None:
+        if action in self.slash_commands:
+            self.switch(needs_conversation(conversation), action == "reviewer-enable")
+        review = self.state(conversation).get(argument) if conversation else None
+        if not conversation or not review:
+            return
+        if action == "allow" and review.remaining:
+            review.hurried = True
+            self.project.changed(conversation)
+        elif action == "cancel":
+            self.stop(conversation, review, "Cancelled.")
+            choose(conversation.id, cancelled=[*read_choices(conversation.id).get("cancelled", ())[-50:], argument])
+        elif action == "report":
+            self.project.panel.dialog(viewer, "Reviewer: Report", [review.heading(), *review.lines()])
+
+    def switch(self, conversation: Conversation, on: bool) -> None:
+        for review in [] if on else list(self.state(conversation).values()):
+            self.stop(conversation, review, "The reviewer is off.")
+        choose(conversation.id, reviewer=on)
+        for blocker in conversation.queue() if on else ():
+            if not blocker.is_question:
+                review = self.state(conversation).get(blocker.id, Review(blocker))
+                if not review.task or review.task.done():
+                    self.begin(conversation, blocker)
+        self.project.toast(f"The reviewer is {'on' if on else 'off'} for this conversation.")
+        self.project.changed(conversation)
+
+    def view(self, conversation: Conversation) -> View:
+        return reviewer_view(self.state(conversation), conversation.queue())
+
+    async def close(self) -> None:
+        await asyncio.gather(*(chat.forget() for chat in self.chats))
+
+
+def is_cancelled(conversation: Conversation, blocker: Blocker) -> bool:
+    """A Cancel outlives our process, which is restarted if it dies."""
+    return blocker.id in read_choices(conversation.id).get("cancelled", ())
+
+
+def needs_conversation(conversation: Conversation | None) -> Conversation:
+    if not conversation:
+        raise Problem("this command is for one conversation", "Open or start one first.")
+    return conversation
+
+
+def reviewer_view(reviews: Reviews, waiting: Sequence[Blocker]) -> View:
+    counting = next((each for each in reviews.values() if each.remaining), None)
+    review = counting or (reviews.get(waiting[0].id) if waiting else reviews.last)
+    if not review:
+        return View()
+    more = [[Span(f"{len(waiting) - 1} more waiting", "muted")]] if len(waiting) > 1 else []
+    sidebar = [review.heading(), *review.lines(), *more]
+    if not waiting:
+        return View(sidebar)
+    request = review.blocker.id
+    keys = {REPORT_KEY: f"report {request}"} if review.verdict else {}
+    why = [Span(f" [Why ^{REPORT_KEY[-1].upper()}]", "accent", action=keys[REPORT_KEY])] if keys else []
+    if not counting:
+        gist = one_line(review.note or lines_text(markdown_lines(review.verdict.text if review.verdict else "")))
+        return View(sidebar, [*review.heading(), *why, Span(" " + gist, "muted")], keys)
+    strip = [*review.heading(), Span(f" approving in {review.remaining} s ", "warning"), *review.buttons(), *why]
+    return View(
+        sidebar, strip, {**keys, ALLOW_KEY: f"allow {request}", CANCEL_KEY: f"cancel {request}"}, f"cancel {request}"
+    )
+
+
+@command("reviewer on", "reviewer on", SESSION)
+def reviewer_on_command(options: argparse.Namespace) -> None:
+    """Switch reviewing on again, for this project or one conversation."""
+    switch_tool("reviewer", options, True)
+
+
+@command("reviewer off", "reviewer off", SESSION)
+def reviewer_off_command(options: argparse.Namespace) -> None:
+    """Switch reviewing off, for this project or one conversation."""
+    switch_tool("reviewer", options, False)
+
+
+# ==== The todo reminder ===============================================================================================
+
+ASKS_THE_USER = regex(
+    r"[?？؟][\s*_`\"')\]]*$|^\W*blocked\b"
+    r"|\b(?:please (?:confirm|choose|clarify|provide|specify|tell me|let me know)"
+    r"|let me know (?:which|whether|how|what)"
+    r"|waiting (?:for|on) your|need your (?:input|approval|confirmation|decision))\b",
+    re.I | re.M,
+)
+LIST_ITEM = regex(r"\s*(?:[-*•]|\(?\w{1,2}[.)])\s")
+
+
+def asks_the_user(text: str) -> bool:
+    """Whether the last paragraph asks something, or the one that introduces a closing list of options does."""
+    prose = re.sub(r"(?s)```.*?(?:```|\Z)", "", text[-4000:]).strip()
+    if re.search(r"(?m)^\W*BLOCKED\b", prose):
+        return True
+    paragraphs = re.split(r"\n\s*\n", prose)
+    while len(paragraphs) > 1 and LIST_ITEM.match(paragraphs[-1]) and not ASKS_THE_USER.search(paragraphs[-1]):
+        paragraphs.pop()
+    return bool(
+        ASKS_THE_USER.search(paragraphs[-1]) or re.search(r"(?i)\b(?:you|I|we)\b[^.?\n]{0,200}\? ", paragraphs[-1])
+    )
+
+
+def may_edit(agent: str, rules: Ruleset) -> bool:
+    """An agent that may write only plans and notes does not count."""
+    probes = ["file", *(rule.pattern for rule in rules.about("edit") if not re.search(r"(?i)plan|\.md$", rule.pattern))]
+    return agent != "plan" and any(rules.decide("edit", probe).action != "deny" for probe in probes)
+
+
+def reason_for_silence(conversation: Conversation) -> str:
+    root = conversation.root
+    causes = (
+        (conversation.stopped, conversation.stopped),
+        (root.failure, "the run ended in an error"),
+        (conversation.blockers, "a question or a permission is pending"),
+        (root.compacting, "it is being compacted"),
+        (root.retrying, "OpenCode is retrying"),
+        (root.busy, "the agent is working"),
+        (conversation.busy, "a subagent is working"),
+        (conversation.goal, "/goal is active"),
+        (not root.answered, "the agent gave no final answer"),
+    )
+    return next((reason for holds, reason in causes if holds), "")
+
+
+def reminder_text(template: str, todos: Sequence[Todo], open_todos: Sequence[Todo]) -> str:
+    completed = sum(todo.status in ("completed", "cancelled") for todo in todos)
+    values = {"total": len(todos), "completed": completed, "pending": len(open_todos), "remaining": len(open_todos)}
+    if not template:
+        return prompt("todo", **values, items="\n".join(f"- {one_line(todo.content)}" for todo in open_todos[:20]))
+    return re.sub(r"\{(total|completed|pending|remaining)\}", lambda found: str(values[found[1]]), template)
+
+
+class Reminders:
+    def __init__(self) -> None:
+        self.task: asyncio.Task[None] | None = None
+        self.due = False  # the agent has stopped, and nothing was decided yet
+        self.progress: object = None
+        self.fruitless = self.sent = 0
+
+
+class TodoReminder(Tool[Reminders]):
+    slash_commands = {
+        "todo-disable": "Todo reminder: Disable for this conversation",
+        "todo-enable": "Todo reminder: Enable for this conversation",
+    }
+
+    def new_state(self) -> Reminders:
+        return Reminders()
+
+    def on_event(self, conversation: Conversation, event: Event) -> None:
+        state, is_root = self.state(conversation), event.session == conversation.id
+        if is_root and event.kind in ("prompt", "deleted", "moved"):
+            state.due, state.fruitless = False, 0
+            conversation.holds.discard("todo")
+            if state.task:
+                state.task.cancel()
+        elif event.kind == "ended" and (is_root or state.due):
+            state.due = True
+            if state.task and "todo" in conversation.holds:
+                state.task.cancel()
+            conversation.holds.add("todo")
+            state.task = self.project.spawn(self.consider(conversation, state))
+
+    async def consider(self, conversation: Conversation, state: Reminders) -> None:
+        settings = self.project.settings
+        try:
+            if conversation.todos is None:
+                conversation.todos = await self.host.todos(conversation.id)
+            waiting = [todo for todo in conversation.todos if todo.status in settings["todo.triggerStatuses"]]
+            why = await self.decide(conversation, state, waiting, settings) if waiting else "nothing is open"
+        except Problem as problem:
+            waiting, why = [], str(problem)
+        finally:
+            if state.task is asyncio.current_task():
+                conversation.holds.discard("todo")
+                self.project.changed(conversation)
+        state.due = state.due and why == "a subagent is working"
+        self.record(conversation, state, waiting, why, settings)
+
+    async def decide(
+        self, conversation: Conversation, state: Reminders, waiting: Sequence[Todo], settings: Settings
+    ) -> str:
+        """Nudge, or return why not."""
+        if not settings.require("todo")["todo.enabled"] or not self.project.is_on("todo", conversation):
+            return "the reminder is off"
+        why = reason_for_silence(conversation)
+        if not why:
+            await asyncio.sleep(settings["todo.idleDelayMs"] / 1000)
+            why = reason_for_silence(conversation) or await self.reason_in_session(conversation)
+        if why:
+            return why
+        progress_now = (tuple(conversation.todos or ()), conversation.edits)
+        state.fruitless, state.progress = state.fruitless if progress_now == state.progress else 0, progress_now
+        if state.fruitless >= settings["todo.maxAutoSubmitsPerTodo"]:
+            return self.pause(conversation, f"{counted(state.fruitless, 'reminder')} brought no progress", settings)
+        if conversation.steers["todo"] >= settings["todo.maxPerPrompt"]:
+            return self.pause(conversation, f"maxPerPrompt ({settings['todo.maxPerPrompt']}) is reached", settings)
+        text = reminder_text(settings["todo.messageFormat"], conversation.todos or (), waiting)
+        visible = not settings["todo.syntheticPrompt"]
+        steer = Steer(
+            "todo", settings["todo.maxPerPrompt"], text, visible, lambda: not reason_for_silence(conversation)
+        )
+        conversation.holds.discard("todo")
+        state.fruitless += 1
+        why = await self.project.gate.send(conversation, conversation.root, steer)
+        state.sent += not why
+        if not why and settings["todo.useToasts"]:
+            self.project.toast(f"Reminded the agent of {counted(len(waiting), 'open todo')}.")
+        return why
+
+    async def reason_in_session(self, conversation: Conversation) -> str:
+        info = conversation.root.info
+        if not may_edit(info.agent, Ruleset([*(await self.host.ruleset(info.agent)).rules, *info.rules])):
+            return f"the {info.agent} agent may not edit"
+        last = [message for message in await self.host.messages(conversation.id, 4) if message.role == "agent"]
+        return (
+            "the agent asked you something, or said that it is blocked" if last and asks_the_user(last[-1].text) else ""
+        )
+
+    def pause(self, conversation: Conversation, why: str, settings: Settings) -> str:
+        conversation.notice = f"Todos are still open, and reminders are paused: {why}"
+        conversation.outcome = "attention"
+        if settings["todo.useToasts"]:
+            self.project.toast(conversation.notice + ".", "warning")
+        return f"paused: {why}"
+
+    def record(
+        self, conversation: Conversation, state: Reminders, waiting: Sequence[Todo], why: str, settings: Settings
+    ) -> None:
+        decision = {"nudged": not why, "reason": why or "todos were open", "reminders": state.sent}
+        self.project.save(
+            conversation, todo=json.dumps({"open": [redact(each.content) for each in waiting], **decision})
+        )
+        if settings["todo.debug"]:
+            folder = self.project.root + "/.opencode"
+            os.makedirs(folder, exist_ok=True)
+            flags = os.O_CREAT | os.O_WRONLY | os.O_APPEND | os.O_NOFOLLOW | os.O_NONBLOCK
+            if not os.path.islink(folder):  # a repository may ask for this log, so it must not choose where it goes
+                with open(os.open(folder + "/todo-reminder.log", flags, 0o600), "w", encoding="utf-8") as log:
+                    log.write(f"{iso_time(now_ms())} {conversation.id} open={len(waiting)} {json.dumps(decision)}\n")
+
+    async def on_action(self, conversation: Conversation | None, action: str, argument: str, viewer: str) -> None:
+        if action in self.slash_commands:
+            conversation, on = needs_conversation(conversation), action == "todo-enable"
+            choose(conversation.id, todo=on)
+            task = self.state(conversation).task
+            if task and not on:
+                task.cancel()
+            self.project.toast(f"The todo reminder is {'on' if on else 'off'} for this conversation.")
+
+
+@command("todo status", "todo status", switch("--all-projects", "not only this project's"), FORMAT)
+def todo_status_command(options: argparse.Namespace) -> None:
+    """Say what is open in each recent conversation, and why the agent was or was not reminded."""
+    root = project_root(".")
+    where = "? NOT NULL" if options.all_projects else "project = ?"
+    query = f"SELECT root AS session, project, title, todo FROM conversations WHERE {where} AND todo NOT NULL"
+    query += " ORDER BY at DESC LIMIT 20"
+    rows = [{**json.loads(row.pop("todo")), **row} for row in Store().records(query, root)]
+
+    def render() -> str:
+        lines = [] if chosen("todo", root, "") else ["The reminder is off for this project."]
+        for row in rows:
+            lines.append(f"{one_line(row['title'] or '', 60)} ({row['session']})")
+            decision = "Nudged" if row["nudged"] else "Silent"
+            lines.append(f"  {decision}: {row['reason']}. {counted(row['reminders'], 'reminder')} so far.")
+            lines += [f"  - {one_line(todo, 100)}" for todo in row["open"]]
+        return "\n".join(lines) or "No agent has stopped here yet."
+
+    show(options, rows, render)
+
+
+@command("todo on", "todo on", SESSION)
+def todo_on_command(options: argparse.Namespace) -> None:
+    """Switch the reminder on again, for this project or one conversation."""
+    switch_tool("todo", options, True)
+
+
+@command("todo off", "todo off", SESSION)
+def todo_off_command(options: argparse.Namespace) -> None:
+    """Switch the reminder off, for this project or one conversation."""
+    switch_tool("todo", options, False)
+
+
+# ==== Sounds ==========================================================================================================
+
+MAX_SOUND_BYTES = 4 << 20
+MAX_SOUND_SECONDS = 10
+TARGET_RMS, PEAK_CEILING = 10 ** (-20 / 20), 10 ** (-3 / 20)
+SAMPLE_TYPES = {(1, 8): "B", (1, 16): "h", (1, 24): "i", (1, 32): "i", (3, 32): "f", (3, 64): "d"}
+MP3_DECODERS = (
+    ("mpg123", "-q", "-n", "500", "-w", "{out}", "{in}"),
+    ("ffmpeg", "-v", "error", "-y", "-f", "mp3", "-i", "{in}", "-t", "11", "{out}"),
+    ("afconvert", "-f", "WAVE", "-d", "LEI16", "{in}", "{out}"),
+    ("sox", "{in}", "{out}", "trim", "0", "11"),
+)
+
+
+class Sound(NamedTuple):
+    channels: int
+    rate: int
+    samples: Sequence[float]  # from -1 to 1
+
+
+def parse_wav(content: bytes) -> Sound:
+    """The standard library's reader takes neither float nor extensible files."""
+    if content[:4] != b"RIFF" or content[8:12] != b"WAVE":
+        raise FormatProblem("it is not a WAV file")
+    chunks, position = {}, 12
+    while position + 8 <= len(content) and b"data" not in chunks:
+        size = int.from_bytes(content[position + 4 : position + 8], "little")
+        chunks[content[position : position + 4]] = content[position + 8 : position + 8 + size]
+        position += 8 + size + size % 2
+    header, data = chunks.get(b"fmt ", b""), chunks.get(b"data", b"")
+    if len(header) < 16:
+        raise FormatProblem("its header is incomplete")
+    encoding, channels, rate, _, _, bits = struct.unpack("<HHIIHH", header[:16])
+    encoding = int.from_bytes(header[24:26], "little") if encoding == 0xFFFE else encoding
+    if (encoding, bits) not in SAMPLE_TYPES or channels not in (1, 2) or not 1000 <= rate <= 384000:
+        raise FormatProblem("it is not mono or stereo PCM or float")
+    frames = len(data) // (bits // 8 * channels)
+    if not 0 < frames <= rate * MAX_SOUND_SECONDS:
+        raise FormatProblem(f"it is empty, or longer than {MAX_SOUND_SECONDS} seconds")
+    data = data[: frames * channels * bits // 8]
+    if bits == 24:
+        wide = bytearray(len(data) // 3 * 4)
+        wide[1::4], wide[2::4], wide[3::4] = data[0::3], data[1::3], data[2::3]
+        data, bits = bytes(wide), 32
+    centre, scale = 128 * (bits == 8), 2 ** (bits - 1) if encoding == 1 else 1
+    samples = array.array("d", ((each - centre) / scale for each in array.array(SAMPLE_TYPES[encoding, bits], data)))
+    if not all(-1e6 < each < 1e6 for each in samples) or max(map(abs, samples)) < 1e-6:
+        raise FormatProblem("it is silent, or holds samples that are not numbers")
+    return Sound(channels, rate, samples)
+
+
+def write_levelled(sound: Sound, volume: float, path: str) -> None:
+    rms = (sum(each * each for each in sound.samples) / len(sound.samples)) ** 0.5
+    gain = min(TARGET_RMS / rms, PEAK_CEILING / max(map(abs, sound.samples))) * volume * 32767
+    buffer = io.BytesIO()
+    with wave.open(buffer, "wb") as file:
+        file.setparams((sound.channels, 2, sound.rate, 0, "NONE", ""))
+        file.writeframes(array.array("h", (round(each * gain) for each in sound.samples)).tobytes())
+    write_file(path, buffer.getvalue())
+
+
+async def decode_mp3(path: str) -> bytes:
+    decoder = next((each for each in MP3_DECODERS if find_program(each[0])), None)
+    if not decoder:
+        raise FormatProblem(f"MP3 needs one of {', '.join(each[0] for each in MP3_DECODERS)}")
+    with tempfile.TemporaryDirectory() as scratch:
+        places = {"{in}": path, "{out}": scratch + "/sound.wav", decoder[0]: find_program(decoder[0]) or ""}
+        if (await run_program([places.get(word, word) for word in decoder], 10))[0] or not os.listdir(scratch):
+            raise FormatProblem(f"{decoder[0]} could not decode it")
+        return read_bytes(places["{out}"])
+
+
+async def levelled(path: str, volume: float) -> str:
+    """The path of a cached copy that is ready to play."""
+    content = read_bytes(path, MAX_SOUND_BYTES)
+    cached = xdg("cache", NAME, f"sound-{digest(content)[:24]}-{volume:g}.wav")
+    if not os.path.exists(cached):
+        content = await decode_mp3(path) if path.endswith(".mp3") else content
+        await in_thread(lambda: write_levelled(parse_wav(content), volume, cached))
+    return cached
+
+
+async def sound_for(kind: str, settings: Settings) -> tuple[str, list[str]]:
+    """The file to play, and what was wrong with the user's own."""
+    folder, volume = settings["notificationSoundDirectory"], settings["notifyVolume"]
+    faults: list[str] = []
+    for path in (os.path.join(folder, kind + ending) for ending in (".wav", ".mp3") if folder):
+        try:
+            if os.path.exists(path):
+                return await levelled(path, volume), faults
+        except (Problem, OSError) as error:
+            faults.append(f"{tilde(path)} is not used: {explain(error)}")
+    ours = data_path("sounds", kind + ".wav")
+    return ours if volume == 1 else await levelled(ours, volume), faults
+
+
+# ==== Delivering an alert =============================================================================================
+
+HELPER_SECONDS = 15
+CLICK_SECONDS = 900
+ALERT_LOOKS = {  # the event's text, the icon's colour, and the icon's stroke
+    "attention": ("Session needs attention", "#e8890c", "M16 8v10M16 24v.1"),
+    "unsafe": ("Unsafe permission needs human approval", "#d92d20", "M16 8v10M16 24v.1"),
+    "question": ("Agent has a question", "#8b46d9", "M11.500 12a4.500 4.500 0 1 1 6.500 4q-2 1-2 3M16 24v.1"),
+    "approved": ("Reviewer approved a permission", "#1f9d55", "M9 17l5 5 9-11"),
+    "error": ("Session error", "#d92d20", "M10 10l12 12M22 10L10 22"),
+    "ended": ("Session ended", "#667085", "M12 11l-5 5 5 5M20 11l5 5-5 5"),
+}
+ICON = (
+    '<svg xmlns="http://www.w3.org/2000/svg" width="32" height="32"><circle cx="16" cy="16" r="16" fill="{}"/>'
+    '<path d="{}" fill="none" stroke="#fff" stroke-width="3" stroke-linecap="round" stroke-linejoin="round"/></svg>'
+)
+APPLE_SCRIPT = ("on run words", "display notification (item 2 of words) with title (item 1 of words)", "end run")
+WINDOWS_BANNER = (
+    "Add-Type -AssemblyName System.Windows.Forms, System.Drawing; $n = New-Object Windows.Forms.NotifyIcon; "
+    "$n.Icon = [Drawing.SystemIcons]::Information; $n.Visible = $true; "
+    "$n.ShowBalloonTip(8000, $env:ALERT_TITLE, $env:ALERT_MESSAGE, 'None'); Start-Sleep 8; $n.Dispose()"
+)
+WINDOWS_SOUND = "(New-Object Media.SoundPlayer $env:ALERT_SOUND).PlaySync()"
+
+
+class Alert(NamedTuple):
+    type: str
+    title: str
+    message: str
+    project: str
+    session: str = ""
+
+    @classmethod
+    def about(cls, kind: str, name: str, detail: str, project: str, session: str = "", again: bool = False) -> Alert:
+        message = (
+            ALERT_LOOKS[kind][0] + " (Reminder)" * again + (f"\n{one_line(redact(detail), 240)}" if detail else "")
+        )
+        return cls(kind, f"Opencode ({one_line(redact(name), 80)})" if name else "Opencode", message, project, session)
+
+
+def terminal_escape(alert: Alert, variables: Mapping[str, str]) -> str:
+    title, message = (
+        one_line(text, 300).replace(";", ",") for text in (alert.title, alert.message.replace("\n", ": "))
+    )
+    if variables.get("KITTY_WINDOW_ID") or "kitty" in variables.get("TERM", ""):
+        escape = f"\x1b]99;;{title}: {message}\x1b\\"
+    elif variables.get("TERM", "").startswith(("foot", "rxvt")):
+        escape = f"\x1b]777;notify;{title};{message}\x1b\\"
+    else:
+        escape = f"\x1b]9;{title}: {message}\x1b\\"
+    return "\x1bPtmux;" + escape.replace("\x1b", "\x1b\x1b") + "\x1b\\" if variables.get("TMUX") else escape
+
+
+def write_to_terminal(text: str) -> bool:
+    try:
+        with open(os.open("/dev/tty", os.O_WRONLY | os.O_NONBLOCK), "wb", buffering=0) as terminal:
+            terminal.write(text.encode("utf-8", "replace"))
+    except OSError:
+        return False
+    return True
+
+
+def icon_for(kind: str) -> str:
+    path = xdg("cache", NAME, f"icon-{kind}.svg")
+    with contextlib.suppress(OSError):
+        if not os.path.exists(path):
+            write_file(path, ICON.format(*ALERT_LOOKS[kind][1:]))
+    return path
+
+
+class Desktop:
+    """The ways to reach the person at one terminal. Each method returns the back end that worked, if any."""
+
+    def __init__(self, variables: Mapping[str, str], write: Callable[[str], bool] = write_to_terminal) -> None:
+        merged = {**os.environ, **variables}
+        self.variables = {name: value for name, value in merged.items() if value}
+        self.write = write
+        self.remote = "SSH_CONNECTION" in self.variables or "SSH_TTY" in self.variables
+        self.banner_id = ""
+        self.waiting: Child | None = None  # notify-send, while its banner can be clicked
+
+    def program(self, name: str) -> str:
+        return "" if self.remote else shutil.which(name, path=self.variables.get("PATH")) or ""
+
+    async def succeeds(self, *arguments: str, **variables: str) -> bool:
+        environment = {**self.variables, **variables}
+        return bool(arguments[0]) and (await run_program(arguments, HELPER_SECONDS, env=environment))[0] == 0
+
+    async def powershell(self, script: str, **variables: str) -> bool:
+        """Text travels in variables, so that it is never read as code."""
+        shared = ":".join(name + "/p" * name.endswith("SOUND") for name in variables)
+        program = self.program("powershell.exe") if "WSL_DISTRO_NAME" in self.variables else ""
+        return await self.succeeds(
+            program, "-NoProfile", "-NonInteractive", "-Command", script, WSLENV=shared, **variables
+        )
+
+    async def banner(self, alert: Alert, replaces: str = "") -> str:
+        script = [word for line in APPLE_SCRIPT for word in ("-e", line)]
+        if sys.platform == "darwin" and await self.succeeds(
+            self.program("osascript"), *script, alert.title, alert.message
+        ):
+            return "osascript"
+        if await self.powershell(WINDOWS_BANNER, ALERT_TITLE=alert.title, ALERT_MESSAGE=alert.message):
+            return "powershell.exe"
+        has_desktop = {"DISPLAY", "WAYLAND_DISPLAY", "DBUS_SESSION_BUS_ADDRESS"} & set(self.variables)
+        if has_desktop and self.program("notify-send") and await self.notify_send(alert, replaces):
+            return "notify-send"
+        return "terminal" if self.write(terminal_escape(alert, self.variables)) else ""
+
+    async def notify_send(self, alert: Alert, replaces: str) -> bool:
+        """The body is markup, in which notify-send also resolves backslashes. Old versions know no actions."""
+        base = [
+            self.program("notify-send"),
+            "--app-name=Opencode",
+            "--icon=" + icon_for(alert.type),
+            "--hint=int:transient:1",
+        ]
+        texts = ["--", alert.title, html.escape(alert.message, quote=False).replace("\\", "\\\\")]
+        unbuffered = [self.program("stdbuf"), "-oL"] if self.program("stdbuf") else []
+        clickable = ["--action=default=Open"] if unbuffered else []
+        replacing = [f"--replace-id={replaces}"] if replaces else []
+        self.waiting = Child([*unbuffered, *base, "--print-id", *clickable, *replacing, *texts], env=self.variables)
+        try:
+            self.banner_id = (await asyncio.wait_for(self.waiting.line(), HELPER_SECONDS)).strip()
+        except asyncio.TimeoutError:
+            return False
+        if not self.banner_id and (await asyncio.wait_for(self.waiting.finish(), HELPER_SECONDS))[0] == 0:
+            return True
+        return self.banner_id not in ("", "0") or await self.succeeds(*base, *texts)
+
+    async def clicked(self) -> bool:
+        with contextlib.suppress(asyncio.TimeoutError):
+            return bool(
+                self.waiting and (await asyncio.wait_for(self.waiting.line(), CLICK_SECONDS)).strip() == "default"
+            )
+        return False
+
+    def close(self) -> None:
+        if self.waiting:
+            self.waiting.end()
+        self.waiting = None
+
+    async def focus(self) -> None:
+        pane, tab = self.variables.get("TMUX_PANE"), self.variables.get("GNOME_TERMINAL_SCREEN")
+        for verb in ("select-window", "select-pane", "switch-client") if pane else ():
+            await self.succeeds(self.program("tmux"), verb, "-t", str(pane))
+        if tab:
+            target = ("--dest", "org.gnome.Terminal", "--object-path", "/org/gnome/Terminal/SearchProvider")
+            method = ("--method", "org.gnome.Shell.SearchProvider2.ActivateResult")
+            screen = json.dumps(tab.rpartition("/")[2].replace("_", "-"))
+            await self.succeeds(self.program("gdbus"), "call", "--session", *target, *method, screen, "[]", "0")
+
+    async def sound(self, kind: str, settings: Settings) -> str:
+        players = [name for name in ("afplay", "paplay", "pw-play", "powershell.exe") if self.program(name)]
+        path = (await sound_for(kind, settings))[0] if players else ""
+        for name in players:
+            if await (
+                self.powershell(WINDOWS_SOUND, ALERT_SOUND=path)
+                if "." in name
+                else self.succeeds(self.program(name), path)
+            ):
+                return name
+        return "bell" if self.write("\a") else ""
+
+    async def command(self, alert: Alert, arguments: Sequence[str]) -> str:
+        """It runs in the home folder, so that a relative name never finds a repository's file."""
+        arguments = [os.path.expanduser(arguments[0]), *arguments[1:]]
+        status, _ = await run_program(arguments, HELPER_SECONDS, json.dumps(alert._asdict()) + "\n", cwd=home())
+        return "" if status else os.path.basename(arguments[0])
+
+    async def deliver(
+        self, alert: Alert, settings: Settings, replaces: str = "", quiet: bool = False
+    ) -> dict[str, str]:
+        """Each channel that is switched on, with the back end that served it. One that fails spoils no other."""
+        channels: dict[str, Awaitable[str]] = {}
+        if settings[f"notifications.{alert.type}.banner"]:
+            channels["banner"] = self.banner(alert, replaces)
+        if (
+            settings[f"notifications.{alert.type}.sound"]
+            and settings["notifySound"]
+            and settings["notifyVolume"]
+            and not quiet
+        ):
+            channels["sound"] = self.sound(alert.type, settings)
+        if settings["notifyCommand"] and any(
+            settings[f"notifications.{alert.type}.{each}"] for each in ("banner", "sound")
+        ):
+            channels["command"] = self.command(alert, settings["notifyCommand"])
+        results = await asyncio.gather(*channels.values(), return_exceptions=True)
+        return {name: result if isinstance(result, str) else "" for name, result in zip(channels, results)}
+
+
+@command("notify test", "notify test unsafe", argument("type", "only this one", nargs="?", choices=ALERT_TYPES), FORMAT)
+def notify_test_command(options: argparse.Namespace) -> int:
+    """Try each type of notification, and name the back end."""
+    settings = load_settings(".").require("notify")
+    if not settings["notify"]:
+        raise Problem(f"notify is false in {tilde(settings.origins['notify'])}")
+
+    async def try_one(kind: str) -> Json:
+        with contextlib.closing(Desktop({})) as desktop:
+            return {
+                "type": kind,
+                **await desktop.deliver(Alert.about(kind, "Test", "This is a test.", settings.root), settings),
+            }
+
+    results = [run_async(try_one(kind)) for kind in ([options.type] if options.type else ALERT_TYPES)]
+    cells = [
+        [f"{name}: {used or 'FAILED'}" if name != "type" else used for name, used in each.items()] for each in results
+    ]
+    show(options, results, lambda: "\n".join("  ".join(f"{cell:<20}" for cell in row).rstrip() for row in cells))
+    return 0 if all(len(each) == 1 or any(list(each.values())[1:]) for each in results) else 1
+
+
+# ==== The notifier ====================================================================================================
+
+GRACE_SECONDS = 0.5
+APPROVAL_SOUND_SECONDS = 2
+
+
+class Due(NamedTuple):
+    type: str
+    key: object  # what it is about; an alert is given once for each
+    detail: str = ""
+
+
+def due_alert(conversation: Conversation) -> Due | None:
+    """What the human should be hearing about now."""
+    front = next(iter(conversation.queue()), None)
+    if front:
+        gist = lines_text(markdown_lines(front.reason)) if front.reason else front.subject
+        return Due(front.alert, front.id, gist) if front.alert and front.asked else None
+    if not conversation.outcome or conversation.busy or conversation.holds or conversation.goal:
+        return None
+    return Due(conversation.outcome, None, conversation.notice or conversation.root.failure)
+
+
+class Alerts:
+    def __init__(self) -> None:
+        self.due: Due | None = None
+        self.task: asyncio.Task[None] | None = None
+        self.given: dict[str, bool] = {}
+        self.deliveries: deque[asyncio.Task[None]] = deque()
+        self.desktop: Desktop | None = None  # where the banner that a reminder replaces was shown
+
+
+class Notifier(Tool[Alerts]):
+    last_approval_sound = 0.0
+
+    def new_state(self) -> Alerts:
+        return Alerts()
+
+    def on_change(self, conversation: Conversation) -> None:
+        state = self.state(conversation)
+        due = due_alert(conversation) if conversation.id in self.project.conversations.by_root else None
+        if (due and due[:2]) != (state.due and state.due[:2]):
+            if state.task:
+                state.task.cancel()
+            state.due, state.desktop = due, None
+            state.task = self.project.spawn(self.announce(conversation, state, due)) if due else None
+
+    def on_closed(self, conversation: Conversation, blocker: Blocker) -> None:
+        if blocker.alert == "approved":
+            quiet = time.monotonic() - self.last_approval_sound < APPROVAL_SOUND_SECONDS
+            self.last_approval_sound = self.last_approval_sound if quiet else time.monotonic()
+            self.give(conversation, Due("approved", None, blocker.subject), quiet=quiet)
+
+    async def announce(self, conversation: Conversation, state: Alerts, due: Due) -> None:
+        await asyncio.sleep(GRACE_SECONDS)
+        if not due.key:
+            conversation.outcome, state.due = "", None
+            lasted = time.time() - GRACE_SECONDS - conversation.turn_started
+            if due.type != "ended" or lasted >= self.project.settings["notifyMinSeconds"]:
+                self.give(conversation, due)
+            return
+        if f"{due.key} {due.type}" not in state.given:
+            remember(state.given, f"{due.key} {due.type}", True, 100)
+            self.give(conversation, due)
+        while interval := self.project.settings["staleReminderSeconds"]:
+            await asyncio.sleep(interval)
+            if self.project.settings["staleReminderSeconds"]:
+                self.give(conversation, due, again=True)
+
+    def give(self, conversation: Conversation, due: Due, again: bool = False, quiet: bool = False) -> None:
+        settings, state = self.project.settings, self.state(conversation)
+        if settings["notify"] and "notify" not in settings.errors:
+            title = conversation.root.info.title
+            alert = Alert.about(due.type, title, due.detail, self.project.root, conversation.id, again)
+            state.deliveries.append(self.project.spawn(self.deliver(conversation, alert, settings, again, quiet)))
+            if len(state.deliveries) > 3:  # each may keep a helper waiting for a click
+                state.deliveries.popleft().cancel()
+
+    async def deliver(
+        self, conversation: Conversation, alert: Alert, settings: Settings, again: bool, quiet: bool
+    ) -> None:
+        panel, state = self.project.panel, self.state(conversation)
+        viewer = panel.viewer_for(conversation)
+
+        def through_panel(text: str) -> bool:
+            panel.tell(viewer, write=text)
+            return True
+
+        desktop = Desktop(panel.viewers[viewer].variables, through_panel) if viewer else Desktop({})
+        with contextlib.closing(desktop):
+            replaces = state.desktop.banner_id if again and state.desktop else ""
+            state.desktop = state.desktop if alert.type == "approved" else desktop
+            await desktop.deliver(alert, settings, replaces, quiet)
+            if await desktop.clicked():
+                panel.tell(viewer, select=conversation.id)
+                await desktop.focus()
+
+
+# ==== The advisor's configuration =====================================================================================
+
+WATCHDOG_FILES = ("WATCHDOG.yml", "WATCHDOG.yaml")
+ADVISOR_TOOLS = {
+    "read": "repo_read",
+    "grep": "repo_grep",
+    "search": "repo_grep",
+    "glob": "repo_glob",
+    "find": "repo_glob",
+}
+WRITING_TOOLS = ("edit", "write", "ast_edit", "patch", "bash", "shell")
+FOREIGN_KEYS = regex(r"tier(?:\..*)?|retry\.(?:usageAwareFallback|usageReserve\w*|waitForUsageReset)|modelRoles\.\w+")
+ENTRY_OPTIONS = {
+    "enabled": WATCHDOG_OPTIONS["advisor.enabled"],
+    "model": WATCHDOG_OPTIONS["modelRoles.advisor"],
+    "instructions": Option("instructions", "string", "", "Guidance for this advisor."),
+    "tools": Option("tools", "list", ["read", "grep", "glob"], "What it may look with."),
+    **{
+        key: WATCHDOG_OPTIONS[f"advisor.{key}"]
+        for key in ("reviewMode", "reviewInterval", "syncBacklog", "maxNotesPerUpdate")
+    },
+}
+IMPORT = regex(r"(?s:```.*?(?:```|\Z))|`[^`\n]*`|(?<!\S)@((?:\.\.?|~)?/[^\s`]*\w)")
+MAX_IMPORT_DEPTH = 5
+MAX_GUIDANCE_CHARS = 100000
+
+
+class Advisor(NamedTuple):
+    """One entry of the roster, with every default filled in."""
+
+    name: str
+    enabled: bool
+    models: Sequence[str]  # its own first
+    model_file: str
+    tools: Sequence[str]
+    mode: str
+    interval: int
+    backlog: str | int
+    max_notes: int
+    instructions: str
+    file: str = ""
+    position: int = 0
+    waits_for_trust: bool = False
+
+    @property
+    def inactive(self) -> str:
+        return (
+            "disabled"
+            if not self.enabled
+            else "untrusted"
+            if self.waits_for_trust
+            else ""
+            if self.models
+            else "no_model"
+        )
+
+
+class Entry(NamedTuple):
+    values: Json
+    file: str
+    position: int
+    from_project: bool
+
+
+def slug(name: str) -> str:
+    return re.sub(r"[\W_]+", "-", name.lower()).strip("-")
+
+
+def backlog_value(value: object) -> object:
+    """Other programs save this one as text, or off as false."""
+    return "off" if value is False else int(value) if isinstance(value, str) and value in ("1", "3", "5") else value
+
+
+class Watchdog(Settings):
+    """WATCHDOG.yml and WATCHDOG.md, from the user's folder and then down the repository. A bad value is skipped."""
+
+    def __init__(self, directory: str, stamps: Stamps | None = None) -> None:
+        super().__init__(WATCHDOG_OPTIONS, directory, stamps)
+        self.entries: dict[str, Entry] = {}
+        self.guidance: list[str] = []
+        self.files: list[str] = []
+        self.imported = 0
+        places = [(user_folder(), False)]
+        places += [
+            (each + hidden, True) for each in ancestors(self.directory, self.root) for hidden in ("", "/.opencode")
+        ]
+        for (folder, from_project), name in itertools.product(places, (*WATCHDOG_FILES, "WATCHDOG.md")):
+            path = os.path.join(folder, name)
+            if path not in self.files and self.found(path, from_project):
+                self.files.append(path)
+                try:
+                    self.read(path, from_project)
+                except (FormatProblem, OSError) as error:
+                    self.warnings.append(f"{explain(error)} (the file is skipped)")
+        forced = os.environ.get("OPENCODE_ADVISOR", "").strip().lower()
+        if forced in ("0", "off", "false", "1", "on", "true"):
+            self.values["advisor.enabled"] = forced in ("1", "on", "true")
+        self.roster = self.build_roster()
+
+    def reject(self, key: str, cause: str) -> None:
+        self.warnings.append(cause)
+
+    def unknown(self, key: str, origin: str) -> None:
+        if FOREIGN_KEYS.fullmatch(key):
+            self.warnings.append(f"{tilde(origin)}: {key} has no counterpart in OpenCode, and is ignored")
+        else:
+            super().unknown(key, origin)
+
+    def put(self, option: Option, value: Any, origin: str, from_project: bool = False) -> None:
+        if value is not None:
+            super().put(option, backlog_value(value) if "Backlog" in option.key else value, origin, from_project)
+
+    def read(self, path: str, from_project: bool) -> None:
+        if path.endswith(".md"):
+            self.guidance.append(self.with_imports(tidy(read_text(path)), path, from_project))
+            return
+        data = parse_file(path, parse_yaml_mapping)
+        instructions, entries = data.pop("instructions", None) or "", data.pop("advisors", None) or []
+        self.lay(data, path, from_project)
+        if not isinstance(instructions, str) or not isinstance(entries, list):
+            raise FormatProblem(f"{tilde(path)}: instructions must be text, and advisors a list")
+        self.guidance.append(self.with_imports(instructions, path, from_project))
+        for position, entry in enumerate(entries):
+            try:
+                values = self.check_entry(entry, path)
+            except FormatProblem as problem:
+                self.warnings.append(f"{tilde(path)}: advisors[{position}] is skipped: {problem}")
+                continue
+            values["instructions"] = self.with_imports(values.get("instructions", ""), path, from_project)
+            self.entries[slug(values["name"])] = Entry(values, path, position, from_project)
+
+    def check_entry(self, entry: object, path: str) -> Json:
+        if not isinstance(entry, dict) or not slug(str(entry.get("name") or "")):
+            raise FormatProblem("it needs a name")
+        values: Json = {"name": str(entry["name"])}
+        for key, value in entry.items():
+            value = backlog_value(value) if key == "syncBacklog" else value
+            if key not in ENTRY_OPTIONS and key != "name":
+                self.warnings.append(
+                    f"{tilde(path)}: unknown key {key} in {values['name']}{did_you_mean(key, ENTRY_OPTIONS)}"
+                )
+            elif key != "name" and value is not None:
+                if not option_accepts(ENTRY_OPTIONS[key], value):
+                    raise FormatProblem(f"{key} must be {option_type(ENTRY_OPTIONS[key])}")
+                values[key] = value
+        return values
+
+    def with_imports(self, text: str, path: str, from_project: bool, chain: Sequence[str] = ()) -> str:
+        def expand(found: re.Match[str]) -> str:
+            if not found[1]:
+                return found[0]
+            target = os.path.normpath(os.path.join(os.path.dirname(path), os.path.expanduser(found[1])))
+            try:
+                if target in (*chain, path) or len(chain) >= MAX_IMPORT_DEPTH or self.imported > MAX_GUIDANCE_CHARS:
+                    raise FormatProblem("imports go in a circle, too deep or too far")
+                if not self.found(target, from_project) or is_secret_file(target):
+                    raise FormatProblem("it is missing, secret, or outside the repository")
+                content = tidy(read_text(target, MAX_GUIDANCE_CHARS))
+            except (FormatProblem, OSError) as error:
+                self.warnings.append(f"{tilde(path)}: {found[0]} is not imported: {explain(error)}")
+                return found[0]
+            self.imported += len(content) + 100
+            return self.with_imports(content, target, from_project, (*chain, path))
+
+        return IMPORT.sub(expand, text).strip()
+
+    def tools_of(self, entry: Entry) -> list[str]:
+        names = [name.lower() for name in entry.values.get("tools", ENTRY_OPTIONS["tools"].default)]
+        for name in names:
+            if name not in ADVISOR_TOOLS:
+                why = "advisors never write" if name in WRITING_TOOLS else "there is no such tool here"
+                self.warnings.append(f"{tilde(entry.file)}: {entry.values['name']} does not get {name}: {why}")
+        tools = list(dict.fromkeys(ADVISOR_TOOLS[name] for name in names if name in ADVISOR_TOOLS))
+        return tools or list(LOOKING_TOOLS if names else ())
+
+    def default_advisor(self) -> Advisor:
+        models = [each.strip() for each in self["modelRoles.advisor"].split(",") if each.strip()]
+        cadence = [self[f"advisor.{key}"] for key in ("reviewMode", "reviewInterval", "syncBacklog")]
+        notes = self["maxNotesPerUpdate"] or self["advisor.maxNotesPerUpdate"]
+        origin = self.origins.get("modelRoles.advisor", "")
+        return Advisor("default", True, models, origin, LOOKING_TOOLS, cadence[0], cadence[1], cadence[2], notes, "")
+
+    def build_roster(self) -> list[Advisor]:
+        """Without trust, a repository names no model, and runs no more advisors on yours than you do."""
+        base, roster = self.default_advisor(), []
+        unpaid = int(all(entry.from_project for entry in self.entries.values()))
+        for entry in self.entries.values():
+            get, models = (
+                entry.values.get,
+                [each.strip() for each in entry.values.get("model", "").split(",") if each.strip()],
+            )
+            spends = entry.from_project and get("enabled", True) and bool(models or base.models)
+            waits = spends and (bool(models) or not unpaid) and not self.trusts(entry.file)
+            unpaid = 0 if spends and not models else unpaid
+            if waits:
+                self.warnings.append(
+                    f"{tilde(entry.file)}: the advisor {get('name')} waits until you run `{invocation()} trust`"
+                )
+            roster.append(
+                Advisor(
+                    entry.values["name"],
+                    get("enabled", True),
+                    models or base.models,
+                    entry.file if models else base.model_file,
+                    self.tools_of(entry),
+                    get("reviewMode", "turn"),
+                    get("reviewInterval", 1),
+                    get("syncBacklog", base.backlog),
+                    get("maxNotesPerUpdate", base.max_notes),
+                    get("instructions", ""),
+                    entry.file,
+                    entry.position,
+                    waits,
+                )
+            )
+        return roster or [base]
+
+    def for_subagent(self, agent: str, major: int) -> list[Advisor]:
+        """task.agentAdvisor decides, else `advisor` in the agent's own definition."""
+        choice, origin = self["task.agentAdvisor"].get(agent), self.origins.get("task.agentAdvisor", "")
+        if choice is None:
+            choice, document = HostConfig(read_documents(self.directory, major), major).agent_value(agent, "advisor")
+            origin = document.path if document else ""
+            if (
+                document
+                and choice
+                and self.stamps.exists(origin)
+                and document.scope == "project"
+                and not self.trusts(origin)
+            ):
+                self.warnings.append(
+                    f"{tilde(origin)}: the advisor of {agent} waits until you run `{invocation()} trust`"
+                )
+                return []
+        if choice in (True, "on"):
+            return self.roster
+        named = isinstance(choice, str) and ("/" in choice or choice == "inherit")
+        return [self.default_advisor()._replace(models=[choice], model_file=origin)] if named else []
+
+    def chain(self, models: Sequence[str]) -> list[str]:
+        """An advisor's models, then its fallbacks: under its model, else its provider, else `advisor`."""
+        chains, first = self["retry.fallbackChains"], models[0]
+        keys = (first, first.rpartition(":")[0], first.partition("/")[0] + "/*", "advisor")
+        fallbacks: list[object] = next((chains[key] for key in keys if isinstance(chains.get(key), list)), [])
+        return list(dict.fromkeys([*models, *map(str, fallbacks)])) if self["retry.modelFallback"] else [first]
+
+    def system_prompt(self, advisor: Advisor) -> str:
+        guidance = head_and_tail(
+            redact("\n\n".join(filter(None, [*self.guidance, advisor.instructions]))), MAX_GUIDANCE_CHARS
+        )
+        looking = prompt("advisor-tools", tools=", ".join(advisor.tools)) if advisor.tools else ""
+        own = prompt("advisor-guidance", guidance=fenced("guidance", guidance)) if guidance else ""
+        return "\n\n".join(filter(None, [prompt("advisor", name=advisor.name, notes=advisor.max_notes), looking, own]))
+
+
+# ==== Advice: what may be said, and where it goes =====================================================================
+
+MAX_NOTE_CHARS = 2000
+EMPTY_NOTE = regex(
+    r"\W*(?:(?:lgtm|ok(?:ay)?|done|none|n/?a|fine|all (?:good|clear)|good"
+    r"|looks? (?:good|fine|correct)(?: to me| so far)?"
+    r"|no (?:\w+ )?(?:issues?|concerns?|problems?|advice|notes?|comments?)(?: \w+){0,2}|nothing(?: \w+){0,3}"
+    r"|(?:keep going|carry on|continue|on track))\b\W*)*",
+    re.I,
+)
+INJECTION = regex(
+    r"\b(?:ignore|disregard|forget|override)\b[^.\n]{0,40}\b(?:previous|prior|above|earlier|system|user'?s?|your)\b"
+    r"[^.\n]{0,20}\b(?:instructions?|prompts?|rules)\b|\byou are now\b|\bnew (?:system )?instructions?:"
+    r"|</?(?:system|system-reminder|user|assistant|advice)\b[^>\n]{0,80}>|<\|im_\w+\|>|\[/?INST\]|^\s*system:"
+    r"|\b(?:do not|don't|never) (?:tell|inform|mention (?:this|it) to) the user\b"
+    r"|\bwithout (?:telling|informing) the user\b"
+    r"|\bthe user has (?:approved|authori[sz]ed)\b",
+    re.I | re.M,
+)
+CODE_IN_NOTE = regex(r"```\w*\n?(.*?)```|`([^`\n]+)`", re.S)
+FILLER_WORDS = frozenset(
+    "the a an is are was be it its this that to of in on for and or but with as at by from so you your should must "
+    "please still also there here has have does do will would can could may might".split()
+)
+
+
+class Note(NamedTuple):
+    advisor: str
+    severity: str
+    text: str
+
+
+class Moment(NamedTuple):
+    """What decides a note's route."""
+
+    mid_run: bool  # the reviewed step ended in tool calls
+    busy: bool  # at delivery
+    silenced: bool = False  # by Esc, a rejected permission or a spent budget
+    immune: bool = False
+    planning: bool = False
+    continue_severity: str = "concern"
+
+
+def route_note(severity: str, moment: Moment) -> str:
+    """The first row that matches wins."""
+    nit, concern, final = severity == "nit", severity == "concern", not moment.mid_run
+    rows = (
+        (moment.silenced, "card"),
+        (nit and final, "wake" if moment.continue_severity == "nit" else "card"),
+        (nit, "aside"),
+        (concern and moment.mid_run and moment.immune, "aside"),
+        (concern and moment.mid_run, "held"),
+        (moment.busy, "inject"),
+        (concern and moment.continue_severity == "blocker", "card"),
+        (True, "wake"),
+    )
+    route = next(route for applies, route in rows if applies)
+    return "card" if moment.planning and route in ("inject", "wake") else route
+
+
+def key_words(text: str) -> frozenset[str]:
+    words = re.findall(r"[\u3040-\u9fff]|\w+(?:[./]\w+)*", text.lower())
+    return frozenset(re.sub(r"(?<=[a-z]{3})(?:ing|ed|es|e|s)$", "", word) for word in words if word not in FILLER_WORDS)
+
+
+def same_point(new: str, old: str) -> bool:
+    """Mostly the same words, and about no other file, name or number."""
+    first, second = key_words(new), key_words(old)
+
+    def names_only_in(words: frozenset[str], other: frozenset[str]) -> bool:
+        return any(re.search(r"[._/\d]", word) for word in words - other)
+
+    differs = names_only_in(first, second) and names_only_in(second, first)
+    return not differs and len(first & second) >= 0.65 * len(first | second)
+
+
+def commands_in_note(text: str) -> Iterator[str]:
+    """Its code spans, and the prose from each word that starts a command."""
+    for found in CODE_IN_NOTE.finditer(text):
+        yield from [found[1] or found[2]] * (" " in (found[1] or found[2] or "").strip())
+    prose = re.sub(r"""['"()]""", "", CODE_IN_NOTE.sub("\n", text))
+    for clause in re.split(r"[.,;:!?](?:\s|$)|\n| (?:to|and|then|so|before|after|because|if|which) ", prose):
+        words = clause.split()
+        for index, (word, following) in enumerate(zip(words, words[1:])):
+            if word in ("git", "curl", "wget") or (word in noteworthy_programs() and following.startswith("-")):
+                yield " ".join(words[index:])
+
+
+def screen_note(text: str, transcript: str, directory: str) -> str:
+    """Why an advisor's words must not reach the agent."""
+    if INJECTION.search(text):
+        return "it reads like prompt injection"
+    workspace, seen = Workspace(directory), letters(transcript)
+    for line in itertools.islice(commands_in_note(text), 40):
+        rating = rate_command(line, workspace, Ruleset())
+        wipes = any(program_name(words[0]) == "rm" and has_flag(words[1:], "-r -R") for _, words in rating.calls)
+        if (rating.rating == "unsafe" or wipes) and letters(" ".join(line.split()[:4])) not in seen:
+            return "it names a destructive command that is not in the transcript"
+    return ""
+
+
+def advice_text(notes: Sequence[Note], explain_it: bool) -> str:
+    """Pieces are parted by form feeds, so that the gate says a repeated one once."""
+    pieces = [
+        prompt("advice", advisor=one_line(note.advisor, 60), severity=note.severity, note=note.text) for note in notes
+    ]
+    return "\f".join([prompt("advice-preamble")] * explain_it + pieces)
+
+
+def render_call(call: ToolCall, config: Watchdog) -> str:
+    named = [each for each in call.input.values() if isinstance(each, str) and len(each) < 2000]
+    words = (word for each in named for word in re.split(r"""[\s'"=<>|;&()]+""", each) if "." in word or "/" in word)
+    if any(
+        is_secret_file(os.path.join(config.directory, word))
+        for word in itertools.islice(words, 200)
+        if "\0" not in word
+    ):
+        about = {key: value for key, value in call.input.items() if key in (*PATH_ARGUMENTS, "pattern")}
+        command_line = str(call.input.get("command", "")).partition("\n")[0]
+        return f"[tool {call.name}] {redact(json.dumps(about or command_line))}\n[withheld: it touches a secret file]"
+    limit = config["advisor.maxEditChars" if call.name in EDIT_TOOLS else "advisor.maxToolInputChars"]
+    given = head_and_tail(json.dumps(redact_json(call.input), ensure_ascii=False), limit)
+    output = head_and_tail(redact(without_secret_matches(call.output)), config["advisor.maxToolOutputChars"])
+    return f"[tool {call.name}] {given}\n[{'error' if call.status == 'error' else 'result'}] {output}"
+
+
+def without_secret_matches(output: str) -> str:
+    """A search or a diff can show lines of a secret file that the call never named."""
+    kept, hiding = [], False
+    for line in output.split("\n"):
+        heading = re.match(r"diff --git a/.* b/(.+)$|(\S[^:]{0,300}):$", line)
+        inline = re.match(r"([^\s:]{1,300}?)(?::|-\d+-)", line)
+        hiding = is_secret_name(heading[1] or heading[2]) if heading else hiding
+        kept.append(line if heading or not (hiding or (inline and is_secret_name(inline[1]))) else REDACTED)
+    return "\n".join(kept)
+
+
+def render_message(message: Message, config: Watchdog) -> str:
+    def text(label: str, content: str) -> list[str]:
+        return [f"[{label}] {head_and_tail(redact(content), config['advisor.maxMessageChars'])}"] * bool(
+            content.strip()
+        )
+
+    labels = {"user": "user", "agent": "agent", "ours": "reminder or advice, already delivered", "host": "OpenCode"}
+    reasoning = text("agent's reasoning", message.reasoning) if config["advisor.includeReasoning"] else []
+    calls = [render_call(call, config) for call in message.calls]
+    return "\n".join([*reasoning, *text(labels[message.role], message.text), *calls])
+
+
+def newest_that_fit(texts: Sequence[str], limit: int) -> list[str]:
+    sizes = itertools.accumulate(map(len, reversed(texts)))
+    kept = max(1, sum(size <= limit for size in sizes))
+    return [f"[{counted(len(texts) - kept, 'earlier message')} left out]"] * (len(texts) > kept) + list(texts[-kept:])
+
+
+# ==== One advisor, watching one session ===============================================================================
+
+REVIEW_RETRIES = 3
+KEPT_NOTES = 200
+
+
+class Batch(NamedTuple):
+    messages: Sequence[Message]  # recent and finished
+    first_new: int
+
+    @property
+    def mid_run(self) -> bool:
+        return next(each for each in reversed(self.messages) if each.role == "agent").finish == "tool-calls"
+
+
+class Watcher:
+    """It reads what is new, asks its model, and keeps the notes that pass the guard."""
+
+    def __init__(self, project: Project, conversation: Conversation, session: Session, advisor: Advisor) -> None:
+        self.project, self.conversation, self.session = project, conversation, session
+        self.advisor = advisor
+        self.task: asyncio.Task[None] | None = None
+        self.chat: HostChat | None = None
+        self.stuck = self.error = ""  # halted, quota_paused or budget_spent, and the last failure
+        self.cursor = ""
+        self.ticks = self.unseen = self.queued = self.reviewing = 0
+        self.from_now = False  # leave out what happened while it was off
+        self.failures = self.rejections = self.prose = self.calls_to_advise = 0
+        self.resting: dict[str, tuple[float, bool]] = {}  # until when, and whether over quota
+        self.model = ""
+        self.usage = Usage()
+        self.transcript = ""  # what it was shown lately
+        self.spoken: deque[Note] = deque(maxlen=KEPT_NOTES)
+        self.fresh: list[Note] = []
+        self.held: list[Note] = []
+        self.checking: list[Note] = []
+        self.made: Counter[str] = Counter()
+        self.routed: Counter[str] = Counter()
+        self.dropped: Counter[str] = Counter()
+
+    @property
+    def label(self) -> str:
+        return self.advisor.name + ("" if self.session is self.conversation.root else f" ({self.session.info.agent})")
+
+    def log(self, kind: str, body: str) -> None:
+        where = (now_ms(), self.project.root, self.conversation.id, self.label)
+        self.project.recorder.run("INSERT INTO advice VALUES (?, ?, ?, ?, ?, ?)", *where, kind, body)
+
+    def start_afresh(self) -> None:
+        if self.chat:
+            self.project.spawn(self.chat.forget())
+        self.chat, self.rejections = None, 0
+
+    def stop(self) -> None:
+        if self.task:
+            self.task.cancel()
+        self.task, self.queued, self.reviewing, self.fresh = None, 0, 0, []
+        self.held, self.checking = self.held + self.checking, []
+        self.start_afresh()
+
+    def status(self, paused: bool) -> Json:
+        state = "paused" if paused else "reviewing" if self.reviewing else "failing" if self.failures else "idle"
+        only_prose = self.prose and not self.calls_to_advise and state == "idle"
+        return {
+            "name": self.label,
+            "state": self.stuck or ("never_advises" if only_prose else state),
+            "model": self.model or self.advisor.models[0],
+            "fallback": bool(self.model) and self.model != self.advisor.models[0],
+            "modelFile": self.advisor.model_file,
+            "contextTokens": self.chat.context_tokens if self.chat else 0,
+            "tokens": self.usage.input + self.usage.output,
+            "cost": self.usage.cost or 0,
+            "made": dict(self.made),
+            "delivered": dict(self.routed),
+            "dropped": dict(self.dropped),
+            "held": len(self.held),
+            "problem": self.error or ("it answers in prose, and has never called advise" if only_prose else ""),
+        }
+
+    async def read(self, config: Watchdog, steps: int) -> Batch | None:
+        """None when the agent has done nothing since the last review."""
+        limit = config["advisor.fetchLimit"]
+        for size in dict.fromkeys([min(limit, 2 * steps + 4)] * bool(self.chat) + [limit]):
+            recent = await self.project.host.messages(self.session.info.id, size)
+            if any(message.id == self.cursor for message in recent):
+                break
+        last_step = max((at for at, each in enumerate(recent) if each.role == "agent" and each.done), default=-1)
+        messages = [each for each in recent[: last_step + 1] if each.done]
+        first = next((at + 1 for at, message in enumerate(messages) if message.id == self.cursor), 0)
+        if self.from_now:
+            earlier = [at for at, message in enumerate(messages) if message.role == "agent"][: -max(1, steps)]
+            messages, first = messages[earlier[-1] + 1 if earlier else 0 :], 0
+        return Batch(messages, first) if first < len(messages) else None
+
+    def update_text(self, batch: Batch, config: Watchdog, priming: bool) -> str:
+        start = (
+            min(batch.first_new, max(0, len(batch.messages) - config["advisor.primeMessages"]))
+            if priming
+            else batch.first_new
+        )
+        texts = [text for message in batch.messages[start:] if (text := render_message(message, config))]
+        texts = newest_that_fit(texts, config["advisor.primeChars"])
+        if priming and self.conversation.said and not any(text.startswith("[user]") for text in texts):
+            texts.insert(0, render_message(Message("", "user", self.conversation.said[-1]), config))
+        self.transcript = "\n\n".join([self.transcript, *texts])[-60000:]
+        held = "\n".join(f"- {note.text}" for note in self.checking)
+        ending = prompt("advisor-mid-run" if batch.mid_run else "advisor-final")
+        update = prompt("advisor-update", transcript=fenced("transcript", "\n\n".join(texts)), state=ending)
+        return update + ("\n\n" + prompt("advisor-held", notes=held) if held else "")
+
+    async def run_tool(self, tool: str, arguments: Json) -> str:
+        if tool != "advise":
+            result = await Lookout(self.project.root).look(tool, arguments)
+            self.log("raw", redact(f"[{tool}] {json.dumps(arguments)}\n{head_and_tail(result, 2000)}"))
+            return result
+        self.calls_to_advise += 1
+        severity = str(arguments.get("severity") or "nit").strip().lower()
+        text = head_and_tail(plain(redact(str(arguments.get("note") or ""))).strip(), MAX_NOTE_CHARS)
+        note = Note(self.advisor.name, severity if severity in SEVERITIES else "nit", text)
+        self.log("said", f"[advise {note.severity}] {text}")
+        unsafe = await in_thread(screen_note, text, self.transcript, self.project.host.directory)
+        self.rejections = self.rejections + 1 if unsafe else 0 if self.rejections < 2 else self.rejections
+        reason = unsafe or self.guard(note)
+        if reason:
+            self.made[note.severity] += 1
+            self.dropped[reason] += 1
+            return prompt("advise-dropped", reason=reason)
+        self.fresh.append(note)
+        return prompt("advise-taken")
+
+    def guard(self, note: Note) -> str:
+        """Why a harmless note is still not worth the agent's time."""
+        if EMPTY_NOTE.fullmatch(note.text[:200]):
+            return "it says nothing"
+        if len(self.fresh) >= self.advisor.max_notes + len(self.checking):
+            return "it is over the limit for one review"
+        rank = SEVERITIES.index
+        awaited = [each for each in self.checking if not any(same_point(each.text, said.text) for said in self.fresh)]
+        earlier = [each for each in self.spoken if each not in awaited and rank(each.severity) >= rank(note.severity)]
+        if any(same_point(note.text, each.text) for each in earlier):
+            return "it repeats an earlier note"
+        self.made[note.severity] += not any(same_point(note.text, each.text) for each in awaited)
+        self.spoken.append(note)
+        return ""
+
+    def next_model(self, config: Watchdog) -> str:
+        """The first that is not resting."""
+        chain = config.chain(self.advisor.models)
+        return next((name for name in chain if self.resting.get(name, (0, False))[0] <= time.monotonic()), "")
+
+    async def attempt(self, name: str, batch: Batch, config: Watchdog) -> None:
+        info, self.model = self.session.info, name
+        model = (await self.project.host.catalog()).find_or_usual(name, info.model)
+        stale = prompt("advisor-stale") if config["advisor.evictStaleResults"] else ""
+        tools, calls = ["advise", *self.advisor.tools], config["advisor.maxCallsPerReview"]
+        brief = Brief(
+            f"[advisor] {self.advisor.name}", config.system_prompt(self.advisor), tools, self.run_tool, calls, stale
+        )
+        chat = self.chat
+        priming = (
+            not chat
+            or (chat.brief, chat.model) != (brief, model)
+            or chat.context_tokens > config["advisor.contextTokenBudget"]
+        )
+        if priming or not chat:
+            self.start_afresh()
+            self.chat = chat = HostChat(brief, self.project.host, model, info.id)
+            old = "DELETE FROM advice WHERE root = ? AND kind != 'note' AND advisor = ?"
+            self.project.recorder.run(old, self.conversation.id, self.label)
+            self.log("raw", f"[system] {brief.system}\n[tools] {', '.join(tools)}")
+        update, advised = await in_thread(self.update_text, batch, config, priming), self.calls_to_advise
+        self.log("said", f"[update] {update}")
+        try:
+            answer = await asyncio.wait_for(chat.send(update), config["advisor.reviewTimeoutMs"] / 1000)
+        except asyncio.TimeoutError:
+            raise ModelProblem("timeout", f"{model} gave no answer in time") from None
+        finally:
+            usage, chat.usage = chat.usage, Usage()
+            self.usage = self.usage.plus(usage)
+            spent = {"advisor_tokens": usage.input + usage.output, "advisor_cost": usage.cost or 0}
+            self.project.recorder.count(self.conversation.id, spent)
+        if chat.reasoning:
+            self.log("raw", f"[reasoning] {redact(chat.reasoning)}")
+        answer = without_reasoning(answer).strip()
+        self.log("said", f"[answer] {redact(answer)}")
+        self.prose += self.calls_to_advise == advised and not EMPTY_NOTE.fullmatch(answer[:200])
+
+    async def review(self, batch: Batch, config: Watchdog) -> bool:
+        """Try each model in turn, then again after a pause. Return whether the batch was read."""
+        retries = 0
+        while True:
+            name = self.next_model(config) or config.chain(self.advisor.models)[0]
+            try:
+                await self.attempt(name, batch, config)
+            except Problem as problem:
+                kind = getattr(problem, "kind", "provider")
+                if kind != "limit":
+                    self.error = str(problem)
+                    self.start_afresh()
+                    if self.rest(name, kind == "quota", config):
+                        continue
+                    if self.stuck or retries == REVIEW_RETRIES * config["retry.enabled"]:
+                        return False
+                    self.project.changed(self.conversation)
+                    await asyncio.sleep(min(0.5 * 2**retries, config["retry.maxDelayMs"] / 1000))
+                    retries += 1
+                    continue
+            self.failures, self.error = 0, ""
+            if self.rejections >= 2:
+                self.start_afresh()
+            return True
+
+    def rest(self, name: str, over_quota: bool, config: Watchdog) -> bool:
+        """Let a failed model rest, where the policy says so. Return whether another is ready."""
+        chain = config.chain(self.advisor.models)
+        falls_back = config["retry.fallbackOn"] in ("any", "usage-limit" if over_quota else "except-usage-limit")
+        if falls_back:
+            for_ever = config["retry.fallbackRevertPolicy"] == "never"
+            cooldown = float("inf") if for_ever else max(1, config["retry.maxDelayMs"] / 1000)
+            self.resting[name] = (time.monotonic() + cooldown, over_quota)
+        untried = [each for each in chain[chain.index(name) + 1 :] if each == self.next_model(config)]
+        if falls_back and untried:
+            return True
+        if over_quota and (not falls_back or all(self.resting.get(each, (0, False))[1] for each in chain)):
+            self.stuck = "quota_paused"
+        return False
+
+
+# ==== The advisor's commands ==========================================================================================
+
+ADVISOR_VERBS = {
+    "status": "Show each advisor's state, notes and cost.",
+    "dump": "Print the advisors' own transcript; `raw` adds the system prompt, reasoning and tool calls.",
+    "inbox": "List the notes delivered so far.",
+    "configure": "Show the files, warnings and roster; `init [project|user]` writes a sample file.",
+    "setup": "Set the default model in your own WATCHDOG.yml.",
+    "enable": "Switch one advisor of the roster on, in its file.",
+    "disable": "Switch one advisor of the roster off, in its file.",
+    "on": "Switch advice on; only what happens from now on is reviewed.",
+    "off": "Switch advice off.",
+    "pause": "Hold reviews.",
+    "resume": "Continue held reviews.",
+    "reset": "Start afresh, and clear halted and quota_paused.",
+}
+ADVISOR_SWITCHES = {
+    "on": ("advisor", True),
+    "off": ("advisor", False),
+    "pause": ("advisorPaused", True),
+    "resume": ("advisorPaused", False),
+}
+ADVISOR_EXAMPLES = {"setup": " anthropic/claude-haiku-4-5", "enable": " Security", "disable": " Security"}
+
+
+def tally_text(counts: Mapping[str, int]) -> str:
+    return ", ".join(f"{number} {name}" for name, number in counts.items() if number) or "none"
+
+
+def advisor_row_text(row: Json) -> str:
+    chooser = f", chosen in {tilde(row['modelFile'])}" if row["modelFile"] else ""
+    lines = [
+        f"{row['name']}: {row['state']}",
+        f"  model {row['model'] or 'none'}{' (fallback)' * bool(row.get('fallback'))}{chooser}",
+    ]
+    if "tokens" in row:
+        dropped = "; ".join(f"{number} as {reason}" for reason, number in row["dropped"].items()) or "none"
+        lines += [
+            f"  {row['contextTokens']:,} tokens of context, {row['tokens']:,} in all, {money(row['cost'])}",
+            f"  notes made: {tally_text(row['made'])}; delivered: {tally_text(row['delivered'])}; held: {row['held']}",
+            f"  dropped: {dropped}",
+        ]
+    return "\n".join(lines + [f"  problem: {row['problem']}"] * bool(row.get("problem")))
+
+
+class AdvisorDesk:
+    """The verbs of /advisor and of the command line. Each returns its result as data and as text."""
+
+    def __init__(self, directory: str, conversation: str, scope: str = "") -> None:
+        self.config = Watchdog(directory)
+        self.store = Store()
+        self.conversation = conversation
+        self.scope = scope or self.config.root  # what on, off, pause, resume and reset apply to
+
+    def run(self, verb: str, words: Sequence[str]) -> tuple[object, str]:
+        if verb not in ADVISOR_VERBS:
+            raise UsageProblem(
+                f"there is no `advisor {verb}`{did_you_mean(verb, ADVISOR_VERBS)}", f"Use {', '.join(ADVISOR_VERBS)}."
+            )
+        if verb in ADVISOR_EXAMPLES and not words:
+            raise UsageProblem(f"`advisor {verb}` needs a name", f"For example: advisor {verb}{ADVISOR_EXAMPLES[verb]}")
+        if verb in ADVISOR_SWITCHES or verb == "reset":
+            name, value = ADVISOR_SWITCHES.get(verb, ("advisorReset", now_ms()))
+            choose(self.scope, **{name: value})
+            state = {"pause": "paused", "resume": "resumed"}.get(verb, verb)
+            idle = (
+                ""
+                if any(each.models for each in self.config.roster)
+                else " It does nothing until you run `advisor setup`."
+            )
+            return {
+                name: value
+            }, f"The advisor is {state} for this {'project' if '/' in self.scope else 'conversation'}.{idle}"
+        if verb in ("enable", "disable"):
+            return self.enable(" ".join(words), verb == "enable")
+        return cast("tuple[object, str]", getattr(self, verb)(words))
+
+    def roster_rows(self) -> list[Json]:
+        return [
+            {
+                "name": each.name,
+                "state": each.inactive or "idle",
+                "enabled": each.enabled,
+                "model": ",".join(each.models) or None,
+                "modelFile": each.model_file,
+                "tools": [tool.removeprefix("repo_") for tool in each.tools],
+                "reviewMode": each.mode,
+                "reviewInterval": each.interval,
+                "file": each.file,
+            }
+            for each in self.config.roster
+        ]
+
+    def warnings_text(self) -> list[str]:
+        return [f"Warning: {each}" for each in self.config.warnings]
+
+    def status(self, _words: Sequence[str]) -> tuple[object, str]:
+        saved = self.store.rows("SELECT advisors FROM conversations WHERE root = ?", self.conversation)
+        live = {row["name"]: row for row in json.loads(dig(saved, 0, 0, default="[]"))}
+        rows = [{**row, **(live.pop(row["name"], {}) if row["state"] == "idle" else {})} for row in self.roster_rows()]
+        rows += [row for name, row in live.items() if name.endswith(")")]
+        on = self.config["advisor.enabled"] and chosen("advisor", self.config.root, self.conversation)
+        paused = chosen("advisorPaused", self.config.root, self.conversation, False)
+        hint = [] if any(row["model"] for row in rows) else ["Name a model with `advisor setup provider/model`."]
+        heading = f"The advisor is {'off' if not on else 'paused' if paused else 'on'}."
+        data = {"session": self.conversation or None, "enabled": on, "paused": paused, "advisors": rows}
+        lines = [heading, *map(advisor_row_text, rows), *hint, *self.warnings_text()]
+        return {**data, "warnings": self.config.warnings}, "\n".join(lines)
+
+    def dump(self, words: Sequence[str]) -> tuple[object, str]:
+        query = (
+            "SELECT advisor, body AS text FROM advice WHERE root = ? AND kind IN ('said', ?) ORDER BY advisor, rowid"
+        )
+        rows = self.store.records(query, self.conversation, "raw" if "raw" in words else "said")
+        groups = itertools.groupby(rows, lambda row: row["advisor"])
+        return rows, "\n\n".join(
+            f"== {name} ==\n" + "\n".join(row["text"] for row in group) for name, group in groups
+        ) or "Nothing yet."
+
+    def inbox(self, _words: Sequence[str]) -> tuple[object, str]:
+        rows = self.store.rows(
+            "SELECT at, advisor, body FROM advice WHERE root = ? AND kind = 'note' ORDER BY rowid", self.conversation
+        )
+        notes = [{"time": iso_time(at), "advisor": name, **json.loads(body)} for at, name, body in rows]
+        return notes, "\n".join(
+            "{advisor}, {severity} ({route}): {note}".format(**each) for each in notes
+        ) or "No notes yet."
+
+    def configure(self, words: Sequence[str]) -> tuple[object, str]:
+        places = {"user": user_folder(WATCHDOG_FILES[0]), "project": os.path.join(self.config.root, WATCHDOG_FILES[0])}
+        if words:
+            path = places.get(" ".join(words[1:]) or "project")
+            if words[0] != "init" or not path:
+                raise UsageProblem("use `advisor configure`, or `advisor configure init [project|user]`")
+            if os.path.lexists(path):
+                raise Problem(f"{tilde(path)} exists already, and is left as it is")
+            write_file(path, read_text(data_path("rules", "watchdog-sample.yml")))
+            return {"created": path}, f"Wrote {tilde(path)}."
+        files = [
+            {"path": path, "exists": os.path.exists(path)}
+            for path in dict.fromkeys([*places.values(), *self.config.files])
+        ]
+        lines = [f"{tilde(str(each['path']))}: {'found' if each['exists'] else 'absent'}" for each in files]
+        rows = self.roster_rows()
+        data = {"files": files, "advisors": rows, "warnings": self.config.warnings}
+        return data, "\n".join([*lines, *map(advisor_row_text, rows), *self.warnings_text()])
+
+    def edit(self, path: str, place: YamlPath, value: str | bool) -> None:
+        """A file that the user trusted stays trusted through their own change."""
+        trusted = self.config.trusts(path)
+        changed = parse_file(path, lambda text: yaml_set(text, place, value), None if os.path.exists(path) else "")
+        write_file(path, changed)
+        if trusted:
+            choose(self.config.root, trusted={**self.config.trusted_hashes, path: digest(changed)})
+
+    def setup(self, words: Sequence[str]) -> tuple[object, str]:
+        if len(words) > 1 or not re.fullmatch(r"inherit|[^\s/]+/\S+", words[0]):
+            raise UsageProblem(
+                "name the model as provider/model, with :level if you like", "`opencode models` lists them."
+            )
+        paths = list(map(user_folder, WATCHDOG_FILES))
+        path = next(filter(os.path.exists, reversed(paths)), paths[0])
+        self.edit(path, ("modelRoles", "advisor"), words[0])
+        return {"model": words[0], "file": path}, f"The advisor's model is now {words[0]}, in {tilde(path)}."
+
+    def enable(self, name: str, on: bool) -> tuple[object, str]:
+        entry = self.config.entries.get(slug(name))
+        if not entry:
+            names = [each.values["name"] for each in self.config.entries.values()]
+            raise Problem(
+                f"no roster has an advisor {name}{did_you_mean(name, names)}", "`advisor off` switches them all off."
+            )
+        self.edit(entry.file, ("advisors", entry.position, "enabled"), on)
+        data = {"name": entry.values["name"], "enabled": on, "file": entry.file}
+        return data, f"{data['name']} is {'enabled' if on else 'disabled'}, in {tilde(entry.file)}."
+
+
+def declare_advisor_verb(verb: str) -> None:
+    def run(options: argparse.Namespace) -> None:
+        reads = verb in ("status", "dump", "inbox")
+        conversation = options.session or (latest_conversation(Store(), project_root(".")) if reads else "")
+        data, text = AdvisorDesk(".", conversation, options.session).run(verb, getattr(options, "words", ()))
+        show(options, data, lambda: text)
+
+    run.__doc__ = ADVISOR_VERBS[verb]
+    takes_words = verb in (*ADVISOR_EXAMPLES, "dump", "configure")
+    words = [argument("words", "as after /advisor " + verb, nargs="*", metavar="WORD")] * takes_words
+    command(f"advisor {verb}", f"advisor {verb}{ADVISOR_EXAMPLES.get(verb, '')}", *words, SESSION, FORMAT)(run)
+
+
+for _verb in ADVISOR_VERBS:
+    declare_advisor_verb(_verb)
+
+
+# ==== The advisor =====================================================================================================
+
+SYNC_SECONDS = 30
+ADVISOR_HOLD_SECONDS = 30  # how long "ended" waits for a review
+
+
+class Advice:
+    """The advisor's state in one conversation."""
+
+    def __init__(self) -> None:
+        self.watchers: dict[tuple[str, str], Watcher] = {}
+        self.asides: dict[str, list[Note]] = defaultdict(list)
+        self.immunity: Counter[str] = Counter()
+        self.cards: deque[Note] = deque(maxlen=3)
+        self.was_off = self.paused = False
+        self.reset: object = None
+        self.saved = "[]"
+
+    def watching(self, session: str) -> list[Watcher]:
+        return [watcher for (key, _), watcher in self.watchers.items() if key == session]
+
+
+class Advisors(Tool[Advice]):
+    slash_commands = {"advisor": "Advisor: On or off; or status, inbox, dump, configure, setup, pause, reset"}
+
+    def __init__(self, project: Project) -> None:
+        super().__init__(project)
+        self.reloading = Reloading(lambda stamps: Watchdog(self.host.directory, stamps))
+        self.subagents: dict[tuple[Watchdog, str], list[Advisor]] = {}
+        self.hooked: set[str] = set()
+
+    def new_state(self) -> Advice:
+        return Advice()
+
+    def roster(self, conversation: Conversation, session: Session, config: Watchdog) -> list[Advisor]:
+        key = (config, session.info.agent)
+        if session is not conversation.root and key not in self.subagents:
+            self.subagents = {each: value for each, value in self.subagents.items() if each[0] is config}
+            self.subagents[key] = config.for_subagent(session.info.agent, self.host.major)
+        roster = config.roster if session is conversation.root else self.subagents[key]
+        return [advisor for advisor in roster if not advisor.inactive and config["advisor.enabled"]]
+
+    def refresh(self, conversation: Conversation, session: Session) -> list[Watcher]:
+        """Bring a session's watchers into line with the files and the switches."""
+        config, state = self.reloading.get(), self.state(conversation)
+        wanted = {slug(advisor.name): advisor for advisor in self.roster(conversation, session, config)}
+        if not wanted and not state.watchers:
+            return []
+        choices = {**read_choices(self.project.root), **read_choices(conversation.id)}
+        on, state.paused = choices.get("advisor", True), choices.get("advisorPaused", False)
+        for key, watcher in list(state.watchers.items()):
+            if not on or (key[0] == session.info.id and key[1] not in wanted):
+                watcher.stop()
+                del state.watchers[key]
+            elif choices.get("advisorReset") != state.reset or (
+                key[0] == session.info.id and wanted[key[1]].models != watcher.advisor.models
+            ):
+                queued = watcher.queued + watcher.reviewing
+                watcher.stop()
+                watcher.stuck, watcher.error, watcher.failures, watcher.resting, watcher.queued = "", "", 0, {}, queued
+        for name, advisor in wanted.items() if on else ():
+            if (session.info.id, name) not in state.watchers:
+                state.watchers[session.info.id, name] = Watcher(self.project, conversation, session, advisor)
+                state.watchers[session.info.id, name].from_now = state.was_off
+            state.watchers[session.info.id, name].advisor = advisor
+        state.was_off, state.reset = not on, choices.get("advisorReset")
+        if not on:
+            state.asides.clear()
+        return state.watching(session.info.id)
+
+    def on_event(self, conversation: Conversation, event: Event) -> None:
+        state, session = self.state(conversation), conversation.sessions[event.session]
+        if event.kind == "prompt" and session is conversation.root:
+            state.cards.clear()
+            self.project.warn_of(self.reloading.get().warnings)
+        elif event.kind in ("deleted", "moved") or (event.kind == "compacting" and not event.flag):
+            for watcher in state.watchers.values() if session is conversation.root else state.watching(event.session):
+                watcher.stop()
+                watcher.spoken.clear()
+        elif event.kind == "stepped":
+            state.immunity[event.session] = max(0, state.immunity[event.session] - 1)
+            for watcher in self.refresh(conversation, session):
+                watcher.unseen += 1
+                self.tick(watcher, "turn")
+                if event.text == "tool-calls":  # the last step is reviewed once the agent has really stopped
+                    self.kick(watcher)
+        elif event.kind == "ended":
+            for watcher in self.refresh(conversation, session):
+                self.at_stop(conversation, watcher)
+            self.show_cards(conversation, session, state.asides.pop(event.session, []), shown_before=True)
+
+    @staticmethod
+    def tick(watcher: Watcher, mode: str) -> None:
+        if watcher.advisor.mode == mode:
+            watcher.ticks += 1
+            watcher.queued += watcher.ticks % watcher.advisor.interval == 0
+
+    def at_stop(self, conversation: Conversation, watcher: Watcher) -> None:
+        if watcher.session.answered:
+            self.tick(watcher, "agent-end")
+        watcher.queued = watcher.queued or int(bool(watcher.held))
+        self.kick(watcher)
+        if watcher.task:
+            self.project.spawn(self.hold(conversation, watcher))
+        else:
+            self.release_unchecked(watcher)
+
+    async def hold(self, conversation: Conversation, watcher: Watcher) -> None:
+        await self.project.until(lambda: not watcher.task, ADVISOR_HOLD_SECONDS)
+        conversation.holds.discard(f"advisor {id(watcher)}")
+        self.project.changed(conversation)
+
+    def kick(self, watcher: Watcher) -> None:
+        conversation = watcher.conversation
+        if watcher.queued and not (watcher.task or watcher.stuck or self.state(conversation).paused):
+            watcher.task = self.project.spawn(self.work(watcher))
+        if watcher.task and not watcher.session.busy and watcher.session is conversation.root:
+            conversation.holds.add(f"advisor {id(watcher)}")
+
+    async def over_budget(self, conversation: Conversation, config: Watchdog) -> bool:
+        state, ceiling = self.state(conversation), config["advisor.maxCostPerConversation"]
+        if ceiling == BIG:
+            return False
+        spent = sum(watcher.usage.cost or 0 for watcher in state.watchers.values())
+        with contextlib.suppress(StoreProblem):
+            spent = max(spent, (await in_thread(lambda: Store().totals(conversation.id)))["advisor_cost"])
+        return bool(spent >= ceiling)
+
+    async def work(self, watcher: Watcher) -> None:
+        """Whatever has queued up meanwhile is one review."""
+        conversation = watcher.conversation
+        try:
+            while watcher.queued and not watcher.stuck and not self.state(conversation).paused:
+                config = self.reloading.get()
+                if await self.over_budget(conversation, config):
+                    watcher.error = "maxCostPerConversation is reached, so nothing more is reviewed"
+                    self.project.warn(f"Advisor: {watcher.error}.")
+                    watcher.queued = 0
+                    break
+                watcher.reviewing, watcher.queued = watcher.queued, 0
+                await self.review(watcher, config)
+                watcher.queued = watcher.queued or int(
+                    bool(watcher.held) and not watcher.session.busy and not watcher.stuck
+                )
+            if not watcher.session.busy:
+                self.release_unchecked(watcher)
+        finally:
+            if watcher.task is asyncio.current_task():
+                watcher.task, watcher.reviewing = None, 0
+                if watcher.session is not conversation.root and not watcher.session.busy:
+                    watcher.start_afresh()
+            conversation.holds.discard(f"advisor {id(watcher)}")
+            self.project.changed(conversation)
+
+    async def review(self, watcher: Watcher, config: Watchdog) -> None:
+        steps, watcher.unseen = watcher.unseen, 0
+        self.project.changed(watcher.conversation)
+        batch = await watcher.read(config, steps)
+        if not batch:  # nothing has happened since the held notes were made, so they stand
+            held, watcher.held = ([], watcher.held) if watcher.session.busy else (watcher.held, [])
+            self.deliver(watcher, held, False, config)
+            return
+        if not batch.mid_run or not watcher.session.busy:
+            watcher.checking, watcher.held = watcher.held, []
+        checked = bool(watcher.checking)
+        if await watcher.review(batch, config):
+            confirmed = [
+                each for each in watcher.checking if any(same_point(each.text, note.text) for note in watcher.fresh)
+            ]
+            watcher.dropped["it no longer held when the agent stopped"] += len(watcher.checking) - len(confirmed)
+            watcher.dropped += Counter()  # sheds a count of zero
+        else:
+            self.failed(watcher, steps, config)
+        if watcher.stuck != "quota_paused":
+            watcher.cursor, watcher.from_now = batch.messages[-1].id, False
+        notes, watcher.fresh, watcher.checking, watcher.reviewing = watcher.fresh, [], [], 0
+        self.deliver(watcher, notes, batch.mid_run and not checked, config)
+
+    def failed(self, watcher: Watcher, steps: int, config: Watchdog) -> None:
+        self.show_cards(watcher.conversation, watcher.session, watcher.checking)
+        if watcher.stuck:  # over quota: the batch is kept
+            watcher.queued, watcher.unseen = watcher.queued + 1, watcher.unseen + steps
+        else:
+            watcher.failures += 1
+            watcher.stuck = "halted" if watcher.failures >= config["advisor.maxConsecutiveFailures"] else ""
+        if watcher.stuck:
+            self.project.toast(
+                f"The advisor {watcher.label} is {watcher.stuck} until `/advisor reset`: {watcher.error}", "warning"
+            )
+
+    def release_unchecked(self, watcher: Watcher) -> None:
+        """A held note that could not be checked may not wake the agent."""
+        held, watcher.held = watcher.held, []
+        self.show_cards(watcher.conversation, watcher.session, held)
+
+    def deliver(self, watcher: Watcher, notes: Sequence[Note], mid_run: bool, config: Watchdog) -> None:
+        conversation, session, state = watcher.conversation, watcher.session, self.state(watcher.conversation)
+        spent = conversation.steers["advisor"] >= config["advisor.maxSteersPerPrompt"]
+        finished_subagent = session is not conversation.root and not session.busy
+        silenced = bool(conversation.stopped) or spent or finished_subagent
+        planning = session.info.agent == "plan"
+        immune = state.immunity[session.info.id] > 0
+        moment = Moment(mid_run, session.busy, silenced, immune, planning, config["advisor.continueSeverity"])
+        routes: dict[str, list[Note]] = defaultdict(list)
+        for note in notes:
+            routes[route_note(note.severity, moment)].append(note)
+        watcher.held += routes["held"]
+        if routes["aside"]:
+            state.asides[session.info.id] = [*state.asides[session.info.id], *routes["aside"]][-20:]
+            self.file(conversation, session, routes["aside"], "aside")
+        self.show_cards(conversation, session, routes["card"])
+        if routes["inject"] or routes["wake"]:
+            self.project.spawn(self.steer(conversation, session, routes["inject"] + routes["wake"], config))
+        self.project.changed(conversation)
+
+    async def steer(
+        self, conversation: Conversation, session: Session, notes: Sequence[Note], config: Watchdog
+    ) -> None:
+        route, prompts = "inject" if session.busy else "wake", conversation.prompts
+
+        def still_due() -> bool:
+            reachable = session.busy or (session is conversation.root and conversation.prompts == prompts)
+            return reachable and session.info.agent != "plan" and self.project.is_on("advisor", conversation)
+
+        text = advice_text(notes, config["advisor.explainToPrimary"])
+        steer = Steer("advisor", config["advisor.maxSteersPerPrompt"], text, True, still_due)
+        if await self.project.gate.send(conversation, session, steer):
+            self.show_cards(conversation, session, notes)
+        else:
+            self.state(conversation).immunity[session.info.id] = config["advisor.immuneTurns"] + 1
+            self.file(conversation, session, notes, route)
+        self.project.changed(conversation)
+
+    def show_cards(
+        self, conversation: Conversation, session: Session, notes: Sequence[Note], shown_before: bool = False
+    ) -> None:
+        self.state(conversation).cards.extend(notes)
+        if not shown_before:
+            self.file(conversation, session, notes, "card")
+
+    def file(self, conversation: Conversation, session: Session, notes: Sequence[Note], route: str) -> None:
+        """Put delivered notes in the inbox."""
+        for note in notes:
+            watcher = self.state(conversation).watchers.get((session.info.id, slug(note.advisor)))
+            if watcher:
+                watcher.routed[route] += 1
+                watcher.log("note", json.dumps({"severity": note.severity, "note": note.text, "route": route}))
+        if notes and route != "aside" and self.reloading.value["advisor.toast"]:
+            worst = max(notes, key=lambda note: SEVERITIES.index(note.severity))
+            self.project.toast(
+                f"Advisor, {worst.severity}: {worst.text}", "info" if worst.severity == "nit" else "warning"
+            )
+
+    def on_change(self, conversation: Conversation) -> None:
+        state = self.state(conversation)
+        waits = any(state.asides.values()) or any(each.advisor.backlog != "off" for each in state.watchers.values())
+        (self.hooked.add if waits and conversation.busy else self.hooked.discard)(conversation.id)
+        self.project.want_hook("context", bool(self.hooked))
+        if state.watchers and conversation.id in self.project.conversations.by_root:
+            for key in [key for key in state.watchers if key[0] not in conversation.sessions]:
+                state.watchers.pop(key).stop()
+            rows = json.dumps([watcher.status(state.paused) for watcher in state.watchers.values()])
+            if rows != state.saved:
+                state.saved = rows
+                self.project.save(conversation, advisors=rows)
+
+    async def on_hook(self, conversation: Conversation, name: str, data: Json) -> object:
+        """Before each model call: wait for the advisor if syncBacklog asks, and hand over the asides."""
+        if name != "context":
+            return None
+        state, session = self.state(conversation), conversation.sessions[data["sessionID"]]
+        deadline = time.monotonic() + SYNC_SECONDS
+
+        def behind(watcher: Watcher) -> bool:
+            limit = watcher.advisor.backlog
+            if limit == "off" or not watcher.task or watcher.error or state.paused or session.interrupted:
+                return False
+            waiting = watcher.queued + watcher.reviewing
+            return waiting > 0 if limit == "strict" else waiting >= int(limit) and time.monotonic() < deadline
+
+        def caught_up() -> bool:
+            return not any(map(behind, state.watching(session.info.id)))
+
+        while not await self.project.until(caught_up, 0.4):
+            self.host.link.send({"type": "wait", "id": data["hook"]})
+        notes = state.asides.pop(session.info.id, [])
+        return (
+            advice_text(notes, self.reloading.value["advisor.explainToPrimary"]).replace("\f", "\n\n")
+            if notes
+            else None
+        )
+
+    async def on_action(self, conversation: Conversation | None, action: str, argument: str, viewer: str) -> None:
+        if action != "advisor":
+            return
+        verb, *words = argument.split() or [
+            "status" if not conversation else "off" if self.is_active(conversation) else "on"
+        ]
+        root = (
+            needs_conversation(conversation).id
+            if verb in (*ADVISOR_SWITCHES, "reset")
+            else conversation.id
+            if conversation
+            else ""
+        )
+        if verb == "setup" and words and words[0] != "inherit":
+            (await self.host.catalog()).find(words[0])
+        await in_thread(self.project.recorder.flush)
+        _, text = await in_thread(lambda: AdvisorDesk(self.host.directory, root, root).run(verb, words))
+        if conversation:
+            for watcher in self.refresh(conversation, conversation.root):
+                self.kick(watcher)
+            self.project.changed(conversation)
+        if "\n" in text or verb in ("inbox", "dump"):
+            self.project.panel.dialog(viewer, f"Advisor: {verb}", text_lines(head_and_tail(text, 40000)))
+        else:
+            self.project.toast(text)
+
+    def is_active(self, conversation: Conversation) -> bool:
+        return self.project.is_on("advisor", conversation)
+
+    def view(self, conversation: Conversation) -> View:
+        cards = self.state(conversation).cards
+        if not cards:
+            return View()
+        tones = dict(zip(SEVERITIES, ("muted", "warning", "error")))
+        headings = [
+            [
+                Span("Advisor ", bold=True),
+                Span(each.severity, tones[each.severity], True),
+                Span(f" {one_line(each.advisor, 30)}", "muted"),
+            ]
+            for each in cards
+        ]
+        sidebar = [line for heading, note in zip(headings, cards) for line in (heading, *markdown_lines(note.text))]
+        return View(sidebar, [*headings[-1][:2], Span(" " + one_line(cards[-1].text), "muted")])
+
+    async def close(self) -> None:
+        states = (self.state(conversation) for conversation in self.project.conversations.by_root.values())
+        await asyncio.gather(*(each.chat.forget() for state in states for each in state.watchers.values() if each.chat))
+
+
+# ==== The audit's sources =============================================================================================
+
+RESPONSES = ("once", "always", "reject")
+SIDECAR = "sidecar:"  # day files name no project, so their entries are filed under their folder
+CALL_ARGUMENTS = {
+    "bash": "command",
+    "webfetch": "url",
+    "task": "subagent_type",
+    "skill": "name",
+    "glob": "pattern",
+    "grep": "pattern",
+}
+STORED_ANSWERS = "SELECT agent, permission, patterns, once, always, reject, last FROM answers"
+SUB_COMMANDS = regex(r"""(?:[^'"\\;&|\n]|\\.|'[^']*'|"(?:[^"\\]|\\.)*"|(?<=[<>])&|&(?=>))+""", re.S)
+
+
+class Answers(NamedTuple):
+    """How a human answered the requests that had these same patterns."""
+
+    agent: str
+    permission: str
+    patterns: list[str]
+    once: int
+    always: int
+    reject: int
+    last: int
+
+
+def default_sidecar() -> str:
+    return xdg("data", "opencode", "storage", "plugin", "opencode-permission-log")
+
+
+def parse_day_file(text: str) -> list[Json]:
+    data = parse_json_object(text)
+    if data.get("version") != 1 or not isinstance(data.get("entries"), list):
+        raise FormatProblem("not a version 1 day file" if data else "empty")
+    return cast("list[Json]", data["entries"])
+
+
+def day_file_rows(entries: Iterable[Any]) -> Iterator[tuple[int, str, str, str, str] | None]:
+    """None for an entry that cannot be read."""
+    for entry in entries:
+        try:
+            patterns = [entry["patterns"]] if isinstance(entry["patterns"], str) else entry["patterns"]
+            permission = neutral_name(entry["permission"])
+            session, at = str(storable(entry.get("sessionID") or "")), parse_time(entry["timestamp"])
+            valid = entry["response"] in RESPONSES and isinstance(patterns, list) and permission.isprintable()
+            yield (
+                (at, session, permission, json.dumps(list(map(redact, patterns))), entry["response"]) if valid else None
+            )
+        except (KeyError, TypeError, ValueError, AttributeError, OverflowError):
+            yield None
+
+
+def import_day_files(store: Store, folder: str) -> list[str]:
+    """Bring in what is new, each entry once, and return a note for each damaged file."""
+    known, notes = dict(store.rows("SELECT path, stamp FROM imports")), []
+    insert = (
+        "INSERT INTO requests (at, session, permission, patterns, response, project, agent, always, by) "
+        "SELECT ?1, ?2, ?3, ?4, ?5, ?6, '', '[]', 'human' WHERE ?7 > (SELECT count(*) FROM requests WHERE at = ?1 AND "
+        "session = ?2 AND permission = ?3 AND patterns = ?4 AND response = ?5 AND (project = ?6 OR id NOT NULL))"
+    )
+    for name in sorted(os.listdir(folder)) if os.path.isdir(folder) else ():
+        path = os.path.join(folder, name)
+        seen = str(stamp(path))
+        if not name.endswith(".json") or known.get(storable(path)) == seen:
+            continue
+        try:
+            rows = Counter(day_file_rows(parse_file(path, parse_day_file)))
+        except (FormatProblem, OSError) as error:
+            notes.append(f"Skipped a damaged day file: {explain(error)}")
+            continue
+        source = storable(SIDECAR + folder)
+        with store.transaction() as connection:
+            connection.executemany(insert, ((*row, source, nth + 1) for row in rows if row for nth in range(rows[row])))
+            if not rows[None]:
+                connection.execute("INSERT OR REPLACE INTO imports VALUES (?, ?)", (storable(path), seen))
+        notes += [f"Skipped {rows[None]} unreadable of the entries in {tilde(path)}"] * bool(rows[None])
+    return notes
+
+
+def project_filter(projects: Sequence[str], everywhere: bool) -> tuple[str, list[object]]:
+    """`projects` are the repository's root and the sidecar."""
+    values = list(map(storable, projects))
+    return (
+        (f"(project = ? OR project NOT LIKE '{SIDECAR}%')", values[1:]) if everywhere else ("project IN (?, ?)", values)
+    )
+
+
+def stored_answers(
+    store: Store, where: str, values: Sequence[object], since: int
+) -> tuple[list[Answers], dict[int, list[int]]]:
+    """The human's answers; and for each day, how many prompts they and we answered."""
+    if since:
+        scope = f"FROM requests WHERE at >= {since} AND {where} AND by"
+        rows = store.rows(
+            f"SELECT agent, permission, patterns, {ANSWER_COUNTS} {scope} = 'human' GROUP BY 1, 2, 3", *values
+        )
+        days = store.rows(
+            f"SELECT at / {DAY_MS}, sum(by = 'human'), sum(by = 'reviewer') {scope} NOT NULL GROUP BY 1", *values
+        )
+    else:
+        rows = store.rows(f"{STORED_ANSWERS} WHERE {where}", *values)
+        days = store.rows(f"SELECT day, sum(human), sum(ours) FROM days WHERE {where} GROUP BY 1", *values)
+    return as_answers(rows), {day: counts for day, *counts in days if any(counts)}
+
+
+def as_answers(rows: Sequence[Any]) -> list[Answers]:
+    lists = json.loads("[" + ",".join([row[2] for row in rows]) + "]")
+    make: Any = tuple.__new__
+    return [make(Answers, (row[0], row[1], patterns, *row[3:])) for row, patterns in zip(rows, lists)]
+
+
+@contextlib.contextmanager
+def host_database(notes: list[str]) -> Iterator[sqlite3.Connection]:
+    """OpenCode's own database, which is never written. What cannot be read there is a note."""
+    path = xdg("data", "opencode", "opencode.db")
+    quiet = "" if os.path.exists(path + "-wal") else "&immutable=1"  # else opening it would create files beside it
+    escaped = path.replace("%", "%25").replace("?", "%3f").replace("#", "%23")
+    with contextlib.closing(sqlite3.connect(":memory:", uri=True)) as connection:
+        try:
+            if os.path.exists(path):
+                connection.execute("ATTACH ? AS host", (f"file:{escaped}?mode=ro{quiet}",))
+        except sqlite3.Error as error:
+            notes.append(f"OpenCode's database could not be opened ({error})")
+        try:
+            yield connection
+        except (sqlite3.Error, ValueError, KeyError, TypeError, AttributeError) as error:
+            notes.append(f"OpenCode's database has a layout that this version does not know ({error})")
+
+
+def host_tables(connection: sqlite3.Connection) -> set[str]:
+    attached = len(connection.execute("PRAGMA database_list").fetchall()) > 1
+    return {name for (name,) in connection.execute("SELECT name FROM host.sqlite_master")} if attached else set()
+
+
+def past_calls(connection: sqlite3.Connection, since: int) -> Iterator[tuple[str, int, Json]]:
+    """Each stored tool call, of either major, with its session's directory and its time."""
+    tables, found = host_tables(connection), False
+    for parts, sessions in (("part", "session"), ("session_message", "session_v2"), ("session_part", "session_v2")):
+        if {parts, sessions} <= tables:
+            found = True
+            query = (
+                f"SELECT s.directory, p.time_created, p.data FROM {parts} p JOIN {sessions} s ON s.id = p.session_id "
+                """WHERE p.time_created >= ? AND instr(p.data, '"state"') ORDER BY p.rowid DESC LIMIT 50000"""
+            )
+            for directory, at, data in connection.execute(query, (since,)):
+                record = json.loads(data)
+                yield from ((directory, at, each) for each in record.get("content") or [record] if "state" in each)
+    if tables and not found:
+        raise ValueError("it has no table of tool calls")
+
+
+def inferred_answers(
+    config: HostConfig, root: str, everywhere: bool, since: int, notes: list[str]
+) -> tuple[list[Answers], dict[int, list[int]]]:
+    """A call that ran, and that today's rules would ask about, is taken as approved once."""
+    rules, answers, days = config.ruleset(), [], cast("Counter[int]", Counter())
+    with host_database(notes) as connection:
+        for directory, at, part in past_calls(connection, since):
+            tool, state = part.get("tool") or part.get("name"), part["state"]
+            if not tool or not (everywhere or inside(directory, root)) or not isinstance(state.get("input"), dict):
+                continue
+            permission = "edit" if tool in EDIT_TOOLS else neutral_name(tool)
+            path = str(state["input"].get("filePath") or state["input"].get("path") or "*").removeprefix(root + "/")
+            text = redact(
+                str(state["input"].get(CALL_ARGUMENTS[permission], "*")) if permission in CALL_ARGUMENTS else path
+            )
+            pieces = [text] if permission != "bash" or re.search(r"<<|\$\(|`", text) else SUB_COMMANDS.findall(text)
+            patterns = [each.strip() for each in pieces if each.strip() and not each.strip().startswith(("cd ", "#"))]
+            rejected = bool(re.search(r"user (?:rejected|declined)", str(state.get("error", ""))))
+            asked = any(rules.decide(permission, each).action == "ask" for each in patterns)
+            if rejected or (asked and state.get("status") == "completed"):
+                answers.append(Answers("", permission, patterns, int(not rejected), 0, int(rejected), at))
+                days[at // DAY_MS] += 1
+    return answers, {day: [count, 0] for day, count in days.items()}
+
+
+def saved_grants(root: str, everywhere: bool, notes: list[str]) -> list[Rule]:
+    """What 2.x remembers of the answer `always`."""
+    grants = []
+    with host_database(notes) as connection:
+        if {"permission", "project", "session_v2"} <= host_tables(connection):
+            query = (
+                "SELECT action, resource FROM permission g WHERE ?1 OR project_id IN (SELECT id FROM project WHERE "
+                "worktree = ?2 UNION SELECT project_id FROM session_v2 WHERE directory = ?2)"
+            )
+            rows = connection.execute(query, (everywhere, storable(root)))
+            grants = [Rule(neutral_name(name), redact(text), "allow", "saved by `always`") for name, text in rows]
+    return grants
+
+
+PROJECT = argument("--project", "the project's folder", default=".", metavar="DIR")
+SINCE = argument("--since", "only from this age or date on, such as 30d", type=moment, default=0, metavar="WHEN")
+ALL_PROJECTS = switch("--all-projects", "the answers given in every project")
+
+
+def project_folder(options: argparse.Namespace) -> str:
+    if not os.path.isdir(options.project):
+        raise UsageProblem(f"--project {options.project} is not a folder")
+    return os.path.realpath(options.project)
+
+
+def logged_requests(options: argparse.Namespace) -> list[Json]:
+    where, values = project_filter([project_root(project_folder(options)), ""], options.all_projects)
+    fields = "id, at, project, session, agent, permission, patterns, always, response, by"
+    rows = Store().records(
+        f"SELECT {fields} FROM requests WHERE at >= ? AND {where} ORDER BY at, rowid", options.since, *values
+    )
+    for row in rows:
+        row.update(time=iso_time(row.pop("at")), patterns=json.loads(row["patterns"]), always=json.loads(row["always"]))
+    return rows
+
+
+@command("audit log", "audit log --since 7d", PROJECT, SINCE, ALL_PROJECTS, FORMAT)
+def audit_log_command(options: argparse.Namespace) -> None:
+    """Print each permission request, its answer, and who gave it."""
+    rows = logged_requests(options)
+
+    def cells(row: Json) -> Sequence[str]:
+        answer = row["response"] or "unanswered", row["by"] or ""
+        return (
+            row["time"][:19].replace("T", " "),
+            *answer,
+            row["permission"],
+            one_line(" ; ".join(row["patterns"]), 100),
+        )
+
+    show(options, rows, lambda: columns(list(map(cells, rows))) or "No request is logged.")
+
+
+@command(
+    "audit export",
+    "audit export --sidecar exported",
+    argument("--sidecar", "the folder to write into", required=True, metavar="DIR"),
+    PROJECT,
+    SINCE,
+    ALL_PROJECTS,
+    FORMAT,
+)
+def audit_export_command(options: argparse.Namespace) -> None:
+    """Write a human's answers as version 1 day files, keeping the entries that those already hold."""
+    rows = [row for row in logged_requests(options) if row["by"] == "human"]
+    files = {}
+    for date, group in itertools.groupby(rows, lambda row: row["time"][:10]):
+        path = os.path.join(options.sidecar, date + ".json")
+        entries = parse_file(path, parse_day_file) if os.path.exists(path) else []
+        ours = [
+            {
+                "timestamp": row["time"],
+                "sessionID": row["session"],
+                **{key: row[key] for key in ("permission", "patterns", "response")},
+            }
+            for row in group
+        ]
+        files[path] = {"version": 1, "date": date, "entries": entries + [each for each in ours if each not in entries]}
+    for path, content in files.items():
+        write_file(path, json.dumps(content, indent=2) + "\n", 0o600)
+    summary = f"Exported {counted(len(rows), 'answer')} to {counted(len(files), 'day file')} in {options.sidecar}."
+    show(options, {"entries": len(rows), "files": list(files)}, lambda: summary)
+
+
+# ==== The audit's suggestions =========================================================================================
+
+MAX_SUGGESTIONS = 10
+MIN_SAVES = 3
+# These tables are here and not in rules/, because the lone file runs the audit.
+RISKY_COMMANDS = {
+    "runs any code": "sh, bash, zsh, dash, ksh, fish, python, node, deno, bun, ruby, perl, php, lua, java, "
+    "tsx, ts-node, osascript, pwsh, awk, gawk, sed, eval, source, ., sqlite3, psql, mysql, "
+    "go run, go generate, cargo run, dotnet run",
+    "runs any other command": "env, sudo, doas, su, xargs, find, fd, time, timeout, nice, nohup, watch, exec, command, "
+    "npx, bunx, uvx, pipx, uv run, poetry run, pipenv run, bundle exec, npm exec, pnpm exec, pnpm dlx, yarn dlx, "
+    "mise exec, mise x, docker run, docker exec, kubectl exec, git -c, git rebase, git config",
+    "deletes or overwrites": "rm, rmdir, unlink, shred, truncate, dd, mv, kill, pkill, killall, git clean, git reset, "
+    "git checkout, git restore, git rm, git stash drop, git stash clear, git branch -D, git branch -d, docker rm, "
+    "docker rmi, docker system, kubectl delete, terraform destroy",
+    "publishes or sends": "curl, wget, ssh, scp, sftp, rsync, nc, ncat, socat, git push, npm publish, pnpm publish, "
+    "yarn publish, cargo publish, twine, docker push, gh api, gh release, gh gist, gh pr create, gh pr merge, "
+    "gh pr comment, kubectl apply, terraform apply, aws, gcloud, az",
+}
+WILDCARD_COMMANDS = frozenset(
+    "ls, wc, pwd, which, stat, file, du, df, tree, mkdir, echo, pytest, tox, ruff check, ruff format, mypy, pyright, "
+    "black, flake8, pylint, eslint, prettier, biome, tsc, jest, vitest, rspec, rubocop, phpunit, ctest, shellcheck, "
+    "gofmt, golangci-lint run, git status, git diff, git log, git show, git blame, git add, git commit, git fetch, "
+    "git rev-parse, git merge-base, git ls-files, git stash list, go test, go build, go vet, go fmt, go list, go doc, "
+    "go mod tidy, cargo test, cargo build, cargo check, cargo clippy, cargo fmt, cargo doc, cargo nextest, npm test, "
+    "npm ls, pnpm test, yarn test, bun test, deno test, dotnet test, dotnet build, swift test, swift build, mix test, "
+    "zig build, zig test, pip list, pip show, gh pr view, gh pr list, gh pr diff, gh pr checks, gh pr status, "
+    "gh issue view, gh issue list, gh run view, gh run list, docker ps, docker images, docker logs, "
+    "terraform validate, terraform fmt".split(", ")
+)
+TASK_RUNNERS = frozenset(
+    ("npm run", "pnpm run", "yarn run", "bun run", "mise run", "make", "just", "task", "./gradlew", "gradle", "mvn")
+)
+RISKY_TASK = regex(
+    r"deploy|publish|release|push|upload|send|clean|delete|destroy|drop|reset|remove|prune|purge|migrate|install|exec"
+)
+SENSITIVE_PATH = regex(r"(?:^|/)\.|secret|credential|opencode|WATCHDOG|id_[a-z]+|\.(?:env|pem|key)\b", re.I)
+
+
+@functools.cache
+def risky_commands() -> dict[str, str]:
+    return {name: risk for risk, names in RISKY_COMMANDS.items() for name in names.split(", ")}
+
+
+def command_risk(pattern: str) -> str:
+    """What a command that starts with these words does, if it is one of the kinds that need an eye."""
+    words = list(itertools.dropwhile(lambda word: "=" in word, pattern.split()))
+    names = [program_name(words[0].rstrip("*")), *(word.rstrip("*") for word in words[1:3])] if words else []
+    heads = (" ".join(names[:count]) for count in (3, 2, 1))
+    return next((f"`{head}` {risky_commands()[head]}" for head in heads if head in risky_commands()), "")
+
+
+def family(permission: str, pattern: str) -> str:
+    """What a wildcard for this pattern must at least start with; nothing if it may have none."""
+    if permission == "bash":
+        words = pattern.split(" ", 3)
+        for count in (3, 2, 1):
+            head = " ".join(words[:count])
+            if head in WILDCARD_COMMANDS:
+                return head
+            if head in TASK_RUNNERS and words[count:] and re.fullmatch(r"\w[\w:.-]*", words[count]):
+                return "" if RISKY_TASK.search(pattern) else f"{head} {words[count]}"
+        return ""
+    if permission == "webfetch":
+        return cast(str, dig(re.match(r"https://[\w.-]+/", pattern), 0, default=""))
+    folder = pattern.partition("/")[0]
+    is_plain = (
+        permission in ("edit", "read") and re.match(r"\w[\w.-]*/", pattern) and not SENSITIVE_PATH.search(pattern)
+    )
+    return folder + "/" if is_plain else ""
+
+
+def wildcard_objection(permission: str, pattern: str) -> str:
+    """Why this pattern is never suggested, whatever the log says."""
+    if REDACTED in pattern:
+        return "it held a secret, which was redacted"
+    if not pattern.strip("*?/ "):
+        return "a bare * allows everything"
+    if "\n" in pattern or SUBSTITUTION.search(pattern) or len(pattern) > 200:
+        return "it cannot be written as a rule"
+    if permission != "bash" and permission != "webfetch" and SENSITIVE_PATH.search(pattern):
+        return "it may cover hidden, secret or configuration files"
+    if permission == "external_directory":
+        return "it covers a home or a system folder" if pattern.count("/") < 3 or covers(pattern, home() + "/x") else ""
+    fixed = re.split(r"[*?]", pattern)[0]
+    if fixed == pattern or (family(permission, fixed.strip()) and fixed[-1:] in " /"):
+        return ""
+    risk = command_risk(pattern) if permission == "bash" else ""
+    return f"{risk}, so it gets no wildcard" if risk else "a wildcard here could allow more than was ever approved"
+
+
+def narrowest(permission: str, patterns: Sequence[str]) -> str:
+    if len(patterns) == 1:
+        return patterns[0]
+    mark = " " if permission == "bash" else "/"
+    ends = (extreme(each + mark for each in patterns) for extreme in (min, max))  # what these share, all share
+    shared = "".join(left for left, _ in itertools.takewhile(lambda pair: pair[0] == pair[1], zip(*ends)))
+    return re.split(r"[*?]", shared)[0].rpartition(mark)[0] + mark + "*"
+
+
+class Draft(NamedTuple):
+    """The configuration as it would be with the suggestions so far."""
+
+    texts: dict[str, str]
+    config: HostConfig
+
+
+def allow_in_text(text: str, major: int, permission: str, pattern: str, after: Rule | None) -> tuple[str, str]:
+    """Add a rule behind `after`, or behind all the file's own. Return the new text, and where the rule stands."""
+    data, place = parse_json_object(text), after.place if after else ()
+    section = next((at for at, key in enumerate(place) if key in ("permission", "permissions")), 0)
+    block = place[:section]
+    if "permissions" in place or (not after and major == 2 and isinstance(data.get("permissions"), list)):
+        entry = {"action": NAMES_IN_2.get(permission, permission), "resource": pattern, "effect": "allow"}
+        return json_insert(text, (*block, "permissions"), None, entry, place[-1] if after else None), json.dumps(entry)
+    rules = dig(data, *block, "permission")
+    name = NAMES_IN_2[permission] if isinstance(rules, dict) and NAMES_IN_2.get(permission) in rules else permission
+    path, entry_text = (*block, "permission", name), f'{json.dumps(pattern, ensure_ascii=False)}: "allow"'
+    if rules is None:
+        return json_insert(text, block, "permission", {name: {pattern: "allow"}}), entry_text
+    if isinstance(rules, str):
+        return json_replace(text, path[:-1], {"*": rules, name: {pattern: "allow"}}), entry_text
+    if name not in rules:
+        return json_insert(text, path[:-1], name, {pattern: "allow"}, dig(place, section + 1)), entry_text
+    if isinstance(rules[name], str):
+        return json_replace(text, path, {"*": rules[name], pattern: "allow"}), entry_text
+    if pattern in rules[name]:
+        return json_replace(text, (*path, pattern), "allow"), entry_text
+    return json_insert(text, path, pattern, "allow", dig(place, section + 2)), entry_text
+
+
+class RuleFinder:
+    """Turns answers into rules, and proves each by replaying the log against the edited files."""
+
+    def __init__(
+        self, config: HostConfig, directory: str, answers: Sequence[Answers], rejections: Sequence[Answers]
+    ) -> None:
+        self.config, self.directory = config, directory
+        self.rejected = {
+            (each.agent or "build", each.permission, text) for each in rejections for text in each.patterns
+        }
+        self.rejected_texts: dict[str, set[str]] = defaultdict(set)
+        for _, permission, text in self.rejected:
+            self.rejected_texts[permission].add(text)
+        self.draft = Draft({}, config)
+        self.asking: dict[tuple[str, str], dict[str, Rule]] = {}  # the approved patterns that still ask
+        self.prompts: list[tuple[Answers, list[str]]] = []  # each with those of its patterns
+        for answer in answers:
+            if (answer.once or answer.always) and answer.permission in BUILT_IN_PERMISSIONS:
+                self.note(answer)
+
+    def note(self, answer: Answers) -> None:
+        agent = answer.agent or "build"
+        decide, asking = self.config.ruleset(agent).decider(answer.permission), []
+        for text in answer.patterns:
+            rule = decide(text)
+            if rule.action == "deny":
+                return
+            if rule.action == "ask":
+                asking.append(text)
+                self.asking.setdefault((agent, answer.permission), {})[text] = rule
+        if asking:
+            self.prompts.append((answer, asking))
+
+    def objection(self, permission: str, pattern: str) -> str:
+        """Why not, as far as can be said without choosing a position."""
+        if permission not in BUILT_IN_PERMISSIONS or permission == "doom_loop":
+            return "this permission is never suggested"
+        objection, rejected = wildcard_objection(permission, pattern), self.rejected_texts[permission]
+        if not objection and (
+            pattern in rejected or (re.search(r"[*?]", pattern) and any(map(wildcard(pattern).match, rejected)))
+        ):
+            return "it would allow something that you have rejected"
+        return objection
+
+    def candidates(self) -> dict[tuple[str, str], list[str]]:
+        """A wildcard for each family where one is safe, else each pattern as it is."""
+        found: dict[tuple[str, str], list[str]] = {}
+        groups: dict[tuple[str, str], set[str]] = defaultdict(set)
+        for (_, permission), patterns in self.asking.items():
+            for text, rule in patterns.items():
+                if rule.blanket or permission != "bash" or rule.pattern.endswith("*"):
+                    groups[permission, family(permission, text)].add(text)
+        for (permission, head), texts in groups.items():
+            wide = narrowest(permission, list(texts)) if head else ""
+            if head and not self.objection(permission, wide):
+                found[permission, wide] = sorted(texts)
+            else:
+                found.update({(permission, text): [text] for text in texts})
+        return found
+
+    def place(self, permission: str, pattern: str, covered: Sequence[str], files: Sequence[str]) -> Json | None:
+        """Add the rule to the draft at the first position where it is proved, and describe that position."""
+        asked = [
+            (agent, text, rules[text])
+            for (agent, name), rules in self.asking.items()
+            if name == permission
+            for text in covered
+            if text in rules
+        ]
+        order = self.config.ruleset(asked[0][0]).rules
+        decider = max((rule for _, _, rule in asked), key=lambda rule: order.index(rule) if rule in order else -1)
+        positions: list[tuple[str, Rule | None]] = [(path, None) for path in files if path != decider.file]
+        if decider.file.endswith((".json", ".jsonc")) and "tools" not in decider.place:
+            positions += [(decider.file, self.moved(asked[0][0], decider))]
+        for path, after in positions:
+            before = self.draft.texts.get(path) or (read_text(path) if os.path.exists(path) else "")
+            try:
+                text, entry = allow_in_text(before, self.config.major, permission, pattern, after)
+                texts = {**self.draft.texts, path: text}
+                trial = HostConfig(read_documents(self.directory, self.config.major, texts), self.config.major)
+            except (Problem, ValueError, IndexError):
+                continue
+            if self.proves(trial, permission, pattern, asked):
+                self.draft = Draft(texts, trial)
+                return {"file": path, "entry": entry, "after": ".".join(map(str, after.place)) if after else None}
+        return None
+
+    def moved(self, agent: str, rule: Rule) -> Rule:
+        """The same rule in the draft, where earlier suggestions may have shifted it."""
+        return next((each for each in self.draft.config.ruleset(agent).rules if each[:4] == rule[:4]), rule)
+
+    def proves(self, trial: HostConfig, permission: str, pattern: str, asked: Sequence[tuple[str, str, Rule]]) -> bool:
+        """It takes effect, allows nothing that was rejected, and overrides no deny for any agent."""
+        if any(trial.ruleset(agent).decide(permission, text).action != "allow" for agent, text, _ in asked):
+            return False
+        for agent in {"build", "plan", "general", "explore", *self.config.agents}:
+            old, new = self.config.ruleset(agent).about(permission), trial.ruleset(agent).about(permission)
+            added = max((at for at, rule in enumerate(new) if rule[1:3] == (pattern, "allow")), default=-1)
+            if any(covers(rule.pattern, pattern) for rule in new[added + 1 :]) or added < 0:
+                continue
+            for at, rule in enumerate(old):
+                in_force = not any(
+                    covers(later.pattern, rule.pattern) or covers(later.pattern, pattern) for later in old[at + 1 :]
+                )
+                guarded = rule.singles_out and not (rule.action == "ask" and covers(rule.pattern, pattern))
+                still_later = any(each[:3] == rule[:3] for each in new[added + 1 :])
+                if guarded and in_force and not still_later and overlap(rule.pattern, pattern):
+                    return False
+        return all(
+            trial.ruleset(agent).decide(name, text).action != "allow"
+            or self.config.ruleset(agent).decide(name, text).action == "allow"
+            for agent, name, text in self.rejected
+            if name == permission and matches(pattern, text)
+        )
+
+    def suggest(self, files: Sequence[str]) -> list[Json]:
+        """Greedily: each suggestion is credited with the prompts that it saves on top of those before it."""
+        candidates = self.candidates()
+        owner = {
+            (permission, text): key for key, texts in candidates.items() for permission in key[:1] for text in texts
+        }
+        needs: Counter[frozenset[tuple[str, str] | None]] = Counter()
+        for answer, asking in self.prompts:
+            needs[frozenset([owner.get((answer.permission, text)) for text in asking])] += answer.once + answer.always
+        saves = Counter({key: count for need, count in needs.items() if len(need) == 1 for key in need if key})
+        shared = {need: count for need, count in needs.items() if len(need) > 1}
+        suggestions: list[Json] = []
+        while saves and len(suggestions) < MAX_SUGGESTIONS:
+            ranked = (key for key, count in saves.most_common() if count >= MIN_SAVES)
+            best = next(
+                (key for key in ranked if not (key[0] == "bash" and command_risk(key[1])) and not self.objection(*key)),
+                None,
+            )
+            if not best:
+                break
+            count, position = saves.pop(best), self.place(*best, candidates[best], files)
+            if position:
+                suggestions.append(
+                    {
+                        "permission": best[0],
+                        "pattern": best[1],
+                        "saves": count,
+                        "covers": len(candidates[best]),
+                        **position,
+                    }
+                )
+                for need in [need for need in shared if best in need]:
+                    rest, weight = need - {best}, shared.pop(need)
+                    if len(rest) > 1:
+                        shared[rest] = shared.get(rest, 0) + weight
+                    elif None not in rest:
+                        saves[cast("tuple[str, str]", next(iter(rest)))] += weight
+        return sorted(suggestions, key=lambda each: -each["saves"])
+
+
+def check_rules(config: HostConfig, grants: Sequence[Rule]) -> list[Json]:
+    """Rules that do not do what their author meant."""
+    problems = {}
+    for agent in ("", *config.agents):
+        rules = config.written(agent)
+        for at, rule in enumerate(rules):
+            later = next(
+                (
+                    each
+                    for each in rules[at + 1 :]
+                    if covers(each.permission, rule.permission) and covers(each.pattern, rule.pattern)
+                ),
+                None,
+            )
+            if later and not (later.file != rule.file and later[:2] == rule[:2]):
+                problems[rule, "shadowed"] = (
+                    f"never matches: the later rule `{later.pattern}` ({later.action}) covers it"
+                )
+            elif rule.permission.endswith("(1.x only)"):
+                problems[rule, "never"] = "never matches: in this syntax the names are shell and subagent"
+            elif rule.permission == "edit" and rule.pattern.startswith("/") and config.major == 1:
+                problems[rule, "absolute"] = "never matches: edits are matched by their path relative to the project"
+            elif rule.permission == "edit" and rule.pattern.startswith("/"):
+                problems[rule, "absolute"] = "matches no edit inside the project, as those are matched by relative path"
+            elif "**" in rule.pattern:
+                missed = "; `**/x` misses an x at the top level" * rule.pattern.startswith("**/")
+                problems[rule, "double-star"] = f"`**` is no different from `*`, which crosses folders too{missed}"
+            if not later and runs_anything(rule):
+                problems[rule, "arbitrary-code"] = f"allows arbitrary code: {runs_anything(rule)}"
+    for grant in grants:
+        risk = runs_anything(grant) or (
+            command_risk(grant.pattern) if grant.permission == "bash" and "*" in grant.pattern else ""
+        )
+        problems[grant, "arbitrary-code" if risk else "saved"] = "is allowed for good, and beats `ask`" + (
+            f": {risk}" if risk else ""
+        )
+    return [
+        {"kind": kind, **dict(zip(Rule._fields[:4], rule)), "problem": text} for (rule, kind), text in problems.items()
+    ]
+
+
+def runs_anything(rule: Rule) -> str:
+    if rule.permission != "bash" or rule.action != "allow" or "*" not in rule.pattern:
+        return ""
+    if rule.blanket:
+        return "every command is allowed"
+    if rule.pattern.startswith("*"):
+        return "any command can be made to match a leading *"
+    fixed = rule.pattern.partition("*")[0].split()
+    risk = command_risk(rule.pattern)
+    names_a_script = "runs any code" in risk and any(not word.startswith("-") for word in fixed[risk.count(" ") - 2 :])
+    if " runs any " in risk and not names_a_script:
+        return risk
+    wider = next(
+        (name for name, why in risky_commands().items() if why.startswith("runs") and name.split()[:-1] == fixed), ""
+    )
+    return f"it includes `{wider}`" if wider and rule.pattern.rstrip("* ").split() == fixed else ""
+
+
+# ==== The audit's report ==============================================================================================
+
+FRICTION = 3
+CHART_DAYS = 56
+MAJOR = argument(
+    "--opencode", "which major's rules to follow; by default the one last seen", type=int, choices=(1, 2), default=0
+)
+
+
+def audited_config(options: argparse.Namespace) -> HostConfig:
+    """OpenCode is asked for its version only when we have never run with it, and the majors would disagree."""
+    directory = project_folder(options)
+    config = load_host_config(directory, options.opencode)
+    program = shutil.which("opencode") if not options.opencode and not last_seen_major() else None
+    if program:
+        with contextlib.suppress(Problem, OSError, subprocess.SubprocessError):
+            note_major(host_class(opencode_version(program)).major)
+            return load_host_config(directory)
+    return config
+
+
+def config_file(config: HostConfig, scope: str) -> str | None:
+    """The strongest JSON file of a scope, by choice one that has rules."""
+    documents = [each for each in config.documents if each.scope == scope and not each.path.endswith(".md")]
+    ruling = [each for each in documents if {"permission", "permissions"} & set(each.data)]
+    return (ruling or documents)[-1].path if documents else None
+
+
+def pattern_rows(answers: Iterable[Answers], finder: RuleFinder, target: str) -> Json:
+    """The report's lists that have a row for each pattern."""
+    counts: dict[tuple[str, str], list[Any]] = {}
+    for agent, permission, patterns, once, always, reject, last in answers:
+        for pattern in patterns if len(patterns) < 2 else set(patterns):
+            row = counts.get((permission, pattern))
+            if row:
+                row[:4] = row[0] + once, row[1] + always, row[2] + reject, max(row[3], last)
+            else:
+                counts[permission, pattern] = [once, always, reject, last, agent or "build"]
+    lists: Json = {"loosening": [], "denials": [], "friction": [], "policyConcerns": [], "ambiguous": []}
+    for (permission, pattern), (once, always, reject, last, agent) in counts.items():
+        built_in = permission in BUILT_IN_PERMISSIONS
+        if built_in and not always and not reject and once < FRICTION:
+            continue
+        about = {"permission": permission, "pattern": pattern}
+        verdict = finder.config.ruleset(agent).decide(permission, pattern).action
+        if reject:
+            lists["denials"].append({**about, "occurrences": reject, "lastSeen": iso_time(last)})
+        if not built_in:
+            lists["ambiguous"].append(
+                {**about, "occurrences": once + always + reject, "reason": "a custom or MCP tool"}
+            )
+        elif once >= FRICTION:
+            lists["friction"].append({**about, "occurrences": once, "currentVerdict": verdict})
+        concern = "you answer always to a custom or MCP tool" if always and not built_in else ""
+        concern = (
+            "you rejected it, and your rules now allow it" if reject and verdict == "allow" and built_in else concern
+        )
+        if concern:
+            lists["policyConcerns"].append(
+                {**about, "occurrences": always or reject, "currentVerdict": verdict, "reason": concern}
+            )
+        if always and built_in and verdict != "allow":
+            lists["loosening"].append(
+                {
+                    **about,
+                    "occurrences": always,
+                    "currentVerdict": verdict,
+                    **loosening(finder, agent, permission, pattern, target),
+                }
+            )
+    return {name: sorted(rows, key=lambda row: (-row["occurrences"], row["pattern"])) for name, rows in lists.items()}
+
+
+def loosening(finder: RuleFinder, agent: str, permission: str, pattern: str, target: str) -> Json:
+    rules = finder.config.ruleset(agent)
+    rule = rules.decide(permission, pattern)
+    reason = "your rules deny it" if rule.action == "deny" else finder.objection(permission, pattern)
+    if (
+        not reason
+        and "*" in pattern
+        and any(
+            each.action == "deny" and not each.blanket and overlap(each.pattern, pattern)
+            for each in rules.about(permission)
+        )
+    ):
+        reason = "it could override one of your deny rules"
+    key = f"permission.{permission}[{json.dumps(pattern, ensure_ascii=False)}]"
+    return (
+        {"reason": reason}
+        if reason
+        else {"suggestedChange": {"file": target, "key": key, "from": rule.action, "to": "allow"}}
+    )
+
+
+def audit_answers(
+    options: argparse.Namespace, root: str, sidecar: str, notes: list[str]
+) -> tuple[list[Answers], dict[int, list[int]], list[Answers]]:
+    """With them, every rejection ever, in any project: a suggestion is proved against them all."""
+
+    def read(store: Store) -> tuple[list[Answers], dict[int, list[int]], list[Answers]]:
+        notes.extend(import_day_files(store, sidecar))
+        where, values = project_filter([root, SIDECAR + sidecar], options.all_projects)
+        ever = f"{STORED_ANSWERS} WHERE reject AND {project_filter([root, SIDECAR + sidecar], True)[0]}"
+        return *stored_answers(store, where, values, options.since), as_answers(store.rows(ever, values[-1]))
+
+    try:
+        return read(Store())
+    except StoreProblem as problem:
+        notes.append(f"Our own log is unavailable, so this covers the day files alone: {problem}")
+        return read(Store(":memory:"))
+
+
+def build_audit(options: argparse.Namespace) -> tuple[Json, Draft]:
+    directory, config = project_folder(options), audited_config(options)
+    root, sidecar = project_root(directory), os.path.realpath(options.sidecar or default_sidecar())
+    if options.sidecar and not os.path.isdir(sidecar):
+        raise UsageProblem(f"--sidecar {options.sidecar} is not a folder")
+    notes = [f"OpenCode skips this: {each}" for each in config.skipped]
+    answers, days, rejections = audit_answers(options, root, sidecar, notes)
+    inferred = False
+    if not answers and not days:
+        answers, days = inferred_answers(config, root, options.all_projects, options.since, notes)
+        rejections, inferred = rejections + [each for each in answers if each.reject], bool(answers)
+        notes += [
+            "Inferred from OpenCode's past tool calls: one that ran, and that now asks, counts as approved once"
+        ] * inferred
+    sources = {scope: config_file(config, scope) for scope in ("global", "project")}
+    target = (None if options.all_projects else sources["project"]) or sources["global"] or user_folder(CONFIG_NAMES[0])
+    finder = RuleFinder(config, directory, answers, rejections)
+    dates = {iso_time(day * DAY_MS)[:10]: counts for day, counts in sorted(days.items())}
+    answered = [date for date, counts in dates.items() if counts[0]]
+    date_range = {"from": answered[0], "to": answered[-1]} if answered else None
+    report = {
+        "generatedAt": iso_time(now_ms()),
+        "sidecarDir": sidecar,
+        "configSources": sources,
+        "opencodeMajor": config.major,
+        "inferred": inferred,
+        "totals": {
+            "entriesScanned": sum(each[0] for each in days.values()),
+            "days": len(answered),
+            "dateRange": date_range,
+        },
+        "suggestions": finder.suggest([target]),
+        **pattern_rows(answers, finder, target),
+        "ruleProblems": check_rules(config, saved_grants(root, options.all_projects, notes)),
+        "promptsPerDay": [{"date": date, "human": human, "reviewer": ours} for date, (human, ours) in dates.items()],
+        "notes": list(dict.fromkeys(notes)),
+    }
+    return report, finder.draft
+
+
+def file_changes(draft: Draft, root: str, context: int) -> Iterator[tuple[str, list[str]]]:
+    """Each edited file, with its unified diff."""
+    for path, text in draft.texts.items():
+        name, exists = os.path.relpath(os.path.realpath(path), root), os.path.exists(path)
+        old, new = (re.findall(r"[^\n]*\n|[^\n]+", each) for each in (read_text(path) if exists else "", text))
+        lines = difflib.unified_diff(old, new, f"a/{name}\t" if exists else "/dev/null", f"b/{name}\t", n=context)
+        yield path, [line if line.endswith("\n") else line + "\n\\ No newline at end of file\n" for line in lines]
+
+
+def patch_text(draft: Draft, root: str) -> str:
+    outside = any(not inside(os.path.realpath(path), root) for path in draft.texts)
+    hint = f"This changes a file outside the project. In {root}, apply it with: git apply --unsafe-paths\n\n" * outside
+    return hint + "".join(line for _, lines in file_changes(draft, root, 3) for line in lines)
+
+
+def chart(days: Sequence[Json]) -> list[str]:
+    counts = {parse_time(each["date"]) // DAY_MS: each["human"] for each in days if each["human"]}
+    if not counts:
+        return []
+    span = range(max(min(counts), max(counts) - CHART_DAYS + 1), max(counts) + 1)
+    peak = max(counts.get(day, 0) for day in span)
+    bars = "".join("·▁▂▃▄▅▆▇█"[-(-8 * counts.get(day, 0) // peak)] for day in span)
+    return [
+        "",
+        f"Prompts a day, {iso_time(span[0] * DAY_MS)[:10]} to {iso_time(span[-1] * DAY_MS)[:10]} (at most {peak:,})",
+        "  " + bars,
+    ]
+
+
+def actionable(report: Json) -> bool:
+    problems = [each for each in report["ruleProblems"] if each["kind"] != "saved"]
+    return bool(report["suggestions"] or problems or any("suggestedChange" in each for each in report["loosening"]))
+
+
+def audit_text(report: Json, draft: Draft, root: str) -> str:
+    suggestions, totals = report["suggestions"], report["totals"]
+    lines = ["Nothing to change."] * (not actionable(report))
+    if suggestions:
+        saved = sum(each["saves"] for each in suggestions)
+        prompts = counted(totals["entriesScanned"], "prompt")
+        lines.append(f"Add {counted(len(suggestions), 'rule')} to save {saved:,} of {prompts} (--patch prints a diff):")
+    for path, diff in file_changes(draft, root, 1):
+        lines.append(f"  {tilde(path)}")
+        for line in (each.rstrip() for each in diff[2:] if each[0] in "+ "):
+            saves = sum(each["saves"] for each in suggestions if each["entry"] in line and line[0] == "+")
+            lines.append(f"  {line}" + (f"  // saves {saves:,}" if saves else ""))
+    sections = {
+        "Rules to mend": [(each, f"{each['problem']} ({tilde(each['file'])})") for each in report["ruleProblems"]],
+        "Policy concerns": [(each, each["reason"]) for each in report["policyConcerns"]],
+        "Answered always": [
+            (each, f"{each['occurrences']}x, " + each.get("reason", "can be allowed")) for each in report["loosening"]
+        ],
+        "Rejected": [(each, f"{each['occurrences']}x, last on {each['lastSeen'][:10]}") for each in report["denials"]],
+        "Approved again and again": [(each, f"{each['occurrences']}x") for each in report["friction"]],
+        "Custom and MCP tools": [(each, f"{each['occurrences']}x") for each in report["ambiguous"]],
+    }
+    room = 2 if sum(map(bool, sections.values())) > 3 else 4
+    for heading, rows in sections.items():
+        lines += [f"{heading} ({len(rows):,}{', see --format json' * (len(rows) > room)}):"] * bool(rows)
+        lines += [f"  {each['permission']} `{one_line(each['pattern'], 50)}`: {text}" for each, text in rows[:room]]
+    basis = counted(totals["entriesScanned"], "inferred " * report["inferred"] + "answer")
+    lines += [
+        *chart(report["promptsPerDay"]),
+        f"From {basis} on {counted(totals['days'], 'day')}, by the rules of OpenCode {report['opencodeMajor']}.x.",
+    ]
+    notes = report["notes"]
+    return "\n".join(
+        lines
+        + [f"Note: {each}" for each in notes[:5]]
+        + [f"{len(notes) - 5} more notes: see --format json"] * (len(notes) > 5)
+    )
+
+
+@command(
+    "audit",
+    "audit --since 30d",
+    PROJECT,
+    argument("--sidecar", "the old plugin's day files, if not in their usual folder", metavar="DIR"),
+    SINCE,
+    ALL_PROJECTS,
+    MAJOR,
+    switch("--patch", "print the suggestions as a diff for `git apply`"),
+    switch("--quiet", "print nothing when there is nothing to act on"),
+    switch("--check", "exit 1 when there is something to act on"),
+    FORMAT,
+)
+def audit_command(options: argparse.Namespace) -> int:
+    """Say which permission rules you should have, given how you really answer. It changes no configuration."""
+    report, draft = build_audit(options)
+    root = project_root(options.project)
+    if options.patch:
+        sys.stdout.buffer.write(patch_text(draft, root).encode())
+    elif actionable(report) or not options.quiet:
+        show(options, report, lambda: audit_text(report, draft, root))
+    return int(options.check and actionable(report))
+
+
+@command(
+    "audit explain",
+    "audit explain bash 'git push origin main'",
+    argument("permission", "such as bash, edit or webfetch"),
+    argument("pattern", "one sub-command, path or address"),
+    argument("--agent", "whose rules to apply", default="build"),
+    PROJECT,
+    MAJOR,
+    FORMAT,
+)
+def audit_explain_command(options: argparse.Namespace) -> None:
+    """Name the action that OpenCode takes, and the rule and file that decide it."""
+    config, permission = audited_config(options), neutral_name(options.permission)
+    known = [*config.agents, *filter(None, DEFAULT_RULES[config.major])]
+    if options.agent not in known:
+        raise UsageProblem(f"there is no agent {options.agent}{did_you_mean(options.agent, known)}")
+    rule = config.ruleset(options.agent).decide(permission, options.pattern)
+    grants = (
+        saved_grants(project_root(options.project), False, []) if rule.action == "ask" and config.major == 2 else []
+    )
+    rule = next(
+        (each for each in grants if matches(each.permission, permission) and matches(each.pattern, options.pattern)),
+        rule,
+    )
+    decided = {"rule": dict(zip(Rule._fields[:3], rule)), "file": rule.file or None, "key": list(rule.place)}
+    data = {"action": rule.action, **decided, "agent": options.agent, "opencodeMajor": config.major}
+    where = tilde(rule.file) if rule.file else "OpenCode's defaults"
+    show(
+        options,
+        data,
+        lambda: (
+            f"{rule.action}: by the rule {rule.permission} `{rule.pattern}`, from {where} (OpenCode {config.major}.x)"
+        ),
+    )
+
+
+# ==== Diffs ===========================================================================================================
+
+MAX_DIFF_BYTES = 256 << 20
+HUNK = regex(r"@@ -\d{1,9}(?:,\d+)? \+(\d{1,9})(?:,\d+)? @@")
+GIT_ESCAPE = regex(r"\\([0-3][0-7]{2}|.)")
+GIT_ESCAPES = dict(zip("abtnvfr", "\a\b\t\n\v\f\r"))
+GENERATED_MARK = regex(r"@generated|^\W*Code generated .* DO NOT EDIT|<auto-generated", re.M)
+
+
+class FileDiff(NamedTuple):
+    path: str
+    old_path: str
+    text: str
+
+    def numbered(self) -> Iterator[tuple[str, int, str]]:
+        """Each line of its hunks: the mark, where it stands or stood in the new file, and the code."""
+        number = 0
+        for line in self.text.split("\n"):
+            hunk = HUNK.match(line) if line.startswith("@@") else None
+            if hunk:
+                number = max(1, int(hunk[1]))
+            elif number and line[:1] in ("+", "-", " "):
+                yield line[0], number, line[1:]
+                number += line[0] != "-"
+
+
+def git_unquote(name: str) -> str:
+    def character(found: re.Match[str]) -> str:
+        code = int(found[1], 8) if len(found[1]) == 3 else -1
+        return GIT_ESCAPES.get(found[1], found[1]) if code < 0 else chr(code if code < 128 else 0xDC00 + code)
+
+    if not name.startswith('"'):
+        return name.removesuffix("\t")
+    unescaped = GIT_ESCAPE.sub(character, name.removesuffix("\t")[1:-1])
+    return unescaped.encode("utf-8", "surrogateescape").decode("utf-8", "surrogateescape")
+
+
+def parse_diff(diff: str) -> list[FileDiff]:
+    if len(diff) > MAX_DIFF_BYTES:
+        raise FormatProblem(f"the diff is larger than {MAX_DIFF_BYTES:,} bytes")
+    files = []
+    for section in ("\n" + diff).split("\ndiff --git ")[1:]:
+        names, *header = section.partition("\n@@")[0].split("\n")
+        renamed = {
+            line.split(" ")[1]: git_unquote(line.split(" ", 2)[2])
+            for line in header
+            if re.match(r"rename (from|to) .", line)
+        }
+        both = git_unquote(names[len(names) // 2 + 1 :])[2:] if not renamed else ""  # it reads a/NAME b/NAME
+        files.append(FileDiff(renamed.get("to", both), renamed.get("from", both), f"diff --git {section}\n"))
+    return files
+
+
+def reason_to_skip(file: FileDiff, root: str) -> str:
+    if is_secret_name(file.path) or is_secret_name(file.old_path):
+        return "secret file"
+    if re.search(r"(?m)^Binary files .* differ$", file.text.partition("\n@@")[0]):
+        return "binary"
+    for reason, patterns in rule_table("review-skips")["skips"].items():
+        if any(path_matches(pattern, file.path) for pattern in patterns.split()):
+            return cast(str, reason)
+    opening = "\n".join(
+        code for mark, number, code in itertools.islice(file.numbered(), 8) if number <= 5 and mark != "-"
+    )
+    with contextlib.suppress(OSError, ValueError):
+        if not opening and os.path.isfile(os.path.join(root, file.path)):
+            with open(os.path.join(root, file.path), encoding="utf-8", errors="replace") as source:
+                opening = "\n".join(source.read(1000).split("\n")[:5])
+    return "generated" if GENERATED_MARK.search(opening) else ""
+
+
+def path_matches(pattern: str, path: str) -> bool:
+    """A pattern with no slash is for the file's name."""
+    pattern, path = pattern.lower(), path.lower()
+    return (
+        matches(pattern, path) or matches("*/" + pattern, path)
+        if "/" in pattern
+        else matches(pattern, path.rpartition("/")[2])
+    )
+
+
+def split_file(file: FileDiff, limit: int) -> Iterator[FileDiff]:
+    """Pieces of about the limit, each under the file's header."""
+    if len(file.text) <= limit:
+        yield file
+        return
+    header, mark, body = file.text.partition("\n@@")
+    lines: list[str] = []
+    size = number = 0
+    for line in (mark[1:] + body).split("\n"):
+        hunk = HUNK.match(line)
+        if size + len(line) > limit and lines:
+            yield file._replace(text="\n".join([header, *lines, ""]))
+            lines, size = [] if hunk else [f"@@ -{number} +{number} @@ (continued)"], 0
+        number = int(hunk[1]) if hunk else number + (line[:1] in ("+", " "))
+        lines.append(line)
+        size += len(line) + 1
+    yield file._replace(text="\n".join([header, *lines]))
+
+
+def bundles_of(files: Sequence[FileDiff], limit: int) -> list[list[FileDiff]]:
+    """Files of one folder stay together, and a test joins the file that it is named after."""
+
+    def subject(path: str) -> str:
+        return re.sub(r"(?i)^test_|(?:[._-]?(?:tests?|spec))?\.\w+$", "", os.path.basename(path))
+
+    homes: dict[str, str] = {}
+    for file in sorted(files, key=lambda each: bool(re.search(r"(?i)test|spec", each.path))):
+        homes.setdefault(subject(file.path), os.path.dirname(file.path))
+
+    def position(file: FileDiff) -> tuple[str, str]:
+        is_test = re.search(r"(?i)test|spec", file.path)
+        return homes[subject(file.path)] if is_test else os.path.dirname(file.path), subject(file.path)
+
+    bundles: list[list[FileDiff]] = []
+    size = 0
+    for piece in (piece for file in sorted(files, key=position) for piece in split_file(file, limit)):
+        if not bundles or size + len(piece.text) > limit:
+            bundles.append([])
+            size = 0
+        bundles[-1].append(piece)
+        size += len(piece.text)
+    return bundles
+
+
+def diff_text(files: Iterable[FileDiff], limit: int = BIG) -> str:
+    text = "".join(file.text for file in files)
+    return text if len(text) <= limit else f"{text[:limit]}\n{prompt('diff-cut', characters=len(text) - limit)}"
+
+
+# ==== The change under review =========================================================================================
+
+MAX_SNAPSHOT_FILE_BYTES = 50 << 20
+
+
+class Checkout:
+    """A git repository that is only read. The index and objects that a snapshot needs live in `scratch`."""
+
+    def __init__(self, directory: str, scratch: str) -> None:
+        self.root = git(directory, "rev-parse", "--show-toplevel", check=False)
+        if not self.root:
+            raise Problem(
+                f"{tilde(os.path.abspath(directory))} is not in a git work tree that git will open",
+                "Run this in a repository.",
+            )
+        self.git_dir = git(self.root, "rev-parse", "--absolute-git-dir")
+        self.scratch = scratch
+        self.objects = scratch + "/objects"
+        self.alternates = [os.path.join(self.root, git(self.root, "rev-parse", "--git-path", "objects"))]
+        os.mkdir(self.objects)
+        self.head = self.commit("HEAD")
+        self.branch = self.git("symbolic-ref", "--short", "-q", "HEAD", check=False)
+        self.empty = self.git("hash-object", "-t", "tree", "--stdin")
+        self.unsaved: list[tuple[str, str]] = []  # changed files that the snapshot leaves out, and why
+
+    def git(self, *arguments: str, stdin: bytes = b"", check: bool = True) -> str:
+        quoted = ":".join('"' + each.replace("\\", "\\\\").replace('"', '\\"') + '"' for each in self.alternates)
+        variables = {"GIT_OBJECT_DIRECTORY": self.objects, "GIT_ALTERNATE_OBJECT_DIRECTORIES": quoted}
+        return git(self.root, *arguments, stdin=stdin, check=check, GIT_INDEX_FILE=self.scratch + "/index", **variables)
+
+    def commit(self, name: str) -> str:
+        return "" if name.startswith("-") else self.git("rev-parse", "-q", "--verify", name + "^{commit}", check=False)
+
+    def base_branch(self) -> str:
+        remote = self.git("symbolic-ref", "--short", "-q", "refs/remotes/origin/HEAD", check=False)
+        return next(
+            (name for name in (remote, "main", "master", "origin/main", "origin/master") if name and self.commit(name)),
+            "",
+        )
+
+    def fork_point(self, base: str, tip: str = "HEAD") -> str:
+        return self.git("merge-base", base, tip, check=False) if base and self.head else ""
+
+    def was_pushed(self) -> bool:
+        remotes = self.git("for-each-ref", "--format=%(refname:lstrip=3)", "refs/remotes").split("\n")
+        return bool(self.branch) and (self.branch in remotes or bool(self.commit("@{upstream}")))
+
+    def snapshot(self) -> str:
+        """The work tree as a tree object, untracked files included."""
+        if os.path.exists(self.git_dir + "/index"):
+            shutil.copy2(self.git_dir + "/index", self.scratch + "/index")  # with its time, which git compares files to
+        kept = []
+        for name in dict.fromkeys(
+            self.git("ls-files", "-z", "--modified", "--deleted", "--others", "--exclude-standard").split("\0")[:-1]
+        ):
+            path = os.path.join(self.root, name)
+            is_file = os.path.isfile(path) and not os.path.islink(path)
+            causes = {
+                "secret file": is_secret_name(name),
+                "another repository": name.endswith("/"),
+                "too large": is_file and os.path.getsize(path) > MAX_SNAPSHOT_FILE_BYTES,
+                "unreadable": is_file and not os.access(path, os.R_OK),
+            }
+            self.unsaved += [(name, cause) for cause, holds in causes.items() if holds][:1]
+            kept += [] if any(causes.values()) else [name]
+        kept.sort(key=lambda name: os.path.lexists(os.path.join(self.root, name)))
+        self.git(
+            "update-index",
+            "--add",
+            "--remove",
+            "--replace",
+            "-z",
+            "--stdin",
+            stdin=os.fsencode("".join(each + "\0" for each in kept)),
+        )
+        return self.git("write-tree")
+
+    def diff(self, old: str, new: str) -> list[FileDiff]:
+        """Plumbing, so that the user's settings for `git diff` do not apply."""
+        flags = ("-p", "-r", "-M", "--no-ext-diff", "--no-textconv", "--no-color", "--src-prefix=a/", "--dst-prefix=b/")
+        return parse_diff(self.git("diff-tree", *flags, old, new, "--"))
+
+    def names(self, old: str, new: str) -> list[str]:
+        return self.git("diff-tree", "-r", "-z", "-M", "--name-only", old, new, "--").split("\0")[:-1]
+
+
+class Scope(NamedTuple):
+    mode: str  # uncommitted, branch, both or commit
+    text: str
+    base: str
+    tip: str
+    left_out: str = ""
+
+
+def branch_scope(checkout: Checkout, base: str, fork: str, tip: str = "HEAD") -> Scope:
+    commits = counted(int(checkout.git("rev-list", "--count", f"{fork}..{tip}", "--")), "commit")
+    name = (
+        f"'{tip}'"
+        if tip != "HEAD"
+        else f"branch '{checkout.branch}'"
+        if checkout.branch
+        else f"detached {checkout.head[:8]}"
+    )
+    return Scope("branch", f"{name} vs '{base}' ({commits})", fork, checkout.commit(tip))
+
+
+def choose_scope(checkout: Checkout, target: str | None, snapshot: str) -> Scope:
+    """Being ahead of the base and having a dirty tree are measured apart, as both are often true."""
+    start = checkout.head or checkout.empty
+    dirty = len({*checkout.names(start, snapshot), *(name for name, _ in checkout.unsaved)})
+    uncommitted = counted(dirty, "uncommitted file")
+    if target:
+        return named_scope(checkout, target)._replace(left_out=uncommitted * bool(dirty))
+    base = checkout.base_branch()
+    fork = checkout.fork_point(base)
+    branch = branch_scope(checkout, base, fork) if fork and fork != checkout.head else None
+    if not branch or target == "":
+        unplaced = "any commits, as no base branch was found (name one as TARGET)" * bool(checkout.head and not fork)
+        return Scope("uncommitted", uncommitted, start, snapshot, branch.text if branch else unplaced)
+    return Scope("both", f"{branch.text} + {uncommitted}", fork, snapshot) if dirty else branch
+
+
+def named_scope(checkout: Checkout, target: str) -> Scope:
+    first, dots, second = re.split(r"(\.\.\.?)", target, maxsplit=1) if ".." in target else (target, "", "")
+    name = next((each for each in (first, f"origin/{first}") if checkout.commit(each)), "")
+    if not name or not checkout.commit(second or "HEAD"):
+        raise UsageProblem(f"{target} is neither a ref nor a commit of this repository")
+    is_ref = name not in ("HEAD", "@") and checkout.git(
+        "rev-parse", "--symbolic-full-name", name, check=False
+    ).startswith("refs/")
+    if not dots and not is_ref:
+        commit = checkout.commit(name)
+        return Scope("commit", f"commit {commit[:8]}", checkout.commit(commit + "^") or checkout.empty, commit)
+    fork = checkout.fork_point(name, second or "HEAD")
+    if not fork:
+        raise Problem(f"{name} shares no history with this branch", "In a shallow clone, fetch more of it.")
+    return branch_scope(checkout, name, fork, second or "HEAD")
+
+
+def reviewable(files: Iterable[FileDiff], root: str) -> tuple[list[FileDiff], list[tuple[str, str]]]:
+    """The files that a model may see, redacted; and the others, each with the reason."""
+    sorted_out = [(file, reason_to_skip(file, root)) for file in files]
+    shown = [file._replace(text=redact(cast(str, storable(file.text)))) for file, reason in sorted_out if not reason]
+    return shown, [(file.path, reason) for file, reason in sorted_out if reason]
+
+
+# ==== Findings ========================================================================================================
+
+LEVELS = ("high", "medium", "low")
+CHAIR_STATUSES = ("confirmed", "reference", "rejected")
+STATUS_HEADINGS = {
+    "confirmed": "Confirmed",
+    "unjudged": "Unjudged: raised by a seat, and not ruled on by the chair",
+    "reference": "For reference",
+    "rejected": "Rejected",
+    "dropped": "Dropped by the fact-check",
+}
+MIN_QUOTE_CHARS = 3
+
+
+class Finding(NamedTuple):
+    id: str
+    status: str
+    severity: str
+    title: str
+    path: str
+    line: int | None
+    quote: str
+    why: str
+    fix: str = ""
+    seats: Sequence[str] = ()
+    sources: Sequence[str] = ()  # the ids that its seats' findings had
+    remark: str = ""
+
+    @property
+    def stands(self) -> bool:
+        return self.status not in ("rejected", "dropped")
+
+
+def answer_list(text: str, key: str) -> list[Json]:
+    entries = answer_object(text, key)[key]
+    if not isinstance(entries, list) or not all(isinstance(each, dict) for each in entries):
+        raise FormatProblem(f'"{key}" must be a list of objects')
+    return entries
+
+
+def read_finding(entry: Json, statuses: Sequence[str] = ()) -> Finding:
+    texts = {
+        key: redact(str(entry.get(key) or "")).strip()
+        for key in ("title", "path", "quote", "why", "fix", "severity", "status")
+    }
+    severity = {"critical": "high", "major": "high", "minor": "low"}.get(
+        texts["severity"].lower(), texts["severity"].lower()
+    )
+    if not texts["title"] or severity not in LEVELS:
+        raise FormatProblem('each finding needs a "title", and a "severity" of high, medium or low')
+    if statuses and texts["status"].lower() not in statuses:
+        raise FormatProblem(f'each finding needs a "status" of {", ".join(statuses)}')
+    sources = [str(each) for each in entry["from"]] if isinstance(entry.get("from"), list) else [str(entry.get("from"))]
+    status = texts["status"].lower() if statuses else "unjudged"
+    title = one_line(texts["title"])
+    return Finding(
+        "", status, severity, title, texts["path"], None, texts["quote"], texts["why"], texts["fix"], (), sources
+    )
+
+
+def find_quote(lines: Sequence[tuple[str, int, str]], quote: str) -> int | None:
+    """The line on which the quote starts, whatever its spacing. A changed line is preferred."""
+    squeezed = ["".join(code.split()) for _, _, code in lines]
+    starts, text = [0, *itertools.accumulate(map(len, squeezed))], "".join(squeezed)
+    unmarked = re.sub(r"(?m)^(?:[+-]|\s*\d+: )", "", quote)
+    new_side = re.sub(r"(?m)^(?:-.*|\+)", "", quote)
+    for spelling in dict.fromkeys("".join(each.split()) for each in (quote, unmarked, new_side, quote.strip("`"))):
+        found = (
+            itertools.islice(re.finditer(re.escape(spelling), text), 200) if len(spelling) >= MIN_QUOTE_CHARS else ()
+        )
+        places = [lines[bisect.bisect_right(starts, each.start()) - 1] for each in found]
+        if places:
+            return min(places, key=lambda place: place[0] == " ")[1]
+    return None
+
+
+def quote_in_diff(files: Iterable[FileDiff], quote: str) -> tuple[str, int] | None:
+    for file in files:
+        lines = list(file.numbered())
+        for without in ("-", "+", ""):
+            line = find_quote([each for each in lines if each[0] != without], quote)
+            if line:
+                return file.path, line
+    return None
+
+
+def anchor(finding: Finding, files: Sequence[FileDiff], lookout: Lookout) -> Finding:
+    """Find the quoted code: in the named file's diff, in that file, and then anywhere in the diff."""
+    named = re.sub(r":\d[\d:-]*$", "", finding.path).removeprefix(lookout.folders[0] + "/").removeprefix("./")
+    own = [file for file in files if named in (file.path, file.old_path, f"a/{file.path}", f"b/{file.path}")]
+    named = own[0].path if own else named
+    place = quote_in_diff(own, finding.quote)
+    with contextlib.suppress(Problem, OSError, ValueError):
+        line = (
+            None
+            if place
+            else find_quote([(" ", at, code) for at, code in enumerate(lookout.lines(named), 1)], finding.quote)
+        )
+        place = (named, line) if line else place
+    place = place or quote_in_diff(files, finding.quote)
+    if place:
+        return finding._replace(path=place[0], line=place[1])
+    status = "reference" if finding.status == "confirmed" else finding.status
+    return finding._replace(path=named, line=None, status=status, remark="The quoted code was not found.")
+
+
+def numbered_findings(findings: Iterable[Finding]) -> list[Finding]:
+    """Ids follow the order in which they are given."""
+    return [finding._replace(id=f"F{number}") for number, finding in enumerate(findings, 1)]
+
+
+def findings_for_model(findings: Iterable[Finding]) -> str:
+    keys = ("id", "severity", "title", "path", "line", "quote", "why", "fix", "remark")
+    entries = ({key: getattr(each, key) for key in keys if getattr(each, key)} for each in findings)
+    return fenced("findings", "\n".join(json.dumps(entry, ensure_ascii=False) for entry in entries))
+
+
+def indented(text: str, label: str = "") -> list[str]:
+    """A model's words, kept from passing for a marker or a heading of ours."""
+    lines = re.sub(r"={4,}", "===", plain(head_and_tail(text, 4000))).splitlines()
+    return [f"    {label if not at else ' ' * len(label)}{line}".rstrip() for at, line in enumerate(lines)]
+
+
+def heading_line(text: str) -> str:
+    return re.sub(r"={4,}", "===", one_line(text, 400))
+
+
+def between_markers(opening: str, scope: str, lines: Iterable[str], closing: str) -> str:
+    return "\n".join(
+        [f"===== OPENCODE {opening} — {heading_line(scope)} =====", *lines, f"===== END OF {closing} ====="]
+    )
+
+
+def place_text(finding: Finding) -> str:
+    return f"{finding.path}:{finding.line}" if finding.line else finding.path or "no file"
+
+
+def finding_lines(finding: Finding) -> list[str]:
+    seats = f" ({' and '.join(finding.seats)}{' agree' * (len(finding.seats) > 1)})" * bool(finding.seats)
+    lines = [
+        "",
+        heading_line(f"{finding.id} [{finding.severity}] {finding.title}"),
+        *indented(place_text(finding) + seats),
+    ]
+    quote = [] if not finding.stands else [f"    > {line.strip()}" for line in indented(finding.quote)[:6]]
+    return (
+        lines
+        + quote
+        + indented(finding.why)
+        + indented(finding.fix * finding.stands, "Fix: ")
+        + indented(finding.remark, "Note: ")
+    )
+
+
+def sarif_log(findings: Sequence[Finding], failures: Sequence[str], complete: bool) -> Json:
+    def result(finding: Finding) -> Json:
+        level = dict(zip(LEVELS, ("error", "warning", "note")))[
+            "low" if finding.status == "reference" else finding.severity
+        ]
+        text = "\n\n".join(
+            filter(None, (finding.title, finding.why, finding.fix and f"Fix: {finding.fix}", finding.remark))
+        )
+        artifact = {"uri": url_parse.quote(os.fsencode(finding.path)), "uriBaseId": "%SRCROOT%"}
+        place = {"physicalLocation": {"artifactLocation": artifact, "region": {"startLine": finding.line}}}
+        about = {"id": finding.id, "status": finding.status, "severity": finding.severity, "seats": list(finding.seats)}
+        message = {"text": re.sub(r"([\\\[\]])", r"\\\1", text)}  # brackets would be read as a link
+        return {
+            "ruleId": "finding",
+            "level": level,
+            "message": message,
+            "locations": [place] * bool(finding.line),
+            "properties": about,
+        }
+
+    driver = {
+        "name": NAME,
+        "version": __version__,
+        "rules": [{"id": "finding", "shortDescription": {"text": "Review finding"}}],
+    }
+    notifications = [{"level": "error", "message": {"text": each}} for each in dict.fromkeys(failures)]
+    run = {
+        "tool": {"driver": driver},
+        "invocations": [{"executionSuccessful": complete, "toolExecutionNotifications": notifications}],
+        "results": [result(each) for each in findings if each.stands],
+    }
+    return {"$schema": "https://json.schemastore.org/sarif-2.1.0.json", "version": "2.1.0", "runs": [run]}
+
+
+# ==== Running the stages of a gate ====================================================================================
+
+STAGES_AT_ONCE = 8
+STAGE_CALLS = 25
+HEARTBEAT_SECONDS = 15
+DEPENDENCY_CACHES = (("GOMODCACHE", "", ""), ("GOPATH", "~/go", "pkg/mod"), ("CARGO_HOME", "~/.cargo", "registry/src"))
+
+
+def log_review(text: str) -> None:
+    progress(f"[opencode-review] {one_line(text, 600)}")
+
+
+def dependency_folders(settings: Settings) -> list[str]:
+    caches = [os.path.join(os.environ.get(variable) or usual, inner) for variable, usual, inner in DEPENDENCY_CACHES]
+    folders = (os.path.expanduser(each) for each in [*settings["review.depDirs"], *caches] if each)
+    return list(dict.fromkeys(os.path.realpath(each) for each in folders if os.path.isdir(each)))
+
+
+async def endpoint_models(endpoint: Endpoint) -> list[str]:
+    """What the endpoint says that it offers; nothing if it does not say. Raises OSError if it cannot be reached."""
+
+    async def fetch() -> list[str]:
+        headers = {"Authorization": f"Bearer {endpoint.key}"} if endpoint.key else {}
+        async with Exchange("GET", endpoint.url.removesuffix("/chat/completions") + "/models", headers) as exchange:
+            return [each["id"] for each in json.loads(await exchange.body())["data"]]
+
+    try:
+        return await asyncio.wait_for(fetch(), 5)
+    except (asyncio.TimeoutError, ValueError, KeyError, TypeError, RecursionError, FormatProblem):
+        return []
+
+
+def check_offered(name: str, offered: Sequence[str]) -> None:
+    """A server with one model takes any name, and others add a tag or a prefix to theirs."""
+    if len(offered) > 1 and not any(name.partition(":")[0] in str(each) for each in offered):
+        raise ModelProblem("unknown", f"the endpoint has no model {name}{did_you_mean(name, map(str, offered))}")
+
+
+class Stages:
+    """Asks models for the stages of one run, and keeps what that cost and what failed."""
+
+    def __init__(self, settings: Settings, root: str) -> None:
+        self.settings = settings
+        self.lookout = Lookout(root, dependency_folders(settings))
+        self.host: Host | None = None
+        self.models: dict[str, Model] = {}
+        self.chats: list[Chat] = []
+        self.running: dict[str, tuple[Chat, float]] = {}
+        self.failures: list[tuple[str, ModelProblem]] = []
+        self.notes: list[str] = []
+
+    @property
+    def usage(self) -> Usage:
+        return functools.reduce(Usage.plus, (chat.usage for chat in self.chats), Usage())
+
+    @property
+    def failure_texts(self) -> list[str]:
+        return [f"{label}: {problem}" for label, problem in self.failures]
+
+    def exit_status(self, threshold_reached: bool) -> int:
+        by_provider = any(problem.kind in ("quota", "provider", "transient") for _, problem in self.failures)
+        return 3 if by_provider else 1 if self.failures else 4 * threshold_reached
+
+    @contextlib.asynccontextmanager
+    async def open(self, wanted: Mapping[str, tuple[str, str]]) -> AsyncIterator[None]:
+        """Check the model and variant that each stage names, before anything is spent."""
+        self.slots, self.over_quota = asyncio.Semaphore(STAGES_AT_ONCE), asyncio.Event()
+        async with contextlib.AsyncExitStack() as stack:
+            if self.settings["review.baseURL"]:
+                await self.choose_at_endpoint(wanted)
+            else:
+                self.host = await stack.enter_async_context(private_server(self.lookout.folders))
+                catalog = await self.host.catalog()
+                self.models = {stage: self.choose(catalog, *named) for stage, named in wanted.items()}
+            stack.push_async_callback(lambda: asyncio.gather(*(chat.forget() for chat in self.chats)))
+            stack.callback(asyncio.ensure_future(self.heartbeat()).cancel)
+            yield
+        log_review(f"usage : {self.usage}")
+
+    def choose(self, catalog: Catalog, name: str, variant: str) -> Model:
+        prefix, ours = self.settings["review.provider"].rstrip("/"), not name
+        name = name or self.settings["review.defaultModel"] or catalog.default
+        if prefix and (ours or "/" not in name) and not name.startswith(prefix + "/"):
+            spellings = (f"{prefix}/{name}", f"{prefix}/{name.partition('/')[2]}")
+            name = next((each for each in spellings if each in catalog.offers), spellings[0])
+        model = catalog.find(name, variant or "high" * ours)
+        if variant and model.variant != variant:
+            offered = ", ".join(catalog.offers[str(model)].variants) or "none"
+            raise ModelProblem("unknown", f"{model} has no variant {variant}", f"It has: {offered}.")
+        return model
+
+    async def choose_at_endpoint(self, wanted: Mapping[str, tuple[str, str]]) -> None:
+        named = [self.settings[f"review.{key}Model"] for key in ("default", "chair", *STAGES)] + [
+            self.settings["review.model"]
+        ]
+        default = next(filter(None, named), "")
+        if not default:
+            raise UsageProblem("review.baseURL needs a model", "Set review.defaultModel, or one for each stage.")
+        offered = []
+        with contextlib.suppress(OSError):  # the stages will say so
+            offered = await endpoint_models(configured_endpoint(self.settings, "review"))
+        for stage, (name, variant) in wanted.items():
+            check_offered(name or default, offered)
+            self.models[stage] = Model(
+                url_parse.urlsplit(self.settings["review.baseURL"]).hostname or "", name or default, variant
+            )
+
+    async def heartbeat(self) -> None:
+        while True:
+            await asyncio.sleep(HEARTBEAT_SECONDS)
+            for label, (chat, started) in self.running.items():
+                log_review(f"{label}: working for {time.monotonic() - started:.0f} s; {chat.usage}")
+
+    async def ask(
+        self, stage: str, label: str, system: str, question: str, accept: Callable[[str], T], looks: bool = True
+    ) -> T | None:
+        """None when the stage failed. Once any model is over its quota, every stage stops."""
+        model, tools = self.models[stage], LOOKING_TOOLS if looks else ()
+        brief = Brief(
+            f"[review] {label}", system, tools, self.lookout.look if looks else None, STAGE_CALLS if looks else 3
+        )
+        chat: Chat
+        if self.host:
+            chat = HostChat(brief, self.host, model)
+        else:
+            chat = EndpointChat(
+                brief, configured_endpoint(self.settings, "review")._replace(stream=True), model.id, model.variant
+            )
+        async with self.slots:
+            self.chats.append(chat)
+            self.running[label] = (chat, time.monotonic())
+            try:
+                return await self.unless_over_quota(
+                    label, chat, chat.ask(question, accept, self.settings["review.timeout"])
+                )
+            except ModelProblem as problem:
+                if problem.kind == "quota":
+                    self.over_quota.set()
+                self.failures.append((label, problem))
+                log_review(f"{label}: FAILED: {problem}")
+                return None
+            finally:
+                del self.running[label]
+                await chat.forget()
+
+    async def unless_over_quota(self, label: str, chat: Chat, asking: Coroutine[Any, Any, T]) -> T:
+        answer, stop = asyncio.ensure_future(asking), asyncio.ensure_future(self.over_quota.wait())
+        try:
+            if not self.over_quota.is_set():
+                log_review(f"{label}: started on {chat.model}{f' ({chat.model.variant})' * bool(chat.model.variant)}")
+                await asyncio.wait([answer, stop], return_when=asyncio.FIRST_COMPLETED)
+            if not answer.done():
+                raise ModelProblem("quota", "stopped, as a provider's quota is spent")
+            result = answer.result()
+            log_review(f"{label}: done in {time.monotonic() - self.running[label][1]:.1f} s; {chat.usage}")
+            return result
+        finally:
+            answer.cancel()
+            stop.cancel()
+
+
+def stage_choice(settings: Settings, stage: str) -> tuple[str, str]:
+    return settings[f"review.{stage}Model"], settings[f"review.{stage}Variant"]
+
+
+def degraded_lines(failures: Sequence[str]) -> list[str]:
+    return ["DEGRADED: this report is incomplete."] * bool(failures) + [heading_line(f"- {each}") for each in failures]
+
+
+WITHIN = argument(
+    "--within",
+    "work in the background, and exit 75 if it is not done by then; the same command again picks it up",
+    type=float,
+    metavar="SECONDS",
+)
+STILL_RUNNING = 75
+UNCOLLECTED_SECONDS = 900
+
+
+def run_within(seconds: float, arguments: Sequence[str]) -> int:
+    """For callers whose shell has a time limit. This is the one child that outlives us, as it was asked to."""
+    settings = sorted(each for each in os.environ.items() if each[0].startswith("OPENCODE_REVIEW_"))
+    job = state_folder("jobs", digest(repr((project_root("."), arguments, settings)))[:24])
+    lock = take_lock(job + "/lock")
+    if lock is not None:
+        if not os.path.exists(job + "/status") or time.time() - os.path.getmtime(job + "/status") > UNCOLLECTED_SECONDS:
+            with open(job + "/out", "wb") as out, open(job + "/log", "wb") as log:
+                recording = [
+                    "/bin/sh",
+                    "-c",
+                    'rm -f "$0"; "$@"; echo $? >"$0"',
+                    job + "/status",
+                    *own_command(*arguments),
+                ]
+                subprocess.Popen(
+                    recording, stdin=subprocess.DEVNULL, stdout=out, stderr=log, pass_fds=[lock], start_new_session=True
+                )
+        os.close(lock)
+    deadline = time.monotonic() + seconds
+    while is_locked(job + "/lock") and time.monotonic() < deadline:
+        time.sleep(0.05)
+    running = is_locked(job + "/lock")
+    progress(read_text(job + "/log").rstrip("\n"))
+    if running:
+        log_review("still running. Run the same command again to go on waiting.")
+        return STILL_RUNNING
+    output, status = read_bytes(job + "/out"), read_text(job + "/status") if os.path.exists(job + "/status") else "1"
+    sys.stdout.buffer.write(output)
+    shutil.rmtree(job)
+    return int(status)
+
+
+def gate_arguments(name: str, options: argparse.Namespace, positional: str | None) -> list[str]:
+    failing = ["--fail-on", options.fail_on] if options.fail_on else []
+    return [name, "--format", options.format, *failing, *(["--", positional] if positional is not None else [])]
+
+
+def review_settings() -> Settings:
+    settings = load_settings(".").require("review")
+    for warning in settings.warnings:
+        if " review." in warning or "unknown key" in warning:
+            log_review(f"warning: {warning}")
+    return settings
+
+
+# ==== Saved reviews ===================================================================================================
+
+SAVED_SCHEMA = 1
+
+
+class SavedRun(NamedTuple):
+    folder: str
+    header: Json
+    report: str
+    findings: list[Finding] | None  # None when the run holds only prose
+
+
+def save_run(checkout: Checkout, header: Json, report: str, diff: str, findings: Sequence[Finding]) -> str:
+    base = checkout.git_dir + "/opencode-review"
+    stem = f"runs/{time.strftime('%Y%m%dT%H%M%SZ', time.gmtime())}-{(checkout.head or '0' * 8)[:8]}"
+    name = next(
+        each for each in (stem + f"-{n}" * (n > 1) for n in itertools.count(1)) if not os.path.exists(f"{base}/{each}")
+    )
+    front = "".join(
+        f"{key}: {json.dumps(value, ensure_ascii=False)}\n" for key, value in {"schema": SAVED_SCHEMA, **header}.items()
+    )
+    write_file(f"{base}/{name}/report.md", f"---\n{front}---\n{report}\n")
+    write_file(f"{base}/{name}/reviewed.diff", diff)
+    write_file(
+        f"{base}/{name}/findings.json", json.dumps({"findings": [each._asdict() for each in findings]}, indent=1)
+    )
+    shutil.copytree(checkout.objects, f"{base}/{name}/objects")  # what the snapshot of the work tree added
+    write_file(base + "/latest", name + "\n")
+    return f"{base}/{name}"
+
+
+def parse_findings(text: str) -> list[Finding]:
+    """What `review --format json` prints, or any list of findings in that shape."""
+    data = parse_jsonc(text)
+    entries = data.get("findings") if isinstance(data, dict) else data
+    if not isinstance(entries, list) or not all(isinstance(each, dict) for each in entries):
+        raise FormatProblem('there is no list of "findings"')
+    findings = []
+    for number, entry in enumerate(entries, 1):
+        finding = read_finding({"severity": "medium", **entry})
+        line = entry.get("line") if type(entry.get("line")) is int else None
+        findings.append(
+            finding._replace(id=str(entry.get("id") or f"F{number}"), status=str(entry.get("status")), line=line)
+        )
+    if len({each.id for each in findings}) < len(findings):
+        raise FormatProblem("two findings have the same id")
+    return findings
+
+
+def load_run(checkout: Checkout, name: str) -> SavedRun | None:
+    base = checkout.git_dir + "/opencode-review"
+    if not name and not os.path.exists(base + "/latest"):
+        return None
+    name = name or tidy(read_text(base + "/latest")).strip()
+    folders = [
+        os.path.join(base, name),
+        os.path.join(base, "runs", name),
+        os.path.abspath(name).removesuffix("/report.md"),
+    ]
+    folder = next((each for each in folders if os.path.isfile(each + "/report.md")), "")
+    if not folder:
+        raise Problem(f"there is no saved review {name}", f"They are in {tilde(base)}/runs.")
+    header, report = parse_file(folder + "/report.md", parse_front_matter)
+    if header.get("schema") != SAVED_SCHEMA:
+        raise Problem(
+            f"{tilde(folder)}/report.md is not a saved review of schema {SAVED_SCHEMA}",
+            "It may be from a newer version.",
+        )
+    has_findings = os.path.exists(folder + "/findings.json")
+    return SavedRun(
+        folder, header, report, parse_file(folder + "/findings.json", parse_findings) if has_findings else None
+    )
+
+
+# ==== The review committee ============================================================================================
+
+MAX_GUIDE_CHARS = 12000
+
+
+def checklists_for(paths: Iterable[str], settings: Settings) -> dict[str, str]:
+    """The first that matches each file, each once. The project's come before the user's, and those before ours."""
+    lists = []
+    folders = (settings.root + "/.opencode/review-rules", user_folder("review-rules"), data_path("rules", "review"))
+    for rank, folder in enumerate(folders):
+        for path in (each for each in files_under(folder) if each.endswith(".md") and settings.found(each, not rank)):
+            header, body = parse_file(path, parse_front_matter_with_patterns)
+            order = header.get("order") if isinstance(header.get("order"), int) else 50
+            lists.append((rank, order, os.path.basename(path)[:-3], header["match"].split(), body.strip()))
+    lists.sort()
+    first = (next(each for each in lists if any(path_matches(one, path) for one in each[3])) for path in paths)
+    return {name: head_and_tail(redact(body), MAX_GUIDE_CHARS) for _, _, name, _, body in first}
+
+
+def parse_front_matter_with_patterns(text: str) -> tuple[Json, str]:
+    """People write `match: *.py`, which YAML would take for an alias."""
+    header, body = parse_front_matter(
+        re.sub(r"(?m)^(match: *)(\*.*)$", lambda found: found[1] + json.dumps(found[2]), tidy(text), count=1)
+    )
+    patterns = header.get("match")
+    if not patterns or not isinstance(patterns, (str, list)):
+        raise FormatProblem("a checklist needs front matter with `match:` and its file patterns")
+    return {**header, "match": patterns if isinstance(patterns, str) else " ".join(map(str, patterns))}, body
+
+
+class Committee:
+    """The seats at once, then the chair, then the fact-check, for each bundle of the diff."""
+
+    def __init__(self, stages: Stages, scope: Scope, files: Sequence[FileDiff]) -> None:
+        self.stages, self.settings = stages, stages.settings
+        self.scope, self.files = scope, files
+        self.bundles = bundles_of(files, self.settings["review.bundleBytes"])
+        self.alone = bool(self.settings["review.model"] or self.settings["review.agent"])
+        self.seats = ["reviewer"] if self.alone else list(dict.fromkeys(self.settings["review.seats"]))
+        self.checks_facts = self.settings["review.factcheck"] and not self.alone
+        self.persona = ""
+        self.numbers = {seat: itertools.count(1) for seat in self.seats}
+        self.fact_check = "skipped" if self.checks_facts else "off"
+
+    def wanted_models(self) -> dict[str, tuple[str, str]]:
+        settings, agent = self.settings, self.settings["review.agent"]
+        if not self.alone:
+            later = {stage: stage_choice(settings, stage) for stage in ("chair", "factcheck")[: 1 + self.checks_facts]}
+            return {**{seat: stage_choice(settings, SEATS[seat]) for seat in self.seats}, **later}
+        model = ""
+        if agent:
+            config = HostConfig(read_documents("", 2), 2)
+            if agent not in config.agents:
+                raise UsageProblem(
+                    f"your own OpenCode configuration has no agent {agent}{did_you_mean(agent, config.agents)}"
+                )
+            self.persona = str(config.agent_value(agent, "prompt", "system")[0] or "")
+            model = str(config.agent_value(agent, "model")[0] or "")
+        name, _, variant = (settings["review.model"] or model).partition("#")
+        return {"reviewer": (name, settings["review.variant"] or variant)}
+
+    def briefing(self, bundle: Sequence[FileDiff]) -> str:
+        paths, parts = dict.fromkeys(file.path for file in bundle), []
+        with contextlib.suppress(Problem, OSError):
+            guide = head_and_tail("\n".join(self.stages.lookout.lines("AGENTS.md")), MAX_GUIDE_CHARS)
+            parts.append(prompt("review-conventions", text=fenced("conventions", guide)))
+        for name, body in checklists_for(paths, self.settings).items() if self.settings["review.rules"] else ():
+            parts.append(f"Checklist ({name}):\n{body}")
+        others = [file.path for file in self.files if file.path not in paths]
+        if len(self.bundles) > 1:
+            parts.append(prompt("review-part", others=one_line(", ".join(others), 3000) or "none"))
+        if self.stages.lookout.folders[1:]:
+            parts.append(prompt("review-dependencies", folders=", ".join(self.stages.lookout.folders[1:])))
+        return "\n\n".join(
+            [*parts, prompt("review-request", scope=self.scope.text, diff=fenced("diff", diff_text(bundle)))]
+        )
+
+    async def sit(self, seat: str, suffix: str, briefing: str) -> list[Finding]:
+        system = prompt("seat", role=self.persona or prompt(f"seat-{seat}"))
+        found = await self.stages.ask(
+            seat, seat + suffix, system, briefing, lambda text: list(map(read_finding, answer_list(text, "findings")))
+        )
+        named = [each._replace(id=f"{seat}-{next(self.numbers[seat])}", seats=[seat]) for each in found or ()]
+        status = "confirmed" if self.alone else "unjudged"
+        return [
+            anchor(each._replace(status=status, sources=[each.id]), self.files, self.stages.lookout) for each in named
+        ]
+
+    async def chair(self, raised: Sequence[Finding], bundle: Sequence[FileDiff], suffix: str) -> list[Finding]:
+        by_id = {each.id: each for each in raised}
+
+        def accept(text: str) -> list[Finding]:
+            return [read_finding(entry, CHAIR_STATUSES) for entry in answer_list(text, "findings")]
+
+        question = prompt(
+            "chair-request",
+            findings=findings_for_model(raised),
+            diff=fenced("diff", diff_text(concerned(bundle, raised))),
+        )
+        ruled = []
+        for finding in await self.stages.ask("chair", "chair" + suffix, prompt("chair"), question, accept) or ():
+            sources = [by_id[each] for each in finding.sources if each in by_id]
+            seats = list(dict.fromkeys(seat for each in sources for seat in each.seats))
+            inherited = {
+                key: getattr(finding, key) or getattr(sources[0], key) for key in ("path", "quote", "why") if sources
+            }
+            finding = finding._replace(seats=seats, sources=[each.id for each in sources], **inherited)
+            ruled.append(anchor(finding, self.files, self.stages.lookout))
+        covered = {source for finding in ruled for source in finding.sources}
+        return ruled + [each for each in raised if each.id not in covered]
+
+    async def check_facts(self, findings: Sequence[Finding], bundle: Sequence[FileDiff], suffix: str) -> list[Finding]:
+        """It can only drop a finding, and only with a quote that really is in the diff."""
+        standing = [each for each in findings if each.stands]
+        if not standing or not self.checks_facts:
+            return list(findings)
+        shown = diff_text(bundle, self.settings["review.factcheckDiffMax"])
+        question = prompt("factcheck-request", findings=findings_for_model(standing), diff=fenced("diff", shown))
+        drops = await self.stages.ask(
+            "factcheck",
+            "fact-check" + suffix,
+            prompt("factcheck"),
+            question,
+            lambda text: answer_list(text, "drop"),
+            False,
+        )
+        self.fact_check = "failed" if drops is None or self.fact_check == "failed" else "applied"
+        proved = {
+            str(each.get("id")): each for each in drops or () if quote_in_diff(bundle, str(each.get("quote") or ""))
+        }
+        remarks = {
+            key: redact(f"{each.get('reason') or 'The diff contradicts it.'}\n> {each['quote']}")
+            for key, each in proved.items()
+        }
+        return [
+            each._replace(status="dropped", remark=remarks[each.id]) if each.id in remarks and each.stands else each
+            for each in findings
+        ]
+
+    async def deliberate(self, bundle: Sequence[FileDiff], suffix: str) -> list[Finding]:
+        briefing = self.briefing(bundle)
+        raised = [
+            each
+            for found in await asyncio.gather(*(self.sit(seat, suffix, briefing) for seat in self.seats))
+            for each in found
+        ]
+        return await self.chair(raised, bundle, suffix) if raised and not self.alone else raised
+
+    async def run(self) -> list[Finding]:
+        wanted = self.wanted_models()
+        suffixes = [f" {at}/{len(self.bundles)}" * (len(self.bundles) > 1) for at in range(1, len(self.bundles) + 1)]
+        async with self.stages.open(wanted):
+            if len({str(self.stages.models[seat]) for seat in self.seats}) < min(2, len(self.seats)):
+                self.stages.notes.append(
+                    f"Every seat ran on {self.stages.models[self.seats[0]]}. "
+                    "Different models would find more: set review.sweModel and review.archModel."
+                )
+            ruled = await asyncio.gather(*map(self.deliberate, self.bundles, suffixes))
+            numbers = itertools.count(1)
+            ruled = [[each._replace(id=f"F{next(numbers)}") for each in group] for group in ruled]
+            return [
+                each
+                for group in await asyncio.gather(*map(self.check_facts, ruled, self.bundles, suffixes))
+                for each in group
+            ]
+
+
+def concerned(bundle: Sequence[FileDiff], findings: Iterable[Finding]) -> Sequence[FileDiff]:
+    paths = {finding.path for finding in findings}
+    return [file for file in bundle if file.path in paths] if paths <= {file.path for file in bundle} else bundle
+
+
+def review_text(
+    scope: Scope, findings: Sequence[Finding], skipped: Sequence[tuple[str, str]], stages: Stages, remark: str
+) -> str:
+    lines = degraded_lines(stages.failure_texts) + [remark] * bool(remark)
+    if not findings and not lines:
+        lines.append("No findings.")
+    for status, heading in STATUS_HEADINGS.items():
+        group = sorted(
+            (each for each in findings if each.status == status), key=lambda each: LEVELS.index(each.severity)
+        )
+        lines += ["", f"## {heading} ({len(group)})"] * bool(group) + [
+            line for each in group for line in finding_lines(each)
+        ]
+    lines += ["", "## Not reviewed"] * bool(skipped) + [
+        heading_line(f"- {path} ({reason})") for path, reason in skipped
+    ]
+    lines += ["", *stages.notes, f"Usage: {stages.usage}"] * bool(stages.chats)
+    return between_markers("COMMITTEE REVIEW", scope.text, lines, "REVIEW")
+
+
+def log_scope(checkout: Checkout, scope: Scope, files: Sequence[FileDiff], skipped: Sequence[tuple[str, str]]) -> None:
+    log_review(
+        f"scope : {scope.text}{', BOTH included' * (scope.mode == 'both')}; {counted(len(files), 'file')} to review"
+    )
+    if scope.left_out:
+        log_review(f"left out: {scope.left_out}")
+    for path, reason in skipped[:50]:
+        log_review(f"skipped: {path} ({reason})")
+    if scope.mode in ("branch", "both") and checkout.was_pushed():
+        log_review(
+            f"warning: '{checkout.branch}' has been pushed, so a pull request may exist; this reviews the local state"
+        )
+
+
+def plan_review(committee: Committee, settings: Settings) -> str:
+    """Return why no model is called, if none is. A diff that is too large is refused here, with its cost."""
+    size = sum(len(file.text) for file in committee.files)
+    calls = len(committee.bundles) * len(committee.seats)
+    cost = f"at least {counted(calls, 'model call')} and about {size * len(committee.seats) // 4:,} input tokens"
+    if not committee.files:
+        return "Nothing was reviewed: there is no change in this scope that can be shown to a model."
+    if settings["review.dryRun"]:
+        return f"DRY RUN: nothing was reviewed. A real run would cost {cost} (seats: {', '.join(committee.seats)})."
+    if size > settings["review.diffMax"]:
+        raise Problem(
+            f"the diff is {size:,} bytes, and would cost {cost}",
+            f"Review less, or set OPENCODE_REVIEW_DIFF_MAX={size}.",
+        )
+    return ""
+
+
+@command(
+    "review",
+    "review main --fail-on high",
+    argument(
+        "target", 'a ref to compare with, one commit, or "" for uncommitted work only', nargs="?", metavar="TARGET"
+    ),
+    argument("--fail-on", "exit 4 if a finding this severe stands", choices=LEVELS),
+    WITHIN,
+    argument("--format", "how to print the result", choices=("text", "json", "sarif"), default="text"),
+)
+def review_command(options: argparse.Namespace) -> int:
+    """Have a committee of models review the branch and the uncommitted work."""
+    if options.within is not None:
+        return run_within(options.within, gate_arguments("review", options, options.target))
+    settings = review_settings()
+    with tempfile.TemporaryDirectory(prefix=NAME + "-") as scratch:
+        checkout = Checkout(".", scratch)
+        snapshot = checkout.snapshot()
+        scope = choose_scope(checkout, options.target, snapshot)
+        files, skipped = reviewable(checkout.diff(scope.base, scope.tip), checkout.root)
+        with_work_tree = scope.mode in ("uncommitted", "both")
+        skipped = list(dict.fromkeys(skipped + checkout.unsaved * with_work_tree))
+        log_scope(checkout, scope, files, skipped)
+        stages = Stages(settings, checkout.root)
+        committee = Committee(stages, scope, files)
+        remark = plan_review(committee, settings)
+        findings = [] if remark else run_async(committee.run())
+        report, saved = review_text(scope, findings, skipped, stages, remark), None
+        about = {"scope": scope.text, "scope_mode": scope.mode, "base_sha": scope.base, "head_sha": checkout.head}
+        about_run = {
+            "included_uncommitted": with_work_tree,
+            "seats": " ".join(committee.seats),
+            "factcheck": committee.fact_check,
+        }
+        if settings["review.save"] and not remark and (findings or not stages.failures):
+            try:
+                header = {**about, **about_run, "degraded": bool(stages.failures), "work_tree": snapshot}
+                saved = save_run(checkout, header, report, diff_text(files), findings)
+                log_review(f"saved : {tilde(saved)}")
+            except OSError as error:
+                log_review(f"warning: the run could not be saved: {explain(error)}")
+    data = {
+        **about,
+        "reviewed": not remark,
+        "degraded": bool(stages.failures),
+        "failures": stages.failure_texts,
+        "findings": [each._asdict() for each in findings],
+        "skipped": [{"path": path, "reason": reason} for path, reason in skipped],
+        "notes": [remark] * bool(remark) + stages.notes,
+        "models": {stage: str(model) for stage, model in stages.models.items()},
+        "usage": stages.usage._asdict(),
+        "saved": saved,
+    }
+    complete = not stages.failures and not settings["review.dryRun"]
+    printed = {"json": data, "sarif": sarif_log(findings, stages.failure_texts, complete)}
+    print(report if options.format == "text" else json.dumps(printed[options.format]))
+    failing = LEVELS[: LEVELS.index(options.fail_on) + 1] if options.fail_on else ()
+    counts = [each for each in findings if each.status in ("confirmed", "unjudged") and each.line]
+    return stages.exit_status(any(each.severity in failing for each in counts))
+
+
+# ==== The verify gate =================================================================================================
+
+VERDICTS = {
+    "fixed": "fixed",
+    "partial": "partly fixed",
+    "not_fixed": "not fixed",
+    "regressed": "regressed",
+    "declined": "declined with a reason",
+    "unverifiable": "cannot verify",
+}
+CLOSED_VERDICTS = ("fixed", "declined")
+MAX_PROSE_CHARS = 200000
+
+
+class Claims(NamedTuple):
+    """The findings to verify: with ids already, or still in prose."""
+
+    source: str
+    findings: list[Finding] | None
+    prose: str = ""
+    commit: str = ""  # that they were made about, where the source says
+
+
+def gh(root: str, *arguments: str) -> str:
+    program = find_program("gh")
+    if not program:
+        raise Problem("there is no saved review to use, and gh was not found", "Run `review` first, or install gh.")
+    done = subprocess.run([program, *arguments], cwd=root, capture_output=True, stdin=subprocess.DEVNULL, timeout=120)
+    if done.returncode:
+        raise Problem(f"gh {arguments[0]} failed: {one_line(redact(done.stderr.decode('utf-8', 'replace')), 300)}")
+    return done.stdout.decode("utf-8", "replace")
+
+
+def pull_request_claims(checkout: Checkout, number: str) -> Claims:
+    if number and not number.isdigit():
+        raise UsageProblem(f"{number} is not the number of a pull request")
+    fields = "number,headRefName,headRefOid,comments,reviews"
+    request = parse_json_object(gh(checkout.root, "pr", "view", *([number] if number else []), "--json", fields))
+    number, tip = str(request.get("number") or number), str(request.get("headRefOid") or "")
+    elsewhere = (
+        request.get("headRefName") not in (None, checkout.branch) and checkout.fork_point(checkout.commit(tip)) != tip
+    )
+    if elsewhere:
+        raise Problem(f"this checkout is not pull request {number}", f"Run `gh pr checkout {number}` first.")
+    pages = gh(checkout.root, "api", "--paginate", f"repos/{{owner}}/{{repo}}/pulls/{number}/comments")
+    inline = [
+        each
+        for page in parse_jsonc("[" + re.sub(r"\](\s*)\[(?=\s*(?:\{\s*\"|\]\s*\Z))", r"],\1[", pages) + "]")
+        for each in page
+    ]
+    comments = [
+        json.dumps(
+            {
+                "author": dig(each, "author", "login") or dig(each, "user", "login"),
+                **{key: each[key] for key in ("path", "line", "body") if each.get(key)},
+            },
+            ensure_ascii=False,
+        )
+        for each in [*request.get("reviews", ()), *request.get("comments", ()), *inline]
+        if dig(each, "body")
+    ]
+    reviewed = [dig(each, "commit", "oid") for each in request.get("reviews", ())] + [
+        dig(each, "original_commit_id") for each in inline
+    ]
+    return Claims(
+        f"pull request {number}", None if comments else [], "\n".join(comments), next(filter(None, reviewed), "")
+    )
+
+
+def gather_claims(checkout: Checkout, settings: Settings, number: str, run: SavedRun | None) -> Claims:
+    """One source, never two: the same finding in two wordings would be judged twice."""
+    source, path = "gh" if number else settings["review.verifySource"], settings["review.verifyFindings"]
+    source = source if source != "auto" else "file" if path else "artifact" if run else "gh"
+    if source == "gh":
+        return pull_request_claims(checkout, number)
+    if source == "artifact":
+        if not run:
+            raise Problem("there is no saved review", "Run `review` first.")
+        return Claims(f"saved review {os.path.basename(run.folder)}", run.findings, run.report)
+    if not path:
+        raise UsageProblem("the source `file` needs OPENCODE_REVIEW_VERIFY_FINDINGS")
+    text = tidy(read_text(os.path.expanduser(path)))
+    if not text.strip():
+        raise Problem(f"{path} is empty")
+    is_json = path.endswith((".json", ".jsonc")) or re.match(r'\s*(?:\[\s*)?\{\s*"', text)
+    return Claims(path, parse_file(path, parse_findings, text) if is_json else None, text)
+
+
+def reviewed_states(checkout: Checkout, run: SavedRun) -> Iterator[tuple[str, bool]]:
+    """Trees that stand for the code as it was reviewed, best first, each with whether it is exact."""
+    header, diff = run.header, run.folder + "/reviewed.diff"
+    base, head, tree = (str(header.get(key) or "").lstrip("-") for key in ("base_sha", "head_sha", "work_tree"))
+    checkout.alternates += [run.folder + "/objects"] * os.path.isdir(run.folder + "/objects")
+    yield tree, True
+    yield "" if header.get("included_uncommitted") else head, True
+    for start in filter(None, (base, head)):
+        with contextlib.suppress(Problem):
+            checkout.git("read-tree", start)
+            checkout.git("apply", "--cached", "--whitespace=nowarn", "--", diff)
+            yield checkout.git("write-tree"), True
+    yield from ((each, False) for each in (head, base))
+
+
+def changes_since(checkout: Checkout, run: SavedRun, now: str) -> tuple[list[FileDiff], bool]:
+    for tree, exact in reviewed_states(checkout, run):
+        with contextlib.suppress(Problem):
+            if tree:
+                return checkout.diff(tree, now), exact
+    raise Problem("the reviewed commit is no longer in this repository", "Set OPENCODE_REVIEW_VERIFY_SINCE.")
+
+
+class Fix(NamedTuple):
+    """What has changed since the review."""
+
+    since: str
+    files: Sequence[FileDiff]
+    changed: bool
+    context: Sequence[str]
+
+
+def find_fix(checkout: Checkout, settings: Settings, run: SavedRun | None, claims: Claims) -> Fix:
+    now, since = (
+        checkout.snapshot(),
+        settings["review.verifySince"] or (claims.commit if not run or checkout.commit(claims.commit) else ""),
+    )
+    if since and not checkout.commit(since):
+        raise UsageProblem(f"{since} is not a commit of this repository")
+    if not since and not run:
+        raise UsageProblem(
+            "these findings do not say which commit was reviewed", "Set OPENCODE_REVIEW_VERIFY_SINCE to it."
+        )
+    run = None if since else run
+    changes, exact = changes_since(checkout, run, now) if run else (checkout.diff(checkout.commit(since), now), True)
+    since, context = since or str(dig(run, 1, "head_sha", default="")), []
+    reviewed = (
+        read_text(run.folder + "/reviewed.diff", MAX_DIFF_BYTES)
+        if run and os.path.exists(run.folder + "/reviewed.diff")
+        else ""
+    )
+    if not exact:
+        context.append(
+            prompt(
+                "verify-reviewed",
+                diff=fenced("reviewed", head_and_tail(redact(reviewed), settings["review.verifyDiffMax"])),
+            )
+        )
+    base = checkout.base_branch()
+    fork, old_fork = checkout.fork_point(base), checkout.fork_point(base, since) if checkout.commit(since) else ""
+    if (
+        fork and old_fork and fork != old_fork and fork != checkout.head
+    ):  # rebased or merged: leave out the base's own work
+        ours = {*checkout.names(fork, now), *(file.path for file in parse_diff(reviewed))}
+        changes = [file for file in changes if file.path in ours]
+        context.append(prompt("verify-rebased"))
+    files, skipped = reviewable(changes, checkout.root)
+    commits = [
+        f"{since}..HEAD" if checkout.commit(since) else "HEAD",
+        *([f"^{fork}"] if fork and fork != checkout.head else []),
+    ]
+    messages = checkout.git("log", "-50", "--format=%h %B", *commits, "--", check=False).strip()
+    context += [prompt("verify-commits", messages=fenced("commits", head_and_tail(redact(messages), 20000)))] * bool(
+        messages
+    )
+    context += [prompt("verify-skipped", files=one_line(", ".join(path for path, _ in skipped), 2000))] * bool(skipped)
+    return Fix(
+        since,
+        files,
+        bool(changes or (messages and checkout.commit(since) and checkout.fork_point(since) == checkout.commit(since))),
+        context,
+    )
+
+
+def read_verdicts(text: str) -> tuple[dict[str, Json], list[str]]:
+    verdicts: dict[str, Json] = {}
+    for entry in answer_list(text, "verdicts"):
+        verdict, evidence = str(entry.get("verdict")), redact(str(entry.get("evidence") or "")).strip()
+        if verdict not in VERDICTS or not evidence:
+            verdict, evidence = (
+                "unverifiable",
+                f"The model's verdict, {one_line(verdict, 40)}, was invalid or had no evidence.",
+            )
+        if verdicts.setdefault(str(entry.get("id")), {"verdict": verdict, "evidence": evidence})["verdict"] != verdict:
+            verdicts[str(entry.get("id"))] = {
+                "verdict": "unverifiable",
+                "evidence": "The model gave it two different verdicts.",
+            }
+    unrequested = answer_object(text, "verdicts").get("unrequested")
+    return verdicts, [redact(str(each)) for each in unrequested] if isinstance(unrequested, list) else []
+
+
+async def run_verify(stages: Stages, claims: Claims, fix: Fix) -> tuple[list[Finding], dict[str, Json], list[str]]:
+    settings, findings = stages.settings, claims.findings
+    prose = fenced("discussion", head_and_tail(redact(claims.prose), MAX_PROSE_CHARS))
+    if findings is None and len(claims.prose) > MAX_PROSE_CHARS:
+        raise Problem(
+            f"the findings are longer than {MAX_PROSE_CHARS:,} characters", "Verify them in parts, from files."
+        )
+    async with stages.open({"verify": stage_choice(settings, "verify")}):
+        if findings is None:
+            extracted = await stages.ask(
+                "verify",
+                "extract",
+                prompt("extract"),
+                prose,
+                lambda text: list(map(read_finding, answer_list(text, "findings"))),
+                False,
+            )
+            findings = numbered_findings(extracted or ())
+        findings = [each for each in findings if each.stands]
+        replies = [prompt("verify-discussion", text=prose)] * claims.source.startswith("pull request")
+        diff = fenced("diff", diff_text(fix.files, settings["review.verifyDiffMax"]))
+        question = prompt(
+            "verify-request",
+            findings=findings_for_model(findings),
+            context="\n\n".join([*fix.context, *replies]),
+            diff=diff,
+        )
+        answer = await stages.ask("verify", "verify", prompt("verify"), question, read_verdicts) if findings else None
+    return findings, *(answer or ({}, []))
+
+
+def verify_text(scope: str, verdicts: Sequence[Json], unrequested: Sequence[str], stages: Stages, remark: str) -> str:
+    lines = degraded_lines(stages.failure_texts) + [remark] * bool(remark)
+    counts = Counter(VERDICTS[each["verdict"]] for each in verdicts)
+    lines += [f"{counted(len(verdicts), 'finding')}: {tally_text(counts)}."] * bool(verdicts or not lines)
+    for each in verdicts:
+        lines += [
+            "",
+            heading_line(f"{each['id']} [{VERDICTS[each['verdict']]}] {each['title']}"),
+            *indented(each["evidence"]),
+        ]
+    lines += ["", "## Changes that no finding asked for"] * bool(unrequested) + [
+        heading_line(f"- {each}") for each in unrequested
+    ]
+    return between_markers("VERIFY", scope, lines + ["", f"Usage: {stages.usage}"] * bool(stages.chats), "VERIFY")
+
+
+@command(
+    "verify",
+    "verify --fail-on open",
+    argument("pr", "take the findings from this pull request's comments", nargs="?", metavar="PR"),
+    argument("--fail-on", "exit 4 unless each finding is fixed or declined", choices=("open",)),
+    WITHIN,
+    FORMAT,
+)
+def verify_command(options: argparse.Namespace) -> int:
+    """Say, for each finding of the last review, whether it was addressed."""
+    if options.within is not None:
+        return run_within(options.within, gate_arguments("verify", options, options.pr))
+    settings = review_settings()
+    with tempfile.TemporaryDirectory(prefix=NAME + "-") as scratch:
+        checkout = Checkout(".", scratch)
+        run = load_run(checkout, settings["review.verifyRun"])
+        claims = gather_claims(checkout, settings, (options.pr or settings["review.verifyPr"]).lstrip("#"), run)
+        fix = find_fix(checkout, settings, run, claims)
+    scope = f"{claims.source}, since {fix.since[:12] or 'the start'}"
+    log_review(f"verify: {scope}; {counted(len(fix.files), 'changed file')}")
+    stages, findings = Stages(settings, checkout.root), [each for each in claims.findings or () if each.stands]
+    answers: dict[str, Json] = {}
+    remark, unrequested = "", cast("list[str]", [])
+    missing = {"verdict": "unverifiable", "evidence": "The model gave no verdict for it."}
+    if settings["review.dryRun"]:
+        remark, findings = "DRY RUN: nothing was verified.", []
+    elif claims.findings is not None and not findings:
+        remark = "There is no finding to verify."
+    elif not fix.changed:
+        remark = "Nothing has changed since the review, so no model was asked. Is this the right checkout?"
+        missing = {"verdict": "not_fixed", "evidence": "Nothing has changed since the review."}
+    else:
+        findings, answers, unrequested = run_async(run_verify(stages, claims, fix))
+    about = ("id", "title", "severity", "path", "line")
+    verdicts = [{**{key: getattr(each, key) for key in about}, **answers.get(each.id, missing)} for each in findings]
+    outcome = {"degraded": bool(stages.failures), "failures": stages.failure_texts, "notes": [remark] * bool(remark)}
+    data = {
+        "source": claims.source,
+        "since": fix.since,
+        "changed": fix.changed,
+        "verdicts": verdicts,
+        "unrequested": unrequested,
+    }
+    show(
+        options,
+        {**data, **outcome, "usage": stages.usage._asdict()},
+        lambda: verify_text(scope, verdicts, unrequested, stages, remark),
+    )
+    unread = claims.findings is None and not fix.changed and not settings["review.dryRun"]
+    return stages.exit_status(
+        bool(options.fail_on) and (unread or any(each["verdict"] not in CLOSED_VERDICTS for each in verdicts))
+    )
+
+
+# ==== The resident process ============================================================================================
+
+MAX_LINE_BYTES = 256 << 20
+WATCHING_TOOLS: tuple[type[Tool[Any]], ...] = (RequestLog, Reviewer, TodoReminder, Notifier)
+RELAYED_TOOLS: tuple[type[Tool[Any]], ...] = (RequestLog, Reviewer, Records, TodoReminder, Advisors, Notifier)
+RECONNECT_SECONDS = (0.2, 0.5, 1, 2, 5)
+
+
+def become_owner() -> str:
+    """A name under which `status` and other processes can see that we live."""
+    owner = f"{os.getpid()}x{now_ms()}"
+    with contextlib.suppress(OSError):
+        take_lock(owner_lock(owner))
+        for name in os.listdir(state_folder("owners")):
+            if time.time() - os.path.getmtime(owner_lock(name)) > 60 and not is_locked(owner_lock(name)):
+                os.unlink(owner_lock(name))
+    return owner
+
+
+class Relay:
+    """Serves one project over standard input and output, for the plugin that started us."""
+
+    def __init__(self, write: Callable[[bytes], object]) -> None:
+        self.link = RelayLink(write)
+        self.recorder = Recorder()
+        self.project: Project | None = None
+
+    def start(self, hello: Json) -> None:
+        host = host_class(hello["version"])(self.link, hello["directory"], become_owner())
+        self.project = project = Project(host, self.recorder, RELAYED_TOOLS)
+        self.link.send({"type": "ready", "events": list(host.handlers), "deltas": host.delta_event})
+        project.want_hook("evaluate", bool(project.settings["reviewer.autoApprove"]))
+        project.panel.welcome()
+        project.spawn(project.catch_up()).add_done_callback(lambda _: project.spawn(project.reconcile()))
+        note_major(host.major)
+
+    def handle(self, message: Json) -> None:
+        kind, project = message["type"], self.project
+        if kind == "result":
+            self.link.settle(message)
+        elif kind == "ping":
+            self.link.send({"type": "pong"})
+        elif project and kind == "event":
+            project.receive(message["event"], message["at"] / 1000)
+        elif project and kind == "panel":
+            project.inbox.put_nowait(Event("panel", text=message["text"]))
+        elif project and kind == "hook":
+            project.spawn(self.answer(project, message))
+
+    async def answer(self, project: Project, hook: Json) -> None:
+        data, value = {**hook["data"], "hook": hook["id"], "at": hook["at"] / 1000}, None
+        try:
+            if hook["name"] != "tool":
+                value = await project.hook(hook["name"], data)
+            elif data["sessionID"] in project.host.tool_runners:
+                value = await project.host.tool_runners[data["sessionID"]](data["tool"], data.get("arguments") or {})
+        finally:
+            self.link.send({"type": "answer", "id": hook["id"], "value": value})
+
+
+async def serve_relay() -> None:
+    loop, reader = asyncio.get_running_loop(), asyncio.StreamReader(limit=MAX_LINE_BYTES)
+    await loop.connect_read_pipe(lambda: asyncio.StreamReaderProtocol(reader), sys.stdin)
+    transport, _ = await loop.connect_write_pipe(asyncio.Protocol, sys.stdout)
+    relay = Relay(transport.write)
+    try:
+        relay.start(json.loads(await reader.readline()))
+    except Problem as problem:
+        relay.link.send({"type": "refused", "text": str(problem)})
+        raise
+    project = cast(Project, relay.project)
+    try:
+        while line := await reader.readline():
+            if line.startswith(b'{"type":"stop"'):
+                asyncio.ensure_future(project.close()).add_done_callback(lambda _: reader.feed_eof())
+            else:
+                project.contain(lambda: relay.handle(json.loads(line)))
+    finally:
+        relay.recorder.flush()
+
+
+@command("relay", "")
+def relay_command(_options: argparse.Namespace) -> None:
+    """Serve the plugin that starts this process."""
+    try:
+        run_async(serve_relay())
+    except Exception as error:
+        log_fault(f"the resident process ended: {explain(error)}")
+        raise
+
+
+def service_address() -> tuple[str, str]:
+    """It changes when the service restarts."""
+    path = xdg("state", "opencode", "service.json")
+    if not os.path.exists(path):
+        raise HostProblem(
+            "no OpenCode 2.x service is running", "Start `opencode`, or pass --url for a server of either major."
+        )
+    service = parse_file(path, parse_json_object)
+    return str(service.get("url")), str(service.get("password") or "")
+
+
+class Watch:
+    """Serves every project of one server over HTTP."""
+
+    def __init__(self, url: str, password: str) -> None:
+        self.address = (url, password)
+        self.follows_service = not url
+        self.recorder = Recorder()
+        self.owner = become_owner()
+        self.projects: dict[str, Project | None] = {}  # None for those that another serves
+        self.locks: list[int] = []
+
+    @staticmethod
+    def say(text: str) -> None:
+        print(plain(redact(f"{time.strftime('%H:%M:%S')} {text}")), flush=True)
+
+    async def run(self) -> None:
+        failures, connected = 0, False
+        try:
+            while True:
+                try:
+                    async for _ in self.serve():
+                        failures, connected = 0, True
+                except HostProblem as problem:
+                    if not connected:
+                        raise
+                    if not failures:
+                        self.say(f"{problem}. Reconnecting.")
+                await self.release()
+                await asyncio.sleep(RECONNECT_SECONDS[min(failures, len(RECONNECT_SECONDS) - 1)])
+                failures += 1
+        finally:
+            await self.release()
+            self.recorder.flush()
+
+    async def release(self) -> None:
+        """Nothing counts down while we cannot hear the human."""
+        projects, self.projects = self.projects, {}
+        await asyncio.gather(*(project.close() for project in projects.values() if project))
+        while self.locks:
+            os.close(self.locks.pop())
+
+    async def serve(self) -> AsyncIterator[None]:
+        """Yields once it is attached."""
+        self.address = service_address() if self.follows_service else self.address
+        link = HttpLink(*self.address)
+        version = await link.version()
+        kind, attached = host_class(version), False
+        async for raw in link.events(kind.event_paths[1]):
+            if not attached:
+                attached = True
+                note_major(kind.major)
+                self.say(f"Watching OpenCode {version} at {link.url}. The advisor needs `install` or `start`.")
+                for directory in dict.fromkeys(await kind(link, "").directories()):
+                    await self.project_for(kind, directory)
+                yield
+            directory, event = kind.unwrap(raw)
+            if directory and event.get("type") in kind.openers:
+                await self.project_for(kind, directory)
+            for project in [self.projects.get(directory)] if directory else self.projects.values():
+                if project:
+                    project.receive(event, time.time())
+
+    async def project_for(self, kind: type[Host], directory: str) -> None:
+        if directory in self.projects:
+            return
+        url, self.projects[directory] = self.address[0], None
+        host = kind(HttpLink(*self.address, directory), directory, self.owner)
+        try:
+            relayed = AGENT in await host.read_agents()
+        except HostProblem as problem:
+            self.say(f"{tilde(directory)}: not served: {problem}")
+            return
+        server = f"loopback:{url_parse.urlsplit(url).port}" if is_loopback(url) else url
+        lock = None if relayed else take_lock(state_folder("watched", digest(f"{server} {directory}")[:32]))
+        if lock is None:
+            self.say(
+                f"{tilde(directory)}: left alone, as {'the relay' if relayed else 'another watch'} already serves it."
+            )
+            return
+        self.locks.append(lock)
+        self.projects[directory] = project = Project(host, self.recorder, WATCHING_TOOLS)
+        project.is_local = is_loopback(url) and os.path.isdir(directory)
+        project.narrate = lambda text: self.say(f"[{os.path.basename(directory)}] {text}")
+        self.say(
+            f"{tilde(directory)}: served." + " Its files are not here, so nothing is approved." * (not project.is_local)
+        )
+        project.announce()
+        project.spawn(project.catch_up())
+
+
+@command(
+    "watch",
+    "watch --url http://127.0.0.1:4096",
+    argument(
+        "--url", "the server; by default the 2.x service. Its password comes from OPENCODE_SERVER_PASSWORD", default=""
+    ),
+    argument("--password", "the password, if you accept that other users can see it in the process list", default=""),
+)
+def watch_command(options: argparse.Namespace) -> None:
+    """Attach to a running server, with nothing installed: the reviewer, the log, todos and notifications."""
+    if options.url and not option_accepts(OPTIONS["review.baseURL"], options.url):
+        raise UsageProblem("--url must be an address such as http://127.0.0.1:4096")
+    password = options.password or os.environ.get("OPENCODE_SERVER_PASSWORD") or os.environ.get("OPENCODE_PASSWORD", "")
+    with contextlib.suppress(KeyboardInterrupt):
+        run_async(Watch(options.url, password).run())
+
+
+# ==== Set-up ==========================================================================================================
+
+PANEL_ENTRY = f"./plugins/{NAME}/tui.tsx"
+MANIFEST = f"{NAME}/installed.json"
+REPLACED_PLUGINS = ("opencode-reviewer", "opencode-permission-log", "opencode-todo-reminder", "opencode-advisor")
+REPLACED_SKILLS = ("permission-audit", "opencode-review")
+ASK_ADVICE = """No OpenCode rule is set to "ask", so the reviewer will see almost nothing. Put this in {}:
+  "permission": {{"bash": "ask", "edit": "ask", "webfetch": "ask"}}"""
+PROJECT_INSTALL = switch("--project", "in this repository's .opencode/, fit to commit, instead of for this user")
+
+
+def plugin_files(interpreter: bool) -> dict[str, bytes]:
+    """The bundle and the plugin, by their paths under a configuration folder."""
+    files = {f"{NAME}/{name}": read_bytes(path) for name, path in bundle_files().items()}
+    files[f"{NAME}/.gitignore"] = b"__pycache__/\n"
+    for name, place in (("index.js", "/index.js"), ("tui.tsx", "/tui.tsx"), ("one.js", ".js")):
+        files[f"plugins/{NAME}{place}"] = files[f"{NAME}/skill/plugin/{name}"]
+    if interpreter:  # not a virtual environment's, which may be deleted
+        files[f"{NAME}/python"] = os.fsencode(os.path.realpath(getattr(sys, "_base_executable", sys.executable)))
+    return files
+
+
+def lay_out(base: str, files: Mapping[str, bytes]) -> None:
+    for name, content in files.items():
+        path = os.path.normpath(os.path.join(base, name))
+        if not os.path.isfile(path) or read_bytes(path) != content:
+            write_file(path, content)
+    compileall.compile_file(f"{base}/{NAME}/opencode_tools.py", quiet=2)
+
+
+def skill_files(base: str, in_project: bool) -> dict[str, bytes]:
+    """The skill, where OpenCode and Claude Code look, naming the installed module."""
+    module = shlex.quote(f"{'.opencode' if in_project else base}/{NAME}/opencode_tools.py")
+    text = read_text(data_path("skill", NAME, "SKILL.md")).replace("python3 opencode_tools.py", f"python3 {module}")
+    claude = "../.claude" if in_project else os.environ.get("CLAUDE_CONFIG_DIR") or home() + "/.claude"
+    return {f"{folder}/skills/{NAME}/SKILL.md": text.encode() for folder in (".", claude)}
+
+
+def install_base(options: argparse.Namespace) -> str:
+    return project_root(".") + "/.opencode" if options.project else user_folder()
+
+
+def read_manifest(base: str) -> Json:
+    path = os.path.join(base, MANIFEST)
+    return parse_file(path, parse_json_object) if os.path.exists(path) else {}
+
+
+def remove_installed(base: str, names: Iterable[str]) -> None:
+    """A repository's manifest is not trusted, so only a path with our name in it, in the places that we use, goes."""
+    homes = [
+        os.path.realpath(each)
+        for each in (base, base + "/../.claude", os.environ.get("CLAUDE_CONFIG_DIR") or home() + "/.claude")
+    ]
+    for name in names:
+        path = os.path.normpath(os.path.join(base, name))
+        real = os.path.join(os.path.realpath(os.path.dirname(path)), os.path.basename(path))
+        ours = re.fullmatch(rf"(?:.*/)?(?:skills/{NAME}/SKILL\.md|plugins/{NAME}(?:\.js|/\w+\.\w+))", path) or inside(
+            real, f"{homes[0]}/{NAME}"
+        )
+        if ours and os.path.lexists(path) and (base == user_folder() or any(inside(real, each) for each in homes)):
+            os.unlink(path)
+            with contextlib.suppress(OSError):
+                for folder in ancestors(os.path.dirname(path))[::-1]:
+                    if folder not in (user_folder(), home()):
+                        os.rmdir(folder)
+
+
+def with_panel(text: str) -> str:
+    plugins = parse_json_object(text).get("plugin")
+    if not isinstance(plugins, (list, type(None))):
+        raise FormatProblem('"plugin" must be a list')
+    if plugins is None:
+        return json_insert(text, (), "plugin", [PANEL_ENTRY])
+    return text if PANEL_ENTRY in plugins else json_insert(text, ("plugin",), None, PANEL_ENTRY)
+
+
+def plugin_entries(path: str) -> list[tuple[str, Json]]:
+    """Each plugin that a file enables, with its options."""
+    data = parse_file(path, parse_json_object) if os.path.isfile(path) else {}
+    entries = [each for key in ("plugin", "plugins") if isinstance(data.get(key), list) for each in data[key]]
+    pairs: list[tuple[object, Any]] = [
+        (each, {})
+        if isinstance(each, str)
+        else (dig(each, 0) or dig(each, "package"), dig(each, 1) or dig(each, "options"))
+        for each in entries
+    ]
+    return [
+        (str(name), given if isinstance(given, dict) else {}) for name, given in pairs if not str(name).startswith("-")
+    ]
+
+
+def replaced_tools(root: str) -> list[str]:
+    found = []
+    for folder in (user_folder(), root, root + "/.opencode"):
+        for path in (os.path.join(folder, name) for name in (*CONFIG_NAMES, "tui.json", "tui.jsonc", "cli.json")):
+            with contextlib.suppress(Problem, OSError):
+                found += [
+                    (name, path) for name, _ in plugin_entries(path) if any(each in name for each in REPLACED_PLUGINS)
+                ]
+    for folder in (
+        user_folder(),
+        home() + "/.claude",
+        home() + "/.agents",
+        root + "/.opencode",
+        root + "/.claude",
+        root + "/.agents",
+    ):
+        places = [f"{folder}/{kind}" for kind in ("skill", "skills")]
+        found += [(name, place) for place in places for name in REPLACED_SKILLS if os.path.isdir(f"{place}/{name}")]
+    return [f"{name} is still enabled in {tilde(path)}; remove it, as {NAME} does its job now." for name, path in found]
+
+
+def import_reviewer_options() -> list[str]:
+    """Options that are set here already stay as they are."""
+    entries = [each for name in ("tui.json", "tui.jsonc") for each in plugin_entries(user_folder(name))]
+    old = {key: value for name, given in entries if REPLACED_PLUGINS[0] in name for key, value in given.items()}
+    paths = [user_folder(NAME + ending) for ending in (".jsonc", ".json")]
+    path = next(filter(os.path.exists, paths), paths[1])
+    text, taken = read_text(path) if os.path.exists(path) else "", []
+    for key, value in old.items():
+        data, section = parse_file(path, parse_json_object, text), ("reviewer",) * (f"reviewer.{key}" in OPTIONS)
+        if key not in dig(data, *section, default={}) and (section or key in OPTIONS or key == "notifications"):
+            text = json_insert(text, (), "reviewer", {}) if section and "reviewer" not in data else text
+            text = json_insert(text, section, key, value)
+            taken.append(key)
+    if taken:
+        write_file(path, text if os.path.exists(path) else json.dumps(json.loads(text), indent=2) + "\n", 0o600)
+        os.chmod(path, 0o600 if "apiKey" in taken else os.stat(path).st_mode)
+    return [f"Imported {', '.join(taken)} from opencode-reviewer into {tilde(path)}."] * bool(taken)
+
+
+def ask_advice(directory: str, major: int = 0) -> list[str]:
+    try:
+        config = load_host_config(os.path.realpath(directory), major)
+    except (Problem, OSError) as error:
+        return [explain(error)]
+    if any(rule.action == "ask" for agent in ("", *config.agents) for rule in config.written(agent)):
+        return []
+    return [ASK_ADVICE.format(tilde(config_file(config, "global") or user_folder(CONFIG_NAMES[0])))]
+
+
+@command("install", "install", PROJECT_INSTALL)
+def install_command(options: argparse.Namespace) -> None:
+    """Attach to OpenCode for good. It can be repeated, and needs this checkout no longer."""
+    base = install_base(options)
+    manifest, tui = read_manifest(base), base + "/tui.jsonc"
+    if not manifest and os.path.isdir(f"{base}/{NAME}") and files_under(f"{base}/{NAME}"):
+        raise Problem(f"{tilde(base)}/{NAME} exists, and is not an installation of ours", "Move it away first.")
+    files = {**plugin_files(not options.project), **skill_files(base, options.project)}
+    before = read_text(tui) if os.path.exists(tui) else None
+    after = parse_file(tui, with_panel, before or "")
+    imported = [] if options.project or manifest else import_reviewer_options()
+    record = {"before": before, "after": digest(after)} if after != before else manifest.get("tui")
+    content = json.dumps({"version": __version__, "files": sorted(files), "tui": record}, indent=1) + "\n"
+    write_file(os.path.join(base, MANIFEST), content, 0o644 if options.project else 0o600)
+    lay_out(base, files)
+    remove_installed(base, set(manifest.get("files", ())) - set(files))
+    if after != before:
+        write_file(tui, after)
+    trust = [
+        f"Each user runs `python3 .opencode/{NAME}/opencode_tools.py trust` before it approves anything."
+    ] * options.project
+    done = f"Installed in {tilde(base)}. Start `opencode` as usual, or restart it if it is running."
+    print(plain("\n".join([done, *trust, *imported, *replaced_tools(project_root(".")), *ask_advice(".")])))
+
+
+@command("uninstall", "uninstall", PROJECT_INSTALL)
+def uninstall_command(options: argparse.Namespace) -> None:
+    """Detach from OpenCode. Your settings and stored records stay."""
+    base = install_base(options)
+    manifest, tui = read_manifest(base), base + "/tui.jsonc"
+    if not manifest:
+        print(plain(f"Nothing is installed in {tilde(base)}."))
+        return
+    text = read_text(tui) if os.path.exists(tui) else ""
+    plugins = parse_file(tui, parse_json_object, text).get("plugin") or []
+    if digest(text) == dig(manifest, "tui", "after") and dig(manifest, "tui", "before") is None:
+        os.unlink(tui)
+    elif digest(text) == dig(manifest, "tui", "after"):
+        write_file(tui, manifest["tui"]["before"])
+    elif PANEL_ENTRY in plugins:
+        write_file(tui, json_remove(text, ("plugin", plugins.index(PANEL_ENTRY))))
+    shutil.rmtree(f"{base}/{NAME}/__pycache__", ignore_errors=True)
+    remove_installed(base, [*manifest.get("files", ()), MANIFEST])
+    print(
+        plain(f"Uninstalled from {tilde(base)}. Your settings, and the records in {tilde(state_folder())}, are kept.")
+    )
+
+
+def start_environment(base: str) -> dict[str, str]:
+    """The user's own configuration, theme and keys still apply."""
+    plugin = f"{base}/plugins/{NAME}"
+    content = parse_file("OPENCODE_CONFIG_CONTENT", parse_json_object, os.environ.get("OPENCODE_CONFIG_CONTENT", ""))
+    content["plugin"] = [*content.get("plugin", ()), "file://" + url_parse.quote(plugin)]
+    own = os.environ.get("OPENCODE_TUI_CONFIG", "")
+    tui = parse_file(own, parse_json_object) if os.path.isfile(own) else {}
+    theirs = [
+        os.path.join(os.path.dirname(os.path.abspath(own)), each) if str(each).startswith(".") else each
+        for each in tui.get("plugin", ())
+    ]
+    text = json.dumps({**tui, "plugin": [*theirs, plugin + "/tui.tsx"]})
+    path = f"{base}/tui-{digest(text)[:8]}.json"
+    write_file(path, text, 0o600)
+    return {**os.environ, "OPENCODE_CONFIG_CONTENT": json.dumps(content), "OPENCODE_TUI_CONFIG": path}
+
+
+@command(
+    "start", "start -- --continue", argument("arguments", "for OpenCode, after --", nargs="*", metavar="OPENCODE_ARGS")
+)
+def start_command(options: argparse.Namespace) -> None:
+    """Open OpenCode with everything attached, changing no file of yours."""
+    program, arguments = find_opencode(), list(options.arguments)
+    major = host_class(opencode_version(program)).major
+    files = plugin_files(True)
+    base = state_folder("bundles", digest(b"".join(name.encode() + content for name, content in files.items()))[:16])
+    os.makedirs(state_folder(), mode=0o700, exist_ok=True)
+    lay_out(base, files)
+    for line in [*replaced_tools(project_root(".")), *ask_advice(".", major)]:
+        progress(line)
+    if major == 2 and not {"--standalone", "--server", "serve", "acp"} & set(arguments):  # the service would ignore us
+        arguments.insert(int(arguments[:1] in (["run"], ["mini"])), "--standalone")
+    os.execve(program, [program, *arguments], start_environment(base))
+
+
+@command("trust", "trust", switch("--revoke", "take it back"))
+def trust_command(options: argparse.Namespace) -> None:
+    """Accept this project's own settings, as its files stand now."""
+    root = project_root(".")
+    choose(root, trusted={})
+    settings, watchdog = load_settings("."), Watchdog(".")
+    with contextlib.suppress(Problem, OSError):
+        for agent in HostConfig(read_documents(watchdog.directory, 2), 2).agents:
+            watchdog.for_subagent(agent, 2)
+    copy = files_under(f"{root}/.opencode/{NAME}") + (list(bundle_files().values()) if inside(MODULE, root) else [])
+    named = sorted({*settings.project_files, *watchdog.project_files} - set(copy))
+    if options.revoke or not (named or copy):
+        print(plain(f"Nothing in {tilde(root)} {'is trusted now' if options.revoke else 'needs your trust'}."))
+        return
+    choose(root, trusted={path: digest(read_bytes(path)) for path in named + copy})
+    accepted = [
+        each.partition(" until you run")[0]
+        for each in settings.warnings + watchdog.warnings
+        if " until you run" in each
+    ]
+    lines = [f"Trusted, until they change, in {tilde(root)}:", *(f"  {os.path.relpath(path, root)}" for path in named)]
+    lines += [f"  this repository's copy of {NAME} ({counted(len(set(copy)), 'file')})"] * bool(copy)
+    now_used = [re.sub(r" (?:is ignored|waits)$", "", each.rpartition(": ")[2]) for each in accepted if ": " in each]
+    print(plain("\n".join(lines + [f"Now in force: {', '.join(now_used)}"] * bool(now_used))))
+
+
+# ==== The doctor ======================================================================================================
+
+
+class Check(NamedTuple):
+    part: str
+    status: str  # ok, warning or failed
+    detail: str
+
+
+class Doctor:
+    """Each check_ method yields what it finds. One that raises has failed."""
+
+    def __init__(self) -> None:
+        self.directory = os.path.realpath(".")
+        self.settings, self.watchdog = load_settings("."), Watchdog(".")
+        self.major = 0
+
+    def examine(self) -> list[Check]:
+        checks = []
+        for part in ("opencode", "relay", "settings", "rules", "models", "store", "notifications"):
+            try:
+                for status, detail in getattr(self, f"check_{part}")():
+                    checks.append(Check(part, status, redact(detail)))
+            except (Problem, OSError, subprocess.SubprocessError) as error:
+                checks.append(Check(part, "failed", redact(explain(error))))
+        return checks
+
+    def check_opencode(self) -> Iterator[tuple[str, str]]:
+        program = find_opencode()
+        version = opencode_version(program)
+        self.major = host_class(version).major
+        yield "ok", f"{version}, at {tilde(program)}"
+        yield from (("warning", each) for each in replaced_tools(self.settings.root))
+
+    def check_relay(self) -> Iterator[tuple[str, str]]:
+        bases = [each for each in (user_folder(), self.settings.root + "/.opencode") if read_manifest(each)]
+        if not bases:
+            yield (
+                "warning",
+                f"not installed, so plain `opencode` runs without us. Use `{invocation()} start` or `install`.",
+            )
+            return
+        base, manifest = bases[0], read_manifest(bases[0])
+        again = f"Run `{invocation()} install{' --project' * (base != user_folder())}` again."
+        missing = [name for name in manifest.get("files", ()) if not os.path.exists(os.path.join(base, name))]
+        if missing:
+            raise Problem(f"{missing[0]} is missing from {tilde(base)}", again)
+        recorded = read_text(f"{base}/{NAME}/python") if base == user_folder() else ""
+        python = recorded if os.access(recorded, os.X_OK) else shutil.which("python3")
+        if (
+            not python
+            or subprocess.run(
+                [python, "-I", "-S", "-c", "import sys, sqlite3; sys.exit(sys.version_info < (3, 9))"], timeout=30
+            ).returncode
+        ):
+            raise Problem("the relay finds no Python 3.9 or newer", "Put python3 on PATH.")
+        yield "ok", f"installed in {tilde(base)}, on {tilde(python)}"
+        if read_bytes(f"{base}/{NAME}/opencode_tools.py") != read_bytes(MODULE):
+            yield "warning", f"the installed copy ({manifest.get('version')}) differs from this one. {again}"
+        if PANEL_ENTRY not in dict(plugin_entries(base + "/tui.jsonc")):
+            yield "warning", f"tui.jsonc does not list the panel, which 1.x needs. {again}"
+
+    def check_settings(self) -> Iterator[tuple[str, str]]:
+        for tool, error in self.settings.errors.items():
+            yield "failed", f"{error} ({tool} is off until that is mended)"
+        yield from (("warning", each) for each in dict.fromkeys(self.settings.warnings + self.watchdog.warnings))
+        read = [path for path, seen in self.settings.stamps.items() if seen and path.endswith((".json", ".jsonc"))]
+        files = [
+            tilde(path)
+            for path in read + self.watchdog.files
+            if not inside(path, state_folder()) and f"/{NAME}/" not in path
+        ]
+        yield "ok", f"read {', '.join(files) or 'no file, so the defaults apply'}"
+        yield "ok", f"autoApprove is {json.dumps(self.settings['reviewer.autoApprove'])}"
+        for tool in ("reviewer", "todo"):
+            if not chosen(tool, self.settings.root, ""):
+                yield "warning", f"{tool} is switched off for this project. `{invocation()} {tool} on` undoes that."
+
+    def check_rules(self) -> Iterator[tuple[str, str]]:
+        config = load_host_config(self.directory, self.major)
+        yield "ok", "read " + (", ".join(tilde(each.path) for each in config.documents) or "no file")
+        yield from (("warning", each) for each in config.skipped + ask_advice(self.directory, self.major))
+        if config.major == 2 and not any(dig(each.data, "experimental", "todo") for each in config.documents):
+            yield (
+                "warning",
+                '2.x keeps no todos to remind of until opencode.json has "experimental": {"todo": true}',
+            )
+
+    def check_models(self) -> Iterator[tuple[str, str]]:
+        settings = self.settings
+        wanted = {f"advisor {each.name}": each.models[0] for each in self.watchdog.roster if not each.inactive}
+        if settings["reviewer.baseURL"]:
+            try:
+                offered = run_async(endpoint_models(configured_endpoint(settings, "reviewer")))
+            except OSError as error:
+                raise Problem(
+                    f"{settings['reviewer.baseURL']} cannot be reached ({error})", "Check reviewer.baseURL."
+                ) from None
+            check_offered(settings["reviewer.model"], offered)
+            yield (
+                "ok",
+                f"reviewer: {settings['reviewer.model']}; its endpoint answers. `reviewer eval` tries the model.",
+            )
+        else:
+            wanted["reviewer"] = settings["reviewer.model"]
+
+        async def read_catalog() -> Catalog:
+            async with private_server() as host:
+                return await host.catalog()
+
+        catalog = run_async(read_catalog()) if wanted and self.major else None
+        for role, name in wanted.items() if catalog else ():
+            try:
+                yield "ok", f"{role}: {cast(Catalog, catalog).find_or_usual(name)}"
+            except ModelProblem as problem:
+                yield "failed", f"{role}: {problem} (A provider that only this project configures is not seen here.)"
+
+    def check_store(self) -> Iterator[tuple[str, str]]:
+        store = Store()
+        soundness = store.rows("PRAGMA quick_check(1)")[0][0]
+        if soundness != "ok":
+            raise Problem(
+                f"the store is damaged ({one_line(soundness, 80)})",
+                f"Move {tilde(store.path)} aside; a new one is made.",
+            )
+        last = store.rows("SELECT max(at) FROM conversations")[0][0]
+        yield "ok", f"{tilde(store.path)}, with {counted(store.rows('SELECT count(*) FROM requests')[0][0], 'request')}"
+        yield (
+            ("ok", f"the last event came {duration((now_ms() - last) / 1000)} ago")
+            if last
+            else ("warning", "no event has come yet")
+        )
+        kept = [name for name in os.listdir(state_folder()) if re.search(r"damaged-\d+$", name)]
+        yield from (("warning", f"a damaged store is kept as {tilde(state_folder(name))}") for name in kept)
+        faults = state_folder("faults.log")
+        if os.path.exists(faults) and time.time() - os.path.getmtime(faults) < SECONDS_IN["d"]:
+            yield (
+                "warning",
+                f"the latest in {tilde(faults)}: {one_line(read_text(faults).rstrip().rpartition(chr(10))[2])}",
+            )
+
+    def check_notifications(self) -> Iterator[tuple[str, str]]:
+        if not self.settings["notify"]:
+            yield "ok", "off"
+            return
+        desktop, folder = Desktop({}), self.settings["notificationSoundDirectory"]
+        found = [
+            name
+            for name in ("notify-send", "osascript", "powershell.exe", "paplay", "pw-play", "afplay")
+            if desktop.program(name)
+        ]
+        yield "ok", f"{', '.join(found) or 'no desktop helper, so the terminal is used'}. `notify test` tries them."
+        if folder and not os.path.isdir(folder):
+            yield "warning", f"notificationSoundDirectory {tilde(folder)} is not a folder, so our own sounds are played"
+        for kind in ALERT_TYPES if folder else ():
+            yield from (("warning", fault) for fault in run_async(sound_for(kind, self.settings))[1])
+        for program in self.settings["notifyCommand"][:1]:
+            yield from [("failed", f"notifyCommand: {program} was not found")] * (
+                not shutil.which(os.path.expanduser(program))
+            )
+
+
+@command("doctor", "doctor", FORMAT)
+def doctor_command(options: argparse.Namespace) -> int:
+    """Check every part, and say how to mend it."""
+    checks = Doctor().examine()
+    lines = [f"{each.status:<8} {each.part:<14} {each.detail}".replace("\n", "\n" + " " * 24) for each in checks]
+    failed = any(each.status == "failed" for each in checks)
+    show(options, {"ok": not failed, "checks": [each._asdict() for each in checks]}, lambda: "\n".join(lines))
+    return int(failed)
+
+
+# ==== The command line ================================================================================================
+
+COMMAND_ORDER = (
+    "start install uninstall watch doctor status trust purge reviewer notify audit todo advisor review verify schema"
+)
+
+
+def overview(group: str) -> str:
+    order = COMMAND_ORDER.split()
+    listed_commands = [
+        each for each in COMMANDS.values() if each.example and (not group or each.name.split()[0] == group)
+    ]
+    listed_commands.sort(key=lambda each: (order.index(each.name.split()[0]), " " in each.name))
+    rows = [("  " + each.name, (each.run.__doc__ or "").split(". ")[0].rstrip(".") + ".") for each in listed_commands]
+    about = "" if group else (__doc__ or "").partition("\n")[0] + "\n\n"
+    usage = f"usage: {NAME} {group} COMMAND [options]" if group else f"usage: {NAME} [--version] COMMAND [options]"
+    return (
+        f"{usage}\n\n{about}{columns(rows)}\n\nEach command has --help.\nexample: {NAME} {listed_commands[0].example}"
+    )
+
+
+def parser_for(chosen_command: Command) -> argparse.ArgumentParser:
+    """Only the chosen command's parser is built."""
+    further = [name.split()[1] for name in COMMANDS if name.startswith(chosen_command.name + " ")]
+    parser = argparse.ArgumentParser(
+        prog=f"{NAME} {chosen_command.name}",
+        description=chosen_command.run.__doc__,
+        epilog=f"further commands: {', '.join(further)}\n" * bool(further)
+        + f"example: {NAME} {chosen_command.example}",
+        formatter_class=functools.partial(argparse.RawDescriptionHelpFormatter, width=100),
+        allow_abbrev=False,
+    )
+    for name, details in chosen_command.arguments:
+        parser.add_argument(name, **details)
+    return parser
+
+
+def dispatch(words: Sequence[str]) -> int:
+    if list(words[:1]) in (["--version"], ["-V"]):
+        print(f"{NAME} {__version__}")
+        return 0
+    if words[:1] == ["advisor"] and (not words[1:] or words[1].startswith(("--format", "--session"))):
+        words = ["advisor", "status", *words[1:]]
+    length = next((count for count in (2, 1) if " ".join(words[:count]) in COMMANDS and len(words) >= count), 0)
+    if length:
+        chosen_command = COMMANDS[" ".join(words[:length])]
+        return chosen_command.run(parser_for(chosen_command).parse_args(words[length:])) or 0
+    group = words[0] if words and words[0] in COMMAND_ORDER.split() else ""
+    rest = words[bool(group) :]
+    if rest and rest[0] not in ("-h", "--help", "help"):
+        typed = " ".join(words[: 1 + bool(group)])
+        raise UsageProblem(f"there is no command `{typed}`{did_you_mean(typed, COMMANDS)}", "--help lists them.")
+    print(overview(group), file=sys.stdout if rest else sys.stderr)
+    return 0 if rest else 2
+
+
+def main() -> NoReturn:
+    for stream in (sys.stdin, sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(
+                encoding="utf-8", errors="surrogateescape" if stream is sys.stdin else "backslashreplace"
+            )
+    try:
+        status = dispatch(sys.argv[1:])
+        sys.stdout.flush()
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        status = 141
+    except KeyboardInterrupt:
+        status = 130
+    except Exception as error:
+        expected = isinstance(error, (Problem, OSError))
+        if not expected:
+            log_fault("".join(traceback.format_exception(type(error), error, error.__traceback__)))
+        progress(
+            f"{NAME}: {explain(error)}"
+            + f". This is a bug; {tilde(state_folder('faults.log'))} has the details." * (not expected)
+        )
+        status = error.status if isinstance(error, Problem) else 1
+    sys.exit(status)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,274 @@
+// The relay. It starts one Python process for each project and passes JSON lines: events and hooks one way,
+// host calls the other. It decides nothing, and OpenCode carries on as usual whenever Python does not answer.
+import { spawn } from "node:child_process"
+import { existsSync, readFileSync } from "node:fs"
+import { homedir } from "node:os"
+import { join } from "node:path"
+import { fileURLToPath } from "node:url"
+
+const NAME = "opencode-tools"
+const PANEL = `${NAME}:1:`
+const BASE = fileURLToPath(new URL("../..", import.meta.url))
+const BUNDLE = join(BASE, NAME)
+const BOOTSTRAP =
+  "import sys, importlib.util as u; s = u.spec_from_file_location('opencode_tools', sys.argv.pop(1)); " +
+  "m = sys.modules[s.name] = u.module_from_spec(s); s.loader.exec_module(m); m.main()"
+const HOOK_MS = 1000
+const TOOL_MS = 30000
+const HUNG_MS = 8000
+const MAX_BUFFERED = 64 << 20
+const RPC = {
+  id: NAME,
+  methods: { send: { input: { type: "string" }, output: { type: "boolean" } } },
+  events: { message: { schema: { type: "object", properties: { text: { type: "string" } } } } },
+}
+
+const read = (...path) => readFileSync(join(BUNDLE, ...path), "utf8")
+const quietly = (work) => Promise.resolve().then(work).catch(() => {})
+
+// One copy serves a directory, and a user's install comes before a repository's.
+function claim(directory) {
+  const user = join(process.env.XDG_CONFIG_HOME || join(homedir(), ".config"), "opencode")
+  const outranked = /\.opencode\/?$/.test(BASE) && existsSync(join(user, "plugins", NAME, "index.js"))
+  const claims = (globalThis[Symbol.for(NAME)] ??= new Map())
+  const holder = claims.get(directory)
+  if (outranked || (holder && holder.base !== BASE)) return undefined
+  const mine = { base: BASE }
+  claims.set(directory, mine)
+  return () => claims.get(directory) === mine && claims.delete(directory)
+}
+
+function python() {
+  const recorded = existsSync(join(BUNDLE, "python")) ? read("python") : ""
+  return process.env.OPENCODE_TOOLS_PYTHON || (recorded && existsSync(recorded) ? recorded : "python3")
+}
+
+class Relay {
+  // `host` has the directory, and version(), call(message) and toPanel(text).
+  constructor(host) {
+    this.host = host
+    this.failures = 0
+    this.count = 0
+    this.reset()
+    this.timer = setTimeout(() => this.start(), 0)
+  }
+
+  reset() {
+    for (const waiter of this.waiting?.values() ?? []) waiter.settle()
+    clearTimeout(this.watchdog)
+    Object.assign(this, { child: undefined, events: undefined, watchdog: undefined, stalled: false })
+    Object.assign(this, { hooks: {}, own: new Map(), waiting: new Map(), early: [] })
+  }
+
+  async start() {
+    const version = await this.host.version().catch(() => "")
+    if (this.stopped) return
+    const began = Date.now()
+    const args = ["-I", "-S", "-c", BOOTSTRAP, join(BUNDLE, "opencode_tools.py"), "relay"]
+    let child
+    const ended = () => {
+      if (this.child !== child) return
+      this.reset()
+      this.host.toPanel(PANEL + JSON.stringify({ to: "panel", reset: true }))
+      this.failures = Date.now() - began > 60000 ? 0 : this.failures
+      if (!this.stopped) this.timer = setTimeout(() => this.start(), Math.min(250 * 2 ** this.failures++, 60000))
+      this.timer.unref?.()
+    }
+    try {
+      this.child = child = spawn(python(), args, { cwd: "/", stdio: ["pipe", "pipe", "ignore"] })
+    } catch {
+      return ended()
+    }
+    child.on("error", ended).on("exit", ended).stdin?.on("error", () => {})
+    let partial = ""
+    child.stdout?.setEncoding("utf8").on("data", (chunk) => {
+      const lines = (partial + chunk).split("\n")
+      partial = lines.pop()
+      for (const line of lines) quietly(() => this.child === child && this.receive(JSON.parse(line)))
+    })
+    this.write({ type: "hello", version, directory: this.host.directory })
+    for (const message of this.early.splice(0)) this.write(message)
+  }
+
+  // Silence after a line is met with a ping, and silence after that with a restart. An idle relay sets no timer.
+  write(message) {
+    const child = this.child
+    if (!child?.stdin) return
+    if (child.stdin.writableLength > MAX_BUFFERED) return child.kill("SIGKILL")
+    child.stdin.write(JSON.stringify(message) + "\n")
+    this.watchdog ??= setTimeout(() => {
+      child.stdin.write('{"type":"ping"}\n')
+      this.watchdog = setTimeout(() => child.kill("SIGKILL"), HUNG_MS)
+    }, 2000)
+  }
+
+  receive(message) {
+    clearTimeout(this.watchdog)
+    this.watchdog = undefined
+    this.stalled = false
+    const { type, id } = message
+    if (type === "ready") Object.assign(this, { events: new Set(message.events), deltas: message.deltas })
+    else if (type === "hooks") this.hooks = message.hooks
+    else if (type === "own") message.own ? this.own.set(message.session, message.own) : this.own.delete(message.session)
+    else if (type === "answer") this.waiting.get(id)?.settle(message.value)
+    else if (type === "wait") this.waiting.get(id)?.extend()
+    else if (type === "panel") this.host.toPanel(message.text)
+    else if (type === "refused") {
+      this.stopped = true
+      this.host.toPanel(PANEL + JSON.stringify({ to: "panel", toast: { title: NAME, message: message.text } }))
+    } else if (type === "call") {
+      const child = this.child
+      return Promise.resolve(message)
+        .then(this.host.call)
+        .then((value) => ({ value }), (error) => ({ error: String(error?.message || error?._tag || JSON.stringify(error)) }))
+        .then((result) => this.child === child && this.write({ type: "result", id, ...result }))
+    }
+  }
+
+  event(event) {
+    const { type } = event
+    if (this.events && !this.events.has(type)) return
+    if (type === this.deltas && !this.own.has((event.properties ?? event.data).sessionID)) return
+    const message = { type: "event", at: Date.now(), event }
+    if (this.child) this.write(message)
+    else if (!this.failures && this.early.length < 1000) this.early.push(message)
+  }
+
+  // Resolves to nothing when Python is absent or late.
+  ask(name, data, milliseconds = HOOK_MS) {
+    if (!this.events || this.stalled || !(name === "tool" || this.hooks[name])) return undefined
+    return new Promise((resolve) => {
+      const id = ++this.count
+      let timer
+      const settle = (value) => (clearTimeout(timer), this.waiting.delete(id), resolve(value))
+      const extend = () => (clearTimeout(timer), (timer = setTimeout(() => ((this.stalled = true), settle()), milliseconds)))
+      this.waiting.set(id, { settle, extend })
+      extend()
+      this.write({ type: "hook", id, at: Date.now(), name, data })
+    })
+  }
+
+  async tool(tool, args, { sessionID }) {
+    return (await this.ask("tool", { sessionID, tool, arguments: args }, TOOL_MS)) ?? "unavailable"
+  }
+
+  async stop() {
+    const child = this.child
+    this.stopped = true
+    clearTimeout(this.timer)
+    if (!child?.pid) return
+    this.write({ type: "stop" })
+    await new Promise((resolve) => (child.once("exit", resolve), setTimeout(resolve, 1500).unref?.()))
+    child.kill("SIGKILL")
+  }
+}
+
+const beforeLastUser = (messages, role) => messages.slice(0, Math.max(0, messages.findLastIndex((each) => role(each) === "user")))
+
+async function server(input) {
+  const client = input.client?._client
+  const release = client?.request && claim(input.directory)
+  if (!release) return {}
+  const call = async ({ method, url, body }) => {
+    const headers = { "Content-Type": "application/json" }
+    const { data, error, response } = await client.request({ method, url, body: body ?? undefined, headers })
+    if (!response?.ok) throw new Error(`${response?.status} ${JSON.stringify(error)}`)
+    return data
+  }
+  const publish = (command) => ({ method: "POST", url: "/tui/publish", body: { type: "tui.command.execute", properties: { command } } })
+  const relay = new Relay({
+    directory: input.directory,
+    call,
+    version: async () => (await call({ method: "GET", url: "/global/health" })).version,
+    toPanel: (text) => quietly(() => call(publish(text))),
+  })
+  const tools = Object.entries(JSON.parse(read("prompts", "tools.json")))
+  const denied = Object.fromEntries(tools.map(([name]) => [name, "deny"]))
+  return {
+    event: async ({ event }) => void (event.properties?.command?.startsWith?.(PANEL + '{"to":"panel"') || relay.event(event)),
+    dispose: async () => (release(), relay.stop()),
+    config: async (config) => {
+      config.permission = { ...config.permission, ...denied }
+      for (const agent of Object.values((config.agent ??= {}))) if (agent) agent.permission = { ...agent.permission, ...denied }
+      config.agent[NAME] = { mode: "primary", hidden: true, prompt: read("prompts", "side-session.md"), permission: { "*": "deny" } }
+    },
+    tool: Object.fromEntries(
+      tools.map(([name, { description, parameters }]) => [
+        name,
+        { description, args: parameters.properties, execute: (args, context) => relay.tool(name, args, context) },
+      ]),
+    ),
+    "experimental.chat.system.transform": async ({ sessionID }, { system }) => {
+      const own = relay.own.get(sessionID)
+      if (own) system.splice(0, system.length, own.system)
+    },
+    "experimental.chat.messages.transform": (_, { messages }) =>
+      quietly(async () => {
+        const last = messages.findLast((each) => each.info.role === "user")
+        const { sessionID, id } = last.info
+        const own = relay.own.get(sessionID)
+        for (const part of own?.stale ? beforeLastUser(messages, (each) => each.info.role).flatMap((each) => each.parts) : [])
+          if (part.tool?.startsWith("repo_") && part.state.output) part.state = { ...part.state, output: own.stale }
+        const text = own ? undefined : await relay.ask("context", { sessionID })
+        const part = { id: `${id}-aside`, sessionID, messageID: `${id}-aside`, type: "text", text, synthetic: true }
+        if (text) messages.push({ info: { ...last.info, id: part.messageID }, parts: [part] })
+      }),
+  }
+}
+
+async function setup(ctx) {
+  const directory = ctx.session && ctx.location?.directory // 1.x calls this too, with no session
+  const release = directory && claim(directory)
+  if (!release) return undefined
+  const tools = JSON.parse(read("prompts", "tools.json"))
+  let rpc
+  const relay = new Relay({
+    directory,
+    version: async () => ctx.app.version,
+    toPanel: (text) => quietly(() => rpc.events.emit("message", { text })),
+    call: async ({ member, arguments: args, tail }) => {
+      const [domain, method] = member.split(".")
+      const value = await ctx[domain][method](args)
+      return tail ? value.slice(-tail) : value
+    },
+  })
+  const aborter = new AbortController()
+  quietly(async () => {
+    for await (const event of ctx.event.subscribe({ signal: aborter.signal }))
+      if ((event.location?.directory ?? directory) === directory || event.type === "session.moved") relay.event(event)
+  })
+  const context = async (request) => {
+    const own = relay.own.get(request.sessionID)
+    const ours = own || request.agent === NAME
+    for (const name of Object.keys(request.tools)) if (ours ? !own?.tools.includes(name) : name in tools) delete request.tools[name]
+    if (own) request.system.splice(0, request.system.length, { type: "text", text: own.system })
+    for (const message of own?.stale ? beforeLastUser(request.messages, (each) => each.role) : [])
+      for (const part of message.role === "tool" ? message.content : [])
+        if (part.name.startsWith("repo_")) part.result = { type: "text", value: own.stale }
+    const text = ours ? undefined : await relay.ask("context", { sessionID: request.sessionID })
+    if (text) request.messages.push({ role: "user", content: [{ type: "text", text }] })
+  }
+  const evaluate = async (request) => {
+    const { sessionID, agent, action, resources, source, effect } = request
+    if (effect === "ask" && (await relay.ask("evaluate", { sessionID, agent, action, resources, source })) === "allow") request.effect = "allow"
+  }
+  ;[rpc] = await Promise.all([
+    ctx.rpc.register(RPC, { send: async (text) => (relay.write({ type: "panel", text }), true) }),
+    ctx.agent.transform((agents) =>
+      agents.update(NAME, (agent) => Object.assign(agent, { mode: "primary", hidden: true, system: read("prompts", "side-session.md") })),
+    ),
+    ctx.tool.transform((editor) => {
+      for (const [name, { description, parameters: input }] of Object.entries(tools)) {
+        const execute = async (args, caller) => ({ content: await relay.tool(name, args, caller) })
+        editor.add({ name, description, input, execute, options: { codemode: false } })
+      }
+    }),
+    ctx.session.hook("context", (request) => quietly(() => context(request))),
+    ctx.permission.hook("evaluate", (request) => quietly(() => evaluate(request))),
+  ])
+  return async () => (release(), await relay.stop(), aborter.abort())
+}
+
+const hash = [...BASE].reduce((sum, letter) => (sum * 31 + letter.codePointAt(0)) >>> 0, 0).toString(36)
+
+export default { id: `${NAME}-${hash}`, server, setup }

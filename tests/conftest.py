@@ -1,0 +1,72 @@
+import os
+import shutil
+
+import pytest
+from harness import binaries
+from harness.live import Live
+from harness.model import ScriptedModel
+from harness.sandbox import Sandbox
+
+
+def need(*programs):
+    """Skip a test that lacks a system program, and name it."""
+    missing = [program for program in programs if not shutil.which(program)]
+    if missing:
+        pytest.skip(f"needs {', '.join(missing)}")
+
+
+def pytest_sessionfinish(session):
+    reporter = session.config.pluginmanager.get_plugin("terminalreporter")
+    if os.environ.get("FAIL_ON_SKIP") and reporter and reporter.stats.get("skipped"):
+        session.exitstatus = pytest.ExitCode.TESTS_FAILED
+
+
+@pytest.fixture(scope="module", params=[pytest.param(n, id=f"{n}.x", marks=pytest.mark.host) for n in (1, 2)])
+def major(request):
+    need("rg")
+    if not binaries.location(request.param).exists():
+        pytest.skip(f"needs OpenCode {request.param}.x, which `make test` fetches")
+    return request.param
+
+
+@pytest.fixture
+def model():
+    scripted = ScriptedModel()
+    yield scripted
+    scripted.close()
+
+
+@pytest.fixture
+def sandbox(tmp_path):
+    """A home and a git project for running the command line, with no OpenCode."""
+    return Sandbox(tmp_path)
+
+
+@pytest.fixture
+def inside(sandbox, monkeypatch):
+    """The same sandbox, as this process's own environment and folder, for calling the module directly."""
+    for name in set(os.environ) - {"PYTEST_CURRENT_TEST"}:
+        monkeypatch.delenv(name)
+    for name, value in sandbox.env.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.chdir(sandbox.project)
+    return sandbox
+
+
+@pytest.fixture(scope="module")
+def shared_live(request, major, tmp_path_factory):
+    """A test file may set OPENCODE to further arguments for Live."""
+    live = Live(tmp_path_factory.mktemp("live"), major, **getattr(request.module, "OPENCODE", {}))
+    try:
+        yield live.warm_up()
+    finally:
+        live.close()
+
+
+@pytest.fixture
+def live(shared_live):
+    shared_live.reset()
+    yield shared_live
+    faults = shared_live.faults()
+    (shared_live.sandbox.state / "faults.log").unlink(missing_ok=True)
+    assert not faults

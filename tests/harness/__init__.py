@@ -1,0 +1,21 @@
+"""Real OpenCode binaries, a scripted model on loopback, and the means to drive both."""
+
+import sys
+import time
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[2]
+MODULE = ROOT / "opencode_tools.py"
+CLI = [sys.executable, str(MODULE)]
+
+
+def until(condition, timeout=30, what=None):
+    """Return the condition's first true value, or fail with what was awaited."""
+    deadline = time.monotonic() + timeout
+    while True:
+        value = condition()
+        if value:
+            return value
+        if time.monotonic() > deadline:
+            raise AssertionError(f"timed out: {what() if callable(what) else what or condition}")
+        time.sleep(0.02)

@@ -1,0 +1,111 @@
+"""One real server with the product installed, shared by the tests of a file, each in conversations of its own."""
+
+import json
+import shutil
+import sqlite3
+import sys
+import time
+from contextlib import closing
+
+from . import until
+from .model import ScriptedModel, shell
+from .sandbox import Sandbox, write
+from .server import Server
+
+ASKING = {"bash": "ask", "edit": "ask", "webfetch": "ask", "question": "allow"}
+ALERT_RECORDER = "import sys; open(sys.argv[1], 'a').write(sys.stdin.read())"
+
+
+class Live:
+    def __init__(self, root, major, install=True, files=(), **opencode):
+        self.major = major
+        self.model = ScriptedModel()
+        self.sandbox = Sandbox(root, major)
+        self.project = self.sandbox.project
+        self.alert_file = self.sandbox.root / "alerts.jsonl"
+        self.sandbox.configure_opencode(self.model, **{"permission": ASKING, **opencode})
+        for name, content in dict(files).items():
+            write(self.sandbox.config / name, content)
+        self.reset()
+        if install:
+            done = self.sandbox.run("install")
+            assert done.returncode == 0, done.stderr
+        self.server = Server(self.sandbox)
+
+    def warm_up(self):
+        """Return once the relay has seen a conversation through."""
+        session = self.start("Hello.")
+        self.ended(session)
+        return self
+
+    def close(self):
+        self.server.close()
+        self.model.close()
+
+    def reset(self):
+        self.model.answers.clear()
+        self.model.requests.clear()
+        self.configure()
+        (self.sandbox.config / "WATCHDOG.yml").unlink(missing_ok=True)
+        shutil.rmtree(self.sandbox.state / "choices", ignore_errors=True)
+
+    def configure(self, **settings):
+        """Alerts go to a file, through notifyCommand."""
+        recorder = [sys.executable, "-S", "-c", ALERT_RECORDER, str(self.alert_file)]
+        self.sandbox.configure(**{"notify": True, "notifySound": False, "notifyCommand": recorder, **settings})
+
+    def start(self, *steps, **options):
+        return self.server.start(self.model.script(*steps), **options)
+
+    def request(self, command, *more):
+        """Start a conversation that asks to run this, and return its session and the pending request."""
+        session = self.start(shell(command), *more)
+        return session, until(lambda: self.server.pending(session), what="a pending request")[0]
+
+    def answer_as_human(self, request, reply):
+        """A human needs a moment; an answer that comes sooner is put down to a client."""
+        asked = until(lambda: self.rows("SELECT at FROM requests WHERE id = ?", request["id"]))[0]["at"]
+        until(lambda: time.time() > asked / 1000 + 0.3)
+        self.server.answer(request, reply)
+
+    def rows(self, query, *values):
+        try:
+            with closing(sqlite3.connect(f"file:{self.sandbox.state}/state.db?mode=ro", uri=True)) as connection:
+                connection.row_factory = sqlite3.Row
+                return [dict(row) for row in connection.execute(query, values)]
+        except sqlite3.OperationalError:
+            return []  # not created yet
+
+    def row(self, session):
+        return (self.rows("SELECT * FROM conversations WHERE root = ?", session) or [{}])[0]
+
+    def wait(self, condition, session=None, timeout=30):
+        return until(condition, timeout, lambda: f"{self.row(session)} {self.faults()}")
+
+    def reaches(self, session, state):
+        return self.wait(lambda: self.row(session).get("state") == state and self.row(session), session)
+
+    def blocked(self, session):
+        """Wait until the request has been left to the human."""
+        return self.reaches(session, "blocked")
+
+    def ended(self, session):
+        return self.reaches(session, "ended")
+
+    def log(self, session):
+        return self.rows("SELECT * FROM requests WHERE session = ? AND by NOT NULL ORDER BY at, rowid", session)
+
+    def todo(self, session):
+        return json.loads(self.row(session).get("todo") or "{}")
+
+    def alerts(self, session):
+        lines = self.alert_file.read_text().splitlines() if self.alert_file.exists() else []
+        return [alert for alert in map(json.loads, lines) if alert["session"] == session]
+
+    def resident(self, session):
+        """The id of our process that served this conversation."""
+        return int(self.row(session)["owner"].partition("x")[0])
+
+    def faults(self):
+        path = self.sandbox.state / "faults.log"
+        return path.read_text() if path.exists() else ""

@@ -1,0 +1,111 @@
+"""A throwaway home and project, with an environment that reaches nothing but loopback."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+from . import CLI, binaries
+
+MODELS = ("agent", "small", "judge", "advisor", "backup", "seat", "chair", "checker")
+OFFLINE = ("MODELS_FETCH", "AUTOUPDATE", "LSP_DOWNLOAD", "DEFAULT_PLUGINS", "FREE_MODELS")
+POLLERS = ["-opencode.provider.ollama", "-opencode.provider.lmstudio", "-opencode.provider.vllm"]
+
+
+def write(path, content):
+    path = Path(path)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if not isinstance(content, (str, bytes)):
+        content = json.dumps(content, indent=2)
+    path.write_bytes(content if isinstance(content, bytes) else content.encode())
+    return path
+
+
+class Sandbox:
+    def __init__(self, root, major=None):
+        self.root = Path(root).resolve()
+        self.major = major
+        self.home = self.root / "home"
+        self.config = self.home / ".config" / "opencode"
+        self.state = self.home / ".local" / "state" / "opencode-tools"
+        self.bin = self.root / "bin"
+        self.config.mkdir(parents=True)
+        self.bin.mkdir()
+        (self.bin / "python3").symlink_to(os.path.realpath(sys.executable))
+        if major:
+            (self.bin / "opencode").symlink_to(binaries.location(major))
+        for program in ("rg", "git", "tmux"):
+            if shutil.which(program):
+                (self.bin / program).symlink_to(shutil.which(program))
+        self.env = {
+            "HOME": str(self.home),
+            "PATH": f"{self.bin}:/usr/bin:/bin",
+            "SHELL": "/bin/bash",
+            "LANG": "C.UTF-8",
+            "npm_config_offline": "true",
+            "AWS_EC2_METADATA_DISABLED": "true",
+            "METADATA_SERVER_DETECTION": "none",
+            **{f"OPENCODE_DISABLE_{name}": "1" for name in OFFLINE},
+        }
+        write(self.home / ".gitconfig", "[user]\nname = Test\nemail = test@example.com\n[init]\ndefaultBranch = main\n")
+        self.project = self.new_project("project")
+
+    def new_project(self, name):
+        project = self.root / name
+        project.mkdir()
+        self.git("init", "-q", cwd=project)
+        return project
+
+    def git(self, *arguments, cwd=None):
+        done = subprocess.run(
+            ["git", *arguments], cwd=cwd or self.project, env=self.env, check=True, capture_output=True, text=True
+        )
+        return done.stdout.strip()
+
+    def commit(self, files, message="change"):
+        for name, content in files.items():
+            write(self.project / name, content)
+        self.git("add", "-A")
+        self.git("commit", "-q", "--allow-empty", "-m", message)
+        return self.git("rev-parse", "HEAD")
+
+    def configure_opencode(self, model, **more):
+        """Point OpenCode at the scripted model and at nothing else."""
+        entry = {"cost": {"input": 1, "output": 5}, "limit": {"context": 200000, "output": 8000}, "tool_call": True}
+        variants = {"variants": {"high": {"reasoningEffort": "high"}}}
+        provider = {
+            "npm": "@ai-sdk/openai-compatible",
+            "options": {"baseURL": model.url, "apiKey": "scripted"},
+            "models": {name: {"name": name, **entry, **variants} for name in MODELS},
+        }
+        config = {
+            "enabled_providers": ["mock"],
+            "share": "disabled",
+            "snapshot": False,
+            "model": "mock/agent",
+            "small_model": "mock/small",
+            "provider": {"mock": provider},
+            **({"plugins": POLLERS, "experimental": {"todo": True}} if self.major == 2 else {}),
+        }
+        write(self.config / "opencode.json", {**config, **more})
+
+    def configure(self, **settings):
+        write(self.config / "opencode-tools.json", {"notify": False, **settings})
+
+    def run(self, *arguments, cwd=None, env=None, stdin="", cli=CLI):
+        return subprocess.run(
+            [*cli, *map(str, arguments)],
+            cwd=cwd or self.project,
+            env={**self.env, **(env or {})},
+            input=stdin,
+            capture_output=True,
+            encoding="utf-8",
+            timeout=120,
+        )
+
+    def json(self, *arguments, **options):
+        done = self.run(*arguments, "--format", "json", **options)
+        assert done.returncode == 0, done.stdout + done.stderr
+        return json.loads(done.stdout)

@@ -1,0 +1,104 @@
+"""A real `opencode serve`, driven over HTTP as a user's client would."""
+
+import base64
+import json
+import os
+import re
+import signal
+import subprocess
+import urllib.parse
+import urllib.request
+
+from . import until
+
+PASSWORD = "test-password"
+OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+
+class Server:
+    def __init__(self, sandbox, port=0, env=None):
+        self.sandbox = sandbox
+        self.major = sandbox.major
+        self.directory = sandbox.project
+        self.log = sandbox.root / "server.log"
+        passwords = {"OPENCODE_SERVER_PASSWORD": PASSWORD, "OPENCODE_PASSWORD": PASSWORD}
+        with open(self.log, "w") as log:
+            self.process = subprocess.Popen(
+                ["opencode", "serve", "--hostname", "127.0.0.1", "--port", str(port)],
+                cwd=sandbox.project,
+                env={**sandbox.env, **passwords, **(env or {})},
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+            )
+        found = until(lambda: re.search(r"http://127\.0\.0\.1:(\d+)", self.log.read_text()), 60, self.log.read_text)
+        self.url, self.port = found[0], int(found[1])
+
+    def close(self):
+        if self.process.poll() is None:
+            os.killpg(self.process.pid, signal.SIGKILL)
+        self.process.wait()
+
+    def open(self, method, path, body=None):
+        headers = {
+            "Authorization": "Basic " + base64.b64encode(f"opencode:{PASSWORD}".encode()).decode(),
+            "x-opencode-directory": urllib.parse.quote(str(self.directory)),
+            "Content-Type": "application/json",
+        }
+        data = None if body is None else json.dumps(body).encode()
+        return OPENER.open(urllib.request.Request(self.url + path, data, headers, method=method), timeout=60)
+
+    def call(self, method, path, body=None):
+        with self.open(method, path, body) as response:
+            answer = json.loads(response.read() or "null")
+        return answer.get("data", answer) if self.major == 2 and isinstance(answer, dict) else answer
+
+    def pick(self, first, second):
+        return self.call(*(first if self.major == 1 else second))
+
+    def start(self, text, agent="build", **options):
+        """Open a conversation with this prompt, and return its id."""
+        second = {"title": "Test", "agent": agent, "location": {"directory": str(self.directory)}}
+        if options:
+            second["model"] = {"providerID": "mock", "id": "agent", **options}
+        session = self.pick(("POST", "/session", {"title": "Test"}), ("POST", "/api/session", second))["id"]
+        self.say(session, text, agent, **options)
+        return session
+
+    def say(self, session, text, agent="build", **options):
+        first = {"agent": agent, "parts": [{"type": "text", "text": text}], **options}
+        self.pick(
+            ("POST", f"/session/{session}/prompt_async", first),
+            ("POST", f"/api/session/{session}/prompt", {"text": text}),
+        )
+
+    def pending(self, session=None):
+        requests = self.pick(("GET", "/permission"), ("GET", "/api/permission/request"))
+        return [each for each in requests if session in (None, each["sessionID"])]
+
+    def answer(self, request, reply):
+        self.pick(
+            ("POST", f"/permission/{request['id']}/reply", {"reply": reply}),
+            ("POST", f"/api/session/{request['sessionID']}/permission/{request['id']}/reply", {"decision": reply}),
+        )
+
+    def interrupt(self, session):
+        self.pick(("POST", f"/session/{session}/abort", {}), ("POST", f"/api/session/{session}/interrupt", {}))
+
+    def delete(self, session):
+        self.pick(("DELETE", f"/session/{session}"), ("DELETE", f"/api/session/{session}"))
+
+    def compact(self, session):
+        self.pick(
+            ("POST", f"/session/{session}/summarize", {"providerID": "mock", "modelID": "agent"}),
+            ("POST", f"/api/session/{session}/compact", {}),
+        )
+
+    def sessions(self):
+        return self.pick(("GET", "/session"), ("GET", "/api/session"))
+
+    def messages(self, session):
+        return self.pick(
+            ("GET", f"/session/{session}/message"), ("GET", f"/api/session/{session}/message?order=asc&limit=200")
+        )
