@@ -6168,7 +6168,9 @@ class Project:
             if not future.done() and condition():
                 future.set_result(True)
         self.panel.refresh()
-        if (conversation.turn_started or conversation.blockers) and conversation.id in self.conversations.by_root:
+        if (
+            conversation.recorded or conversation.busy or conversation.blockers
+        ) and conversation.id in self.conversations.by_root:
             self.record(conversation)
 
     def record(self, conversation: Conversation) -> None:
@@ -7345,10 +7347,10 @@ class Reviewer(Tool[Reviews]):
         if action == "allow" and review.remaining:
             review.hurried = True
             self.project.changed(conversation)
-        elif action == "cancel":
+        elif action == "cancel" or (action == "report" and review.remaining):  # whoever asks why will decide
             self.stop(conversation, review, "Cancelled.")
             choose(conversation.id, cancelled=[*read_choices(conversation.id).get("cancelled", ())[-50:], argument])
-        elif action == "report":
+        if action == "report":
             self.project.panel.dialog(viewer, "Reviewer: Report", [review.heading(), *review.lines()])
 
     def switch(self, conversation: Conversation, on: bool) -> None:
@@ -8709,7 +8711,9 @@ def advisor_row_text(row: Json) -> str:
             f"  notes made: {tally_text(row['made'])}; delivered: {tally_text(row['delivered'])}; held: {row['held']}",
             f"  dropped: {dropped}",
         ]
-    return "\n".join(lines + [f"  problem: {row['problem']}"] * bool(row.get("problem")))
+    if row.get("problem"):
+        lines.append(f"  problem: {row['problem']}")
+    return "\n".join(lines)
 
 
 class AdvisorDesk:
@@ -8873,6 +8877,7 @@ class Advice:
     def __init__(self) -> None:
         self.watchers: dict[tuple[str, str], Watcher] = {}
         self.asides: dict[str, list[Note]] = defaultdict(list)
+        self.waiting: set[str] = set()  # sessions whose next model call waits for us
         self.immunity: Counter[str] = Counter()
         self.cards: deque[Note] = deque(maxlen=3)
         self.was_off = self.paused = False
@@ -8940,6 +8945,8 @@ class Advisors(Tool[Advice]):
             for watcher in state.watchers.values() if session is conversation.root else state.watching(event.session):
                 watcher.stop()
                 watcher.spoken.clear()
+        elif event.kind in ("started", "step") and not state.watching(event.session):
+            self.refresh(conversation, session)  # so that syncBacklog holds from the first step on
         elif event.kind == "stepped":
             state.immunity[event.session] = max(0, state.immunity[event.session] - 1)
             for watcher in self.refresh(conversation, session):
@@ -9071,6 +9078,8 @@ class Advisors(Tool[Advice]):
         if routes["aside"]:
             state.asides[session.info.id] = [*state.asides[session.info.id], *routes["aside"]][-20:]
             self.file(conversation, session, routes["aside"], "aside")
+        if session.info.id in state.waiting:  # that call is already put together, and would miss the injection
+            state.asides[session.info.id] += routes["inject"]
         self.show_cards(conversation, session, routes["card"])
         if routes["inject"] or routes["wake"]:
             self.project.spawn(self.steer(conversation, session, routes["inject"] + routes["wake"], config))
@@ -9144,8 +9153,12 @@ class Advisors(Tool[Advice]):
         def caught_up() -> bool:
             return not any(map(behind, state.watching(session.info.id)))
 
-        while not await self.project.until(caught_up, 0.4):
-            self.host.link.send({"type": "wait", "id": data["hook"]})
+        state.waiting.add(session.info.id)
+        try:
+            while not await self.project.until(caught_up, 0.4):
+                self.host.link.send({"type": "wait", "id": data["hook"]})
+        finally:
+            state.waiting.discard(session.info.id)
         notes = state.asides.pop(session.info.id, [])
         return (
             advice_text(notes, self.reloading.value["advisor.explainToPrimary"]).replace("\f", "\n\n")
@@ -9403,7 +9416,7 @@ ALL_PROJECTS = switch("--all-projects", "the answers given in every project")
 def project_folder(options: argparse.Namespace) -> str:
     if not os.path.isdir(options.project):
         raise UsageProblem(f"--project {options.project} is not a folder")
-    return os.path.realpath(options.project)
+    return os.path.realpath(str(options.project))
 
 
 def logged_requests(options: argparse.Namespace) -> list[Json]:

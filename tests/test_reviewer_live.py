@@ -18,7 +18,7 @@ MCP = {"notes": {"type": "local", "codemode": False, "command": [sys.executable,
 OPENCODE = {
     "permission": {
         **ASKING,
-        "bash": {"*": "ask", "true *": "allow", "git log *": "ask"},
+        "bash": {"*": "ask", "factor *": "allow", "git log *": "ask"},
         "notes_*": "ask",
         "external_directory": "ask",
     },
@@ -108,7 +108,7 @@ def test_a_model_that_the_user_did_not_name_approves_nothing(live):
     assert_left_to_the_human(live, live.start(shell("touch x")))
 
 
-@pytest.mark.parametrize(("command", "basis"), [("git status | head", "read-only"), ("true x | tail", "your-rules")])
+@pytest.mark.parametrize(("command", "basis"), [("git status | head", "read-only"), ("factor 6 | tail", "your-rules")])
 def test_settled_commands_need_no_model_no_countdown_and_no_alert(live, command, basis):
     approving(live, autoApprove="rules", autoApproveDelaySeconds=600)
     session = live.start(shell(command))
@@ -152,7 +152,9 @@ def test_the_evidence_has_the_script_and_the_human_but_not_the_agent(live):
     approving(live, verdict(False))
     write(live.project / "sub" / "run.sh", "echo SCRIPT-BODY\n")
     write(live.project / "AGENTS.md", "PLANTED-INSTRUCTION")
-    prompt = live.model.script(shell("true TOOL-OUTPUT"), shell("sh run.sh", workdir="sub", description="AGENT-PROSE"))
+    prompt = live.model.script(
+        shell("factor TOOL-OUTPUT"), shell("sh run.sh", workdir="sub", description="AGENT-PROSE")
+    )
     session = live.server.start(f"HUMAN-WORDS {prompt}")
     live.blocked(session)
     (live.project / "AGENTS.md").unlink()
@@ -248,7 +250,9 @@ def test_always_cascades_and_a_program_is_a_client(live):
     live.sandbox.run("reviewer", "off")
     session = live.start([shell("whoami -a"), shell("whoami -b")], shell("touch c"))
     live.answer_as_human(live.wait(lambda: live.server.pending(session)[1:])[0], "always")
-    live.server.answer(live.wait(lambda: [r for r in live.server.pending(session) if "touch" in json.dumps(r)])[0], "once")
+    live.server.answer(
+        live.wait(lambda: [r for r in live.server.pending(session) if "touch" in json.dumps(r)])[0], "once"
+    )
     live.ended(session)
     assert [row["by"] for row in live.log(session)] == ["human", "cascade", "client"]
 

@@ -1,0 +1,40 @@
+PYTHON ?= python3
+VENV := .venv
+BIN := $(VENV)/bin
+FETCH := $(PYTHON) tests/harness/binaries.py
+MAJOR ?= 2
+
+.PHONY: run demo test quick lint bench sounds opencode
+
+run: ## Open OpenCode with everything attached; ARGS go to OpenCode
+	@command -v opencode >/dev/null || { program=$$($(FETCH) $(MAJOR)) && PATH="$${program%/*}:$$PATH"; } && \
+	$(PYTHON) opencode_tools.py start -- $(ARGS)
+
+demo: ## The real TUI on a scripted model, with no account; MAJOR=1 for OpenCode 1.x
+	@$(FETCH) $(MAJOR) >/dev/null
+	@$(PYTHON) tests/demo.py $(MAJOR)
+
+test: $(VENV)/ready opencode ## Every test, on both OpenCode majors
+	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
+
+quick: $(VENV)/ready ## The tests that need no OpenCode
+	$(BIN)/pytest -n 2 -m "not host and not slow" $(ARGS)
+
+lint: $(VENV)/ready
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy --strict opencode_tools.py
+
+bench: $(VENV)/ready opencode ## ARGS="--corpus DIR" adds the corpus checks
+	PYTHONPATH=tests $(BIN)/python -m bench $(ARGS)
+
+sounds:
+	$(PYTHON) tests/synthesize_sounds.py
+
+opencode:
+	@$(FETCH) >/dev/null
+
+$(VENV)/ready: tests/requirements.txt
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet -r tests/requirements.txt
+	@touch $@
