@@ -604,6 +604,11 @@ def progress(text: str) -> None:
     print(plain(redact(text)), file=sys.stderr, flush=True)
 
 
+def discard_output() -> None:
+    """Once its reader has gone, even the flush at exit would fail."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+
+
 def invocation() -> str:
     """How the user can run us again, for remedies."""
     script = sys.argv[0] if sys.argv[0].endswith("opencode_tools.py") else MODULE
@@ -4168,7 +4173,7 @@ class HttpLink(Link):
         try:
             return await asyncio.wait_for(self.fetch(route, arguments), HOST_CALL_SECONDS)
         except (OSError, ValueError, asyncio.TimeoutError) as error:
-            raise HostProblem(f"{self.url} does not answer ({error or 'timed out'})") from None
+            raise HostProblem(f"{self.url} does not answer ({str(error) or 'timed out'})") from None
 
     async def version(self) -> str:
         """2.x answers the paths of 1.x with a web page, so ask in its way first."""
@@ -7628,8 +7633,16 @@ def todo_off_command(options: argparse.Namespace) -> None:
 MAX_SOUND_BYTES = 4 << 20
 MAX_SOUND_SECONDS = 10
 TARGET_RMS, PEAK_CEILING = 10 ** (-20 / 20), 10 ** (-3 / 20)
-SAMPLE_TYPES = {(1, 8): "B", (1, 16): "h", (1, 24): "i", (1, 32): "i", (3, 32): "f", (3, 64): "d"}
-MP3_DECODERS = (
+WAV_PCM, WAV_FLOAT, WAV_EXTENSIBLE = 1, 3, 0xFFFE
+SAMPLE_TYPES = {
+    (WAV_PCM, 8): "B",
+    (WAV_PCM, 16): "h",
+    (WAV_PCM, 24): "i",
+    (WAV_PCM, 32): "i",
+    (WAV_FLOAT, 32): "f",
+    (WAV_FLOAT, 64): "d",
+}
+MP3_DECODERS = (  # each stops a little past the limit, where it can
     ("mpg123", "-q", "-n", "500", "-w", "{out}", "{in}"),
     ("ffmpeg", "-v", "error", "-y", "-f", "mp3", "-i", "{in}", "-t", "11", "{out}"),
     ("afconvert", "-f", "WAVE", "-d", "LEI16", "{in}", "{out}"),
@@ -7643,34 +7656,55 @@ class Sound(NamedTuple):
     samples: Sequence[float]  # from -1 to 1
 
 
+def wav_chunks(content: bytes) -> tuple[bytes, bytes]:
+    """The format chunk and the data. Chunks are flat, and one that claims too much ends with the file."""
+    header, position = b"", 12
+    while position + 8 <= len(content):
+        name, size = struct.unpack_from("<4sI", content, position)
+        position += 8
+        if name == b"data":
+            return header, content[position : position + size]
+        if name == b"fmt ":
+            header = content[position : position + size]
+        position += size + size % 2
+    return header, b""
+
+
+def wav_samples(data: bytes, encoding: int, bits: int) -> Sequence[float]:
+    if bits == 24:  # no array holds three bytes, so add a low one
+        wide = bytearray(len(data) // 3 * 4)
+        wide[1::4], wide[2::4], wide[3::4] = data[0::3], data[1::3], data[2::3]
+        data, bits = bytes(wide), 32
+    centre = 128 if bits == 8 else 0
+    scale = 2 ** (bits - 1) if encoding == WAV_PCM else 1
+    return array.array("d", ((each - centre) / scale for each in array.array(SAMPLE_TYPES[encoding, bits], data)))
+
+
 def parse_wav(content: bytes) -> Sound:
     """The standard library's reader takes neither float nor extensible files."""
     if content[:4] != b"RIFF" or content[8:12] != b"WAVE":
         raise FormatProblem("it is not a WAV file")
-    chunks, position = {}, 12
-    while position + 8 <= len(content) and b"data" not in chunks:
-        size = int.from_bytes(content[position + 4 : position + 8], "little")
-        chunks[content[position : position + 4]] = content[position + 8 : position + 8 + size]
-        position += 8 + size + size % 2
-    header, data = chunks.get(b"fmt ", b""), chunks.get(b"data", b"")
+    header, data = wav_chunks(content)
     if len(header) < 16:
         raise FormatProblem("its header is incomplete")
-    encoding, channels, rate, _, _, bits = struct.unpack("<HHIIHH", header[:16])
-    encoding = int.from_bytes(header[24:26], "little") if encoding == 0xFFFE else encoding
-    if (encoding, bits) not in SAMPLE_TYPES or channels not in (1, 2) or not 1000 <= rate <= 384000:
+    encoding, channels, rate, _, _, bits = struct.unpack_from("<HHIIHH", header)
+    if encoding == WAV_EXTENSIBLE:
+        encoding = int.from_bytes(header[24:26], "little")
+    if (encoding, bits) not in SAMPLE_TYPES or channels not in (1, 2):
         raise FormatProblem("it is not mono or stereo PCM or float")
-    frames = len(data) // (bits // 8 * channels)
-    if not 0 < frames <= rate * MAX_SOUND_SECONDS:
-        raise FormatProblem(f"it is empty, or longer than {MAX_SOUND_SECONDS} seconds")
-    data = data[: frames * channels * bits // 8]
-    if bits == 24:
-        wide = bytearray(len(data) // 3 * 4)
-        wide[1::4], wide[2::4], wide[3::4] = data[0::3], data[1::3], data[2::3]
-        data, bits = bytes(wide), 32
-    centre, scale = 128 * (bits == 8), 2 ** (bits - 1) if encoding == 1 else 1
-    samples = array.array("d", ((each - centre) / scale for each in array.array(SAMPLE_TYPES[encoding, bits], data)))
-    if not all(-1e6 < each < 1e6 for each in samples) or max(map(abs, samples)) < 1e-6:
-        raise FormatProblem("it is silent, or holds samples that are not numbers")
+    if not 1000 <= rate <= 384000:
+        raise FormatProblem("its sample rate is not from 1 to 384 kHz")
+    frame_size = bits // 8 * channels
+    frames = len(data) // frame_size
+    if not frames:
+        raise FormatProblem("it is empty")
+    if frames > rate * MAX_SOUND_SECONDS:
+        raise FormatProblem(f"it is longer than {MAX_SOUND_SECONDS} seconds")
+    samples = wav_samples(data[: frames * frame_size], encoding, bits)
+    if not all(-1e6 < each < 1e6 for each in samples):
+        raise FormatProblem("it holds samples that are not usable numbers")
+    if max(map(abs, samples)) < 1e-6:
+        raise FormatProblem("it is silent")
     return Sound(channels, rate, samples)
 
 
@@ -7685,14 +7719,18 @@ def write_levelled(sound: Sound, volume: float, path: str) -> None:
 
 
 async def decode_mp3(path: str) -> bytes:
-    decoder = next((each for each in MP3_DECODERS if find_program(each[0])), None)
-    if not decoder:
-        raise FormatProblem(f"MP3 needs one of {', '.join(each[0] for each in MP3_DECODERS)}")
-    with tempfile.TemporaryDirectory() as scratch:
-        places = {"{in}": path, "{out}": scratch + "/sound.wav", decoder[0]: find_program(decoder[0]) or ""}
-        if (await run_program([places.get(word, word) for word in decoder], 10))[0] or not os.listdir(scratch):
-            raise FormatProblem(f"{decoder[0]} could not decode it")
-        return read_bytes(places["{out}"])
+    for name, *arguments in MP3_DECODERS:
+        program = find_program(name)
+        if not program:
+            continue
+        with tempfile.TemporaryDirectory() as scratch:
+            places = {"{in}": path, "{out}": scratch + "/sound.wav"}
+            status, _ = await run_program([program, *(places.get(word, word) for word in arguments)], 10)
+            decoded = read_bytes(places["{out}"]) if not status and os.listdir(scratch) else b""
+        if not wav_chunks(decoded)[1]:
+            raise FormatProblem(f"{name} could not decode it")
+        return decoded
+    raise FormatProblem(f"MP3 needs one of {', '.join(each[0] for each in MP3_DECODERS)}")
 
 
 async def levelled(path: str, volume: float) -> str:
@@ -7705,18 +7743,27 @@ async def levelled(path: str, volume: float) -> str:
     return cached
 
 
-async def sound_for(kind: str, settings: Settings) -> tuple[str, list[str]]:
-    """The file to play, and what was wrong with the user's own."""
-    folder, volume = settings["notificationSoundDirectory"], settings["notifyVolume"]
+async def custom_sound(kind: str, settings: Settings) -> tuple[str, list[str]]:
+    """The user's own sound, ready to play, if there is one; and what was wrong with those that were passed over."""
+    folder = settings["notificationSoundDirectory"]
     faults: list[str] = []
-    for path in (os.path.join(folder, kind + ending) for ending in (".wav", ".mp3") if folder):
+    for ending in (".wav", ".mp3") if folder else ():
+        path = os.path.join(folder, kind + ending)
         try:
-            if os.path.exists(path):
-                return await levelled(path, volume), faults
+            if os.path.lexists(path):
+                return await levelled(path, settings["notifyVolume"]), faults
         except (Problem, OSError) as error:
-            faults.append(f"{tilde(path)} is not used: {explain(error)}")
-    ours = data_path("sounds", kind + ".wav")
-    return ours if volume == 1 else await levelled(ours, volume), faults
+            cause = explain(error).removeprefix(f"{path}: ").removeprefix(f"{tilde(path)}: ")
+            faults.append(f"{tilde(path)} is not used: {cause}")
+    return "", faults
+
+
+async def sound_for(kind: str, settings: Settings) -> str:
+    custom, _ = await custom_sound(kind, settings)
+    if custom:
+        return custom
+    ours, volume = data_path("sounds", kind + ".wav"), settings["notifyVolume"]
+    return ours if volume == 1 else await levelled(ours, volume)
 
 
 # ==== Delivering an alert =============================================================================================
@@ -7753,16 +7800,19 @@ class Alert(NamedTuple):
 
     @classmethod
     def about(cls, kind: str, name: str, detail: str, project: str, session: str = "", again: bool = False) -> Alert:
-        message = (
-            ALERT_LOOKS[kind][0] + " (Reminder)" * again + (f"\n{one_line(redact(detail), 240)}" if detail else "")
-        )
-        return cls(kind, f"Opencode ({one_line(redact(name), 80)})" if name else "Opencode", message, project, session)
+        title = f"Opencode ({one_line(redact(name), 80)})" if name else "Opencode"
+        message = ALERT_LOOKS[kind][0]
+        if again:
+            message += " (Reminder)"
+        if detail:
+            message += "\n" + one_line(redact(detail), 240)
+        return cls(kind, title, message, project, session)
 
 
 def terminal_escape(alert: Alert, variables: Mapping[str, str]) -> str:
-    title, message = (
-        one_line(text, 300).replace(";", ",") for text in (alert.title, alert.message.replace("\n", ": "))
-    )
+    """Terminals know three different escapes, in which a semicolon would end the text."""
+    title = one_line(alert.title).replace(";", ",")
+    message = one_line(alert.message.replace("\n", ": "), 300).replace(";", ",")
     if variables.get("KITTY_WINDOW_ID") or "kitty" in variables.get("TERM", ""):
         escape = f"\x1b]99;;{title}: {message}\x1b\\"
     elif variables.get("TERM", "").startswith(("foot", "rxvt")):
@@ -7790,70 +7840,94 @@ def icon_for(kind: str) -> str:
 
 
 class Desktop:
-    """The ways to reach the person at one terminal. Each method returns the back end that worked, if any."""
+    """The ways to reach the person at one terminal. Each channel returns the back end that worked, if any."""
 
     def __init__(self, variables: Mapping[str, str], write: Callable[[str], bool] = write_to_terminal) -> None:
         merged = {**os.environ, **variables}
         self.variables = {name: value for name, value in merged.items() if value}
         self.write = write
-        self.remote = "SSH_CONNECTION" in self.variables or "SSH_TTY" in self.variables
-        self.banner_id = ""
+        self.banner_id = ""  # of the banner that was shown, which the next one replaces
+        self.on_clickable: Callable[[], None] = self.close
         self.waiting: Child | None = None  # notify-send, while its banner can be clicked
 
     def program(self, name: str) -> str:
-        return "" if self.remote else shutil.which(name, path=self.variables.get("PATH")) or ""
+        """Over SSH there is none: it would reach the wrong machine's screen and speakers."""
+        if "SSH_CONNECTION" in self.variables or "SSH_TTY" in self.variables:
+            return ""
+        folders = filter(os.path.isabs, self.variables.get("PATH", os.defpath).split(os.pathsep))
+        return shutil.which(name, path=os.pathsep.join(folders)) or ""
 
-    async def succeeds(self, *arguments: str, **variables: str) -> bool:
-        environment = {**self.variables, **variables}
-        return bool(arguments[0]) and (await run_program(arguments, HELPER_SECONDS, env=environment))[0] == 0
+    def banner_programs(self) -> list[str]:
+        fitting = {
+            "osascript": sys.platform == "darwin",
+            "powershell.exe": "WSL_DISTRO_NAME" in self.variables,
+            "notify-send": bool({"DISPLAY", "WAYLAND_DISPLAY", "DBUS_SESSION_BUS_ADDRESS"} & set(self.variables)),
+        }
+        return [name for name, fits in fitting.items() if fits and self.program(name)]
+
+    def players(self) -> list[str]:
+        return [name for name in ("afplay", "paplay", "pw-play", "powershell.exe") if self.program(name)]
+
+    def environment(self, **variables: str) -> dict[str, str]:
+        """Without CHARSET, notify-send refuses every letter beyond ASCII in the C locale."""
+        return {**self.variables, "CHARSET": "UTF-8", **variables}
+
+    async def succeeds(self, name: str, *arguments: str, **variables: str) -> bool:
+        program = self.program(name)
+        if not program:
+            return False
+        status, _ = await run_program([program, *arguments], HELPER_SECONDS, env=self.environment(**variables))
+        return status == 0
 
     async def powershell(self, script: str, **variables: str) -> bool:
-        """Text travels in variables, so that it is never read as code."""
-        shared = ":".join(name + "/p" * name.endswith("SOUND") for name in variables)
-        program = self.program("powershell.exe") if "WSL_DISTRO_NAME" in self.variables else ""
-        return await self.succeeds(
-            program, "-NoProfile", "-NonInteractive", "-Command", script, WSLENV=shared, **variables
-        )
+        """Text travels in variables, so that it is never read as code. With /p, WSL translates a path."""
+        shared = ":".join(f"{name}/p" if name == "ALERT_SOUND" else name for name in variables)
+        arguments = ("-NoProfile", "-NonInteractive", "-Command", script)
+        return await self.succeeds("powershell.exe", *arguments, WSLENV=shared, **variables)
 
-    async def banner(self, alert: Alert, replaces: str = "") -> str:
-        script = [word for line in APPLE_SCRIPT for word in ("-e", line)]
-        if sys.platform == "darwin" and await self.succeeds(
-            self.program("osascript"), *script, alert.title, alert.message
-        ):
-            return "osascript"
-        if await self.powershell(WINDOWS_BANNER, ALERT_TITLE=alert.title, ALERT_MESSAGE=alert.message):
-            return "powershell.exe"
-        has_desktop = {"DISPLAY", "WAYLAND_DISPLAY", "DBUS_SESSION_BUS_ADDRESS"} & set(self.variables)
-        if has_desktop and self.program("notify-send") and await self.notify_send(alert, replaces):
-            return "notify-send"
+    async def banner(self, alert: Alert) -> str:
+        for name in self.banner_programs():
+            if name == "osascript":
+                script = [word for line in APPLE_SCRIPT for word in ("-e", line)]
+                shown = await self.succeeds(name, *script, alert.title, alert.message)
+            elif name == "powershell.exe":
+                shown = await self.powershell(WINDOWS_BANNER, ALERT_TITLE=alert.title, ALERT_MESSAGE=alert.message)
+            else:
+                shown = await self.notify_send(alert)
+            if shown:
+                return name
         return "terminal" if self.write(terminal_escape(alert, self.variables)) else ""
 
-    async def notify_send(self, alert: Alert, replaces: str) -> bool:
-        """The body is markup, in which notify-send also resolves backslashes. Old versions know no actions."""
-        base = [
-            self.program("notify-send"),
-            "--app-name=Opencode",
-            "--icon=" + icon_for(alert.type),
-            "--hint=int:transient:1",
-        ]
-        texts = ["--", alert.title, html.escape(alert.message, quote=False).replace("\\", "\\\\")]
-        unbuffered = [self.program("stdbuf"), "-oL"] if self.program("stdbuf") else []
-        clickable = ["--action=default=Open"] if unbuffered else []
-        replacing = [f"--replace-id={replaces}"] if replaces else []
-        self.waiting = Child([*unbuffered, *base, "--print-id", *clickable, *replacing, *texts], env=self.variables)
-        try:
-            self.banner_id = (await asyncio.wait_for(self.waiting.line(), HELPER_SECONDS)).strip()
-        except asyncio.TimeoutError:
-            return False
-        if not self.banner_id and (await asyncio.wait_for(self.waiting.finish(), HELPER_SECONDS))[0] == 0:
+    async def notify_send(self, alert: Alert) -> bool:
+        body = html.escape(alert.message, quote=False).replace("\\", "\\\\")  # it is read as markup, with escapes
+        basic = ["--app-name=Opencode", f"--icon={icon_for(alert.type)}", "--hint=int:transient:1"]
+        basic += ["--", alert.title, body]
+        arguments = [self.program("notify-send"), "--print-id"]
+        if self.program("stdbuf"):  # else the id would be held back for as long as it waits for a click
+            arguments = [self.program("stdbuf"), "-oL", *arguments, "--action=default=Open"]
+        if self.banner_id:
+            arguments.append(f"--replace-id={self.banner_id}")
+        child = Child([*arguments, *basic], env=self.environment())
+        with contextlib.ExitStack() as cleanup:
+            cleanup.callback(child.end)
+            try:
+                printed = (await asyncio.wait_for(child.line(), HELPER_SECONDS)).strip()
+                if printed.isdigit() and printed != "0":
+                    cleanup.pop_all()
+                    self.banner_id, self.waiting = printed, child
+                    self.on_clickable()
+                    return True
+                status, _ = await asyncio.wait_for(child.finish(), HELPER_SECONDS)
+            except asyncio.TimeoutError:
+                return False
+        if status == 0 and not printed:
             return True
-        return self.banner_id not in ("", "0") or await self.succeeds(*base, *texts)
+        return await self.succeeds("notify-send", *basic)  # old versions know neither ids nor actions
 
     async def clicked(self) -> bool:
         with contextlib.suppress(asyncio.TimeoutError):
-            return bool(
-                self.waiting and (await asyncio.wait_for(self.waiting.line(), CLICK_SECONDS)).strip() == "default"
-            )
+            if self.waiting:
+                return (await asyncio.wait_for(self.waiting.line(), CLICK_SECONDS)).strip() == "default"
         return False
 
     def close(self) -> None:
@@ -7864,23 +7938,23 @@ class Desktop:
     async def focus(self) -> None:
         pane, tab = self.variables.get("TMUX_PANE"), self.variables.get("GNOME_TERMINAL_SCREEN")
         for verb in ("select-window", "select-pane", "switch-client") if pane else ():
-            await self.succeeds(self.program("tmux"), verb, "-t", str(pane))
+            await self.succeeds("tmux", verb, "-t", str(pane))
         if tab:
             target = ("--dest", "org.gnome.Terminal", "--object-path", "/org/gnome/Terminal/SearchProvider")
             method = ("--method", "org.gnome.Shell.SearchProvider2.ActivateResult")
             screen = json.dumps(tab.rpartition("/")[2].replace("_", "-"))
-            await self.succeeds(self.program("gdbus"), "call", "--session", *target, *method, screen, "[]", "0")
+            await self.succeeds("gdbus", "call", "--session", *target, *method, screen, "[]", "0")
 
     async def sound(self, kind: str, settings: Settings) -> str:
-        players = [name for name in ("afplay", "paplay", "pw-play", "powershell.exe") if self.program(name)]
-        path = (await sound_for(kind, settings))[0] if players else ""
-        for name in players:
-            if await (
-                self.powershell(WINDOWS_SOUND, ALERT_SOUND=path)
-                if "." in name
-                else self.succeeds(self.program(name), path)
-            ):
-                return name
+        with contextlib.suppress(Problem, OSError):  # a lone file has no sounds
+            for name in self.players():
+                path = await sound_for(kind, settings)
+                if name == "powershell.exe":
+                    played = await self.powershell(WINDOWS_SOUND, ALERT_SOUND=path)
+                else:
+                    played = await self.succeeds(name, path)
+                if played:
+                    return name
         return "bell" if self.write("\a") else ""
 
     async def command(self, alert: Alert, arguments: Sequence[str]) -> str:
@@ -7889,26 +7963,25 @@ class Desktop:
         status, _ = await run_program(arguments, HELPER_SECONDS, json.dumps(alert._asdict()) + "\n", cwd=home())
         return "" if status else os.path.basename(arguments[0])
 
-    async def deliver(
-        self, alert: Alert, settings: Settings, replaces: str = "", quiet: bool = False
-    ) -> dict[str, str]:
+    async def deliver(self, alert: Alert, settings: Settings, quiet: bool = False) -> dict[str, str]:
         """Each channel that is switched on, with the back end that served it. One that fails spoils no other."""
+        banner, sound = settings[f"notifications.{alert.type}.banner"], settings[f"notifications.{alert.type}.sound"]
         channels: dict[str, Awaitable[str]] = {}
-        if settings[f"notifications.{alert.type}.banner"]:
-            channels["banner"] = self.banner(alert, replaces)
-        if (
-            settings[f"notifications.{alert.type}.sound"]
-            and settings["notifySound"]
-            and settings["notifyVolume"]
-            and not quiet
-        ):
+        if banner:
+            channels["banner"] = self.banner(alert)
+        if sound and settings["notifySound"] and settings["notifyVolume"] and not quiet:
             channels["sound"] = self.sound(alert.type, settings)
-        if settings["notifyCommand"] and any(
-            settings[f"notifications.{alert.type}.{each}"] for each in ("banner", "sound")
-        ):
+        if settings["notifyCommand"] and (banner or sound):
             channels["command"] = self.command(alert, settings["notifyCommand"])
         results = await asyncio.gather(*channels.values(), return_exceptions=True)
         return {name: result if isinstance(result, str) else "" for name, result in zip(channels, results)}
+
+
+CHANNEL_REMEDIES = {
+    "banner": "No banner: neither a desktop nor a terminal took it. On Linux, install notify-send (libnotify).",
+    "sound": "No sound: no player worked, and there is no terminal for the bell. On Linux, install paplay or pw-play.",
+    "command": f"notifyCommand was not found, failed, or ran for more than {HELPER_SECONDS} seconds.",
+}
 
 
 @command("notify test", "notify test unsafe", argument("type", "only this one", nargs="?", choices=ALERT_TYPES), FORMAT)
@@ -7918,30 +7991,35 @@ def notify_test_command(options: argparse.Namespace) -> int:
     if not settings["notify"]:
         raise Problem(f"notify is false in {tilde(settings.origins['notify'])}")
 
-    async def try_one(kind: str) -> Json:
-        with contextlib.closing(Desktop({})) as desktop:
-            return {
-                "type": kind,
-                **await desktop.deliver(Alert.about(kind, "Test", "This is a test.", settings.root), settings),
-            }
+    async def try_one(kind: str) -> dict[str, str]:
+        for fault in (await custom_sound(kind, settings))[1]:
+            progress(fault)
+        return await Desktop({}).deliver(Alert.about(kind, "Test", "This is a test.", settings.root), settings)
 
-    results = [run_async(try_one(kind)) for kind in ([options.type] if options.type else ALERT_TYPES)]
-    cells = [
-        [f"{name}: {used or 'FAILED'}" if name != "type" else used for name, used in each.items()] for each in results
-    ]
-    show(options, results, lambda: "\n".join("  ".join(f"{cell:<20}" for cell in row).rstrip() for row in cells))
-    return 0 if all(len(each) == 1 or any(list(each.values())[1:]) for each in results) else 1
+    def line(kind: str) -> str:
+        cells = [f"{channel}: {used or 'FAILED'}" for channel, used in results[kind].items()]
+        return f"{kind:<11}{'  '.join(cells) or 'switched off'}"
+
+    results = {kind: run_async(try_one(kind)) for kind in ([options.type] if options.type else ALERT_TYPES)}
+    show(options, [{"type": kind, **used} for kind, used in results.items()], lambda: "\n".join(map(line, results)))
+    failed = {channel for each in results.values() for channel, used in each.items() if not used}
+    for channel in sorted(failed):
+        progress(CHANNEL_REMEDIES[channel])
+    unheard = any(each and not any(each.values()) for each in results.values())
+    return 1 if unheard or "command" in failed else 0
 
 
 # ==== The notifier ====================================================================================================
 
 GRACE_SECONDS = 0.5
 APPROVAL_SOUND_SECONDS = 2
+MAX_DELIVERIES = 32  # under way at once, which only hanging helpers or a flood can reach
+MAX_CLICKABLE = 8  # each keeps a helper waiting
 
 
 class Due(NamedTuple):
     type: str
-    key: object  # what it is about; an alert is given once for each
+    blocker: str = ""  # none for an outcome
     detail: str = ""
 
 
@@ -7949,24 +8027,30 @@ def due_alert(conversation: Conversation) -> Due | None:
     """What the human should be hearing about now."""
     front = next(iter(conversation.queue()), None)
     if front:
+        if not front.alert or not front.asked:  # a tool has it in hand, or it was there before us
+            return None
         gist = lines_text(markdown_lines(front.reason)) if front.reason else front.subject
-        return Due(front.alert, front.id, gist) if front.alert and front.asked else None
-    if not conversation.outcome or conversation.busy or conversation.holds or conversation.goal:
+        return Due(front.alert, front.id, gist)
+    goes_on = conversation.goal and conversation.outcome != "error"
+    if not conversation.outcome or conversation.busy or conversation.holds or goes_on:
         return None
-    return Due(conversation.outcome, None, conversation.notice or conversation.root.failure)
+    return Due(conversation.outcome, detail=conversation.root.failure or conversation.notice)
 
 
 class Alerts:
     def __init__(self) -> None:
-        self.due: Due | None = None
+        self.due: tuple[str, str] | None = None  # its type and blocker
         self.task: asyncio.Task[None] | None = None
         self.given: dict[str, bool] = {}
-        self.deliveries: deque[asyncio.Task[None]] = deque()
-        self.desktop: Desktop | None = None  # where the banner that a reminder replaces was shown
+        self.shown: Desktop | None = None  # with the banner that a reminder replaces
 
 
 class Notifier(Tool[Alerts]):
-    last_approval_sound = 0.0
+    def __init__(self, project: Project) -> None:
+        super().__init__(project)
+        self.silent_until = 0.0  # for approvals
+        self.deliveries: list[asyncio.Task[dict[str, str]]] = []
+        self.clickable: list[asyncio.Task[None]] = []
 
     def new_state(self) -> Alerts:
         return Alerts()
@@ -7974,47 +8058,56 @@ class Notifier(Tool[Alerts]):
     def on_change(self, conversation: Conversation) -> None:
         state = self.state(conversation)
         due = due_alert(conversation) if conversation.id in self.project.conversations.by_root else None
-        if (due and due[:2]) != (state.due and state.due[:2]):
-            if state.task:
-                state.task.cancel()
-            state.due, state.desktop = due, None
-            state.task = self.project.spawn(self.announce(conversation, state, due)) if due else None
+        about = (due.type, due.blocker) if due else None
+        if about == state.due:
+            return
+        if state.task:
+            state.task.cancel()
+        state.due, state.shown, state.task = about, None, None
+        if due:
+            announce = self.announce_blocker if due.blocker else self.announce_outcome
+            state.task = self.project.spawn(announce(conversation, due))
 
     def on_closed(self, conversation: Conversation, blocker: Blocker) -> None:
         if blocker.alert == "approved":
-            quiet = time.monotonic() - self.last_approval_sound < APPROVAL_SOUND_SECONDS
-            self.last_approval_sound = self.last_approval_sound if quiet else time.monotonic()
-            self.give(conversation, Due("approved", None, blocker.subject), quiet=quiet)
+            quiet = time.monotonic() < self.silent_until
+            if not quiet:
+                self.silent_until = time.monotonic() + APPROVAL_SOUND_SECONDS
+            self.give(conversation, Due("approved", detail=blocker.subject), quiet=quiet)
 
-    async def announce(self, conversation: Conversation, state: Alerts, due: Due) -> None:
+    async def announce_outcome(self, conversation: Conversation, due: Due) -> None:
+        lasted = time.time() - conversation.turn_started
         await asyncio.sleep(GRACE_SECONDS)
-        if not due.key:
-            conversation.outcome, state.due = "", None
-            lasted = time.time() - GRACE_SECONDS - conversation.turn_started
-            if due.type != "ended" or lasted >= self.project.settings["notifyMinSeconds"]:
-                self.give(conversation, due)
-            return
-        if f"{due.key} {due.type}" not in state.given:
-            remember(state.given, f"{due.key} {due.type}", True, 100)
+        conversation.outcome, self.state(conversation).due = "", None
+        if due.type != "ended" or lasted >= self.project.settings["notifyMinSeconds"]:
+            self.give(conversation, due)
+
+    async def announce_blocker(self, conversation: Conversation, due: Due) -> None:
+        await asyncio.sleep(GRACE_SECONDS)
+        given, key = self.state(conversation).given, f"{due.blocker} {due.type}"
+        if key not in given:  # one that returns to the front is only reminded of
+            remember(given, key, True, 100)
             self.give(conversation, due)
         while interval := self.project.settings["staleReminderSeconds"]:
             await asyncio.sleep(interval)
             if self.project.settings["staleReminderSeconds"]:
                 self.give(conversation, due, again=True)
 
-    def give(self, conversation: Conversation, due: Due, again: bool = False, quiet: bool = False) -> None:
-        settings, state = self.project.settings, self.state(conversation)
-        if settings["notify"] and "notify" not in settings.errors:
-            title = conversation.root.info.title
-            alert = Alert.about(due.type, title, due.detail, self.project.root, conversation.id, again)
-            state.deliveries.append(self.project.spawn(self.deliver(conversation, alert, settings, again, quiet)))
-            if len(state.deliveries) > 3:  # each may keep a helper waiting for a click
-                state.deliveries.popleft().cancel()
+    def spawn_among(self, tasks: list[asyncio.Task[T]], limit: int, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+        """The oldest makes room."""
+        tasks[:] = [task for task in tasks if not task.done()]
+        tasks.append(self.project.spawn(work))
+        if len(tasks) > limit:
+            tasks.pop(0).cancel()
+        return tasks[-1]
 
-    async def deliver(
-        self, conversation: Conversation, alert: Alert, settings: Settings, again: bool, quiet: bool
-    ) -> None:
-        panel, state = self.project.panel, self.state(conversation)
+    def give(self, conversation: Conversation, due: Due, again: bool = False, quiet: bool = False) -> None:
+        settings, state, panel = self.project.settings, self.state(conversation), self.project.panel
+        if not settings["notify"] or "notify" in settings.errors:
+            return
+        alert = Alert.about(
+            due.type, conversation.root.info.title, due.detail, self.project.root, conversation.id, again
+        )
         viewer = panel.viewer_for(conversation)
 
         def through_panel(text: str) -> bool:
@@ -8022,13 +8115,23 @@ class Notifier(Tool[Alerts]):
             return True
 
         desktop = Desktop(panel.viewers[viewer].variables, through_panel) if viewer else Desktop({})
-        with contextlib.closing(desktop):
-            replaces = state.desktop.banner_id if again and state.desktop else ""
-            state.desktop = state.desktop if alert.type == "approved" else desktop
-            await desktop.deliver(alert, settings, replaces, quiet)
-            if await desktop.clicked():
-                panel.tell(viewer, select=conversation.id)
-                await desktop.focus()
+        if again and state.shown:
+            desktop.banner_id = state.shown.banner_id
+            state.shown.close()  # or one click would be heard twice
+        if due.blocker:
+            state.shown = desktop
+
+        def banner_shown() -> None:
+            task = self.spawn_among(self.clickable, MAX_CLICKABLE, self.follow_click(desktop, viewer, alert.session))
+            task.add_done_callback(lambda _: desktop.close())
+
+        desktop.on_clickable = banner_shown
+        self.spawn_among(self.deliveries, MAX_DELIVERIES, desktop.deliver(alert, settings, quiet))
+
+    async def follow_click(self, desktop: Desktop, viewer: str, session: str) -> None:
+        if await desktop.clicked():
+            self.project.panel.tell(viewer, select=session)
+            await desktop.focus()
 
 
 # ==== The advisor's configuration =====================================================================================
@@ -11454,15 +11557,15 @@ RELAYED_TOOLS: tuple[type[Tool[Any]], ...] = (RequestLog, Reviewer, Records, Tod
 RECONNECT_SECONDS = (0.2, 0.5, 1, 2, 5)
 
 
-def become_owner() -> str:
-    """A name under which `status` and other processes can see that we live."""
-    owner = f"{os.getpid()}x{now_ms()}"
+def become_owner() -> tuple[str, int | None]:
+    """A name under which `status` and other processes can see that we live, for as long as its lock is open."""
+    owner, lock = f"{os.getpid()}x{time.time_ns()}", None
     with contextlib.suppress(OSError):
-        take_lock(owner_lock(owner))
-        for name in os.listdir(state_folder("owners")):
-            if time.time() - os.path.getmtime(owner_lock(name)) > 60 and not is_locked(owner_lock(name)):
-                os.unlink(owner_lock(name))
-    return owner
+        lock = take_lock(owner_lock(owner))
+        for path in map(owner_lock, os.listdir(state_folder("owners"))):
+            if time.time() - os.path.getmtime(path) > 60 and not is_locked(path):  # a new one may not be locked yet
+                os.unlink(path)
+    return owner, lock
 
 
 class Relay:
@@ -11474,7 +11577,7 @@ class Relay:
         self.project: Project | None = None
 
     def start(self, hello: Json) -> None:
-        host = host_class(hello["version"])(self.link, hello["directory"], become_owner())
+        host = host_class(hello["version"])(self.link, hello["directory"], become_owner()[0])
         self.project = project = Project(host, self.recorder, RELAYED_TOOLS)
         self.link.send({"type": "ready", "events": list(host.handlers), "deltas": host.delta_event})
         project.want_hook("evaluate", bool(project.settings["reviewer.autoApprove"]))
@@ -11540,102 +11643,145 @@ def relay_command(_options: argparse.Namespace) -> None:
 def service_address() -> tuple[str, str]:
     """It changes when the service restarts."""
     path = xdg("state", "opencode", "service.json")
-    if not os.path.exists(path):
-        raise HostProblem(
-            "no OpenCode 2.x service is running", "Start `opencode`, or pass --url for a server of either major."
-        )
-    service = parse_file(path, parse_json_object)
-    return str(service.get("url")), str(service.get("password") or "")
+    service = parse_file(path, parse_json_object) if os.path.exists(path) else {}
+    if not is_address(service.get("url")):
+        raise HostProblem("no OpenCode 2.x service is running")
+    return service["url"], str(service.get("password") or "")
+
+
+def is_address(url: object) -> bool:
+    return bool(url) and option_accepts(OPTIONS["review.baseURL"], url)
+
+
+class Watched:
+    """One directory of a watched server. It has a project for as long as nobody else serves it."""
+
+    def __init__(self, host: Host) -> None:
+        self.host = host
+        self.project: Project | None = None
+        self.locks: list[int] = []
+        self.standing = ""  # as last told to the user
+
+    def receive(self, event: Json) -> None:
+        if self.project:
+            self.project.receive(event, time.time())
+        else:
+            with contextlib.suppress(Exception):  # only so that the host notices when it is reconfigured
+                self.host.receive(event, 0)
+
+    async def release(self) -> None:
+        project, self.project = self.project, None
+        if project:
+            await project.close()
+        while self.locks:
+            os.close(self.locks.pop())
 
 
 class Watch:
     """Serves every project of one server over HTTP."""
 
     def __init__(self, url: str, password: str) -> None:
-        self.address = (url, password)
+        self.url, self.password = url, password
         self.follows_service = not url
         self.recorder = Recorder()
-        self.owner = become_owner()
-        self.projects: dict[str, Project | None] = {}  # None for those that another serves
-        self.locks: list[int] = []
+        self.directories: dict[str, Watched] = {}
+        self.failures: list[str] | None = None  # since we were last attached; None until then
+        self.task: asyncio.Task[None] | None = None
 
-    @staticmethod
-    def say(text: str) -> None:
-        print(plain(redact(f"{time.strftime('%H:%M:%S')} {text}")), flush=True)
+    def say(self, text: str) -> None:
+        try:
+            print(plain(redact(f"{time.strftime('%H:%M:%S')} {text}")), flush=True)
+        except OSError:  # nobody sees the countdowns any more
+            discard_output()
+            if self.task:
+                self.task.cancel()
 
     async def run(self) -> None:
-        failures, connected = 0, False
-        try:
-            while True:
-                try:
-                    async for _ in self.serve():
-                        failures, connected = 0, True
-                except HostProblem as problem:
-                    if not connected:
-                        raise
-                    if not failures:
-                        self.say(f"{problem}. Reconnecting.")
+        self.task = asyncio.current_task()
+        attempts = 0
+        while True:
+            try:
+                await self.serve()
+            except (HostProblem, FormatProblem) as problem:
+                if self.failures is None:
+                    raise self.with_remedy(problem) from None
+                attempts = attempts + 1 if self.failures else 0
+                if str(problem) not in self.failures:
+                    self.failures.append(str(problem))
+                    self.say(f"{str(problem).rstrip('.')}. Reconnecting.")
+            finally:
                 await self.release()
-                await asyncio.sleep(RECONNECT_SECONDS[min(failures, len(RECONNECT_SECONDS) - 1)])
-                failures += 1
-        finally:
-            await self.release()
-            self.recorder.flush()
+            await asyncio.sleep(RECONNECT_SECONDS[min(attempts, len(RECONNECT_SECONDS) - 1)])
+
+    def with_remedy(self, problem: Problem) -> Problem:
+        if str(problem).endswith("."):  # it has one
+            return problem
+        if self.follows_service:
+            return Problem(str(problem), "Start `opencode`, or pass --url for a server of either major.")
+        return Problem(str(problem), "Check --url; `opencode serve` prints its address.")
 
     async def release(self) -> None:
         """Nothing counts down while we cannot hear the human."""
-        projects, self.projects = self.projects, {}
-        await asyncio.gather(*(project.close() for project in projects.values() if project))
-        while self.locks:
-            os.close(self.locks.pop())
+        directories, self.directories = self.directories, {}
+        await asyncio.gather(*(watched.release() for watched in directories.values()))
+        await in_thread(self.recorder.flush)
 
-    async def serve(self) -> AsyncIterator[None]:
-        """Yields once it is attached."""
-        self.address = service_address() if self.follows_service else self.address
-        link = HttpLink(*self.address)
+    async def serve(self) -> None:
+        """Until the connection is lost."""
+        if self.follows_service:
+            self.url, self.password = service_address()
+        link = HttpLink(self.url, self.password)
         version = await link.version()
         kind, attached = host_class(version), False
         async for raw in link.events(kind.event_paths[1]):
-            if not attached:
-                attached = True
+            if not attached:  # only now that we hear events can nothing slip past the catching up
+                attached, self.failures = True, []
                 note_major(kind.major)
                 self.say(f"Watching OpenCode {version} at {link.url}. The advisor needs `install` or `start`.")
                 for directory in dict.fromkeys(await kind(link, "").directories()):
-                    await self.project_for(kind, directory)
-                yield
+                    await self.consider(kind, directory)
             directory, event = kind.unwrap(raw)
             if directory and event.get("type") in kind.openers:
-                await self.project_for(kind, directory)
-            for project in [self.projects.get(directory)] if directory else self.projects.values():
-                if project:
-                    project.receive(event, time.time())
+                await self.consider(kind, directory)
+            for place, watched in self.directories.items():
+                if directory in ("", place):
+                    watched.receive(event)
 
-    async def project_for(self, kind: type[Host], directory: str) -> None:
-        if directory in self.projects:
-            return
-        url, self.projects[directory] = self.address[0], None
-        host = kind(HttpLink(*self.address, directory), directory, self.owner)
+    async def consider(self, kind: type[Host], directory: str) -> None:
+        """Asked again and again, as a relay can be installed and another watch can end."""
+        if directory not in self.directories:
+            self.directories[directory] = Watched(kind(HttpLink(self.url, self.password, directory), directory))
+        watched = self.directories[directory]
         try:
-            relayed = AGENT in await host.read_agents()
+            if AGENT in await watched.host.once("agents", watched.host.read_agents):
+                await watched.release()
+                standing = "left alone, as the relay already serves it."
+            elif not (watched.project or self.take(watched)):
+                standing = "left alone, as another watch already serves it."
+            elif watched.project and watched.project.is_local:
+                standing = "served."
+            else:
+                standing = "served. Its files are not here, so nothing is approved."
         except HostProblem as problem:
-            self.say(f"{tilde(directory)}: not served: {problem}")
-            return
-        server = f"loopback:{url_parse.urlsplit(url).port}" if is_loopback(url) else url
-        lock = None if relayed else take_lock(state_folder("watched", digest(f"{server} {directory}")[:32]))
+            standing = watched.standing if watched.project else f"not served: {problem}"
+        if standing != watched.standing:
+            watched.standing = standing
+            self.say(f"{tilde(directory)}: {standing}")
+
+    def take(self, watched: Watched) -> bool:
+        host, local = watched.host, is_loopback(self.url)
+        server = f"loopback:{url_parse.urlsplit(self.url).port}" if local else self.url.rstrip("/")
+        lock = take_lock(state_folder("watched", digest(f"{server} {host.directory}")[:32]))
         if lock is None:
-            self.say(
-                f"{tilde(directory)}: left alone, as {'the relay' if relayed else 'another watch'} already serves it."
-            )
-            return
-        self.locks.append(lock)
-        self.projects[directory] = project = Project(host, self.recorder, WATCHING_TOOLS)
-        project.is_local = is_loopback(url) and os.path.isdir(directory)
-        project.narrate = lambda text: self.say(f"[{os.path.basename(directory)}] {text}")
-        self.say(
-            f"{tilde(directory)}: served." + " Its files are not here, so nothing is approved." * (not project.is_local)
-        )
+            return False
+        host.owner, alive = become_owner()
+        watched.locks = [lock] if alive is None else [lock, alive]
+        watched.project = project = Project(host, self.recorder, WATCHING_TOOLS)
+        project.is_local = local and os.path.isdir(host.directory)
+        project.narrate = lambda text: self.say(f"[{os.path.basename(host.directory)}] {text}")
         project.announce()
         project.spawn(project.catch_up())
+        return True
 
 
 @command(
@@ -11648,7 +11794,7 @@ class Watch:
 )
 def watch_command(options: argparse.Namespace) -> None:
     """Attach to a running server, with nothing installed: the reviewer, the log, todos and notifications."""
-    if options.url and not option_accepts(OPTIONS["review.baseURL"], options.url):
+    if options.url and not is_address(options.url):
         raise UsageProblem("--url must be an address such as http://127.0.0.1:4096")
     password = options.password or os.environ.get("OPENCODE_SERVER_PASSWORD") or os.environ.get("OPENCODE_PASSWORD", "")
     with contextlib.suppress(KeyboardInterrupt):
@@ -12060,7 +12206,7 @@ class Doctor:
         if folder and not os.path.isdir(folder):
             yield "warning", f"notificationSoundDirectory {tilde(folder)} is not a folder, so our own sounds are played"
         for kind in ALERT_TYPES if folder else ():
-            yield from (("warning", fault) for fault in run_async(sound_for(kind, self.settings))[1])
+            yield from (("warning", fault) for fault in run_async(custom_sound(kind, self.settings))[1])
         for program in self.settings["notifyCommand"][:1]:
             yield from [("failed", f"notifyCommand: {program} was not found")] * (
                 not shutil.which(os.path.expanduser(program))
@@ -12143,7 +12289,7 @@ def main() -> NoReturn:
         status = dispatch(sys.argv[1:])
         sys.stdout.flush()
     except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        discard_output()
         status = 141
     except KeyboardInterrupt:
         status = 130
