@@ -194,7 +194,9 @@ def counted(number: int, noun: str) -> str:
 
 
 def money(dollars: float | None) -> str:
-    return "cost unknown" if dollars is None else f"${dollars:.2f}" if dollars >= 1 else f"${dollars:.4f}"
+    if dollars is None:
+        return "cost unknown"
+    return f"${dollars:.2f}" if dollars >= 1 else f"${dollars:.4f}"
 
 
 def duration(seconds: float) -> str:
@@ -235,7 +237,7 @@ def fill(template: str, values: Mapping[str, object]) -> str:
 
 def fenced(label: str, text: str) -> str:
     """Enclose untrusted text in tags that it cannot close, as they carry its own hash."""
-    tag = f"{label}-{digest(text)[:8]}"
+    tag = f"{label}-{digest(text)[:16]}"
     return f"<{tag}>\n{text}\n</{tag}>"
 
 
@@ -252,6 +254,15 @@ def dig(value: Any, *path: str | int, default: Any = None) -> Any:
         except (KeyError, IndexError, TypeError):
             return default
     return default if value is None else value
+
+
+def texts_in(value: Any) -> Iterator[str]:
+    """Every string among the values of some JSON."""
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, (dict, list)):
+        for each in value.values() if isinstance(value, dict) else value:
+            yield from texts_in(each)
 
 
 def remember(recent: dict[str, T], key: str, value: T, limit: int) -> None:
@@ -455,6 +466,14 @@ def find_program(name: str) -> str | None:
 
 REDACTED = "[REDACTED]"
 SECRET_NAMES = "password|passwd|passphrase|secret|token|api[_-]?key|access[_-]?key|private[_-]?key|secret[_-]?key"
+SECRET_HINTS = ("pass", "secret", "token", "key")
+SECRET_LETTER = r"[\w+/=@!#%^*~-]"
+ASSIGNED = r"[\"']?[ \t]{0,8}[:=][ \t]{0,8}"
+# oauth2_token, Uint8Array and sha256Digest are names in code, although they hold digits.
+IDENTIFIER = (
+    r"(?:(?:[a-z\d]{0,12}_){1,8}[a-z\d]{1,12}|(?:[A-Z\d]{1,12}_){1,8}[A-Z\d]{1,12}"
+    r"|[A-Za-z]{2,20}\d{1,5}(?:[A-Z][a-z]{2,12}){1,4})\b"
+)
 
 # The words that announce a shape, in lower case, and the shape. Group 1 is kept. This table is here and not in
 # rules/, because the lone file must redact too. No shape starts inside a run that it could scan again: time is linear.
@@ -470,21 +489,36 @@ SECRET_SHAPES: list[tuple[tuple[str, ...], re.Pattern[str]]] = [
     (("sg.",), regex(r"(?<![\w-])()SG\.[\w-]{16,}\.[\w-]{16,}")),
     (("eyj",), regex(r"(?<![\w-])()eyJ[\w-]{8,}\.eyJ[\w-]{8,}\.[\w-]*")),
     (("hooks.slack.com", "/api/webhooks/"), regex(r"(hooks\.slack\.com/services/|/api/webhooks/)[\w/-]{20,}")),
-    (("://",), regex(r"(://[^\s:/@]{0,200}:)(?![$<{\[])[^\s/@'\"`]{1,300}(?=@)")),
+    (("://",), regex(r"(://[^\s:/@]{0,200}:)(?![$<{\[]|%s@|\d+[?#]|pass(?:word|wd)?@)[^\s/@'\"`]{1,300}(?=@)", re.I)),
     (("bearer ",), regex(r"(\bbearer )(?=[\w.~+/=-]{0,200}\d)[\w.~+/=-]{12,}", re.I)),
     (("authorization",), regex(r"(authorization[\"']?[:=] ?[\"']?(?:basic|token|bearer) )[\w.~+/=-]{8,}", re.I)),
     (("curl",), regex(r"(\s(?:-u|--user)[ =][\"']?[\w.@-]{1,100}:)(?!\d+\b)[^\s'\"$`;|&\[]{3,}")),
-    (("--pass",), regex(r"(--pass(?:word|phrase)[ =][\"']?)(?!-)[^\s'\"$`;|&<\[]{3,}")),
-    (  # NAME=value, as in an environment or a query string
-        ("pass", "secret", "token", "key"),
-        regex(rf"((?:{SECRET_NAMES.upper()}|(?<=[?&_])(?:{SECRET_NAMES}))=)[\w+/=@!#%^*~-]{{6,}}(?![\w.(\[])"),
+    (("--pass",), regex(r"(--pass(?:word|phrase)[ =][\"']?)(?!-|options?\b)[^\s'\"$`;|&<\[]{3,}")),
+    (
+        ("mysql", "sshpass"),
+        regex(r"(\b(?:mysql\w{0,8} (?:[\w.=-]{1,60} ){0,8}-p|sshpass -p ?)[\"']?)[^\s'\"$`;|&<\[]{3,}"),
     ),
-    (  # name: value, where the value is too mixed to be an identifier or a word
-        ("pass", "secret", "token", "key"),
+    (SECRET_HINTS, regex(rf"(--(?:{SECRET_NAMES}) [\"']?)(?=[\w+=-]{{0,100}}\d)\w[\w+=-]{{11,200}}(?![\w./+=-])")),
+    (  # NAME=value in an environment, unless it is a path, and name=value in a query string
+        SECRET_HINTS,
         regex(
-            rf"((?:{SECRET_NAMES})[\"']?[ \t]{{0,8}}[:=][ \t]{{0,8}}[\"']?)"
-            r"(?=[\w+/=@!#%^*~-]{0,100}\d)[\w+/=@!#%^*~-]{8,200}(?=[\s\"',;&\\]|$)",
+            rf"((?:{SECRET_NAMES.upper()})=[\"']?(?!~|/[a-z]+/)|[?&][a-z_]{{0,30}}(?:{SECRET_NAMES})=)"
+            rf"{SECRET_LETTER}{{6,}}(?![\w.(\[])"
+        ),
+    ),
+    (  # name: "value", where the value mixes letters and digits
+        SECRET_HINTS,
+        regex(
+            rf"((?:{SECRET_NAMES}){ASSIGNED}[\"'])(?![$<{{\[~.]|/[a-z]+/|https?:)"
+            r"(?=[^\s\"']{0,100}\d)(?=[^\s\"']{0,100}[a-z])[^\s\"'\\]{8,200}(?=\\?[\"'])",
             re.I,
+        ),
+    ),
+    (  # name: value, where the value is too mixed to be an identifier, a word or a number
+        SECRET_HINTS,
+        regex(
+            rf"((?i:{SECRET_NAMES}){ASSIGNED})(?![~=]|/[a-z]+/|{IDENTIFIER}|[\d_]{{1,20}}\b)"
+            rf"(?={SECRET_LETTER}{{0,100}}\d){SECRET_LETTER}{{8,200}}(?=[\s\"',;&\\]|$)"
         ),
     ),
 ]
@@ -833,7 +867,12 @@ class YamlReader:
             self.position = start
             return self.sequence(column, path) if dash else self.mapping(column, path)
         self.position = start
-        value = self.block_scalar(parent) if self.peek() in "|>" else self.inline(parent, path, False)
+        value: Any
+        if self.peek() in "|>":
+            value = self.block_scalar(parent)
+            self.spans[path] = (start, start + len(self.text[start : self.position].rstrip()))
+        else:
+            value = self.inline(parent, path, False)
         if not self.advance()[1]:
             self.fail("unexpected text after a value; put the whole value in quotes")
         return value
@@ -961,12 +1000,17 @@ class YamlReader:
                 lines += [yaml_fold("\n" * breaks) if folds else "\n" * breaks, line]
                 breaks = 0
             breaks += len(newline)
-        kept = breaks if chomping == "+" else min(breaks, 1) if lines and not chomping else 0
-        return "".join(lines) + "\n" * kept
+        if chomping != "+":
+            breaks = min(breaks, 1) if lines and not chomping else 0
+        return "".join(lines) + "\n" * breaks
 
 
 def yaml_fold(gap: str) -> str:
-    return "\n" * (gap.count("\n") - 1) or " " if "\n" in gap else gap
+    """One line break reads as a space, and each further one as a break."""
+    breaks = gap.count("\n")
+    if not breaks:
+        return gap
+    return " " if breaks == 1 else "\n" * (breaks - 1)
 
 
 def yaml_scalar(word: str) -> Any:
@@ -985,34 +1029,64 @@ def parse_yaml_mapping(text: str) -> Json:
     return value or {}
 
 
-def yaml_set(text: str, path: YamlPath, value: str | bool) -> str:
-    """Set one value, and keep every other byte."""
-    reader = YamlReader(text)
-    before = reader.document()
+def yaml_edits(reader: YamlReader, document: Any, path: YamlPath, value: str) -> Iterator[tuple[int, int, str]]:
+    """Ways to put `value` at `path`, the tidiest first, each as a span of the text and what takes its place."""
+    text = reader.text
     known = max(depth for depth in range(len(path) + 1) if path[:depth] in reader.spans)
     start, end = reader.spans[path[:known]]
-    held, missing = dig(before, *path[:known]), path[known:]
-    is_word = isinstance(value, str) and re.fullmatch(r"\w[\w./@+-]*/[\w./@+:-]*\w", value)
-    entry = str(value) if is_word else json.dumps(value)
-    for key in reversed(missing[1:]):
-        entry = f"{{{key}: {entry}}}" if known else f"\n  {key}: {entry}"
-    entry = f"{missing[0]}: {entry}".replace(" \n", "\n") if missing else entry
-    if isinstance(held, dict) and reader.text[start] == "{":
-        start = end = start + 1
-        entry += ", " if held else ""
+    held, missing = dig(document, *path[:known]), path[known:]
+    in_braces = functools.reduce(lambda inner, key: f"{{{key}: {inner}}}", reversed(missing), value)
+
+    def lines(column: int) -> str:
+        keys = [f"{' ' * (column + 2 * depth)}{key}:" for depth, key in enumerate(missing)]
+        return "\n".join(keys) + " " + value
+
+    def below(position: int, column: int) -> tuple[int, int, str]:
+        line_end = (text + "\n").index("\n", position)
+        return line_end, line_end, "\n" + lines(column)
+
+    line_start = text.rfind("\n", 0, start) + 1
+    if missing and isinstance(held, dict) and text[start] == "{":
+        yield start + 1, start + 1, in_braces[1:-1] + (", " if held else "")
+    elif missing and isinstance(held, dict):
+        column = start - line_start
+        if known:
+            yield below(start, column)
+        else:
+            yield below(len(text.removesuffix("\n")), column)
+        yield start, start, lines(column).lstrip() + "\n" + " " * column
     elif not known:
-        start = end = len(reader.text)
-        entry = ("\n" if reader.text[-1:] not in "\n" else "") + entry + "\n"
-    elif isinstance(held, dict):
-        end = start
-        entry += "\n" + " " * (start - reader.text.rfind("\n", 0, start) - 1)
+        yield len(text), len(text), ("" if text[-1:] in "\n" else "\n") + lines(0) + "\n"
     else:
-        entry = (" " if start == end else "") + (f"{{{entry}}}" if missing else entry)
-    offsets = [found.start() for found in re.finditer(r"(?s)\r\n|.|\Z", text)][text.startswith("\ufeff") :]
-    changed = text[: offsets[start]] + (entry.replace("\n", "\r\n") if "\r\n" in text else entry) + text[offsets[end] :]
-    if dig(YamlReader(changed).document(), *path) != value:
-        raise FormatProblem(f"{'.'.join(map(str, path))} cannot be set in this layout; edit it yourself")
-    return changed
+        if missing:
+            yield below(start, len(text[line_start:start]) - len(text[line_start:start].lstrip(" -")) + 2)
+        yield start, end, (" " if start == end else "") + in_braces
+
+
+def with_value(tree: Any, path: YamlPath, value: object) -> Any:
+    """A copy of the tree that holds `value` at `path`."""
+    if not path:
+        return value
+    copy: Any = tree.copy() if isinstance(tree, list if isinstance(path[0], int) else dict) else {}
+    copy[path[0]] = with_value(dig(copy, path[0]), path[1:], value)
+    return copy
+
+
+def yaml_set(text: str, path: YamlPath, value: str | bool) -> str:
+    """Set one value, and keep every other byte. An edit counts only if it reads back with nothing else changed."""
+    reader = YamlReader(text)
+    document = reader.document()
+    is_word = isinstance(value, str) and re.fullmatch(r"\w[\w./@+:-]*\w", value) and yaml_scalar(value) == value
+    offsets = [found.start() for found in re.finditer(r"(?s)\r\n|.|\Z", text)]  # of the reader's text, in the file's
+    if text.startswith("\ufeff"):
+        del offsets[0]
+    newline = "\r\n" if "\r\n" in text else "\n"
+    for start, end, entry in yaml_edits(reader, document, path, str(value) if is_word else json.dumps(value)):
+        changed = text[: offsets[start]] + entry.replace("\n", newline) + text[offsets[end] :]
+        with contextlib.suppress(FormatProblem):
+            if YamlReader(changed).document() == with_value(document, path, value):
+                return changed
+    raise FormatProblem(f"{'.'.join(map(str, path))} cannot be set in this layout; edit it yourself")
 
 
 def parse_front_matter(text: str) -> tuple[Json, str]:
@@ -1034,7 +1108,7 @@ class Option(NamedTuple):
     """One setting. Validation, the JSON Schema and the manual's tables all come from here.
 
     `project` says when a repository may set it: "always", after "trust", or "never". Whatever it says, a
-    repository may move the value in the direction `tighter`: "lower", "higher", or "more" entries.
+    repository may move the value in the direction `tighter`: "lower", "higher", "more" or "fewer" entries.
     """
 
     key: str
@@ -1070,7 +1144,7 @@ def endpoint_options(tool: str) -> list[Option]:
 
 
 def review_option(name: str, kind: str, default: Any, meaning: str, *rest: Any) -> Option:
-    variable = "OPENCODE_REVIEW_" + "".join("_" * letter.isupper() + letter for letter in name).upper()
+    variable = "OPENCODE_REVIEW_" + "".join(f"_{letter}" if letter.isupper() else letter for letter in name).upper()
     return Option(f"review.{name}", kind, default, meaning, *rest)._replace(variable=variable)
 
 
@@ -1107,7 +1181,7 @@ TODO_OPTIONS = [
     flag_option("todo.debug", False, "Write each decision to `.opencode/todo-reminder.log`.", "always"),
 ]
 NOTIFY_OPTIONS = [
-    flag_option("notify", True, "All notifications.", "always"),
+    flag_option("notify", True, "All notifications."),
     flag_option("notifySound", True, "All sounds."),
     Option("notifyVolume", "number", 1, "Loudness.", (0, 1), "trust", "lower"),
     Option("notifyMinSeconds", "number", 0, 'The shortest turn that earns an "ended".', (0, 86400), "always"),
@@ -1160,7 +1234,7 @@ WATCHDOG_OPTIONS = {
     for each in (
         flag_option("advisor.enabled", True, "The master switch."),
         Option("modelRoles.advisor", "string", "", "The default `provider/model[:level]`, or `inherit`."),
-        count_option("maxNotesPerUpdate", 0, 1, 32, "Overrides `advisor.maxNotesPerUpdate`.", "always"),
+        Option("maxNotesPerUpdate", "integer", None, "Overrides `advisor.maxNotesPerUpdate`.", (1, 32), "always"),
         count_option("advisor.maxNotesPerUpdate", 4, 1, 32, "Notes from one review."),
         Option("advisor.reviewMode", "choice", "turn", "Review steps, or stops.", CADENCES, "trust", "higher"),
         count_option("advisor.reviewInterval", 1, 1, 1000, "Review every Nth step or stop.", "higher"),
@@ -1211,8 +1285,10 @@ def option_type(option: Option) -> str:
     if option.kind == "choice":
         return "one of " + ", ".join(map(json.dumps, option.allowed))
     wanted = OPTION_TYPES[option.kind][1]
-    if option.kind == "list" or not option.allowed:
-        return f"a list from {', '.join(option.allowed)}" if option.allowed else wanted
+    if not option.allowed:
+        return wanted
+    if option.kind == "list":
+        return f"a list from {', '.join(option.allowed)}"
     low, high = option.allowed
     return f"{wanted} from {low}" + ("" if high == BIG else f" to {high}")
 
@@ -1223,8 +1299,11 @@ def option_accepts(option: Option, value: Any) -> bool:
     if type(value) not in OPTION_TYPES[option.kind][0]:
         return False
     if option.kind == "list":
-        known = all(isinstance(each, str) and each in (option.allowed or value) for each in value)
-        return known and bool(value or not option.allowed)
+        if option.allowed:
+            return bool(value) and all(each in option.allowed for each in value)
+        return all(isinstance(each, str) for each in value)
+    if option.kind == "path":
+        return not CONTROLS.search(value)
     if option.kind == "url":
         return not value or bool(re.fullmatch(r"https?://(?:[\w.-]+|\[[\da-fA-F:]+\])(?::\d{1,5})?(?:/[!-~]*)?", value))
     return not option.allowed or bool(option.allowed[0] <= value <= option.allowed[1])
@@ -1241,7 +1320,7 @@ def option_from_text(option: Option, text: str) -> Any:
 
 
 def tightens(option: Option, value: Any, current: Any) -> bool:
-    if value == current or option.tighter in ("more", "always"):
+    if value == current or option.tighter == "more":
         return True
     if option.tighter == "fewer":
         return set(value) <= set(current)
@@ -1319,6 +1398,7 @@ class Settings:
         self.errors: dict[str, str] = {}  # by the tool that each switches off
         self.warnings: list[str] = []
         self.project_files: list[str] = []  # what `trust` accepts
+        self.set_by_project: set[str] = set()
 
     def __getitem__(self, key: str) -> Any:
         return self.values[key]
@@ -1346,7 +1426,8 @@ class Settings:
         if not self.stamps.exists(path):
             return False
         real = os.path.realpath(path)
-        if from_project and (not inside(real, self.root) or is_secret_name(real)):
+        renamed = os.path.basename(real) != os.path.basename(path)  # our own settings file counts as a secret too
+        if from_project and (not inside(real, self.root) or (renamed and is_secret_name(real))):
             self.warnings.append(f"{tilde(path)}: ignored, as it leads outside the repository or to a secret file")
             return False
         return True
@@ -1368,7 +1449,7 @@ class Settings:
                 self.reject(key, f"{tilde(origin)}: {key} must be an object of options")
 
     def unknown(self, key: str, origin: str) -> None:
-        if key != "$schema":
+        if not key.endswith("$schema"):
             moved = [known for known in self.options if known.rpartition(".")[2] == key.rpartition(".")[2]]
             sections = {known.rpartition(".")[0] for known in self.options}
             hint = f" (did you mean {moved[0]}?)" if moved else did_you_mean(key, [*self.options, *sections])
@@ -1390,6 +1471,8 @@ class Settings:
             value = {**current, **value}
         self.values[key] = current + value if option.tighter == "more" else value
         self.origins[key] = origin
+        if from_project and value != current:
+            self.set_by_project.add(key)
 
     def refusal(self, option: Option, value: Any, origin: str) -> str:
         """Why a repository's file may not set this."""
@@ -1399,7 +1482,8 @@ class Settings:
             return "because only your own configuration may set it"
         files = [origin]
         if option.kind == "path" and value:
-            files += [os.path.join(value, name) for name in os.listdir(value)] if self.stamps.exists(value) else []
+            if inside(value, self.root) and self.stamps.exists(value) and os.path.isdir(value):
+                files += [os.path.join(value, name) for name in sorted(os.listdir(value))]
             if not inside(value, self.root) or not all(self.found(path, True) for path in files):
                 return "because it points outside the repository"
         trusted = [self.trusts(path) for path in files if os.path.isfile(path)]
@@ -1434,6 +1518,9 @@ def limit_approval(settings: Settings) -> None:
     if settings["reviewer.autoApprove"] is True and not settings["reviewer.model"]:
         settings.values["reviewer.autoApprove"] = "rules"
         settings.warnings.append('reviewer.autoApprove acts as "rules" until you name a model in reviewer.model')
+    elif settings["reviewer.autoApprove"] is True and "reviewer.model" in settings.set_by_project:
+        settings.values["reviewer.autoApprove"] = "rules"
+        settings.warnings.append('reviewer.autoApprove acts as "rules" here, as the repository chose the model')
     ours = any(inside(MODULE, os.path.realpath(folder)) for folder in (user_folder(), state_folder(), sys.prefix))
     in_repository = inside(MODULE, settings.root) and not ours
     if in_repository and not all([settings.trusts(path) for path in bundle_files().values()]):
@@ -3824,11 +3911,14 @@ MAX_EVENT_BYTES = 32 << 20
 
 
 def is_loopback(url: str) -> bool:
-    host = url_parse.urlsplit(url).hostname or ""
+    host = (url_parse.urlsplit(url).hostname or "").removesuffix(".")
+    with contextlib.suppress(OSError, ValueError):
+        host = socket.inet_ntoa(socket.inet_aton(host))  # 127.1 is an address too
     try:
         address = ipaddress.ip_address(host)
     except ValueError:
         return host == "localhost" or host.endswith(".localhost")
+    address = getattr(address, "ipv4_mapped", None) or address
     return address.is_loopback or address.is_unspecified
 
 
@@ -3873,6 +3963,7 @@ class Exchange:
             def connect(self) -> None:
                 super().connect()
                 exchange.socket = self.sock
+                self.sock.settimeout(3600)  # from here on, closing the exchange ends the wait
                 if exchange.closed:
                     raise ConnectionAbortedError
 
@@ -3883,10 +3974,12 @@ class Exchange:
         opener.add_handler(handler)
         if not is_loopback(self.request.full_url):
             opener.add_handler(url_request.ProxyHandler())
-        return opener.open(self.request, timeout=3600)
+        return opener.open(self.request, timeout=60)
 
     def pump(self) -> None:
         def deliver(item: bytes | OSError | None) -> None:
+            if self.closed:
+                return
             self.room.acquire()
             with contextlib.suppress(RuntimeError):  # the loop has closed
                 self.loop.call_soon_threadsafe(self.arrivals.put_nowait, item)
@@ -3902,14 +3995,7 @@ class Exchange:
             deliver(None)
         except Exception as error:  # http.client has errors of its own, and a header may hold a key
             cause = getattr(error, "reason", error)
-            deliver(
-                OSError(
-                    str(
-                        getattr(cause, "strerror", None)
-                        or (cause if isinstance(cause, OSError) else type(cause).__name__)
-                    )
-                )
-            )
+            deliver(OSError((cause.strerror or str(cause)) if isinstance(cause, OSError) else type(cause).__name__))
 
     async def chunk(self) -> bytes | None:
         item = await self.arrivals.get()
@@ -3937,19 +4023,25 @@ class EventStream:
         self.after_return = False
 
     def feed(self, chunk: bytes) -> Iterator[str]:
-        chunk, self.after_return = chunk.removeprefix(b"\n" * self.after_return), chunk.endswith(b"\r")
-        for piece in chunk.splitlines(keepends=True):
+        """The data of each event that this piece completes."""
+        rest = chunk.removeprefix(b"\n") if self.after_return else chunk  # a CRLF may be cut in two
+        if chunk:
+            self.after_return = chunk.endswith(b"\r")
+        for piece in rest.splitlines(keepends=True):
             self.partial += piece
             self.size += len(piece)
             if self.size > MAX_EVENT_BYTES:
                 raise FormatProblem(f"one event is larger than {MAX_EVENT_BYTES:,} bytes")
-            if piece[-1:] in b"\r\n":
-                line, self.partial = bytes(self.partial).rstrip(b"\r\n"), bytearray()
-                if line.startswith(b"data:"):
-                    self.data.append(line[5:].removeprefix(b" "))
-                elif not line:
-                    data, self.data, self.size = self.data, [], 0
-                    yield from [b"\n".join(data).decode("utf-8", "replace")] if data else ()
+            if not piece.endswith((b"\r", b"\n")):
+                continue
+            line, self.partial = bytes(self.partial).rstrip(b"\r\n"), bytearray()
+            field, _, value = line.removeprefix(codecs.BOM_UTF8).partition(b":")
+            if field == b"data":
+                self.data.append(value.removeprefix(b" "))
+            elif not line:
+                data, self.data, self.size = b"\n".join(self.data), [], 0
+                if data:
+                    yield data.decode("utf-8", "replace")
 
 
 # ==== What a host tells us ============================================================================================
@@ -5021,7 +5113,10 @@ def mcp_command(options: argparse.Namespace) -> None:
 MAX_ANSWER_BYTES = 16 << 20
 TRANSPORT_RETRIES = 2
 TRANSIENT_STATUSES = (408, 429, 500, 502, 503, 504)
+MAX_ANSWER_OBJECTS = 200
 OBJECT_START = regex(r'\{\s*"')
+REASONING_START = regex(r"<(?:think|thinking|thought|reasoning)>|\[THINK\]", re.I)
+REASONING_END = regex(r"</(?:think|thinking|thought|reasoning)>|\[/THINK\]", re.I)
 Preview = Callable[[str], None]
 
 
@@ -5065,10 +5160,9 @@ class Chat:
         preview: Preview | None = None,
     ) -> T:
         """One question under one deadline, with its retries. `accept` raises FormatProblem to have it corrected."""
+        attempts = self.attempts(text, accept, time.monotonic() + seconds, corrections, preview)
         try:
-            return await asyncio.wait_for(
-                self.attempts(text, accept, time.monotonic() + seconds, corrections, preview), seconds
-            )
+            return await asyncio.wait_for(attempts, seconds)
         except asyncio.TimeoutError:
             raise ModelProblem("timeout", f"{self.model} gave no answer within {seconds:g} s") from None
 
@@ -5081,14 +5175,11 @@ class Chat:
                 return accept(await self.send(text, preview))
             except (FormatProblem, ModelProblem) as problem:
                 kind = problem.kind if isinstance(problem, ModelProblem) else "format"
-                wait = getattr(problem, "wait", 0) or 0.25 * 2**failures
+                wait = max(getattr(problem, "wait", 0), 0.25 * 2**failures)
+                may_retry = failures < TRANSPORT_RETRIES and time.monotonic() + wait < deadline
                 if kind in ("format", "limit") and corrections:
                     text, corrections = prompt("correction", problem=problem), corrections - 1
-                elif (
-                    kind in ("transient", "truncated")
-                    and failures < TRANSPORT_RETRIES
-                    and time.monotonic() + wait < deadline
-                ):
+                elif kind in ("transient", "truncated") and may_retry:
                     text, failures = question, failures + 1
                     await self.forget()
                     await asyncio.sleep(wait)
@@ -5103,7 +5194,7 @@ class Chat:
 
 def without_reasoning(text: str) -> str:
     """Some servers send only the closing tag."""
-    return re.split(r"<think(?:ing)?>", re.split(r"</think(?:ing)?>", text)[-1])[0]
+    return REASONING_START.split(REASONING_END.split(text)[-1])[0]
 
 
 def json_objects(text: str) -> Iterator[tuple[Json, str]]:
@@ -5115,7 +5206,7 @@ def json_objects(text: str) -> Iterator[tuple[Json, str]]:
         return dict(pairs)
 
     decode, position = json.JSONDecoder(object_pairs_hook=unique, strict=False).raw_decode, 0
-    for _ in range(200):
+    for _ in range(MAX_ANSWER_OBJECTS):
         found = OBJECT_START.search(text, position)
         if not found:
             return
@@ -5125,32 +5216,53 @@ def json_objects(text: str) -> Iterator[tuple[Json, str]]:
         except json.JSONDecodeError as error:
             position = max(error.pos, found.end())  # what lies inside a broken object is not an answer
         except (RecursionError, ValueError):
-            return
+            raise FormatProblem("its JSON is nested too deeply, or holds an endless number") from None
+    raise FormatProblem(f"it holds {MAX_ANSWER_OBJECTS} JSON objects or more")
+
+
+def first_object(text: str) -> tuple[Json, str]:
+    try:
+        return next(json_objects(text), ({}, ""))
+    except FormatProblem:
+        return {}, ""
 
 
 def letters(text: str) -> str:
     return re.sub(r"\\[nrt]|[\W_]+", "", text.lower())
 
 
+def is_copied(value: Json, source: str, material: str) -> bool:
+    """Whether an object stands in `material`, whatever its spacing, its escapes and the direction of its keys."""
+    respelled = [json.dumps(each, ensure_ascii=False) for each in (value, dict(reversed(value.items())))]
+    return any(letters(spelling) in material for spelling in (source, *respelled))
+
+
 def answer_object(text: str, key: str, shown: str = "") -> Json:
     """The one object with `key` that is the model's own: not part of its reasoning, nor copied from `shown`."""
-    whole = next(json_objects(text), (None, ""))[1]
-    is_alone = text.strip().strip("`").removeprefix("json").strip() == whole
-    found = [each for each in json_objects(text if is_alone else without_reasoning(text)) if key in each[0]]
-    if shown and found:
-        material = letters(shown)
-        spellings = [(source, json.dumps(dict(reversed(value.items())), ensure_ascii=False)) for value, source in found]
-        found = [each for each, both in zip(found, spellings) if not any(letters(one) in material for one in both)]
-    if not found:
-        raise FormatProblem(
-            f'it holds no JSON object of your own with the key "{key}"' if text.strip() else "it is empty"
-        )
-    if any(value != found[0][0] for value, _ in found):
+    if not text.strip():
+        raise FormatProblem("it is empty")
+    is_alone = text.strip().strip("`").removeprefix("json").strip() == first_object(text)[1]
+    answer = prose = text if is_alone else without_reasoning(text)
+    material, own = letters(shown), []
+    for value, source in json_objects(answer):
+        prose = prose.replace(source, "", 1)
+        if key in value and not is_copied(value, source, material):
+            own.append(value)
+    if re.search(rf'"{key}"\s*:\s*(?:true|false|\[)', prose):  # the real answer may be the one that does not parse
+        raise FormatProblem("its JSON object is cut short or not valid")
+    if not own:
+        raise FormatProblem(f'it holds no JSON object of your own with the key "{key}"')
+    if any(value != own[0] for value in own):
         raise FormatProblem("it holds several different JSON objects")
-    return found[0][0]
+    return own[0]
 
 
 # ==== Models behind an OpenAI-compatible endpoint =====================================================================
+
+MAX_PREVIEW_CHARS = 50000
+MAX_REDIRECTS = 8  # refused fields count too
+DISPENSABLE_FIELDS = ("max_tokens", "max_completion_tokens", "stream_options", "stream", "reasoning_effort")
+STATUS_REMEDIES = {401: "Check apiKey or apiKeyEnv.", 404: "Check baseURL and the model's name."}
 
 
 class Endpoint(NamedTuple):
@@ -5163,13 +5275,13 @@ class Endpoint(NamedTuple):
 def configured_endpoint(settings: Settings, tool: str) -> Endpoint:
     variable = settings[f"{tool}.apiKeyEnv"]
     key = (settings[f"{tool}.apiKey"] or os.environ.get(variable, "")).strip()
-    if variable and not key:
-        raise ModelProblem(
-            "provider", f"{tool}.apiKeyEnv names a variable that is not set", "Set it before OpenCode starts."
-        )
-    return Endpoint(
-        settings[f"{tool}.baseURL"].rstrip("/").removesuffix("/chat/completions") + "/chat/completions", key
-    )
+    if variable and not key:  # the name is not repeated, as people paste the key itself there
+        cause = f"{tool}.apiKeyEnv names a variable that is not set"
+        raise ModelProblem("provider", cause, "Set it before OpenCode starts.")
+    if not (key.isascii() and key.isprintable()):
+        raise ModelProblem("provider", f"the key for {tool}.baseURL holds a line break or a letter outside ASCII")
+    base, mark, query = settings[f"{tool}.baseURL"].partition("?")
+    return Endpoint(f"{base.rstrip('/').removesuffix('/chat/completions')}/chat/completions{mark}{query}", key)
 
 
 @functools.cache
@@ -5179,20 +5291,33 @@ def refused_fields(_url: str, _model: str) -> set[str]:
 
 
 def retry_after(headers: Mapping[str, str]) -> float:
+    """The seconds that the server asks us to wait, given as a number or as a date."""
     value = (headers.get("Retry-After") or "0").strip()
     try:
-        return (
-            float(value) if value[:1].isdigit() else email_utils.parsedate_to_datetime(value).timestamp() - time.time()
-        )
-    except (ValueError, TypeError):
+        if value[:1].isdigit():
+            return float(value)
+        return email_utils.parsedate_to_datetime(value).timestamp() - time.time()
+    except (ValueError, TypeError, OverflowError):
         return 0
+
+
+def reported_usage(usage: object) -> Usage:
+    """A figure that makes no sense counts as unreported."""
+
+    def figure(key: str) -> float | None:
+        value = dig(usage, key)
+        return value if type(value) in (int, float) and 0 <= value < 1e12 else None
+
+    return Usage(int(figure("prompt_tokens") or 0), int(figure("completion_tokens") or 0), figure("cost"))
 
 
 class Completion:
     """One answer, put together from a whole body or from the chunks of a stream."""
 
-    def __init__(self) -> None:
+    def __init__(self, quote: Callable[[object], str]) -> None:
+        self.quote = quote
         self.pieces: list[str] = []
+        self.length = 0
         self.calls: dict[object, Json] = {}
         self.finish = ""
         self.usage = Usage()
@@ -5201,24 +5326,23 @@ class Completion:
         try:
             record = json.loads(data)
             if record.get("usage"):
-                tokens = [int(dig(record, "usage", key, default=0)) for key in ("prompt_tokens", "completion_tokens")]
-                cost = dig(record, "usage", "cost")
-                self.usage = Usage(tokens[0], tokens[1], None if cost is None else float(cost))
+                self.usage = reported_usage(record["usage"])
             choice = dig(record, "choices", 0, default={})
             self.add_choice(choice, record.get("error") or choice.get("error"))
-        except (ValueError, TypeError, AttributeError, RecursionError, OverflowError):
-            raise ModelProblem("provider", "the endpoint's answer is not a chat completion") from None
+        except (ValueError, TypeError, AttributeError, KeyError, RecursionError):
+            raise ModelProblem("provider", "the endpoint's answer is not a chat completion", "Check baseURL.") from None
 
     def add_choice(self, choice: Json, error: object) -> None:
         message = choice.get("delta") or choice.get("message") or {}
         if error or message.get("refusal") or choice.get("finish_reason") in ("content_filter", "error"):
-            cause = one_line(redact(str(dig(error, "message") or error or message.get("refusal") or "it was refused")))
+            cause = self.quote(dig(error, "message") or error or message.get("refusal") or "it was refused")
             raise ModelProblem("quota" if QUOTA.search(cause) else "provider", f"the endpoint gave no answer: {cause}")
         content = message.get("content") or ""
-        texts = (
-            [content] if isinstance(content, str) else [each["text"] for each in content if each.get("type") == "text"]
-        )
-        self.pieces += ["".join(texts)] * any(texts)
+        if not isinstance(content, str):
+            content = "".join(each["text"] for each in content if each.get("type") == "text")
+        if content:
+            self.pieces.append(content)
+            self.length += len(content)
         for position, part in enumerate(message.get("tool_calls") or ()):
             blank = {"id": "", "type": "function", "function": {"name": "", "arguments": ""}}
             call = self.calls.setdefault(part.get("index", position), blank)
@@ -5243,15 +5367,16 @@ class EndpointChat(Chat):
         for _ in range(self.brief.max_calls):
             completion = await self.complete(preview)
             answer, calls = "".join(completion.pieces), list(completion.calls.values())
-            if completion.finish == "length":
+            if completion.finish in ("length", "max_tokens"):
                 raise ModelProblem("truncated", f"{self.model} ran out of output tokens", "Raise maxOutputTokens.")
-            self.messages.append({"role": "assistant", "content": answer, **({"tool_calls": calls} if calls else {})})
-            if not calls:
+            if not calls:  # strict servers refuse an empty message in the history
+                self.messages.append({"role": "assistant", "content": answer or "(no answer)"})
                 return answer
+            self.messages.append({"role": "assistant", "content": answer, "tool_calls": calls})
             if not self.brief.run_tool:
                 raise ModelProblem("provider", f"{self.model} called a tool, and has none")
             for call in calls:
-                arguments = next(json_objects(call["function"]["arguments"]), ({}, ""))[0]
+                arguments = first_object(call["function"]["arguments"])[0]
                 result = await self.brief.run_tool(call["function"]["name"], arguments)
                 self.messages.append({"role": "tool", "tool_call_id": call["id"], "content": result})
         raise ModelProblem("limit", f"{self.model} used all {self.brief.max_calls} steps without answering")
@@ -5261,10 +5386,11 @@ class EndpointChat(Chat):
             {"type": "function", "function": {"name": name, **tool_definitions()[name]}} for name in self.brief.tools
         ]
         limit = "max_completion_tokens" if "max_tokens" in self.refused else "max_tokens"
+        stream = self.endpoint.stream and "stream" not in self.refused
         optional = {
             limit: self.endpoint.max_tokens,
-            "stream": self.endpoint.stream,
-            "stream_options": self.endpoint.stream and {"include_usage": True},
+            "stream": stream,
+            "stream_options": stream and {"include_usage": True},
             "reasoning_effort": self.model.variant,
             "tools": tools,
         }
@@ -5275,11 +5401,16 @@ class EndpointChat(Chat):
             **given,
         }
 
+    def quote(self, said: object) -> str:
+        """The endpoint's own words, which may repeat our key."""
+        text = str(said).replace(self.endpoint.key, REDACTED) if self.endpoint.key else str(said)
+        return one_line(redact(text[:10000])).rstrip(".")
+
     async def complete(self, preview: Preview | None) -> Completion:
-        url, completion = self.endpoint.url, Completion()
+        url, completion = self.endpoint.url, Completion(self.quote)
         headers = {"Authorization": f"Bearer {self.endpoint.key}"} if self.endpoint.key else {}
         try:
-            for _ in range(6):
+            for _ in range(MAX_REDIRECTS):
                 body = self.body()
                 async with Exchange("POST", url, headers, body) as exchange:
                     if exchange.status < 300:
@@ -5295,28 +5426,31 @@ class EndpointChat(Chat):
         finally:
             self.charge(completion.usage)
 
+    def redirected(self, exchange: Exchange) -> str:
+        """Only a redirect that keeps the method, the scheme, the host and the port is followed."""
+        url, location = exchange.request.full_url, exchange.headers.get("Location") or ""
+        with contextlib.suppress(ValueError):
+            target = url_parse.urljoin(url, location)
+            if exchange.status in (307, 308) and url_parse.urlsplit(target)[:2] == url_parse.urlsplit(url)[:2]:
+                return target
+        raise ModelProblem("provider", f"the endpoint redirects to {self.quote(location)}", "Correct baseURL.")
+
     def recover(self, exchange: Exchange, complaint: str, body: Json) -> str:
         """Return where to try again at once, after a redirect or a refused field. Raise for anything else."""
-        url, status = exchange.request.full_url, exchange.status
+        status = exchange.status
         if status < 400:
-            target = url_parse.urljoin(url, exchange.headers.get("Location") or "")
-            if status in (307, 308) and url_parse.urlsplit(target)[:2] == url_parse.urlsplit(url)[:2]:
-                return target
-            raise ModelProblem("provider", f"the endpoint redirects to {one_line(redact(target))}", "Correct baseURL.")
-        too_large = re.search(r"too (?:large|long|many)|exceed|maximum|at most", complaint)
-        for field in (
-            ("max_tokens", "stream_options", "reasoning_effort") if status in (400, 422) and not too_large else ()
-        ):
-            if field in body and field in complaint:
-                self.refused.add(field)
-                return url
-        message = dig(next(json_objects(complaint), ({}, ""))[0], "error", "message", default=complaint)
-        cause = one_line(redact(str(message).replace(self.endpoint.key or "\0", REDACTED)))
-        over_quota = status == 402 or (QUOTA.search(complaint) and not re.search(r"(?i)rate.?limit", complaint))
-        kind = "quota" if over_quota else "transient" if status in TRANSIENT_STATUSES else "provider"
-        raise ModelProblem(
-            kind, f"{self.model.provider} answered {status}: {cause}", wait=retry_after(exchange.headers)
-        )
+            return self.redirected(exchange)
+        if status in (400, 422) and not re.search(r"too (?:large|long|many)|exceed|maximum|at most", complaint):
+            for field in DISPENSABLE_FIELDS:
+                if field in body and re.search(rf"\b{field}\b", complaint):
+                    self.refused.add(field)
+                    return exchange.request.full_url
+        kind = "transient" if status in TRANSIENT_STATUSES else "provider"
+        if status == 402 or (status < 500 and QUOTA.search(complaint) and not re.search(r"(?i)rate.?limit", complaint)):
+            kind = "quota"
+        message = dig(first_object(complaint)[0], "error", "message", default=complaint)
+        cause = f"{self.model.provider} answered {status}: {self.quote(message)}"
+        raise ModelProblem(kind, cause, STATUS_REMEDIES.get(status, ""), retry_after(exchange.headers))
 
     async def receive(self, exchange: Exchange, completion: Completion, preview: Preview | None) -> None:
         if "event-stream" not in exchange.headers.get("Content-Type", ""):
@@ -5331,8 +5465,8 @@ class EndpointChat(Chat):
                 if data.strip() == "[DONE]":
                     return
                 completion.add(data)
-            if preview and shown < len(completion.pieces) < 10000:
-                shown = len(completion.pieces)
+            if preview and shown < completion.length < MAX_PREVIEW_CHARS:
+                shown = completion.length
                 preview("".join(completion.pieces))
         if not completion.finish:
             raise ModelProblem("truncated", "the endpoint's stream ended before its answer did")
