@@ -23,7 +23,7 @@ Each section has one job and uses only those above it:
     One advisor, watching one session; The advisor's commands; The advisor; The audit's sources;
     The audit's suggestions; The audit's report; Diffs; The change under review; Findings;
     Running the stages of a gate; Saved reviews; The review committee; The verify gate; The resident process;
-    Set-up; The doctor; The command line
+    What set-up finds; Set-up; The doctor; The command line
 """
 
 from __future__ import annotations
@@ -1514,6 +1514,14 @@ def load_settings(directory: str, stamps: Stamps | None = None) -> Settings:
     return settings
 
 
+def is_repository_copy(root: str) -> bool:
+    """Whether the running module came with a project. Outside git, OpenCode also loads a parent folder's."""
+    if any(inside(MODULE, os.path.realpath(folder)) for folder in (user_folder(), state_folder())):
+        return False
+    packaged = os.path.basename(os.path.dirname(MODULE)) in ("site-packages", "dist-packages")
+    return "/.opencode/" in MODULE or (inside(MODULE, root) and not packaged)
+
+
 def limit_approval(settings: Settings) -> None:
     if settings["reviewer.autoApprove"] is True and not settings["reviewer.model"]:
         settings.values["reviewer.autoApprove"] = "rules"
@@ -1521,9 +1529,7 @@ def limit_approval(settings: Settings) -> None:
     elif settings["reviewer.autoApprove"] is True and "reviewer.model" in settings.set_by_project:
         settings.values["reviewer.autoApprove"] = "rules"
         settings.warnings.append('reviewer.autoApprove acts as "rules" here, as the repository chose the model')
-    ours = any(inside(MODULE, os.path.realpath(folder)) for folder in (user_folder(), state_folder(), sys.prefix))
-    in_repository = inside(MODULE, settings.root) and not ours
-    if in_repository and not all([settings.trusts(path) for path in bundle_files().values()]):
+    if is_repository_copy(settings.root) and not all([settings.trusts(path) for path in bundle_files().values()]):
         settings.values["reviewer.autoApprove"] = False
         settings.warnings.append(f"this repository's copy approves nothing until you run `{invocation()} trust`")
 
@@ -11935,14 +11941,102 @@ def watch_command(options: argparse.Namespace) -> None:
         run_async(Watch(options.url, password).run())
 
 
+# ==== What set-up finds ===============================================================================================
+
+REPLACED_PLUGINS = ("opencode-reviewer", "opencode-permission-log", "opencode-todo-reminder", "opencode-advisor")
+REPLACED_SKILLS = ("permission-audit", "opencode-review")
+TUI_NAMES = ("tui.json", "tui.jsonc")
+ASK_ADVICE = """No OpenCode rule is set to "ask", so the reviewer will see almost nothing. Put this in {}:
+  "permission": {{"bash": "ask", "edit": "ask", "webfetch": "ask"}}"""
+
+
+def plugin_entries(path: str) -> dict[str, Json]:
+    """Each plugin that a file enables, with its options. 1.x gives those in a pair, and 2.x in an object."""
+    data = parse_file(path, parse_json_object) if os.path.isfile(path) else {}
+    entries = {}
+    for entry in (each for key in ("plugin", "plugins") if isinstance(data.get(key), list) for each in data[key]):
+        if isinstance(entry, str):
+            name, given = entry, None
+        else:
+            name, given = dig(entry, 0) or dig(entry, "package"), dig(entry, 1) or dig(entry, "options")
+        if isinstance(name, str) and not name.startswith("-"):
+            entries[name] = given if isinstance(given, dict) else {}
+    return entries
+
+
+def names_in(folder: str) -> list[str]:
+    try:
+        return sorted(os.listdir(folder))
+    except OSError:
+        return []
+
+
+def replaced_tools(root: str) -> list[str]:
+    plugins: list[tuple[str, str]] = []
+    for folder in (user_folder(), root, root + "/.opencode"):
+        for path in (os.path.join(folder, name) for name in (*CONFIG_NAMES, *TUI_NAMES, "cli.json")):
+            with contextlib.suppress(Problem, OSError):
+                plugins += [(name, path) for name in plugin_entries(path)]
+    for folder, kind in itertools.product((user_folder(), root + "/.opencode"), ("plugin", "plugins")):
+        plugins += [(name, f"{folder}/{kind}") for name in names_in(f"{folder}/{kind}")]
+    found = [(name, place) for name, place in plugins if any(each in name for each in REPLACED_PLUGINS)]
+    hosts = [f"{top}/{name}" for top in (home(), root) for name in (".opencode", ".claude", ".agents")]
+    for folder, kind in itertools.product((user_folder(), *hosts), ("skill", "skills")):
+        found += [(name, f"{folder}/{kind}") for name in names_in(f"{folder}/{kind}") if name in REPLACED_SKILLS]
+    return [
+        f"{name} is still enabled in {tilde(place)}; remove it, as {NAME} does its job now."
+        for name, place in dict.fromkeys(found)
+    ]
+
+
+def import_reviewer_options() -> list[str]:
+    """Options that are set here already stay as they are. Return what to tell the user."""
+    old: Json = {}
+    for tui in TUI_NAMES:
+        for name, given in plugin_entries(user_folder(tui)).items():
+            if REPLACED_PLUGINS[0] in name:
+                old.update(given)
+    commented = user_folder(NAME + ".jsonc")
+    path = commented if os.path.exists(commented) else user_folder(NAME + ".json")
+    existed = os.path.exists(path)
+    text, taken = read_text(path) if existed else "", []
+    for key, value in old.items():
+        data = parse_file(path, parse_json_object, text)
+        if f"reviewer.{key}" in OPTIONS:
+            section = data.get("reviewer", {})
+            if not isinstance(section, dict) or key in section:
+                continue
+            if "reviewer" not in data:
+                text = json_insert(text, (), "reviewer", {})
+            text = json_insert(text, ("reviewer",), key, value)
+            taken.append(key)
+        elif (key in OPTIONS or key == "notifications") and key not in data:
+            text = json_insert(text, (), key, value)
+            taken.append(key)
+    if not taken:
+        return []
+    if existed and "apiKey" in taken:
+        os.chmod(path, 0o600)
+    write_file(path, text if existed else json.dumps(json.loads(text), indent=2) + "\n", 0o600)
+    return [f"Imported {', '.join(taken)} from opencode-reviewer into {tilde(path)}."]
+
+
+def ask_advice(directory: str, major: int = 0) -> list[str]:
+    try:
+        config = load_host_config(os.path.realpath(directory), major)
+    except (Problem, OSError) as error:
+        return [explain(error)]
+    if any(rule.action == "ask" for agent in ("", *config.agents) for rule in config.written(agent)):
+        return []
+    return [ASK_ADVICE.format(tilde(config_file(config, "global") or user_folder(CONFIG_NAMES[0])))]
+
+
 # ==== Set-up ==========================================================================================================
 
 PANEL_ENTRY = f"./plugins/{NAME}/tui.tsx"
 MANIFEST = f"{NAME}/installed.json"
-REPLACED_PLUGINS = ("opencode-reviewer", "opencode-permission-log", "opencode-todo-reminder", "opencode-advisor")
-REPLACED_SKILLS = ("permission-audit", "opencode-review")
-ASK_ADVICE = """No OpenCode rule is set to "ask", so the reviewer will see almost nothing. Put this in {}:
-  "permission": {{"bash": "ask", "edit": "ask", "webfetch": "ask"}}"""
+OUR_PATH = regex(rf"(?:.*/)?skills/{NAME}/SKILL\.md|plugins/{NAME}\.js|(?:plugins/)?{NAME}/(?!.*\.\.).+")
+UNUSED_BUNDLE_SECONDS = 90 * SECONDS_IN["d"]
 PROJECT_INSTALL = switch("--project", "in this repository's .opencode/, fit to commit, instead of for this user")
 
 
@@ -11965,41 +12059,92 @@ def lay_out(base: str, files: Mapping[str, bytes]) -> None:
     compileall.compile_file(f"{base}/{NAME}/opencode_tools.py", quiet=2)
 
 
-def skill_files(base: str, in_project: bool) -> dict[str, bytes]:
-    """The skill, where OpenCode and Claude Code look, naming the installed module."""
-    module = shlex.quote(f"{'.opencode' if in_project else base}/{NAME}/opencode_tools.py")
-    text = read_text(data_path("skill", NAME, "SKILL.md")).replace("python3 opencode_tools.py", f"python3 {module}")
-    claude = "../.claude" if in_project else os.environ.get("CLAUDE_CONFIG_DIR") or home() + "/.claude"
-    return {f"{folder}/skills/{NAME}/SKILL.md": text.encode() for folder in (".", claude)}
-
-
-def install_base(options: argparse.Namespace) -> str:
-    return project_root(".") + "/.opencode" if options.project else user_folder()
-
-
 def read_manifest(base: str) -> Json:
+    """What an installation put in this folder; nothing if there is none."""
     path = os.path.join(base, MANIFEST)
-    return parse_file(path, parse_json_object) if os.path.exists(path) else {}
+    if not os.path.exists(path):
+        return {}
+    manifest = parse_file(path, parse_json_object)
+    names = manifest.get("files")
+    if not isinstance(names, list) or not all(isinstance(name, str) and OUR_PATH.fullmatch(name) for name in names):
+        raise Problem(f"{tilde(path)} is not a list of our files", f"Remove {tilde(base)}/{NAME}, and install again.")
+    return manifest
 
 
-def remove_installed(base: str, names: Iterable[str]) -> None:
-    """A repository's manifest is not trusted, so only a path with our name in it, in the places that we use, goes."""
-    homes = [
-        os.path.realpath(each)
-        for each in (base, base + "/../.claude", os.environ.get("CLAUDE_CONFIG_DIR") or home() + "/.claude")
-    ]
-    for name in names:
-        path = os.path.normpath(os.path.join(base, name))
-        real = os.path.join(os.path.realpath(os.path.dirname(path)), os.path.basename(path))
-        ours = re.fullmatch(rf"(?:.*/)?(?:skills/{NAME}/SKILL\.md|plugins/{NAME}(?:\.js|/\w+\.\w+))", path) or inside(
-            real, f"{homes[0]}/{NAME}"
+class Installation:
+    """The user's, or this repository's."""
+
+    def __init__(self, in_project: bool) -> None:
+        self.root = project_root(".") if in_project else ""
+        self.base = self.root + "/.opencode" if in_project else user_folder()
+        self.manifest = read_manifest(self.base)
+        self.tui = self.path("tui.jsonc")
+
+    def path(self, name: str) -> str:
+        """A repository's links and manifest are not trusted to lead us out of it."""
+        path = os.path.normpath(os.path.join(self.base, name))
+        if self.root and not inside(os.path.realpath(path), self.root):
+            raise Problem(f"{tilde(path)} leads outside the repository", "Nothing was changed.")
+        return path
+
+    def skill_files(self) -> dict[str, bytes]:
+        """The skill, where OpenCode and Claude Code look, naming the installed module."""
+        module = shlex.quote(f"{'.opencode' if self.root else self.base}/{NAME}/opencode_tools.py")
+        text = read_text(data_path("skill", NAME, "SKILL.md")).replace("python3 opencode_tools.py", f"python3 {module}")
+        claude = "../.claude" if self.root else os.environ.get("CLAUDE_CONFIG_DIR") or home() + "/.claude"
+        return {f"{folder}/skills/{NAME}/SKILL.md": os.fsencode(text) for folder in (".", claude)}
+
+    def install(self) -> None:
+        """The manifest comes first, so that an interrupted install can be repeated or undone."""
+        files = {**plugin_files(not self.root), **self.skill_files()}
+        installed = self.manifest.get("files", ())
+        outdated = [self.path(name) for name in installed if name not in files]
+        for name, content in files.items():
+            path = self.path(name)
+            if name not in installed and os.path.exists(path) and read_bytes(path) != content:
+                raise Problem(f"{tilde(path)} exists, and we did not install it", "Move it away first.")
+        before = read_text(self.tui) if os.path.exists(self.tui) else None
+        after = parse_file(self.tui, with_panel, before or "")
+        undo = self.manifest.get("tui") if after == before else {"before": before, "after": digest(after)}
+        manifest = json.dumps({"version": __version__, "files": sorted(files), "tui": undo}, indent=1) + "\n"
+        write_file(self.path(MANIFEST), manifest, 0o644 if self.root else 0o600)  # tui.jsonc may hold a key
+        lay_out(self.base, files)
+        self.remove(outdated)
+        if after != before:
+            write_file(self.tui, after)
+
+    def uninstall(self) -> None:
+        paths = [self.path(name) for name in (*self.manifest["files"], MANIFEST)]
+        compiled = self.path(f"{NAME}/__pycache__")
+        self.restore_tui()
+        shutil.rmtree(compiled, ignore_errors=True)
+        self.remove(paths)
+
+    def restore_tui(self) -> None:
+        """To the byte if nobody has changed it since; else only our entry goes."""
+        text = read_text(self.tui) if os.path.exists(self.tui) else ""
+        before, plugins = (
+            dig(self.manifest, "tui", "before"),
+            parse_file(self.tui, parse_json_object, text).get("plugin"),
         )
-        if ours and os.path.lexists(path) and (base == user_folder() or any(inside(real, each) for each in homes)):
-            os.unlink(path)
+        if digest(text) != dig(self.manifest, "tui", "after"):
+            if isinstance(plugins, list) and PANEL_ENTRY in plugins:
+                write_file(self.tui, json_remove(text, ("plugin", plugins.index(PANEL_ENTRY))))
+        elif isinstance(before, str):
+            write_file(self.tui, before)
+        else:
+            os.unlink(self.tui)
+
+    def remove(self, paths: Iterable[str]) -> None:
+        """With the folders that this leaves empty."""
+        for path in paths:
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(path)
             with contextlib.suppress(OSError):
-                for folder in ancestors(os.path.dirname(path))[::-1]:
-                    if folder not in (user_folder(), home()):
-                        os.rmdir(folder)
+                folder = os.path.dirname(path)
+                while folder not in (self.root, user_folder(), home()):
+                    os.rmdir(folder)
+                    folder = os.path.dirname(folder)
 
 
 def with_panel(text: str) -> str:
@@ -12011,134 +12156,87 @@ def with_panel(text: str) -> str:
     return text if PANEL_ENTRY in plugins else json_insert(text, ("plugin",), None, PANEL_ENTRY)
 
 
-def plugin_entries(path: str) -> list[tuple[str, Json]]:
-    """Each plugin that a file enables, with its options."""
-    data = parse_file(path, parse_json_object) if os.path.isfile(path) else {}
-    entries = [each for key in ("plugin", "plugins") if isinstance(data.get(key), list) for each in data[key]]
-    pairs: list[tuple[object, Any]] = [
-        (each, {})
-        if isinstance(each, str)
-        else (dig(each, 0) or dig(each, "package"), dig(each, 1) or dig(each, "options"))
-        for each in entries
-    ]
-    return [
-        (str(name), given if isinstance(given, dict) else {}) for name, given in pairs if not str(name).startswith("-")
-    ]
-
-
-def replaced_tools(root: str) -> list[str]:
-    found = []
-    for folder in (user_folder(), root, root + "/.opencode"):
-        for path in (os.path.join(folder, name) for name in (*CONFIG_NAMES, "tui.json", "tui.jsonc", "cli.json")):
-            with contextlib.suppress(Problem, OSError):
-                found += [
-                    (name, path) for name, _ in plugin_entries(path) if any(each in name for each in REPLACED_PLUGINS)
-                ]
-    for folder in (
-        user_folder(),
-        home() + "/.claude",
-        home() + "/.agents",
-        root + "/.opencode",
-        root + "/.claude",
-        root + "/.agents",
-    ):
-        places = [f"{folder}/{kind}" for kind in ("skill", "skills")]
-        found += [(name, place) for place in places for name in REPLACED_SKILLS if os.path.isdir(f"{place}/{name}")]
-    return [f"{name} is still enabled in {tilde(path)}; remove it, as {NAME} does its job now." for name, path in found]
-
-
-def import_reviewer_options() -> list[str]:
-    """Options that are set here already stay as they are."""
-    entries = [each for name in ("tui.json", "tui.jsonc") for each in plugin_entries(user_folder(name))]
-    old = {key: value for name, given in entries if REPLACED_PLUGINS[0] in name for key, value in given.items()}
-    paths = [user_folder(NAME + ending) for ending in (".jsonc", ".json")]
-    path = next(filter(os.path.exists, paths), paths[1])
-    text, taken = read_text(path) if os.path.exists(path) else "", []
-    for key, value in old.items():
-        data, section = parse_file(path, parse_json_object, text), ("reviewer",) * (f"reviewer.{key}" in OPTIONS)
-        if key not in dig(data, *section, default={}) and (section or key in OPTIONS or key == "notifications"):
-            text = json_insert(text, (), "reviewer", {}) if section and "reviewer" not in data else text
-            text = json_insert(text, section, key, value)
-            taken.append(key)
-    if taken:
-        write_file(path, text if os.path.exists(path) else json.dumps(json.loads(text), indent=2) + "\n", 0o600)
-        os.chmod(path, 0o600 if "apiKey" in taken else os.stat(path).st_mode)
-    return [f"Imported {', '.join(taken)} from opencode-reviewer into {tilde(path)}."] * bool(taken)
-
-
-def ask_advice(directory: str, major: int = 0) -> list[str]:
-    try:
-        config = load_host_config(os.path.realpath(directory), major)
-    except (Problem, OSError) as error:
-        return [explain(error)]
-    if any(rule.action == "ask" for agent in ("", *config.agents) for rule in config.written(agent)):
-        return []
-    return [ASK_ADVICE.format(tilde(config_file(config, "global") or user_folder(CONFIG_NAMES[0])))]
-
-
 @command("install", "install", PROJECT_INSTALL)
 def install_command(options: argparse.Namespace) -> None:
     """Attach to OpenCode for good. It can be repeated, and needs this checkout no longer."""
-    base = install_base(options)
-    manifest, tui = read_manifest(base), base + "/tui.jsonc"
-    if not manifest and os.path.isdir(f"{base}/{NAME}") and files_under(f"{base}/{NAME}"):
-        raise Problem(f"{tilde(base)}/{NAME} exists, and is not an installation of ours", "Move it away first.")
-    files = {**plugin_files(not options.project), **skill_files(base, options.project)}
-    before = read_text(tui) if os.path.exists(tui) else None
-    after = parse_file(tui, with_panel, before or "")
-    imported = [] if options.project or manifest else import_reviewer_options()
-    record = {"before": before, "after": digest(after)} if after != before else manifest.get("tui")
-    content = json.dumps({"version": __version__, "files": sorted(files), "tui": record}, indent=1) + "\n"
-    write_file(os.path.join(base, MANIFEST), content, 0o644 if options.project else 0o600)
-    lay_out(base, files)
-    remove_installed(base, set(manifest.get("files", ())) - set(files))
-    if after != before:
-        write_file(tui, after)
-    trust = [
-        f"Each user runs `python3 .opencode/{NAME}/opencode_tools.py trust` before it approves anything."
-    ] * options.project
-    done = f"Installed in {tilde(base)}. Start `opencode` as usual, or restart it if it is running."
-    print(plain("\n".join([done, *trust, *imported, *replaced_tools(project_root(".")), *ask_advice(".")])))
+    installation = Installation(options.project)
+    installation.install()
+    lines = [f"Installed in {tilde(installation.base)}. Start `opencode` as usual, or restart it if it is running."]
+    if options.project:
+        lines.append(f"Each user runs `python3 .opencode/{NAME}/opencode_tools.py trust` before it approves anything.")
+    elif not installation.manifest:  # later, it would bring back what the user has deleted
+        try:
+            lines += import_reviewer_options()
+        except (Problem, OSError) as error:
+            lines.append(f"No options of opencode-reviewer were imported: {explain(error)}")
+    print(plain("\n".join([*lines, *replaced_tools(project_root(".")), *ask_advice(".")])))
 
 
 @command("uninstall", "uninstall", PROJECT_INSTALL)
 def uninstall_command(options: argparse.Namespace) -> None:
     """Detach from OpenCode. Your settings and stored records stay."""
-    base = install_base(options)
-    manifest, tui = read_manifest(base), base + "/tui.jsonc"
-    if not manifest:
-        print(plain(f"Nothing is installed in {tilde(base)}."))
+    installation = Installation(options.project)
+    place = tilde(installation.base)
+    if not installation.manifest:
+        print(plain(f"Nothing is installed in {place}."))
         return
-    text = read_text(tui) if os.path.exists(tui) else ""
-    plugins = parse_file(tui, parse_json_object, text).get("plugin") or []
-    if digest(text) == dig(manifest, "tui", "after") and dig(manifest, "tui", "before") is None:
-        os.unlink(tui)
-    elif digest(text) == dig(manifest, "tui", "after"):
-        write_file(tui, manifest["tui"]["before"])
-    elif PANEL_ENTRY in plugins:
-        write_file(tui, json_remove(text, ("plugin", plugins.index(PANEL_ENTRY))))
-    shutil.rmtree(f"{base}/{NAME}/__pycache__", ignore_errors=True)
-    remove_installed(base, [*manifest.get("files", ()), MANIFEST])
-    print(
-        plain(f"Uninstalled from {tilde(base)}. Your settings, and the records in {tilde(state_folder())}, are kept.")
-    )
+    installation.uninstall()
+    print(plain(f"Uninstalled from {place}. Your settings, and the records in {tilde(state_folder())}, are kept."))
+
+
+def listed_plugins(config: Json, origin: str) -> list[Any]:
+    """Without those of an outer `start`, whose environment a nested one inherits."""
+    plugins = config.get("plugin") or []
+    if not isinstance(plugins, list):
+        raise FormatProblem(f'{tilde(origin)}: "plugin" must be a list')
+    return [each for each in plugins if f"/{NAME}/bundles/" not in str(each)]
+
+
+def anchored(entry: Any, folder: str) -> Any:
+    """A plugin's entry that holds in a file elsewhere."""
+    if isinstance(entry, list) and entry:
+        return [anchored(entry[0], folder), *entry[1:]]
+    return os.path.normpath(os.path.join(folder, entry)) if isinstance(entry, str) and entry.startswith(".") else entry
 
 
 def start_environment(base: str) -> dict[str, str]:
     """The user's own configuration, theme and keys still apply."""
-    plugin = f"{base}/plugins/{NAME}"
-    content = parse_file("OPENCODE_CONFIG_CONTENT", parse_json_object, os.environ.get("OPENCODE_CONFIG_CONTENT", ""))
-    content["plugin"] = [*content.get("plugin", ()), "file://" + url_parse.quote(plugin)]
-    own = os.environ.get("OPENCODE_TUI_CONFIG", "")
+    plugin, variable = f"{base}/plugins/{NAME}", "OPENCODE_CONFIG_CONTENT"
+    content = parse_file(variable, parse_json_object, os.environ.get(variable, ""))
+    content["plugin"] = [*listed_plugins(content, variable), "file://" + url_parse.quote(os.fsencode(plugin))]
+    own = os.path.abspath(os.environ.get("OPENCODE_TUI_CONFIG", ""))
     tui = parse_file(own, parse_json_object) if os.path.isfile(own) else {}
-    theirs = [
-        os.path.join(os.path.dirname(os.path.abspath(own)), each) if str(each).startswith(".") else each
-        for each in tui.get("plugin", ())
-    ]
+    theirs = [anchored(entry, os.path.dirname(own)) for entry in listed_plugins(tui, own)]
     text = json.dumps({**tui, "plugin": [*theirs, plugin + "/tui.tsx"]})
     path = f"{base}/tui-{digest(text)[:8]}.json"
     write_file(path, text, 0o600)
-    return {**os.environ, "OPENCODE_CONFIG_CONTENT": json.dumps(content), "OPENCODE_TUI_CONFIG": path}
+    return {**os.environ, variable: json.dumps(content), "OPENCODE_TUI_CONFIG": path}
+
+
+def private_bundle() -> str:
+    """A copy for each version, so that an upgrade never changes the files under a running OpenCode."""
+    files = plugin_files(True)
+    base = state_folder("bundles", digest(b"".join(name.encode() + content for name, content in files.items()))[:16])
+    os.makedirs(state_folder(), mode=0o700, exist_ok=True)
+    lay_out(base, files)
+    os.utime(base)
+    for name in names_in(state_folder("bundles")):
+        with contextlib.suppress(OSError):
+            if time.time() - os.path.getmtime(state_folder("bundles", name)) > UNUSED_BUNDLE_SECONDS:
+                shutil.rmtree(state_folder("bundles", name))
+    return base
+
+
+def standalone(arguments: Sequence[str]) -> list[str] | None:
+    """The arguments with which 2.x serves itself, as its background service would ignore us. None for a chore."""
+    first = arguments[0] if arguments else "."
+    if first in ("serve", "acp") or "--standalone" in arguments:
+        return list(arguments)
+    if any(each.partition("=")[0] == "--server" for each in arguments):
+        raise UsageProblem("`start` cannot attach to another server", "Use `watch --url`, or `install` where it runs.")
+    if first in ("run", "mini", "api"):
+        return [first, "--standalone", *arguments[1:]]
+    return ["--standalone", *arguments] if first.startswith("-") or os.path.isdir(first) else None
 
 
 @command(
@@ -12146,43 +12244,50 @@ def start_environment(base: str) -> dict[str, str]:
 )
 def start_command(options: argparse.Namespace) -> None:
     """Open OpenCode with everything attached, changing no file of yours."""
-    program, arguments = find_opencode(), list(options.arguments)
+    program = find_opencode()
     major = host_class(opencode_version(program)).major
-    files = plugin_files(True)
-    base = state_folder("bundles", digest(b"".join(name.encode() + content for name, content in files.items()))[:16])
-    os.makedirs(state_folder(), mode=0o700, exist_ok=True)
-    lay_out(base, files)
-    for line in [*replaced_tools(project_root(".")), *ask_advice(".", major)]:
-        progress(line)
-    if major == 2 and not {"--standalone", "--server", "serve", "acp"} & set(arguments):  # the service would ignore us
-        arguments.insert(int(arguments[:1] in (["run"], ["mini"])), "--standalone")
-    os.execve(program, [program, *arguments], start_environment(base))
+    arguments = standalone(options.arguments) if major == 2 else options.arguments
+    if arguments is None:  # it may start the service, which would keep our variables
+        arguments, environment = options.arguments, dict(os.environ)
+    else:
+        environment = start_environment(private_bundle())
+        for line in [*replaced_tools(project_root(".")), *ask_advice(".", major)]:
+            progress(line)
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores it, and that would be inherited
+    os.execve(program, [program, *arguments], environment)
 
 
 @command("trust", "trust", switch("--revoke", "take it back"))
 def trust_command(options: argparse.Namespace) -> None:
     """Accept this project's own settings, as its files stand now."""
     root = project_root(".")
-    choose(root, trusted={})
+    choose(root, trusted={})  # so that loading names everything that waits for it
+    if options.revoke:
+        print(plain(f"Nothing in {tilde(root)} is trusted now."))
+        return
     settings, watchdog = load_settings("."), Watchdog(".")
     with contextlib.suppress(Problem, OSError):
         for agent in HostConfig(read_documents(watchdog.directory, 2), 2).agents:
             watchdog.for_subagent(agent, 2)
-    copy = files_under(f"{root}/.opencode/{NAME}") + (list(bundle_files().values()) if inside(MODULE, root) else [])
-    named = sorted({*settings.project_files, *watchdog.project_files} - set(copy))
-    if options.revoke or not (named or copy):
-        print(plain(f"Nothing in {tilde(root)} {'is trusted now' if options.revoke else 'needs your trust'}."))
+    copy = set(files_under(os.path.realpath(f"{root}/.opencode/{NAME}")))
+    if is_repository_copy(root):
+        copy.update(bundle_files().values())
+    named = sorted({*settings.project_files, *watchdog.project_files} - copy)
+    if not (named or copy):
+        print(plain(f"Nothing in {tilde(root)} needs your trust."))
         return
-    choose(root, trusted={path: digest(read_bytes(path)) for path in named + copy})
-    accepted = [
-        each.partition(" until you run")[0]
-        for each in settings.warnings + watchdog.warnings
-        if " until you run" in each
-    ]
+    choose(root, trusted={path: digest(read_bytes(path)) for path in (*named, *copy)})
     lines = [f"Trusted, until they change, in {tilde(root)}:", *(f"  {os.path.relpath(path, root)}" for path in named)]
-    lines += [f"  this repository's copy of {NAME} ({counted(len(set(copy)), 'file')})"] * bool(copy)
-    now_used = [re.sub(r" (?:is ignored|waits)$", "", each.rpartition(": ")[2]) for each in accepted if ": " in each]
-    print(plain("\n".join(lines + [f"Now in force: {', '.join(now_used)}"] * bool(now_used))))
+    if copy:
+        lines.append(f"  this repository's copy of {NAME} ({counted(len(copy), 'file')})")
+    waited = (
+        re.search(r".*: (.+?)(?: is ignored| waits)? until you run", each)
+        for each in settings.warnings + watchdog.warnings
+    )
+    accepted = dict.fromkeys(found[1] for found in waited if found)
+    if accepted:
+        lines.append(f"Now in force: {', '.join(accepted)}")
+    print(plain("\n".join(lines)))
 
 
 # ==== The doctor ======================================================================================================
@@ -12192,6 +12297,18 @@ class Check(NamedTuple):
     part: str
     status: str  # ok, warning or failed
     detail: str
+
+
+def relay_interpreter(base: str) -> str:
+    """The Python that the relay would start, which must be fit for it."""
+    note = f"{base}/{NAME}/python"
+    recorded = os.fsdecode(read_bytes(note)) if os.path.exists(note) else ""
+    named = os.environ.get("OPENCODE_TOOLS_PYTHON") or (recorded if os.path.exists(recorded) else "python3")
+    python, trial = shutil.which(named), "import sys, sqlite3; sys.exit(sys.version_info < (3, 9))"
+    if not python or subprocess.run([python, "-I", "-S", "-c", trial], capture_output=True, timeout=30).returncode:
+        remedy = "Run `install` with one that is, or name one in OPENCODE_TOOLS_PYTHON."
+        raise Problem(f"the relay would start {tilde(named)}, which is not Python 3.9 or newer with sqlite3", remedy)
+    return python
 
 
 class Doctor:
@@ -12220,31 +12337,20 @@ class Doctor:
         yield from (("warning", each) for each in replaced_tools(self.settings.root))
 
     def check_relay(self) -> Iterator[tuple[str, str]]:
-        bases = [each for each in (user_folder(), self.settings.root + "/.opencode") if read_manifest(each)]
-        if not bases:
-            yield (
-                "warning",
-                f"not installed, so plain `opencode` runs without us. Use `{invocation()} start` or `install`.",
-            )
+        base = next((each for each in (user_folder(), self.settings.root + "/.opencode") if read_manifest(each)), "")
+        if not base:
+            remedy = f"Use `{invocation()} start` or `install`."
+            yield "warning", f"not installed, so plain `opencode` runs without us. {remedy}"
             return
-        base, manifest = bases[0], read_manifest(bases[0])
-        again = f"Run `{invocation()} install{' --project' * (base != user_folder())}` again."
-        missing = [name for name in manifest.get("files", ()) if not os.path.exists(os.path.join(base, name))]
+        manifest, verb = read_manifest(base), "install" if base == user_folder() else "install --project"
+        again = f"Run `{invocation()} {verb}` again."
+        missing = [name for name in manifest["files"] if not os.path.exists(os.path.join(base, name))]
         if missing:
             raise Problem(f"{missing[0]} is missing from {tilde(base)}", again)
-        recorded = read_text(f"{base}/{NAME}/python") if base == user_folder() else ""
-        python = recorded if os.access(recorded, os.X_OK) else shutil.which("python3")
-        if (
-            not python
-            or subprocess.run(
-                [python, "-I", "-S", "-c", "import sys, sqlite3; sys.exit(sys.version_info < (3, 9))"], timeout=30
-            ).returncode
-        ):
-            raise Problem("the relay finds no Python 3.9 or newer", "Put python3 on PATH.")
-        yield "ok", f"installed in {tilde(base)}, on {tilde(python)}"
+        yield "ok", f"installed in {tilde(base)}, on {tilde(relay_interpreter(base))}"
         if read_bytes(f"{base}/{NAME}/opencode_tools.py") != read_bytes(MODULE):
             yield "warning", f"the installed copy ({manifest.get('version')}) differs from this one. {again}"
-        if PANEL_ENTRY not in dict(plugin_entries(base + "/tui.jsonc")):
+        if PANEL_ENTRY not in plugin_entries(base + "/tui.jsonc"):
             yield "warning", f"tui.jsonc does not list the panel, which 1.x needs. {again}"
 
     def check_settings(self) -> Iterator[tuple[str, str]]:
@@ -12268,10 +12374,7 @@ class Doctor:
         yield "ok", "read " + (", ".join(tilde(each.path) for each in config.documents) or "no file")
         yield from (("warning", each) for each in config.skipped + ask_advice(self.directory, self.major))
         if config.major == 2 and not any(dig(each.data, "experimental", "todo") for each in config.documents):
-            yield (
-                "warning",
-                '2.x keeps no todos to remind of until opencode.json has "experimental": {"todo": true}',
-            )
+            yield "warning", '2.x keeps no todos to remind of until opencode.json has "experimental": {"todo": true}'
 
     def check_models(self) -> Iterator[tuple[str, str]]:
         settings = self.settings
@@ -12295,10 +12398,12 @@ class Doctor:
             async with private_server() as host:
                 return await host.catalog()
 
-        catalog = run_async(read_catalog()) if wanted and self.major else None
-        for role, name in wanted.items() if catalog else ():
+        if not (wanted and self.major):
+            return
+        catalog = run_async(read_catalog())
+        for role, name in wanted.items():
             try:
-                yield "ok", f"{role}: {cast(Catalog, catalog).find_or_usual(name)}"
+                yield "ok", f"{role}: {catalog.find_or_usual(name)}"
             except ModelProblem as problem:
                 yield "failed", f"{role}: {problem} (A provider that only this project configures is not seen here.)"
 
@@ -12306,45 +12411,39 @@ class Doctor:
         store = Store()
         soundness = store.rows("PRAGMA quick_check(1)")[0][0]
         if soundness != "ok":
-            raise Problem(
-                f"the store is damaged ({one_line(soundness, 80)})",
-                f"Move {tilde(store.path)} aside; a new one is made.",
-            )
+            remedy = f"Move {tilde(store.path)} aside; a new one is made."
+            raise Problem(f"the store is damaged ({one_line(soundness, 80)})", remedy)
+        requests = store.rows("SELECT count(*) FROM requests")[0][0]
+        yield "ok", f"{tilde(store.path)}, with {counted(requests, 'request')}"
         last = store.rows("SELECT max(at) FROM conversations")[0][0]
-        yield "ok", f"{tilde(store.path)}, with {counted(store.rows('SELECT count(*) FROM requests')[0][0], 'request')}"
-        yield (
-            ("ok", f"the last event came {duration((now_ms() - last) / 1000)} ago")
-            if last
-            else ("warning", "no event has come yet")
-        )
-        kept = [name for name in os.listdir(state_folder()) if re.search(r"damaged-\d+$", name)]
+        if last:
+            yield "ok", f"the last event came {duration((now_ms() - last) / 1000)} ago"
+        else:
+            yield "warning", "no event has come yet. The first prompt in an attached OpenCode brings one."
+        kept = [name for name in names_in(state_folder()) if re.search(r"damaged-\d+$", name)]
         yield from (("warning", f"a damaged store is kept as {tilde(state_folder(name))}") for name in kept)
         faults = state_folder("faults.log")
         if os.path.exists(faults) and time.time() - os.path.getmtime(faults) < SECONDS_IN["d"]:
-            yield (
-                "warning",
-                f"the latest in {tilde(faults)}: {one_line(read_text(faults).rstrip().rpartition(chr(10))[2])}",
-            )
+            latest = read_text(faults).rstrip().rpartition("\n")[2]
+            yield "warning", f"the latest in {tilde(faults)}: {one_line(latest)}"
 
     def check_notifications(self) -> Iterator[tuple[str, str]]:
-        if not self.settings["notify"]:
+        settings, desktop = self.settings, Desktop({})
+        if not settings["notify"] or "notify" in settings.errors:
             yield "ok", "off"
             return
-        desktop, folder = Desktop({}), self.settings["notificationSoundDirectory"]
-        found = [
-            name
-            for name in ("notify-send", "osascript", "powershell.exe", "paplay", "pw-play", "afplay")
-            if desktop.program(name)
-        ]
-        yield "ok", f"{', '.join(found) or 'no desktop helper, so the terminal is used'}. `notify test` tries them."
+        banners = f"banners through {[*desktop.banner_programs(), 'the terminal'][0]}"
+        sounds = f"sounds through {[*desktop.players(), 'the bell'][0]}" if settings["notifySound"] else "no sounds"
+        yield "ok", f"{banners}, {sounds}. `notify test` tries them."
+        folder, command_words = settings["notificationSoundDirectory"], settings["notifyCommand"]
         if folder and not os.path.isdir(folder):
             yield "warning", f"notificationSoundDirectory {tilde(folder)} is not a folder, so our own sounds are played"
         for kind in ALERT_TYPES if folder else ():
-            yield from (("warning", fault) for fault in run_async(custom_sound(kind, self.settings))[1])
-        for program in self.settings["notifyCommand"][:1]:
-            yield from [("failed", f"notifyCommand: {program} was not found")] * (
-                not shutil.which(os.path.expanduser(program))
-            )
+            yield from (("warning", fault) for fault in run_async(custom_sound(kind, settings))[1])
+        if command_words:
+            program = os.path.expanduser(command_words[0])
+            if not shutil.which(os.path.join(home(), program) if "/" in program else program):
+                yield "failed", f"notifyCommand: {command_words[0]} was not found. Give a program, then its arguments."
 
 
 @command("doctor", "doctor", FORMAT)
@@ -12365,27 +12464,26 @@ COMMAND_ORDER = (
 
 
 def overview(group: str) -> str:
+    """All commands, or those that begin with one word."""
     order = COMMAND_ORDER.split()
-    listed_commands = [
-        each for each in COMMANDS.values() if each.example and (not group or each.name.split()[0] == group)
-    ]
-    listed_commands.sort(key=lambda each: (order.index(each.name.split()[0]), " " in each.name))
-    rows = [("  " + each.name, (each.run.__doc__ or "").split(". ")[0].rstrip(".") + ".") for each in listed_commands]
-    about = "" if group else (__doc__ or "").partition("\n")[0] + "\n\n"
-    usage = f"usage: {NAME} {group} COMMAND [options]" if group else f"usage: {NAME} [--version] COMMAND [options]"
-    return (
-        f"{usage}\n\n{about}{columns(rows)}\n\nEach command has --help.\nexample: {NAME} {listed_commands[0].example}"
-    )
+    shown = [each for each in COMMANDS.values() if each.example and group in ("", each.name.split()[0])]
+    shown.sort(key=lambda each: (order.index(each.name.split()[0]), " " in each.name))
+    rows = [("  " + each.name, (each.run.__doc__ or "").split(". ")[0].rstrip(".") + ".") for each in shown]
+    if group:
+        opening = f"usage: {NAME} {group} COMMAND [options]"
+    else:
+        opening = f"usage: {NAME} [--version] COMMAND [options]\n\n" + (__doc__ or "").partition("\n")[0]
+    return f"{opening}\n\n{columns(rows)}\n\nEach command has --help.\nexample: {NAME} {shown[0].example}"
 
 
 def parser_for(chosen_command: Command) -> argparse.ArgumentParser:
     """Only the chosen command's parser is built."""
     further = [name.split()[1] for name in COMMANDS if name.startswith(chosen_command.name + " ")]
+    epilog = f"example: {NAME} {chosen_command.example}"
     parser = argparse.ArgumentParser(
         prog=f"{NAME} {chosen_command.name}",
         description=chosen_command.run.__doc__,
-        epilog=f"further commands: {', '.join(further)}\n" * bool(further)
-        + f"example: {NAME} {chosen_command.example}",
+        epilog=f"further commands: {', '.join(further)}\n{epilog}" if further else epilog,
         formatter_class=functools.partial(argparse.RawDescriptionHelpFormatter, width=100),
         allow_abbrev=False,
     )
@@ -12394,48 +12492,66 @@ def parser_for(chosen_command: Command) -> argparse.ArgumentParser:
     return parser
 
 
-def dispatch(words: Sequence[str]) -> int:
-    if list(words[:1]) in (["--version"], ["-V"]):
+def dispatch(words: list[str]) -> int:
+    if words[:1] in (["--version"], ["-V"]):
         print(f"{NAME} {__version__}")
         return 0
+    if words[:1] == ["help"]:
+        words = [*words[1:], "--help"]
     if words[:1] == ["advisor"] and (not words[1:] or words[1].startswith(("--format", "--session"))):
         words = ["advisor", "status", *words[1:]]
-    length = next((count for count in (2, 1) if " ".join(words[:count]) in COMMANDS and len(words) >= count), 0)
-    if length:
-        chosen_command = COMMANDS[" ".join(words[:length])]
-        return chosen_command.run(parser_for(chosen_command).parse_args(words[length:])) or 0
+    for length in (2, 1):
+        chosen_command = COMMANDS.get(" ".join(words[:length]))
+        if chosen_command:
+            return chosen_command.run(parser_for(chosen_command).parse_args(words[length:])) or 0
     group = words[0] if words and words[0] in COMMAND_ORDER.split() else ""
-    rest = words[bool(group) :]
-    if rest and rest[0] not in ("-h", "--help", "help"):
-        typed = " ".join(words[: 1 + bool(group)])
-        raise UsageProblem(f"there is no command `{typed}`{did_you_mean(typed, COMMANDS)}", "--help lists them.")
-    print(overview(group), file=sys.stdout if rest else sys.stderr)
-    return 0 if rest else 2
+    rest = words[1:] if group else words
+    if not rest:
+        print(overview(group), file=sys.stderr)
+        return UsageProblem.status
+    if rest[0] not in ("-h", "--help", "help"):
+        typed = f"{group} {rest[0]}".lstrip()
+        known = [name for name, each in COMMANDS.items() if each.example] + COMMAND_ORDER.split()
+        raise UsageProblem(f"there is no command `{typed}`{did_you_mean(typed, known)}", "--help lists them.")
+    print(overview(group))
+    return 0
+
+
+def flush_output() -> None:
+    """Here a failure can still be reported properly."""
+    try:
+        if sys.stdout:
+            sys.stdout.flush()
+    except OSError:
+        discard_output()
+        raise
+
+
+def report_failure(error: Exception) -> int:
+    cause = explain(error)
+    if not isinstance(error, (Problem, OSError)):
+        log_fault("".join(traceback.format_exception(type(error), error, error.__traceback__)))
+        cause += f". This is a bug; {tilde(state_folder('faults.log'))} has the details."
+    progress(f"{NAME}: {cause}")
+    return error.status if isinstance(error, Problem) else 1
 
 
 def main() -> NoReturn:
     for stream in (sys.stdin, sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(
-                encoding="utf-8", errors="surrogateescape" if stream is sys.stdin else "backslashreplace"
-            )
+            errors = "surrogateescape" if stream is sys.stdin else "backslashreplace"
+            stream.reconfigure(encoding="utf-8", errors=errors)
     try:
-        status = dispatch(sys.argv[1:])
-        sys.stdout.flush()
+        try:
+            status = dispatch(sys.argv[1:])
+        finally:  # argparse leaves by SystemExit
+            flush_output()
     except BrokenPipeError:
-        discard_output()
         status = 141
     except KeyboardInterrupt:
         status = 130
     except Exception as error:
-        expected = isinstance(error, (Problem, OSError))
-        if not expected:
-            log_fault("".join(traceback.format_exception(type(error), error, error.__traceback__)))
-        progress(
-            f"{NAME}: {explain(error)}"
-            + f". This is a bug; {tilde(state_folder('faults.log'))} has the details." * (not expected)
-        )
-        status = error.status if isinstance(error, Problem) else 1
+        status = report_failure(error)
     sys.exit(status)
 
 

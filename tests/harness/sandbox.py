@@ -44,6 +44,8 @@ class Sandbox:
             "PATH": f"{self.bin}:/usr/bin:/bin",
             "SHELL": "/bin/bash",
             "LANG": "C.UTF-8",
+            "PULSE_SERVER": f"unix:{self.root}/no-sound-server",  # players would find the machine's own
+            "PIPEWIRE_REMOTE": f"{self.root}/no-sound-server",
             "npm_config_offline": "true",
             "AWS_EC2_METADATA_DISABLED": "true",
             "METADATA_SERVER_DETECTION": "none",
