@@ -654,7 +654,7 @@ def invocation() -> str:
 MAX_NESTING = 64
 JSON_STRING = r'"[^"\\\n]*(?:\\.[^"\\\n]*)*"?'
 JSON_COMMENT = regex(JSON_STRING + r"|(//[^\r\n]*|/\*[\s\S]*?(?:\*/|\Z)|\A\ufeff)")
-JSON_TRAILING_COMMA = regex(JSON_STRING + r"|(,)(?=\s*[\]}])")
+JSON_TRAILING_COMMA = regex(JSON_STRING + r"|[\[{]\s*,|(,)(?=\s*[\]}])")
 JSON_SEPARATORS = regex(r"[\s,:]*")
 
 
@@ -681,23 +681,33 @@ def strict_json(text: str) -> str:
     return blank_out(JSON_TRAILING_COMMA, blank_out(JSON_COMMENT, text))
 
 
+def nests_too_deeply(value: Any) -> bool:
+    level = [value]
+    for _ in range(MAX_NESTING):
+        parents = (each.values() if type(each) is dict else each for each in level if type(each) in (dict, list))
+        level = list(itertools.chain.from_iterable(parents))
+    return any(type(each) in (dict, list) for each in level)
+
+
+def refuse_constant(name: str) -> NoReturn:
+    raise FormatProblem(f"not valid JSON ({name} is not a number)")
+
+
 def parse_jsonc(text: str) -> Any:
     """An empty file is an empty object."""
     try:
         try:
-            value = json.loads(text)
-        except ValueError:
+            value = json.loads(text, parse_constant=refuse_constant)
+        except json.JSONDecodeError:
             strict = strict_json(text)
-            value = json.loads(strict) if strict.strip() else {}
+            value = json.loads(strict, parse_constant=refuse_constant) if strict.strip() else {}
     except json.JSONDecodeError as error:
         raise FormatProblem(f"line {error.lineno}, column {error.colno}: not valid JSON ({error.msg})") from None
-    except (RecursionError, ValueError):
-        raise FormatProblem(f"nested deeper than {MAX_NESTING} levels, or holding an endless number") from None
-    level = [value] if text.count("[") + text.count("{") > MAX_NESTING else []
-    for _ in range(MAX_NESTING + 1 if level else 0):
-        parents = (each.values() if type(each) is dict else each for each in level if type(each) in (dict, list))
-        level = list(itertools.chain.from_iterable(parents))
-    if level:
+    except RecursionError:
+        raise FormatProblem(f"nested deeper than {MAX_NESTING} levels") from None
+    except ValueError:
+        raise FormatProblem("a number has too many digits") from None
+    if text.count("[") + text.count("{") > MAX_NESTING and nests_too_deeply(value):
         raise FormatProblem(f"nested deeper than {MAX_NESTING} levels")
     return value
 
@@ -737,31 +747,54 @@ def json_locate(strict: str, path: Sequence[str | int]) -> Member:
     return here
 
 
+def line_ending(text: str) -> str:
+    return "\r\n" if "\r\n" in text else "\n"
+
+
+def indentation(text: str, position: int) -> str | None:
+    """None if something else stands before this position on its line."""
+    before = text[text.rfind("\n", 0, position) + 1 : position]
+    return None if before.strip() else before
+
+
+def json_spell(text: str, key: str | None, value: object, indent: str | None) -> str:
+    """An entry in the style of `text`. An object that has a line to itself gets a line for each member."""
+    label = "" if key is None else json.dumps(key, ensure_ascii=False) + ": "
+    if indent is None or not isinstance(value, dict):
+        return label + json.dumps(value, ensure_ascii=False)
+    step = dig(re.search(r'(?m)^([ \t]+)"', text), 1, default="  ")
+    return label + json.dumps(value, ensure_ascii=False, indent=step).replace("\n", line_ending(text) + indent)
+
+
 def json_replace(text: str, path: Sequence[str | int], value: object) -> str:
     old = json_locate(strict_json(text), path)
-    return text[: old.value] + json.dumps(value, ensure_ascii=False) + text[old.end :]
+    return text[: old.value] + json_spell(text, None, value, indentation(text, old.start)) + text[old.end :]
 
 
 def json_insert(text: str, path: Sequence[str | int], key: str | None, value: object, after: object = None) -> str:
     """Add an entry to the object or array at `path`, behind the entry `after` or the last. Comments stay."""
-    newline = "\r\n" if "\r\n" in text else "\n"
+    newline = line_ending(text)
     if not strict_json(text).strip():
-        text += ("" if text.strip("\ufeff")[-1:] in "\n" else newline) + "{}" + newline
+        if text.strip("\ufeff") and not text.endswith("\n"):
+            text += newline
+        text += "{}" + newline
     strict = strict_json(text)
-    entry = ("" if key is None else json.dumps(key, ensure_ascii=False) + ": ") + json.dumps(value, ensure_ascii=False)
     opening = json_locate(strict, path).value
     members = json_members(strict, opening)
+    inline = json_spell(text, key, value, None)
     if not members:
-        return text[: opening + 1] + (entry if path else f"{newline}  {entry}{newline}") + text[opening + 1 :]
-    previous = next((member for member in members if member.key == after), members[-1])
-    line_end = (strict + "\n").index("\n", previous.end)
-    line_end -= text[line_end - 1] == "\r"
-    rest = blank_out(JSON_COMMENT, text)[previous.end : line_end].strip()
-    indent = text[text.rfind("\n", 0, previous.start) + 1 : previous.start]
-    if indent.strip() or rest not in ("", ",") or "/*" in text[previous.end : line_end]:
-        return f"{text[: previous.end]}, {entry}{text[previous.end :]}"
-    line = text[previous.end : line_end] if rest else "," + text[previous.end : line_end]
-    return f"{text[: previous.end]}{line}{newline}{indent}{entry}{rest}{text[line_end:]}"
+        entry = inline if path else f"{newline}  {json_spell(text, key, value, '  ')}{newline}"
+        return text[: opening + 1] + entry + text[opening + 1 :]
+    previous = next((member for member in reversed(members) if member.key == after), members[-1])
+    line_end = (text + "\n").index("\n", previous.end)
+    tail = text[previous.end : line_end].removesuffix("\r")
+    comma = blank_out(JSON_COMMENT, text)[previous.end : line_end].strip()
+    indent = indentation(text, previous.start)
+    if indent is None or comma not in ("", ",") or "/*" in tail:
+        return f"{text[: previous.end]}, {inline}{text[previous.end :]}"
+    entry = inline if key is None else json_spell(text, key, value, indent)
+    closed = tail if comma else "," + tail
+    return f"{text[: previous.end]}{closed}{newline}{indent}{entry}{comma}{text[previous.end + len(tail) :]}"
 
 
 def json_remove(text: str, path: Sequence[str | int]) -> str:
@@ -771,14 +804,16 @@ def json_remove(text: str, path: Sequence[str | int]) -> str:
     index = [member.key for member in members].index(path[-1])
     start, end = members[index].start, members[index].end
     following = len(uncommented) - len(uncommented[end:].lstrip())
-    comma = following if uncommented[following] == "," else uncommented.rfind(",", 0, start) if index else -1
-    if comma >= end:
-        text = text[:comma] + text[comma + 1 :]
-    before = text[:start].rstrip(" \t")
-    if before.endswith("\n") and not text[end:].split("\n", 1)[0].strip():
-        before = before[:-1].removesuffix("\r")
-    text = before + text[end:]
-    return text[:comma] + text[comma + 1 :] if 0 <= comma < start else text
+    before, rest = text[:start], text[end:]
+    if uncommented[following] == ",":
+        rest = text[end:following] + text[following + 1 :]
+    elif index:
+        comma = uncommented.rindex(",", 0, start)
+        before = text[:comma] + text[comma + 1 : start]
+    alone = indentation(text, start) is not None and not rest.partition("\n")[0].strip()
+    if alone:
+        return before.rstrip(" \t") + rest.partition("\n")[2]
+    return (before if indentation(text, start) else before.rstrip(" \t")) + rest
 
 
 # ==== YAML ============================================================================================================
@@ -1543,6 +1578,8 @@ def switch_tool(tool: str, options: argparse.Namespace, on: bool) -> None:
 # ==== Store ===========================================================================================================
 
 STORE_VERSION = 1
+MAX_UNWRITTEN = 10000
+STORE_RETRY_SECONDS = 2
 DAY_MS = 86400000
 ANSWER_COUNTS = "sum(response = 'once'), sum(response = 'always'), sum(response = 'reject'), max(at)"
 TALLY_NEW_ANSWER = f"""
@@ -1565,7 +1602,8 @@ CREATE TABLE IF NOT EXISTS days (project TEXT, day INTEGER, human INTEGER, ours 
 CREATE TRIGGER IF NOT EXISTS imported AFTER INSERT ON requests WHEN new.by NOT NULL BEGIN {TALLY_NEW_ANSWER} END;
 CREATE TRIGGER IF NOT EXISTS answered AFTER UPDATE OF by ON requests WHEN old.by IS NULL AND new.by NOT NULL
     BEGIN {TALLY_NEW_ANSWER} END;
-CREATE TABLE IF NOT EXISTS imports (path TEXT PRIMARY KEY, stamp TEXT);
+CREATE TABLE IF NOT EXISTS imports (path TEXT PRIMARY KEY, stamp TEXT, note TEXT);
+CREATE INDEX IF NOT EXISTS rejections ON answers (reject) WHERE reject > 0;
 CREATE TABLE IF NOT EXISTS reports (id TEXT PRIMARY KEY, at INTEGER, project TEXT, root TEXT, session TEXT, body TEXT);
 CREATE INDEX IF NOT EXISTS reports_by_project ON reports (project, at);
 CREATE INDEX IF NOT EXISTS reports_by_root ON reports (root, at);
@@ -1593,24 +1631,33 @@ class Store:
             self.connection.close()
         self.connection = None
 
-    def connect(self) -> sqlite3.Connection:
-        if self.connection and stamp(self.path)[:1] == self.inode:
-            return self.connection
+    @contextlib.contextmanager
+    def exclusively(self) -> Iterator[None]:
+        """For what SQLite does not take turns at: changing the journal mode, and moving the files."""
+        with open(os.devnull if self.path == ":memory:" else self.path + ".lock", "w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            yield
+
+    def open(self) -> sqlite3.Connection:
         self.close()
         if self.path != ":memory:" and not os.path.exists(self.path):
             os.makedirs(os.path.dirname(self.path), mode=0o700, exist_ok=True)
             os.close(os.open(self.path, os.O_CREAT | os.O_RDWR, 0o600))
         self.inode = stamp(self.path)[:1]
-        self.connection = connection = sqlite3.connect(self.path, timeout=10)
+        self.connection = sqlite3.connect(self.path, timeout=10)
+        self.connection.execute("PRAGMA synchronous = NORMAL")
+        return self.connection
+
+    def connect(self) -> sqlite3.Connection:
+        """The file and its version are checked each time, as another process may replace or upgrade it."""
+        connection = self.connection if self.connection and stamp(self.path)[:1] == self.inode else self.open()
         version = connection.execute("PRAGMA user_version").fetchone()[0]
         if version > STORE_VERSION:
             self.close()
             raise StoreProblem(f"the store {tilde(self.path)} is from a newer {NAME}", "Upgrade this copy to use it.")
         if version < STORE_VERSION:
-            with open(os.devnull if self.path == ":memory:" else self.path + ".lock", "w") as lock:
-                fcntl.flock(lock, fcntl.LOCK_EX)  # SQLite does not wait for its turn to change the journal mode
+            with self.exclusively():
                 connection.executescript(f"PRAGMA journal_mode = WAL; BEGIN IMMEDIATE; {SCHEMA} COMMIT;")
-        connection.execute("PRAGMA synchronous = NORMAL")
         return connection
 
     @contextlib.contextmanager
@@ -1619,18 +1666,25 @@ class Store:
             with self.connect() as connection:
                 yield connection
         except (sqlite3.Error, OSError) as error:
+            damaged = type(error) is sqlite3.DatabaseError  # its subclasses are faults of a statement or of the disk
+            kept = self.set_aside() if damaged else ""
             self.close()
-            if type(error) is sqlite3.DatabaseError:  # its subclasses are faults of a statement or of the disk
-                raise StoreProblem(f"the store was damaged, and is kept as {tilde(self.set_aside())}") from None
+            if kept:
+                raise StoreProblem(
+                    f"the store was damaged, and is kept as {tilde(kept)}", "A new one starts."
+                ) from None
             raise StoreProblem(f"the store {tilde(self.path)} is unavailable ({error})") from None
 
     def set_aside(self) -> str:
+        """Where the files now are; nothing if they cannot be moved, or another process has done it."""
         kept = f"{self.path}.damaged-{now_ms()}"
-        if stamp(self.path)[:1] == self.inode:  # else another process has done it
-            for suffix in ("-wal", "-shm", ""):
-                with contextlib.suppress(OSError):
-                    os.rename(self.path + suffix, kept + suffix)
-        return kept
+        with contextlib.suppress(OSError), self.exclusively():
+            if stamp(self.path)[:1] == self.inode:
+                for suffix in ("-wal", "-shm", ""):
+                    with contextlib.suppress(FileNotFoundError):
+                        os.rename(self.path + suffix, kept + suffix)
+                return kept
+        return ""
 
     def rows(self, statement: str, *values: object) -> list[Any]:
         with self.transaction() as connection:
@@ -1679,15 +1733,15 @@ class Recorder:
 
     def drain(self) -> None:
         store = Store()
-        unwritten: deque[tuple[str, Sequence[object]]] = deque(maxlen=2000)  # kept while the store is unavailable
+        unwritten: deque[tuple[str, Sequence[object]]] = deque(maxlen=MAX_UNWRITTEN)
         while True:
-            batch = [self.waiting.get()]
+            batch = []
+            with contextlib.suppress(queue.Empty):
+                batch.append(self.waiting.get(timeout=STORE_RETRY_SECONDS if unwritten else None))
             batch += [self.waiting.get() for _ in range(min(self.waiting.qsize(), 500))]
             unwritten.extend(each for each in batch if isinstance(each, tuple))
             try:
-                with store.transaction() as connection:
-                    for statement, values in unwritten:
-                        connection.execute(statement, list(map(storable, values)))
+                self.write(store, unwritten)
                 unwritten.clear()
                 self.failure = ""
             except StoreProblem as problem:
@@ -1696,42 +1750,65 @@ class Recorder:
                 if not isinstance(each, tuple):
                     each.set()
 
+    @staticmethod
+    def write(store: Store, statements: Iterable[tuple[str, Sequence[object]]]) -> None:
+        with store.transaction() as connection:
+            for statement, values in statements:
+                # A value that can never be stored must not hold back the records behind it.
+                with contextlib.suppress(OverflowError, sqlite3.InterfaceError, sqlite3.ProgrammingError):
+                    connection.execute(statement, list(map(storable, values)))
+
 
 def storable(value: object) -> object:
     return value.encode("utf-8", "replace").decode() if isinstance(value, str) else value
+
+
+RECORD_NOUNS = {"requests": "request", "reports": "report", "conversations": "conversation", "advice": "advisor record"}
+
+
+def delete_records(connection: sqlite3.Connection, before: int) -> None:
+    """The list of imported day files stays, so that the next audit does not bring their entries back."""
+    connection.execute("PRAGMA secure_delete = ON")
+    if before == BIG:
+        connection.execute("DELETE FROM totals")
+    connection.execute("DELETE FROM totals WHERE root IN (SELECT root FROM conversations WHERE at < ?)", (before,))
+    for table in RECORD_NOUNS:
+        connection.execute(f"DELETE FROM {table} WHERE at < ?", (before,))
+    connection.execute("DELETE FROM answers")
+    connection.execute(
+        f"INSERT INTO answers SELECT project, agent, permission, patterns, {ANSWER_COUNTS} FROM requests "
+        "WHERE by = 'human' GROUP BY 1, 2, 3, 4"
+    )
+    connection.execute("DELETE FROM days")
+    connection.execute(
+        f"INSERT INTO days SELECT project, at / {DAY_MS}, sum(by = 'human'), sum(by = 'reviewer') FROM requests "
+        "WHERE by NOT NULL GROUP BY 1, 2"
+    )
 
 
 @command(
     "purge",
     "purge --before 2026-01-01",
     argument("--before", "only what is older than this date or age", type=moment, metavar="DATE", default=BIG),
-    switch("--yes", "do not ask first"),
+    switch("--yes", "do not ask first, even on a terminal"),
 )
 def purge_command(options: argparse.Namespace) -> int:
     """Delete stored records, after saying which."""
-    store = Store()
-    nouns = {"requests": "request", "reports": "report", "conversations": "conversation", "advice": "advisor record"}
-    counts = [store.rows(f"SELECT count(*) FROM {table} WHERE at < ?", options.before)[0][0] for table in nouns]
-    totals = ", and the usage totals" if options.before == BIG else ""
-    print(f"This deletes {', '.join(map(counted, counts, nouns.values()))}{totals}, in all projects.", flush=True)
-    if not options.yes and not (sys.stdin.isatty() and input("Delete them? [y/N] ").strip().lower() in ("y", "yes")):
-        progress("Nothing was deleted. Pass --yes to delete without being asked.")
-        return 1
+    store, everything = Store(), options.before == BIG
+    counts = [store.rows(f"SELECT count(*) FROM {table} WHERE at < ?", options.before)[0][0] for table in RECORD_NOUNS]
+    extent = "and the usage totals" if everything else f"from before {iso_time(options.before)[:16]} UTC"
+    print(f"This deletes {', '.join(map(counted, counts, RECORD_NOUNS.values()))}, {extent}, in all projects.")
+    if sys.stdin and sys.stdin.isatty() and not options.yes:
+        print("Delete them? [y/N] ", end="", flush=True)
+        if sys.stdin.readline().strip().lower() not in ("y", "yes"):
+            print("Nothing was deleted.")
+            return 1
+    sys.stdout.flush()
     with store.transaction() as connection:
-        for table in nouns:
-            connection.execute(f"DELETE FROM {table} WHERE at < ?", (options.before,))
-        for table in ("answers", "days", "totals") if totals else ("answers", "days"):
-            connection.execute(f"DELETE FROM {table}")
-        connection.execute(
-            f"INSERT INTO answers SELECT project, agent, permission, patterns, {ANSWER_COUNTS} FROM requests "
-            "WHERE by = 'human' GROUP BY 1, 2, 3, 4"
-        )
-        connection.execute(
-            f"INSERT INTO days SELECT project, at / {DAY_MS}, sum(by = 'human'), sum(by = 'reviewer') FROM requests "
-            "WHERE by NOT NULL GROUP BY 1, 2"
-        )
-    store.rows("VACUUM")
-    store.rows("PRAGMA wal_checkpoint(TRUNCATE)")
+        delete_records(connection, options.before)
+    with contextlib.suppress(StoreProblem):  # a full disk has no room to rebuild the file, and the records are gone
+        store.rows("VACUUM")
+        store.rows("PRAGMA wal_checkpoint(TRUNCATE)")
     print("Deleted.")
     return 0
 
@@ -1772,52 +1849,74 @@ class Rule(NamedTuple):
 NO_RULE = Rule("*", "*", "ask")
 
 
-def wildcard_source(pattern: str, label: str = "w") -> str:
-    """OpenCode's wildcard as a regular expression. Each inner piece is placed once, so time stays linear."""
+def find_piece(piece: str, text: str, start: int, end: int) -> int:
+    """Where a part of a wildcard that has no star first fits, or -1."""
+    if "?" not in piece:
+        return text.find(piece, start, end)
+    found = re.compile(re.escape(piece).replace(r"\?", "."), re.S).search(text, start, end)
+    return found.start() if found else -1
+
+
+def fits(pieces: Sequence[str], text: str) -> bool:
+    """Whether the text is these pieces with anything between. Each is placed once, so time stays linear."""
+    first, last = pieces[0], pieces[-1]
+    position, end = len(first), len(text) - len(last)
+    if len(pieces) == 1:
+        return end == 0 and find_piece(first, text, 0, position) == 0
+    if position > end or find_piece(first, text, 0, position) < 0 or find_piece(last, text, end, len(text)) < 0:
+        return False
+    for piece in pieces[1:-1]:
+        position = find_piece(piece, text, position, end)
+        if position < 0:
+            return False
+        position += len(piece)
+    return True
+
+
+def spellings(pattern: str) -> list[str]:
+    """OpenCode reads a backslash as a slash, and lets a trailing ` *` match nothing."""
     pattern = pattern.replace("\\", "/")
-    spellings = []
-    for spelling, text in enumerate((pattern, pattern[:-2]) if pattern.endswith(" *") else (pattern,)):
-        first, *rest = [re.escape(piece).replace(r"\?", ".") for piece in re.split(r"\*+", text)]
-        for index, piece in enumerate(rest[:-1]):
-            first += f"(?=(?P<{label}_{spelling}_{index}>.*?{piece}))(?P={label}_{spelling}_{index})"
-        spellings.append(first + (f".*{rest[-1]}" if rest else ""))
-    return rf"(?:{'|'.join(spellings)})\Z"
-
-
-@functools.lru_cache(maxsize=1024)
-def wildcard(pattern: str) -> re.Pattern[str]:
-    return re.compile(wildcard_source(pattern), re.S)
+    return [pattern, pattern[:-2]] if pattern.endswith(" *") else [pattern]
 
 
 def matches(pattern: str, text: str) -> bool:
-    if "*" not in pattern and "?" not in pattern:
-        return pattern.replace("\\", "/") == text.replace("\\", "/")
-    return bool(wildcard(pattern).match(text.replace("\\", "/")))
+    if pattern == "*" or pattern == text:
+        return True
+    text = text.replace("\\", "/")
+    return any(fits(each.split("*"), text) for each in spellings(pattern))
+
+
+def fixed_start(pattern: str) -> str:
+    """What stands before the first wildcard."""
+    return pattern.partition("*")[0].partition("?")[0]
+
+
+def common_start(pattern: str) -> str:
+    """What every text that matches starts with."""
+    return fixed_start(spellings(pattern)[-1])
 
 
 def covers(wide: str, narrow: str) -> bool:
     """Whether everything that `narrow` matches is surely matched by `wide`."""
     if "?" in wide and "*" in narrow:
         return wide == narrow
-    return matches(wide, narrow) and (not narrow.endswith(" *") or matches(wide, narrow[:-2]))
+    return all(matches(wide, each) for each in spellings(narrow))
 
 
 def overlap(first: str, second: str) -> bool:
     """Whether some text could match both wildcards. It errs toward yes."""
-    for one, other in ((first, second), (second, first)):
-        if "*" not in one and "?" not in one:
-            return matches(other, one)
 
     def agree(left: str, right: str) -> bool:
         return all(a == b or "?" in (a, b) for a, b in zip(left, right))
 
-    lefts, rights = ([each, each.removesuffix(" *")] for each in (first, second))
+    def ends_agree(left: list[str], right: list[str]) -> bool:
+        return agree(left[0], right[0]) and agree(left[-1][::-1], right[-1][::-1])
+
+    for one, other in ((first, second), (second, first)):
+        if fixed_start(one) == one:
+            return matches(other, one)
     return any(
-        agree(left.split("*")[0], right.split("*")[0]) and agree(left.split("*")[-1][::-1], right.split("*")[-1][::-1])
-        for left in lefts
-        for right in rights
-        if ("*" in left or len(left) >= len(right.replace("*", "")))
-        and ("*" in right or len(right) >= len(left.replace("*", "")))
+        ends_agree(left.split("*"), right.split("*")) for left in spellings(first) for right in spellings(second)
     )
 
 
@@ -1829,18 +1928,34 @@ class Ruleset:
         self.deciders: dict[str, Callable[[str], Rule]] = {}
 
     def about(self, permission: str) -> list[Rule]:
-        return [rule for rule in self.rules if matches(rule.permission, permission)]
+        names = {name for name in {rule.permission for rule in self.rules} if matches(name, permission)}
+        return [rule for rule in self.rules if rule.permission in names]
 
     def decider(self, permission: str) -> Callable[[str], Rule]:
         if permission not in self.deciders:
-            named = {f"r{index}": rule for index, rule in enumerate([NO_RULE, *self.about(permission)])}
-            choices = (f"{wildcard_source(rule.pattern, name)}(?P<{name}>)" for name, rule in reversed(named.items()))
-            match: Any = re.compile("|".join(choices), re.S).match
-            self.deciders[permission] = lambda text: named[match(text.replace("\\", "/")).lastgroup]
+            self.deciders[permission] = last_match(self.about(permission))
         return self.deciders[permission]
 
     def decide(self, permission: str, text: str) -> Rule:
         return self.decider(permission)(text)
+
+
+def last_match(rules: Sequence[Rule]) -> Callable[[str], Rule]:
+    """A text is tried only against the rules that start as it does."""
+    starts = [(common_start(rule.pattern), rule) for rule in reversed(rules)]
+    by_initial: dict[str, list[tuple[str, Rule]]] = {}
+
+    def decide(text: str) -> Rule:
+        text = text.replace("\\", "/")
+        initial = text[:1]
+        if initial not in by_initial:
+            by_initial[initial] = [each for each in starts if each[0][:1] in ("", initial)]
+        for start, rule in by_initial[initial]:
+            if rule.pattern == "*" or (text.startswith(start) and matches(rule.pattern, text)):
+                return rule
+        return NO_RULE
+
+    return decide
 
 
 # ==== OpenCode's configuration ========================================================================================
@@ -1870,6 +1985,8 @@ DEFAULT_RULES = {
 }
 CONFIG_NAMES = ("opencode.json", "opencode.jsonc")
 AGENT_SECTIONS = ("agent", "mode", "agents")
+EDIT_ALIASES = ("write", "patch", "apply_patch")
+ONLY_IN_1 = " (1.x only)"  # marks a name that matches nothing in a list of rules
 SUBSTITUTION = regex(r"\{(env|file):([^}\n]+)\}")
 
 
@@ -1879,25 +1996,30 @@ class Document(NamedTuple):
     path: str
     data: Json
     scope: str  # global, project or environment
+    fault: str = ""  # why OpenCode passes over it
 
 
 def config_sources(directory: str, major: int) -> Iterator[tuple[str, str]]:
-    """The files and folders that OpenCode reads, weakest first, each with its scope."""
+    """The files that OpenCode reads, and with a final slash its folders of agents: weakest first, each with its scope."""
     extra, explicit = os.environ.get("OPENCODE_CONFIG_DIR"), os.environ.get("OPENCODE_CONFIG")
     own = extra if extra and major == 2 else user_folder()
-    above = ancestors(directory, project_root(directory) if major == 1 else "/")
-    if os.environ.get("OPENCODE_DISABLE_PROJECT_CONFIG", "").lower() in ("1", "true") or not directory:
-        above = []
+    personal = [os.path.join(home(), ".opencode"), *([extra] if extra else [])]
+    above = []
+    if directory and os.environ.get("OPENCODE_DISABLE_PROJECT_CONFIG", "").lower() not in ("1", "true"):
+        root = project_root(directory)
+        above = ancestors(directory, root if major == 1 and os.path.lexists(root + "/.git") else "/")
     hidden = [os.path.join(folder, ".opencode") for folder in above]
-    if major == 1:  # here the nearest .opencode is the weakest
-        hidden = list(dict.fromkeys([*hidden[::-1], os.path.join(home(), ".opencode"), *([extra] if extra else [])]))
-    yield from ((os.path.join(own, name), "global") for name in ("config.json",) * (major == 1) + CONFIG_NAMES)
-    yield from [(own + "/", "global")] * (major == 2)
-    yield from [(explicit, "global")] if explicit else []
+    if major == 1:
+        hidden = list(dict.fromkeys([*reversed(hidden), *personal]))  # here the nearest .opencode is the weakest
+    for name in ("config.json", *CONFIG_NAMES) if major == 1 else (*CONFIG_NAMES, ""):
+        yield os.path.join(own, name), "global"
+    if explicit:
+        yield explicit, "global"
     yield from ((os.path.join(folder, name), "project") for folder in above if folder != own for name in CONFIG_NAMES)
-    yield from [(own + "/", "global")] * (major == 1)
+    if major == 1:
+        yield os.path.join(own, ""), "global"
     for folder in hidden:
-        scope = "global" if folder in (extra, os.path.join(home(), ".opencode")) else "project"
+        scope = "global" if folder in personal else "project"
         yield from ((os.path.join(folder, name), scope) for name in (*CONFIG_NAMES, ""))
 
 
@@ -1913,29 +2035,53 @@ def substitute(text: str, folder: str, with_files: bool) -> str:
     return SUBSTITUTION.sub(value, text)
 
 
-def markdown_agents(folder: str, scope: str) -> Iterator[Document]:
+def markdown_files(folder: str, nested: bool) -> list[str]:
+    """OpenCode follows links to folders, which people use to share agents."""
+    paths, seen = [], set()
+    for parent, folders, names in os.walk(folder, followlinks=True):
+        real = os.path.realpath(parent)
+        if real not in seen:
+            paths += [os.path.join(parent, name) for name in names if name.endswith(".md")]
+        if real in seen or not nested:
+            folders.clear()
+        seen.add(real)
+    return sorted(paths)
+
+
+def markdown_agents(folder: str, scope: str, major: int) -> Iterator[Document]:
     for kind in ("agent", "agents", "mode", "modes"):
         base = os.path.join(folder, kind)
-        for path in files_under(base):
-            if path.endswith(".md"):
+        for path in markdown_files(base, nested=kind.startswith("agent")):
+            try:
                 header, body = parse_file(path, parse_front_matter)
-                agent = {**header, "prompt": body.strip()}
-                yield Document(path, {"agent": {path[len(base) + 1 : -3]: agent}}, scope)
+            except (FormatProblem, OSError) as error:
+                yield Document(path, {}, scope, explain(error))
+                continue
+            name = path[len(base) + 1 : -len(".md")]
+            if major == 1:
+                name = str(header.get("name") or name)
+            elif header.keys() & {"permissions", "request", "system", "disabled"}:  # these rule out the 1.x keys
+                header = {key: value for key, value in header.items() if key not in ("permission", "tools")}
+            yield Document(path, {"agent": {name: {**header, "prompt": body.strip()}}}, scope)
 
 
 def read_documents(directory: str, major: int, drafts: Mapping[str, str] | None = None) -> list[Document]:
     """With no directory, only the user's own, with {file:…} resolved. `drafts` stand in for files."""
+
+    def parse(path: str, text: str) -> Json:
+        return parse_file(path, parse_json_object, substitute(text, os.path.dirname(path), with_files=not directory))
+
     documents: list[Document] = []
     for path, scope in config_sources(directory, major):
         if path.endswith("/"):
-            documents += markdown_agents(path, scope)
+            documents += markdown_agents(path, scope, major)
         elif path in (drafts or ()) or os.path.isfile(path):
-            text = substitute(dig(drafts, path) or read_text(path), os.path.dirname(path), not directory)
-            documents.append(Document(path, parse_file(path, parse_json_object, text), scope))
-    for variable in ("OPENCODE_CONFIG_CONTENT", "OPENCODE_PERMISSION")[: 3 - major]:
-        if os.environ.get(variable):
-            data = parse_file(variable, parse_json_object, substitute(os.environ[variable], directory, not directory))
-            documents.append(Document(variable, data if "CONFIG" in variable else {"permission": data}, "environment"))
+            documents.append(Document(path, parse(path, dig(drafts, path) or read_text(path)), scope))
+    content, permission = "OPENCODE_CONFIG_CONTENT", "OPENCODE_PERMISSION"
+    if os.environ.get(content):
+        documents.append(Document(content, parse(content, os.environ[content]), "environment"))
+    if os.environ.get(permission) and major == 1:
+        documents.append(Document(permission, {"permission": parse(permission, os.environ[permission])}, "environment"))
     return documents
 
 
@@ -1952,7 +2098,7 @@ class HostConfig:
     def __init__(self, documents: Sequence[Document], major: int) -> None:
         self.documents = documents
         self.major = major
-        self.skipped: list[str] = []  # 2.x drops a bad entry where 1.x refuses the file
+        self.skipped = [each.fault for each in documents if each.fault]  # and each bad entry that 2.x drops
         self.rulesets: dict[str, Ruleset] = {}
         self.agents = {
             name: None
@@ -1961,8 +2107,7 @@ class HostConfig:
             if isinstance(document.data.get(section), dict)
             for name in document.data[section]
         }
-        for agent in ("build", *self.agents):
-            self.ruleset(agent)
+        self.own_rules = {agent: self.derive(agent) for agent in ("", *self.agents)}
 
     def refuse(self, document: Document, place: Sequence[Any], cause: str) -> None:
         message = f"{tilde(document.path)}: {'.'.join(map(str, place))} {cause}"
@@ -1983,7 +2128,7 @@ class HostConfig:
         return next((pair for pair in reversed(values) if pair[0] is not None), (None, None))
 
     def tool_map(self, document: Document, place: tuple[str, ...]) -> Json:
-        """The legacy `tools` switches, as rules by permission."""
+        """The legacy `tools` switches, as a rule for each."""
         tools = dig(document.data, *place, "tools", default={})
         if not isinstance(tools, dict) or not all(isinstance(value, bool) for value in tools.values()):
             self.refuse(document, (*place, "tools"), "must map each tool to true or false")
@@ -1991,7 +2136,7 @@ class HostConfig:
         rules = {}
         for tool, on in tools.items():
             name = "edit" if tool in ("write", "patch") else tool
-            rules[name] = Rule(name, "*", "allow" if on else "deny", document.path, (*place, "tools", tool))
+            rules[tool] = Rule(name, "*", "allow" if on else "deny", document.path, (*place, "tools", tool))
         return rules
 
     def permission_map(self, document: Document, place: tuple[str, ...]) -> Json:
@@ -2013,35 +2158,53 @@ class HostConfig:
     def permission_list(self, document: Document, place: tuple[str, ...]) -> Iterator[Rule]:
         """The 2.x syntax."""
         entries = dig(document.data, *place, "permissions", default=[])
-        if not isinstance(entries, list) or (self.major == 1 and "permissions" in dig(document.data, *place)):
-            self.refuse(document, (*place, "permissions"), "is a list of rules, which only OpenCode 2.x reads")
+        if not isinstance(entries, list):
+            self.refuse(document, (*place, "permissions"), "must be a list of rules")
             return
         for index, entry in enumerate(entries):
             action, resource, effect = (dig(entry, key) for key in ("action", "resource", "effect"))
             if isinstance(action, str) and isinstance(resource, str) and effect in ACTIONS:
-                name = "bash (1.x only)" if action == "bash" else "task (1.x only)" if action == "task" else action
+                name = action + ONLY_IN_1 if action in NAMES_IN_2 else action
                 yield Rule(name, resource, effect, document.path, (*place, "permissions", index))
             else:
                 self.refuse(document, (*place, "permissions", index), "needs an action, a resource and an effect")
 
+    def derive(self, agent: str) -> list[Rule]:
+        rules = self.merged_rules(agent) if self.major == 1 else self.chained_rules(agent)
+        return [self.expand(rule) for rule in rules]
+
+    def merged_rules(self, agent: str) -> list[Rule]:
+        """1.x merges its files key by key, lays `permission` over `tools`, and `mode` over `agent`."""
+        layers: dict[str, Json] = {"tools": {}, "permission": {}, "agent": {}, "mode": {}}
+        for document, place in self.blocks(agent):
+            if "permissions" in dig(document.data, *place):
+                self.refuse(document, (*place, "permissions"), "is a list of rules, which only OpenCode 2.x reads")
+            switches, mapped = self.tool_map(document, place), self.permission_map(document, place)
+            if agent:
+                layers = merge_deep(layers, {place[0]: {**by_permission(switches), **mapped}})
+            else:
+                layers = merge_deep(layers, {"tools": switches, "permission": mapped})
+        layers["tools"] = by_permission(layers["tools"])
+        return flat_rules(functools.reduce(merge_deep, layers.values()))
+
+    def chained_rules(self, agent: str) -> list[Rule]:
+        """2.x converts each file by itself, and puts its rules behind those of the file before."""
+        rules: list[Rule] = []
+        blocks = {id(document): (document, place) for document, place in self.blocks(agent)}  # one counts in a file
+        for document, place in blocks.values():
+            switches, mapped = self.tool_map(document, place), self.permission_map(document, place)
+            old = (
+                flat_rules({**by_permission(switches), **mapped})
+                if agent
+                else flat_rules(switches) + flat_rules(mapped)
+            )
+            rules += [rule._replace(permission="edit") if rule.permission in EDIT_ALIASES else rule for rule in old]
+            rules += self.permission_list(document, place)
+        return rules
+
     def written(self, agent: str) -> list[Rule]:
         """The rules that the user wrote for one agent, or for all."""
-        rules: list[Rule] = []
-        tools: Json = {}
-        merged: Json = {}
-        for document, place in self.blocks(agent):
-            switches, mapped = self.tool_map(document, place), self.permission_map(document, place)
-            listed = list(self.permission_list(document, place))
-            if self.major == 1:
-                merged = merge_deep(merged, {**switches, **mapped} if agent else mapped)
-                tools = {} if agent else {**tools, **switches}
-            else:
-                old = flat_rules({**switches, **mapped}) if agent else flat_rules(switches) + flat_rules(mapped)
-                rules += [
-                    rule._replace(permission="edit") if rule.permission in EDIT_TOOLS[1:4] else rule for rule in old
-                ]
-                rules += listed
-        return [self.expand(rule) for rule in rules + flat_rules(merge_deep(tools, merged))]
+        return self.own_rules.get(agent, [])
 
     def expand(self, rule: Rule) -> Rule:
         if self.major == 2:
@@ -2057,8 +2220,16 @@ class HostConfig:
             places = {"data": xdg("data", "opencode"), "home": home(), "tmp": os.environ.get("TMPDIR", "/tmp")}
             entries = [entry.split() for key in ("", agent) if key in defaults for entry in defaults[key].split(", ")]
             rules = [Rule(name, pattern.format(**places), action) for name, pattern, action in entries]
-            self.rulesets[agent] = Ruleset(rules + self.written("") + self.written(agent))
+            rules += self.written("") + self.written(agent)
+            own_output = Rule("external_directory", f"{places['data']}/tool-output/*", "allow")
+            if self.major == 1 and not any(rule[:3] == (*own_output[:2], "deny") for rule in rules):
+                rules.append(own_output)
+            self.rulesets[agent] = Ruleset(rules)
         return self.rulesets[agent]
+
+
+def by_permission(switches: Json) -> Json:
+    return {rule.permission: rule for rule in switches.values()}
 
 
 def flat_rules(tree: Json) -> list[Rule]:
@@ -9535,7 +9706,7 @@ def import_day_files(store: Store, folder: str) -> list[str]:
         with store.transaction() as connection:
             connection.executemany(insert, ((*row, source, nth + 1) for row in rows if row for nth in range(rows[row])))
             if not rows[None]:
-                connection.execute("INSERT OR REPLACE INTO imports VALUES (?, ?)", (storable(path), seen))
+                connection.execute("INSERT OR REPLACE INTO imports VALUES (?, ?, '')", (storable(path), seen))
         notes += [f"Skipped {rows[None]} unreadable of the entries in {tilde(path)}"] * bool(rows[None])
     return notes
 
@@ -9891,7 +10062,7 @@ class RuleFinder:
             return "this permission is never suggested"
         objection, rejected = wildcard_objection(permission, pattern), self.rejected_texts[permission]
         if not objection and (
-            pattern in rejected or (re.search(r"[*?]", pattern) and any(map(wildcard(pattern).match, rejected)))
+            pattern in rejected or (re.search(r"[*?]", pattern) and any(matches(pattern, each) for each in rejected))
         ):
             return "it would allow something that you have rejected"
         return objection
