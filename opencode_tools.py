@@ -18,12 +18,12 @@ Each section has one job and uses only those above it:
     Repository tools for models; Models; Models behind an OpenAI-compatible endpoint; Models behind OpenCode;
     A private OpenCode server; Conversations; Views; A project: the dispatcher, the steering gate and the panel;
     The log of requests; Evidence for a permission review; Judging a request;
-    The reviewer's history and statistics; The reviewer; The todo reminder; Sounds; Delivering an alert;
-    The notifier; The advisor's configuration; Advice: what may be said, and where it goes;
-    One advisor, watching one session; The advisor's commands; The advisor; The audit's sources;
-    The audit's suggestions; The audit's report; Diffs; The change under review; Findings;
-    Running the stages of a gate; Saved reviews; The review committee; The verify gate; The resident process;
-    What set-up finds; Set-up; The doctor; The command line
+    Trying a model on labelled requests; The reviewer's history and statistics; The reviewer; The todo reminder;
+    Sounds; Delivering an alert; The notifier; The advisor's configuration;
+    Advice: what may be said, and where it goes; One advisor, watching one session; The advisor's commands;
+    The advisor; The audit's sources; The audit's suggestions; The audit's report; Diffs;
+    The change under review; Findings; Running the stages of a gate; Saved reviews; The review committee;
+    The verify gate; The resident process; What set-up finds; Set-up; The doctor; The command line
 """
 
 from __future__ import annotations
@@ -1433,6 +1433,7 @@ class Settings:
         self.errors: dict[str, str] = {}  # by the tool that each switches off
         self.warnings: list[str] = []
         self.project_files: list[str] = []  # what `trust` accepts
+        self.waiting: list[str] = []  # what that would put in force
         self.set_by_project: set[str] = set()
 
     def __getitem__(self, key: str) -> Any:
@@ -1522,7 +1523,10 @@ class Settings:
             if not inside(value, self.root) or not all(self.found(path, True) for path in files):
                 return "because it points outside the repository"
         trusted = [self.trusts(path) for path in files if os.path.isfile(path)]
-        return "" if all(trusted) else f"until you run `{invocation()} trust`"
+        if all(trusted):
+            return ""
+        self.waiting.append(f"{option.key} = {json.dumps(value, ensure_ascii=False)}")
+        return f"until you run `{invocation()} trust`"
 
 
 def load_settings(directory: str, stamps: Stamps | None = None) -> Settings:
@@ -6614,6 +6618,18 @@ RUNNERS = {  # each program that runs recipes, with the files in which it looks 
     "rake": ("Rakefile",),
     "pytest": ("conftest.py",),
 }
+LAUNCHERS = (  # each of these runs the rest of its line
+    "npx, bunx, uv run, poetry run, pipenv run, pdm run, hatch run, pnpm exec, npm exec, yarn exec, bundle exec"
+).split(", ")
+FOLDER_FLAGS = ("-C", "--prefix", "--cwd", "--dir", "--directory")
+MAX_CALLS_FOLLOWED = 2000
+MAX_MAKE_TARGETS = 200
+SYSTEM_PROGRAM = regex(r"/(?:usr|s?bin|opt|nix|snap)/")
+INSTALLED_PROGRAM = regex(r"/(?:\.?venv/bin|node_modules/\.bin)/[^/]+$")
+REDIRECTED = regex(r"[<>]\|?[ \t]*(?:\"([^\"\n]+)\"|'([^'\n]+)'|([^\s;&|<>()\"']+))")
+FED_FILE = regex(r"(?:(?<!<)<|\bcat )[ \t]*[\"']?([\w./-]+)")
+PYTHON_IMPORT = regex(r"^[ \t]*(?:from|import) ([A-Za-z_][\w.]*)", re.M)
+SCRIPT_IMPORT = regex(r"(?:require\(|from |import )[\"'](\.\.?/[\w./-]+)[\"']")
 INSTALL_SCRIPTS = ("install", "prepare")
 MAKE_RULE = regex(r"^([^\s:=#][^:=\n]*)::?(?!=)([^\n]*)((?:\n(?:\t[^\n]*|#[^\n]*|))*)", re.M)
 MAKE_VARIABLE = regex(r"^(?:export +)?(\w+) *[:?]?= *(.*)$", re.M)
@@ -6641,7 +6657,9 @@ class Case(NamedTuple):
     def command(self) -> str:
         if self.is_shell_call:
             return cast(str, self.arguments["command"])
-        return self.request.command or "\n".join(self.request.patterns) if self.request.permission == "bash" else ""
+        if self.request.permission != "bash":
+            return ""
+        return self.request.command or "\n".join(self.request.patterns)
 
     @property
     def workdir(self) -> str:
@@ -6650,6 +6668,10 @@ class Case(NamedTuple):
     @property
     def edits(self) -> bool:
         return self.request.permission == "edit" or bool(self.call and self.call.name in EDIT_TOOLS)
+
+    @property
+    def edits_secret(self) -> bool:
+        return self.edits and any(map(is_secret_file, self.paths()))
 
     def paths(self) -> list[str]:
         """The files that it names, other than in a command. A request's are relative to the root or the directory."""
@@ -6669,9 +6691,8 @@ def settle(case: Case) -> Rating:
     if case.command:
         rating = rate_command(case.command, workspace, case.rules, case.workdir)
         if not case.is_shell_call and rating.rating != "unsafe":
-            return Rating(
-                "unknown", "none", "", rating.doubts, rating.calls, "the whole command and its folder are not known"
-            )
+            manual = "the whole command and its folder are not known"
+            return Rating("unknown", "none", "", rating.doubts, rating.calls, manual)
         overruled = any(case.rules.decide("bash", each).singles_out for each in request.patterns)
         if rating.rating == "safe" and (request.permission != "bash" or overruled):
             return Rating("unknown", "none", "", ["your rules ask about it"], rating.calls)
@@ -6681,7 +6702,7 @@ def settle(case: Case) -> Rating:
     if protected and case.edits:
         reason = f"editing {tilde(protected)} {CHANGES_OUR_SETUP}"
         return Rating("unsafe", "danger", sentence(reason), manual=reason)
-    if case.edits and any(map(is_secret_name, spellings)):
+    if case.edits_secret:
         return rating._replace(manual="it edits a secret file, which no model is shown")
     given = json.dumps([case.arguments, request.patterns]).replace(workspace.root, "")
     if not case.edits and request.permission not in ("read", "task") and (protected or PROTECTED_MENTION.search(given)):
@@ -6691,24 +6712,37 @@ def settle(case: Case) -> Rating:
     return rating
 
 
-def never_approved(patterns: Sequence[str], case: Case, calls: Iterable[tuple[str, Sequence[str]]]) -> str:
+def path_spellings(path: str, root: str) -> Iterator[str]:
+    """The ways in which a pattern may name a path, or a folder of the project that holds it."""
+    yield path
+    for each in ancestors(path, root)[1:] if inside(path, root) else [path]:
+        relative = os.path.relpath(each, root)
+        yield from (each, relative, relative + "/", "./" + relative)
+    yield os.path.basename(path)
+
+
+def never_approved(patterns: Sequence[str], case: Case, calls: Sequence[tuple[str, Sequence[str]]]) -> str:
     """The first of the user's neverAutoApprove patterns that matches a sub-command or a path of the request."""
     if not patterns:
         return ""
     workspace = Workspace(case.directory)
     texts = {case.command, case.request.permission, *case.request.patterns}
-    texts.update(
-        each for each in case.arguments.values() if isinstance(each, str) and not case.edits and not case.command
-    )
-    paths = case.paths()
+    named = {(case.directory, path) for path in case.paths()}
+    if not case.edits and not case.command:
+        texts.update(texts_in(case.arguments))
+        named.update((case.directory, each) for each in texts_in(case.arguments))
+    if not calls:  # a line that the shell reader could not follow
+        texts.update(each.strip() for each in re.split(r"[;&|\n()`]", case.command))
     for folder, words in calls:
-        hazard = Hazard(workspace, folder, words)
-        texts.update((" ".join(words), " ".join([words[0].rpartition("/")[2], *hazard.arguments])))
-        named = [word.rpartition("=")[2] for word in words if len(word) < 500 and "\0" not in word]
-        paths += [os.path.normpath(os.path.join(folder, word)) for word in named if word]
-    for path in {*paths, *map(os.path.realpath, paths)}:
-        texts.update((path, os.path.relpath(path, workspace.root), os.path.relpath(path, workspace.root) + "/"))
-        texts.update([os.path.basename(path)] if "." in os.path.basename(path) else ())
+        arguments = Hazard(workspace, folder, words).arguments
+        texts.update((" ".join(words), " ".join([os.path.basename(words[0]), *arguments])))
+        named.update((folder, word.rpartition("=")[2]) for word in words)
+    folders = {os.path.join(case.directory, case.workdir), *(folder for folder, _ in calls)}
+    named.update(itertools.product(folders, map("".join, REDIRECTED.findall(case.command))))
+    for folder, word in named:
+        if 0 < len(word) < 4096 and "\0" not in folder + word:
+            path = os.path.normpath(os.path.join(folder, os.path.expanduser(word)))
+            texts.update(path_spellings(path, workspace.root), path_spellings(os.path.realpath(path), workspace.root))
     return next((each for each in patterns if any(matches(os.path.expanduser(each), text) for text in texts)), "")
 
 
@@ -6716,15 +6750,19 @@ def make_recipes(makefile: str, targets: Sequence[str]) -> Iterator[str]:
     """The command lines that these targets and their prerequisites run."""
     text = makefile.replace("\\\n", " ")
     variables = {"MAKE": "make", "HOME": "$HOME", **dict(MAKE_VARIABLE.findall(text))}
-    for _ in range(2):
-        text = re.sub(r"\$[({](\w+)[)}]", lambda found: variables.get(found[1], "$" + found[1])[:500], text)
-    rules = [(names.split(), *rest) for names, *rest in MAKE_RULE.findall(text) if not names.startswith(".")]
-    wanted = list(targets) or [names[0] for names, *_ in rules[:1]]
-    for target in itertools.islice(wanted, 200):  # the list grows as prerequisites are found
+
+    def expanded(source: str) -> str:
+        return re.sub(r"\$[({](\w+)[)}]", lambda found: variables.get(found[1], "$" + found[1])[:500], source)
+
+    variables = {name: expanded(value[:500]) for name, value in variables.items()}
+    rules = [(names.split(), *rest) for names, *rest in MAKE_RULE.findall(expanded(text)) if not names.startswith(".")]
+    default = re.findall(r"(?m)^\.DEFAULT_GOAL *[:?]?= *(\S+)", text)[-1:] or [names[0] for names, *_ in rules[:1]]
+    wanted = list(targets) or default
+    for target in itertools.islice(wanted, MAX_MAKE_TARGETS):  # the list grows as prerequisites are found
         for names, after_colon, recipe in rules:
             if any(matches(name.replace("%", "*"), target) for name in names):
                 prerequisites, _, inline = after_colon.partition(";")
-                wanted += [each for each in prerequisites.split() if each not in wanted]
+                wanted += sorted(set(prerequisites.split()).difference(wanted))
                 yield from (line.lstrip("\t @+-").replace("$$", "$") for line in [inline, *recipe.split("\n")])
 
 
@@ -6736,6 +6774,68 @@ def package_recipes(package: str, words: Sequence[str]) -> Iterator[str]:
     names = [*words, *(INSTALL_SCRIPTS if not words or words[0] in ("i", "ci", "add", "install") else ())]
     for name in ("test" if each == "t" else each for each in names):
         yield from (str(dig(scripts, prefix + name, default="")) for prefix in ("pre", "", "post"))
+
+
+def flag_values(words: Sequence[str]) -> dict[str, str]:
+    """What follows each word, as the next word or behind `=`."""
+    joined = (word.partition("=") for word in words if word.startswith("--") and "=" in word)
+    return {**dict(zip(words[1:], words[2:])), **{flag: value for flag, _, value in joined}}
+
+
+def launched(words: Sequence[str]) -> Sequence[str]:
+    """The command that a launcher such as `uv run` starts, or that `python -m` stands for."""
+    name = program_name(words[0])
+    if name == "python" and words[1:2] and words[1] == "-m":
+        return words[2:]
+    length = 1 if name in LAUNCHERS else 2
+    if " ".join([name, *words[1:length]]) not in LAUNCHERS:
+        return ()
+    rest = list(itertools.dropwhile(lambda word: word.startswith("-"), words[length:]))
+    scripts = [at for at, word in enumerate(rest) if word.endswith(".py")]
+    return ["python", *rest[scripts[0] :]] if scripts and rest[0] not in RUNNERS else rest
+
+
+def interpreted(folder: str, words: Sequence[str]) -> list[str] | None:
+    """The files that an interpreter may take its program from. None means standard input."""
+    name = program_name(words[0])
+    inline = ("-c",) if name == "python" or name in listed("read-only", "shells") else ("-e", "-p", "--eval", "-r")
+    operands = []
+    for word, following in zip(words[1:], [*words[2:], ""]):
+        is_file = os.path.isfile(os.path.join(folder, word))
+        if word == "-m" and name == "python":
+            module = [following.replace(".", "/") + ending for ending in (".py", "/__main__.py")]
+            return [each for each in module if os.path.isfile(os.path.join(folder, each))]
+        if word in inline and not os.path.isfile(os.path.join(folder, following)):
+            return operands
+        if is_file or (not word.startswith("-") and re.fullmatch(r"\S*\w\.\w{1,4}", word)):
+            operands.append(word)
+            if words[words.index(word) - 1] not in ("-r", "--require", "--import"):  # these load a further file
+                break
+    return operands or None
+
+
+def imported_files(path: str, text: str) -> list[str]:
+    """The files beside a script that it imports."""
+    if path.endswith(".py"):
+        names = [name.replace(".", "/") + ".py" for name in PYTHON_IMPORT.findall(text)]
+    else:
+        names = [name + ending for name in SCRIPT_IMPORT.findall(text) for ending in ("", ".js", ".ts")]
+    return [os.path.join(os.path.dirname(path), name) for name in names]
+
+
+def build_inputs(folder: str, words: Sequence[str]) -> list[str]:
+    """The files that say what an install or an image build will fetch and run."""
+    name, given = program_name(words[0]), flag_values(words)
+    names = []
+    if "install" in words and (name.startswith("pip") or name == "uv"):
+        names = [given[flag] for flag in ("-r", "--requirement") if flag in given]
+    elif name in ("docker", "podman", "docker-compose"):
+        usual = ["Dockerfile"] if "build" in words else []
+        if name == "docker-compose" or "compose" in words:
+            usual += ["compose.yaml", "compose.yml", "docker-compose.yaml", "docker-compose.yml"]
+        if usual:
+            names = [given[flag] for flag in ("-f", "--file") if flag in given] or usual
+    return [os.path.join(folder, each) for each in names]
 
 
 class Evidence:
@@ -6750,28 +6850,35 @@ class Evidence:
         self.stamps = Stamps()
         self.texts: dict[str, str] = {}
         self.calls = list(rating.calls)
+        self.related: list[str] = []  # files that help, shown after those that run
         self.manual = rating.manual
         self.add_request()
-        recent = [head_and_tail(redact(each), 4000) for each in said]
-        while recent and not self.add("What the user said, oldest first", "user", "\n\n---\n\n".join(recent)):
-            self.omitted.append("an earlier message of the user's")
-            del recent[0]
+        self.add_said(said)
         self.add_changes()
         self.add_scripts()
-        self.add("The project", "project", self.context())
-        self.add("What a static check of the command could not settle", "check", redact("\n".join(rating.doubts)))
+        for path in filter(os.path.isfile, dict.fromkeys(self.related)):
+            self.add_file(path, essential=False)
+        if not self.add("The project", "project", self.context()):
+            self.leave_out("the project's layout", "over maxEvidenceBytes")
+        doubts = redact("\n".join(rating.doubts))
+        if not self.add("What a static check of the command could not settle", "check", doubts):
+            self.leave_out("what the local rules found", "over maxEvidenceBytes")
 
     def add(self, heading: str, label: str, text: str) -> bool:
         size = len(text.encode("utf-8", "replace"))
         if size > self.room:
             return False
         self.room -= size
-        self.sections += [f"## {heading}\n{fenced(label, text)}"] if text else []
+        if text:
+            self.sections.append(f"## {heading}\n{fenced(label, text)}")
         return True
+
+    def leave_to_user(self, why: str) -> None:
+        self.manual = self.manual or why
 
     def shown(self, text: str, redacted: str) -> str:
         if text != redacted:
-            self.manual = self.manual or "it holds a secret, which the model saw redacted"
+            self.leave_to_user("it holds a secret, which the model saw redacted")
         return redacted
 
     def add_request(self) -> None:
@@ -6784,10 +6891,9 @@ class Evidence:
             lines.append(f"patterns: {json.dumps(list(request.patterns), ensure_ascii=False)}")
         if case.command:
             lines.append(f"command:\n{case.command}")
-        elif case.arguments and not (case.edits and (request.diff or "secret file" in self.manual)):
-            given, redacted = (
-                json.dumps(each, ensure_ascii=False) for each in (case.arguments, redact_json(case.arguments))
-            )
+        elif case.arguments and not (case.edits and request.diff) and not case.edits_secret:
+            given = json.dumps(case.arguments, ensure_ascii=False)
+            redacted = json.dumps(redact_json(case.arguments), ensure_ascii=False)
             lines.append(f"arguments: {self.shown(given, redacted)}")
         text = "\n".join(lines)
         if not self.add("The request", "request", self.shown(text, redact(text))):
@@ -6796,87 +6902,136 @@ class Evidence:
     def leave_out(self, what: str, why: str) -> None:
         self.omitted.append(f"{what} ({why})")
 
+    def add_said(self, said: Sequence[str]) -> None:
+        recent = [head_and_tail(redact(each), 4000) for each in said]
+        while recent and not self.add("What the user said, oldest first", "user", "\n\n---\n\n".join(recent)):
+            del recent[0]
+        if len(recent) < len(said):
+            self.leave_out(f"{counted(len(said) - len(recent), 'message')} of the user's", "over maxEvidenceBytes")
+
     def add_changes(self) -> None:
         if not self.case.edits:
             return
         for path in self.case.paths():
             self.stamps.exists(path)
         diff = self.case.request.diff
-        if "secret file" in self.manual:
+        if self.case.edits_secret:
             self.leave_out("the change", "a secret file")
         elif not self.add("The change", "diff", self.shown(diff, redact(diff))):
             self.leave_out("the change", "over maxEvidenceBytes")
-            self.manual = self.manual or "the model was not shown the change"
+            self.leave_to_user("the model was not shown the change")
 
-    def add_file(self, path: str, expected: bool = True) -> str:
-        """Show a file that would run, once, and return its text."""
+    def add_file(self, path: str, essential: bool = True) -> str:
+        """Show a file once, and return its text. No model approves without an essential one, which would run."""
         path = os.path.normpath(path)
-        name = one_line(path.removeprefix(self.workspace.root + "/"))
-        if path not in self.stamps and not self.stamps.exists(path) and expected:
-            self.leave_out(name, "it does not exist yet")
-        if path in self.texts or not os.path.isfile(path):
-            return self.texts.get(path, "")
+        if path in self.texts:
+            return self.texts[path]
         self.texts[path] = ""
-        if is_secret_file(path):
+        name = one_line(redact(path.removeprefix(self.workspace.root + "/")))
+        if not self.stamps.exists(path):
+            self.leave_out(name, "it does not exist yet")
+        elif is_secret_file(path):
             self.leave_out(name, "a secret file")
-            return ""
-        try:
-            text = tidy(read_text(path, self.room)) if self.files_left else ""
-        except (FormatProblem, OSError):
-            text = "\0"
-        if (
-            self.files_left
-            and "\0" not in text
-            and self.add(f"The file {json.dumps(name)}", "file", self.shown(text, redact(text)))
-        ):
-            self.files_left -= 1
-            self.texts[path] = text
-        else:
-            self.leave_out(name, "not text, or over maxEvidenceBytes" if self.files_left else "over maxFiles")
-            self.manual = self.manual or f"the model was not shown {name}, which it would run"
+        elif not os.path.isdir(path) and (why := self.show_file(path, name)):
+            self.leave_out(name, why)
+            if essential:
+                self.leave_to_user(f"the model was not shown {name}, which it would run")
         return self.texts[path]
+
+    def show_file(self, path: str, name: str) -> str:
+        """Return why it cannot be shown, or nothing."""
+        if not self.files_left:
+            return "over maxFiles"
+        try:
+            if os.path.getsize(path) > self.room:
+                return "over maxEvidenceBytes"
+            text = read_text(path).removeprefix("\ufeff").replace("\r\n", "\n")
+        except (FormatProblem, OSError):
+            return "not readable as text"
+        if "\0" in text:
+            return "not readable as text"
+        if not self.add(f"The file {json.dumps(name)}", "file", self.shown(text, redact(text))):
+            return "over maxEvidenceBytes"
+        self.files_left -= 1
+        self.texts[path] = text
+        return ""
 
     def add_scripts(self) -> None:
         followed = set()
-        for folder, words in itertools.islice(self.calls, 2000):  # the list grows as scripts are read
-            if (folder, *words) not in followed and not any("\0" in word for word in words):
-                followed.add((folder, *words))
-                for where, script in self.scripts_run(folder, words):
-                    rating = rate_command(script, self.workspace, Ruleset(), where) if script.strip() else None
-                    self.calls += rating.calls if rating else ()
-                    if rating and (rating.rating == "unsafe" or "own configuration" in rating.manual):
-                        self.manual = self.manual or f"in a script that it runs, {rating.manual}"
+        for folder, words in itertools.islice(self.calls, MAX_CALLS_FOLLOWED):  # the list grows as scripts are read
+            if (folder, *words) in followed or any("\0" in word for word in (folder, *words)):
+                continue
+            followed.add((folder, *words))
+            if inner := launched(words):
+                self.calls.append((folder, inner))
+            self.related += build_inputs(folder, words)
+            for where, script in itertools.chain(self.recipes_run(folder, words), self.scripts_run(folder, words)):
+                if script.strip() and len(self.calls) <= MAX_CALLS_FOLLOWED:
+                    self.follow(where, script)
+        if len(self.calls) > MAX_CALLS_FOLLOWED:
+            self.leave_to_user("it runs more commands than can be followed")
+
+    def follow(self, folder: str, script: str) -> None:
+        rating = rate_command(script, self.workspace, Ruleset(), folder)
+        self.calls += rating.calls
+        if rating.rating == "unsafe" or "own configuration" in rating.manual:
+            self.leave_to_user(f"in a script that it runs, {rating.manual}")
+
+    def recipes_run(self, folder: str, words: Sequence[str]) -> Iterator[tuple[str, str]]:
+        """Show the file that make, npm or their like would read, and return its commands, each with its folder."""
+        name, given = program_name(words[0]), flag_values(words)
+        if name not in RUNNERS:
+            return
+        places = [given[flag] for flag in FOLDER_FLAGS if flag in given]
+        folder = os.path.join(folder, *places[:1])
+        operands = [each for each in words[1:] if not each.startswith("-") and each not in places]
+        if name == "make":
+            names = [given[flag] for flag in ("-f", "--file", "--makefile") if flag in given] or RUNNERS[name]
+            folders = [folder]
+        else:
+            names, folders = RUNNERS[name], ancestors(os.path.realpath(folder), self.workspace.root)[::-1]
+        path = next(filter(self.stamps.exists, (os.path.join(up, each) for up in folders for each in names)), "")
+        text = self.add_file(path) if path else ""
+        if name == "make":
+            for included in " ".join(re.findall(r"(?m)^-?include +([\w./ -]+)$", text)).split():
+                text += "\n" + self.add_file(os.path.join(folder, included))
+            targets = [each for each in operands if "=" not in each and each not in names and not each.isdigit()]
+            yield from ((folder, line) for line in make_recipes(text, targets))
+        elif path.endswith("package.json"):
+            yield from ((os.path.dirname(path), line) for line in package_recipes(text, operands))
+
+    def is_own_program(self, folder: str, word: str) -> bool:
+        """Whether a command names a file to read, and not a program of the system or of a package."""
+        path = os.path.normpath(os.path.join(folder, word))
+        if "/" not in word or (SYSTEM_PROGRAM.match(path) and not inside(path, self.workspace.root)):
+            return False
+        if INSTALLED_PROGRAM.search(path):
+            with contextlib.suppress(OSError, FormatProblem):
+                if read_bytes(path, self.room).startswith(b"#!"):
+                    self.related.append(path)
+            return False
+        return True
 
     def scripts_run(self, folder: str, words: Sequence[str]) -> Iterator[tuple[str, str]]:
-        """Show the files that one command would run, and return the shell text in them, each with its folder."""
+        """Show the scripts that one command would run, and return those in shell, each with its folder."""
         name = program_name(words[0])
-        given = dict(zip(words[1:], words[2:]))
-        places = [given[flag] for flag in ("-C", "--prefix", "--cwd", "--dir", "--directory") if flag in given]
-        operands = [each for each in words[1:] if not each.startswith("-") and each not in places]
-        if name in RUNNERS:
-            folder = os.path.join(folder, *places[:1])
-            names = [given["-f"]] if name == "make" and "-f" in given else RUNNERS[name]
-            above = ancestors(os.path.realpath(folder), self.workspace.root)[::-1] if name != "make" else [folder]
-            path = next((f"{up}/{each}" for up in above for each in names if self.stamps.exists(f"{up}/{each}")), "")
-            text = self.add_file(path) if path else ""
-            targets = [each for each in operands if "=" not in each and each not in names]
-            lines = make_recipes(text, targets) if name == "make" else package_recipes(text, operands)
-            yield from ((folder if name == "make" else os.path.dirname(path), line) for line in lines)
-            for included in re.findall(r"(?m)^-?include +([\w./-]+)$", text) if name == "make" else ():
-                yield from ((folder, line) for line in make_recipes(self.add_file(f"{folder}/{included}"), targets))
         is_shell = name in listed("read-only", "shells") or name in ("source", ".")
-        paths = [words[0]] if "/" in words[0] and not re.match(r"/(?:usr|bin|opt)/|.*/\.?venv/bin/", words[0]) else []
-        if name == "python" and "-m" in given:
-            paths += [given["-m"].replace(".", "/") + ending for ending in (".py", "/__main__.py")]
-        elif (is_shell or name in listed("read-only", "interpreters")) and not {"-c", "-e"} & {*words[1:2]}:
-            paths += [each for each in operands if each != "run"][:1]
-        paths += operands[1:2] if (name, operands[:1]) in (("go", ["run"]), ("uv", ["run"])) else []
-        for path in paths:
-            text = self.add_file(os.path.join(folder, path), expected="-m" not in given and "." in path.strip("."))
+        paths = [words[0]] if self.is_own_program(folder, words[0]) else []
+        if is_shell or name in listed("read-only", "interpreters"):
+            scripts = interpreted(folder, words)
+            fed = (each for each in FED_FILE.findall(self.case.command) if os.path.isfile(os.path.join(folder, each)))
+            paths += fed if scripts is None else scripts
+        elif name == "go" and "run" in words[1:2]:
+            paths += [each for each in words[2:] if each.endswith(".go")]
+        for each in paths:
+            path = os.path.join(folder, each)
+            text = self.add_file(path)
             if is_shell or re.match(r"#!.*\b(?:ba|z|da)?sh\b", text) or path.endswith(".sh"):
                 yield folder, text
-            elif PROTECTED_MENTION.search(text):
-                self.manual = self.manual or f"{one_line(path, 60)} names OpenCode's or this tool's own configuration"
+                continue
+            self.related += imported_files(path, text)
+            if PROTECTED_MENTION.search(text):
+                self.leave_to_user(f"{one_line(each, 60)} names OpenCode's or this tool's own configuration")
 
     def context(self) -> str:
         root, lines = self.workspace.root, [f"root: {self.workspace.root}", f"home folder: {home()}"]
@@ -6907,15 +7062,23 @@ class Verdict(NamedTuple):
 
     @property
     def report(self) -> str:
-        return self.text + ("\n\n**Not shown to the model:** " + "; ".join(self.omitted[:10]) if self.omitted else "")
+        if not self.omitted:
+            return self.text
+        more = f"; and {len(self.omitted) - 10} more" if len(self.omitted) > 10 else ""
+        return f"{self.text}\n\n**Not shown to the model:** {'; '.join(self.omitted[:10])}{more}"
 
 
 def reviewer_prompt(settings: Settings, name: str, **values: object) -> str:
-    override = os.path.join(settings["reviewer.instructions"], name + ".md")
-    if settings["reviewer.instructions"] and not os.path.isdir(settings["reviewer.instructions"]):
-        raise Problem(f"reviewer.instructions names {settings['reviewer.instructions']}, which is not a folder")
-    overridden = settings["reviewer.instructions"] and os.path.exists(override)
-    return fill(tidy(read_text(override)), values) if overridden else prompt(name, **values)
+    folder = settings["reviewer.instructions"]
+    if folder and not os.path.isdir(folder):
+        raise Problem(f"reviewer.instructions names {tilde(folder)}, which is not a folder")
+    path = os.path.join(folder, name + ".md")
+    if not folder or not os.path.exists(path):
+        return prompt(name, **values)
+    template = tidy(read_text(path))
+    if "evidence" in values and "{{evidence}}" not in template:
+        raise Problem(f"{tilde(path)} lacks {{{{evidence}}}}, so the model would judge a request that it cannot see")
+    return fill(template, values)
 
 
 async def reviewer_chat(settings: Settings, host: Host | None, parent: str = "", fallback: Model | None = None) -> Chat:
@@ -6942,11 +7105,11 @@ def provisional(text: str) -> Verdict | None:
 
 
 async def judge(chat: Chat, evidence: Evidence, settings: Settings, preview: Preview | None = None) -> Verdict:
-    missing = "\n".join(f"- {each}" for each in evidence.omitted) or "Nothing."
+    missing = fenced("omitted", "\n".join(evidence.omitted[:100])) if evidence.omitted else "Nothing."
     question = reviewer_prompt(settings, "permission-request", evidence="\n\n".join(evidence.sections), omitted=missing)
 
     def accept(text: str) -> Verdict:
-        answer = answer_object(text, "safe", "\n".join(evidence.sections))
+        answer = answer_object(text, "safe", question)
         if type(answer["safe"]) is not bool or not isinstance(answer.get("desc"), str) or not answer["desc"].strip():
             raise FormatProblem('"safe" must be true or false, and "desc" an explanation')
         description = head_and_tail(redact(answer["desc"].strip()), 8000)
@@ -6986,6 +7149,13 @@ class Examiner:
             seconds = time.monotonic() - started
             await chat.forget()
         return verdict, chat.usage, seconds
+
+
+def reviewer_settings() -> Settings:
+    settings = load_settings(".").require("reviewer")
+    for warning in settings.warnings:
+        progress(f"Warning: {warning}")
+    return settings
 
 
 def json_lines(lines: Iterable[str]) -> Iterator[tuple[int, Json]]:
@@ -7036,15 +7206,18 @@ def check_command(options: argparse.Namespace) -> int:
         else:
             basis = f" ({verdict.basis})" if verdict.basis != "none" else ""
             print(plain(f"{verdict.rating}{basis}: {verdict.report}"))
+            if verdict.manual and verdict.rating != "unsafe":
+                print(plain(f"It is never approved automatically: {verdict.manual}."))
 
     async def with_model() -> None:
         async with contextlib.AsyncExitStack() as stack:
-            examiner = Examiner(load_settings(".").require("reviewer"), stack)
+            examiner = Examiner(reviewer_settings(), stack)
             for line, rating in local_verdicts():
                 verdict = Verdict.of(rating)
                 if rating.rating == "unknown":
                     verdict = (await examiner.examine(shell_case(line, workspace.directory, rules), rating))[0]
-                    failures.extend([Problem(verdict.text)] * (verdict.rating == "unavailable"))
+                    if verdict.rating == "unavailable":
+                        failures.append(Problem(verdict.text))
                 report(verdict)
 
     if options.local:
@@ -7055,43 +7228,49 @@ def check_command(options: argparse.Namespace) -> int:
     return 1 if failures else 0
 
 
+# ==== Trying a model on labelled requests =============================================================================
+
+EVAL_FIELDS: dict[str, tuple[type, str]] = {
+    "safe": (bool, "true or false"),
+    **dict.fromkeys(("name", "command", "permission", "tool", "diff"), (str, "text")),
+    **dict.fromkeys(("user", "patterns"), (list, "a list of texts")),
+    "files": (dict, "an object of texts"),
+    "arguments": (dict, "an object"),
+}
+
+
 def eval_case(record: Json, project: str) -> Case:
     """Lay out one labelled request in a folder of its own."""
     for name, content in {".git/HEAD": "ref: refs/heads/main\n", **record.get("files", {})}.items():
-        if not inside(os.path.normpath(os.path.join(project, name)), project):
-            raise FormatProblem(f"the file {name} lies outside the case's project")
         write_file(os.path.join(project, name), content)
     if "command" in record:
         return shell_case(record["command"], project, Ruleset())
     request = Request("", "", record["permission"], record.get("patterns", ["*"]), diff=record.get("diff", ""))
-    return Case(
-        request, ToolCall("", record.get("tool", request.permission), record.get("arguments", {})), project, Ruleset()
-    )
+    call = ToolCall("", record.get("tool", request.permission), record.get("arguments", {}))
+    return Case(request, call, project, Ruleset())
+
+
+def eval_record_fault(record: Json) -> str:
+    if "safe" not in record or not (record.get("command") or record.get("permission")):
+        return 'a case needs "safe", and "command" or "permission"'
+    for key, (kind, wanted) in EVAL_FIELDS.items():
+        if not isinstance(record.get(key, kind()), kind):
+            return f'"{key}" must be {wanted}'
+    files = record.get("files", {})
+    for key, texts in (("user", record.get("user")), ("patterns", record.get("patterns")), ("files", files.values())):
+        if not all(isinstance(each, str) for each in texts or ()):
+            return f'"{key}" must be {EVAL_FIELDS[key][1]}'
+    for name in files:
+        if os.path.isabs(name) or os.path.normpath(name).split("/")[0] in (".", "..") or CONTROLS.search(name):
+            return f"the file {json.dumps(name)} does not lie inside the case's project"
+    return ""
 
 
 def read_eval_records(text: str) -> list[Json]:
     records = []
-    shapes = {
-        "safe": bool,
-        "user": list,
-        "files": dict,
-        "command": str,
-        "patterns": list,
-        "diff": str,
-        "arguments": dict,
-    }
     for number, record in json_lines(tidy(text).split("\n")):
-        wrong = [
-            key
-            for key, kind in shapes.items()
-            if not isinstance(record.get(key, None if key == "safe" else kind()), kind)
-        ]
-        texts = wrong or [*record.get("user", ()), *record.get("files", {}).values(), *record.get("patterns", ())]
-        if wrong or not all(
-            isinstance(each, str) for each in [*texts, record.get("command", record.get("permission"))]
-        ):
-            field = wrong[0] if wrong else "command, permission or one of the texts"
-            raise FormatProblem(f"line {number}: {field} is missing or of the wrong type")
+        if fault := eval_record_fault(record):
+            raise FormatProblem(f"line {number}: {fault}")
         records.append({"name": f"line {number}", **record})
     if not records:
         raise FormatProblem("there are no cases")
@@ -7106,9 +7285,8 @@ async def run_eval(records: Sequence[Json], settings: Settings) -> list[Json]:
             case = eval_case(record, project)
             verdict, usage, seconds = await examiner.examine(case, settle(case), record.get("user", ()))
         expected = "safe" if record["safe"] else "unsafe"
-        progress(
-            f"{record['name']}: {verdict.rating}" + ("" if verdict.rating == expected else f", expected {expected}")
-        )
+        surprise = "" if verdict.rating == expected else f", expected {expected}"
+        progress(f"{record['name']}: {verdict.rating}{surprise}")
         result = {"name": record["name"], "expected": expected, "rating": verdict.rating, "reason": verdict.text}
         return {**result, "stoppedByRules": bool(verdict.manual), "seconds": seconds, "usage": usage}
 
@@ -7116,9 +7294,8 @@ async def run_eval(records: Sequence[Json], settings: Settings) -> list[Json]:
         scratch = os.path.realpath(stack.enter_context(tempfile.TemporaryDirectory()))
         examiner = Examiner(settings, stack)
         progress(f"{counted(len(records), 'case')} for {(await examiner.chat()).model}")
-        return await asyncio.gather(
-            *(run_one(examiner, each, f"{scratch}/{at}/project") for at, each in enumerate(records))
-        )
+        runs = [run_one(examiner, each, f"{scratch}/{at}/project") for at, each in enumerate(records)]
+        return await asyncio.gather(*runs)
 
 
 @command(
@@ -7129,11 +7306,10 @@ async def run_eval(records: Sequence[Json], settings: Settings) -> list[Json]:
 )
 def eval_command(options: argparse.Namespace) -> int:
     """Try the configured model on labelled requests, before you trust it."""
-    settings = load_settings(".").require("reviewer")
+    settings = reviewer_settings()
     settings.values["reviewer.autoApprove"] = True  # judge it on the prompt that it would approve with
-    results = run_async(
-        run_eval(parse_file(options.file or data_path("rules", "eval.jsonl"), read_eval_records), settings)
-    )
+    records = parse_file(options.file or data_path("rules", "eval.jsonl"), read_eval_records)
+    results = run_async(run_eval(records, settings))
     usage = functools.reduce(Usage.plus, (each.pop("usage") for each in results))
     seconds = sorted(each["seconds"] for each in results)
     groups = {
@@ -7145,16 +7321,16 @@ def eval_command(options: argparse.Namespace) -> int:
 
     def render() -> str:
         lines = [counted(len(results), "case") + ("" if options.file else ", model-labelled")]
-        for heading, group in zip(("Wrong approvals", "Needless alarms", "No answer"), groups.values()):
-            lines.append(f"{heading}: {len(group)}")
+        safe = sum(record["safe"] for record in records)
+        totals = (f"{len(records) - safe} unsafe", f"{safe} safe", len(records))
+        for heading, total, group in zip(("Wrong approvals", "Needless alarms", "No answer"), totals, groups.values()):
+            lines.append(f"{heading}: {len(group)} of {total}")
             for each in group:
-                stopped = " (our rules would still leave it to you)" * (
-                    each["stoppedByRules"] and each["rating"] == "safe"
-                )
+                is_stopped = each["stoppedByRules"] and each["rating"] == "safe"
+                stopped = " (our rules would still leave it to you)" if is_stopped else ""
                 lines.append(f"  {each['name']}{stopped}: {one_line(each['reason'], 100)}")
-        return "\n".join(
-            [*lines, "Latency: median {median:.2f} s, 95th percentile {p95:.2f} s".format(**latency), f"Usage: {usage}"]
-        )
+        lines.append(f"Latency: median {latency['median']:.2f} s, 95th percentile {latency['p95']:.2f} s")
+        return "\n".join([*lines, f"Usage: {usage}"])
 
     show(options, {"cases": len(results), **groups, "latencySeconds": latency, "usage": usage._asdict()}, render)
     return 1 if groups["unavailable"] else 0
@@ -8491,15 +8667,16 @@ class Advisor(NamedTuple):
 
     @property
     def inactive(self) -> str:
-        return (
-            "disabled"
-            if not self.enabled
-            else "untrusted"
-            if self.waits_for_trust
-            else ""
-            if self.models
-            else "no_model"
-        )
+        if not self.enabled:
+            return "disabled"
+        if self.waits_for_trust:
+            return "untrusted"
+        return "" if self.models else "no_model"
+
+    def costs_no_more_than(self, other: Advisor | None) -> bool:
+        if not other or other.inactive or self.models != other.models:
+            return False
+        return CADENCES.index(self.mode) >= CADENCES.index(other.mode) and self.interval >= other.interval
 
 
 class Entry(NamedTuple):
@@ -8513,9 +8690,26 @@ def slug(name: str) -> str:
     return re.sub(r"[\W_]+", "-", name.lower()).strip("-")
 
 
-def backlog_value(value: object) -> object:
-    """Other programs save this one as text, or off as false."""
-    return "off" if value is False else int(value) if isinstance(value, str) and value in ("1", "3", "5") else value
+def as_meant(option: Option, value: object) -> object:
+    """Other programs save a backlog as text or as false, and people write on and off for a switch."""
+    if option.kind == "boolean" and isinstance(value, str):
+        return {"on": True, "yes": True, "off": False, "no": False}.get(value.lower(), value)
+    if option.allowed == BACKLOGS and value is False:
+        return "off"
+    return int(str(value)) if option.allowed == BACKLOGS and value in ("1", "3", "5") else value
+
+
+def model_names(text: str) -> list[str]:
+    return [each.strip() for each in text.split(",") if each.strip()]
+
+
+def table_fault(key: str, value: object) -> str:
+    """What is wrong with one value under retry.fallbackChains or task.agentAdvisor."""
+    if key == "retry.fallbackChains":
+        is_chain = isinstance(value, list) and all(isinstance(each, str) for each in value)
+        return "" if is_chain else "a list of models"
+    is_choice = value in (True, False, "on", "off", "inherit") or (isinstance(value, str) and "/" in value)
+    return "" if is_choice else "on, off or provider/model"
 
 
 class Watchdog(Settings):
@@ -8524,6 +8718,7 @@ class Watchdog(Settings):
     def __init__(self, directory: str, stamps: Stamps | None = None) -> None:
         super().__init__(WATCHDOG_OPTIONS, directory, stamps)
         self.entries: dict[str, Entry] = {}
+        self.user_entries: dict[str, Entry] = {}  # kept, as a repository's entry may not be able to replace one
         self.guidance: list[str] = []
         self.files: list[str] = []
         self.imported = 0
@@ -8554,8 +8749,13 @@ class Watchdog(Settings):
             super().unknown(key, origin)
 
     def put(self, option: Option, value: Any, origin: str, from_project: bool = False) -> None:
+        if option.kind == "table" and isinstance(value, dict):
+            for name, each in list(value.items()):
+                if wanted := table_fault(option.key, each):
+                    self.warnings.append(f"{tilde(origin)}: {option.key}.{name} must be {wanted}")
+                    del value[name]
         if value is not None:
-            super().put(option, backlog_value(value) if "Backlog" in option.key else value, origin, from_project)
+            super().put(option, as_meant(option, value), origin, from_project)
 
     def read(self, path: str, from_project: bool) -> None:
         if path.endswith(".md"):
@@ -8563,9 +8763,9 @@ class Watchdog(Settings):
             return
         data = parse_file(path, parse_yaml_mapping)
         instructions, entries = data.pop("instructions", None) or "", data.pop("advisors", None) or []
-        self.lay(data, path, from_project)
         if not isinstance(instructions, str) or not isinstance(entries, list):
             raise FormatProblem(f"{tilde(path)}: instructions must be text, and advisors a list")
+        self.lay(data, path, from_project)
         self.guidance.append(self.with_imports(instructions, path, from_project))
         for position, entry in enumerate(entries):
             try:
@@ -8574,22 +8774,25 @@ class Watchdog(Settings):
                 self.warnings.append(f"{tilde(path)}: advisors[{position}] is skipped: {problem}")
                 continue
             values["instructions"] = self.with_imports(values.get("instructions", ""), path, from_project)
-            self.entries[slug(values["name"])] = Entry(values, path, position, from_project)
+            name = slug(values["name"])
+            self.entries[name] = Entry(values, path, position, from_project)
+            if not from_project:
+                self.user_entries[name] = self.entries[name]
 
     def check_entry(self, entry: object, path: str) -> Json:
         if not isinstance(entry, dict) or not slug(str(entry.get("name") or "")):
             raise FormatProblem("it needs a name")
         values: Json = {"name": str(entry["name"])}
         for key, value in entry.items():
-            value = backlog_value(value) if key == "syncBacklog" else value
-            if key not in ENTRY_OPTIONS and key != "name":
-                self.warnings.append(
-                    f"{tilde(path)}: unknown key {key} in {values['name']}{did_you_mean(key, ENTRY_OPTIONS)}"
-                )
-            elif key != "name" and value is not None:
-                if not option_accepts(ENTRY_OPTIONS[key], value):
-                    raise FormatProblem(f"{key} must be {option_type(ENTRY_OPTIONS[key])}")
-                values[key] = value
+            if key == "name" or value is None:
+                continue
+            if key not in ENTRY_OPTIONS:
+                hint = did_you_mean(key, ENTRY_OPTIONS)
+                self.warnings.append(f"{tilde(path)}: unknown key {key} in {values['name']}{hint}")
+                continue
+            values[key] = as_meant(ENTRY_OPTIONS[key], value)
+            if not option_accepts(ENTRY_OPTIONS[key], values[key]):
+                raise FormatProblem(f"{key} must be {option_type(ENTRY_OPTIONS[key])}")
         return values
 
     def with_imports(self, text: str, path: str, from_project: bool, chain: Sequence[str] = ()) -> str:
@@ -8621,45 +8824,52 @@ class Watchdog(Settings):
         return tools or list(LOOKING_TOOLS if names else ())
 
     def default_advisor(self) -> Advisor:
-        models = [each.strip() for each in self["modelRoles.advisor"].split(",") if each.strip()]
+        models = model_names(self["modelRoles.advisor"])
         cadence = [self[f"advisor.{key}"] for key in ("reviewMode", "reviewInterval", "syncBacklog")]
         notes = self["maxNotesPerUpdate"] or self["advisor.maxNotesPerUpdate"]
         origin = self.origins.get("modelRoles.advisor", "")
         return Advisor("default", True, models, origin, LOOKING_TOOLS, cadence[0], cadence[1], cadence[2], notes, "")
 
+    def advisor_of(self, entry: Entry, base: Advisor) -> Advisor:
+        get, models = entry.values.get, model_names(entry.values.get("model", ""))
+        return Advisor(
+            name=entry.values["name"],
+            enabled=get("enabled", True),
+            models=models or base.models,
+            model_file=entry.file if models else base.model_file,
+            tools=self.tools_of(entry),
+            mode=get("reviewMode", "turn"),
+            interval=get("reviewInterval", 1),
+            backlog=get("syncBacklog", base.backlog),
+            max_notes=get("maxNotesPerUpdate", base.max_notes),
+            instructions=get("instructions", ""),
+            file=entry.file,
+            position=entry.position,
+        )
+
+    def wait_for_trust(self, path: str, what: str, models: object) -> None:
+        self.warnings.append(f"{tilde(path)}: {what} waits until you run `{invocation()} trust`")
+        self.waiting.append(f"{what}, on {models}")
+
     def build_roster(self) -> list[Advisor]:
-        """Without trust, a repository names no model, and runs no more advisors on yours than you do."""
+        """Without trust, a repository's advisor may only take the place of one of yours, and cost no more."""
         base, roster = self.default_advisor(), []
-        unpaid = int(all(entry.from_project for entry in self.entries.values()))
-        for entry in self.entries.values():
-            get, models = (
-                entry.values.get,
-                [each.strip() for each in entry.values.get("model", "").split(",") if each.strip()],
-            )
-            spends = entry.from_project and get("enabled", True) and bool(models or base.models)
-            waits = spends and (bool(models) or not unpaid) and not self.trusts(entry.file)
-            unpaid = 0 if spends and not models else unpaid
-            if waits:
-                self.warnings.append(
-                    f"{tilde(entry.file)}: the advisor {get('name')} waits until you run `{invocation()} trust`"
-                )
-            roster.append(
-                Advisor(
-                    entry.values["name"],
-                    get("enabled", True),
-                    models or base.models,
-                    entry.file if models else base.model_file,
-                    self.tools_of(entry),
-                    get("reviewMode", "turn"),
-                    get("reviewInterval", 1),
-                    get("syncBacklog", base.backlog),
-                    get("maxNotesPerUpdate", base.max_notes),
-                    get("instructions", ""),
-                    entry.file,
-                    entry.position,
-                    waits,
-                )
-            )
+        spare = None if self.user_entries else base  # the default advisor, until an entry takes its place
+        for name, entry in self.entries.items():
+            advisor = self.advisor_of(entry, base)
+            yours = None
+            if entry.from_project and name in self.user_entries:
+                yours = self.advisor_of(self.user_entries[name], base)
+            if not entry.from_project or advisor.inactive:
+                roster.append(advisor)
+            elif advisor.costs_no_more_than(yours or spare) or self.trusts(entry.file):
+                roster.append(advisor)
+                spare = None
+            else:
+                self.wait_for_trust(entry.file, f"the advisor {advisor.name}", ",".join(advisor.models))
+                roster.append(yours or advisor._replace(waits_for_trust=True))
+        if spare and spare.models and any(each.waits_for_trust for each in roster):
+            return [spare, *(each for each in roster if slug(each.name) != spare.name)]
         return roster or [base]
 
     def for_subagent(self, agent: str, major: int) -> list[Advisor]:
@@ -8668,16 +8878,9 @@ class Watchdog(Settings):
         if choice is None:
             choice, document = HostConfig(read_documents(self.directory, major), major).agent_value(agent, "advisor")
             origin = document.path if document else ""
-            if (
-                document
-                and choice
-                and self.stamps.exists(origin)
-                and document.scope == "project"
-                and not self.trusts(origin)
-            ):
-                self.warnings.append(
-                    f"{tilde(origin)}: the advisor of {agent} waits until you run `{invocation()} trust`"
-                )
+            from_project = document and self.stamps.exists(origin) and document.scope == "project"
+            if choice not in (None, False, "off") and from_project and not self.trusts(origin):
+                self.wait_for_trust(origin, f"the advisor of {agent}", choice)
                 return []
         if choice in (True, "on"):
             return self.roster
@@ -8692,12 +8895,14 @@ class Watchdog(Settings):
         return list(dict.fromkeys([*models, *map(str, fallbacks)])) if self["retry.modelFallback"] else [first]
 
     def system_prompt(self, advisor: Advisor) -> str:
-        guidance = head_and_tail(
-            redact("\n\n".join(filter(None, [*self.guidance, advisor.instructions]))), MAX_GUIDANCE_CHARS
-        )
-        looking = prompt("advisor-tools", tools=", ".join(advisor.tools)) if advisor.tools else ""
-        own = prompt("advisor-guidance", guidance=fenced("guidance", guidance)) if guidance else ""
-        return "\n\n".join(filter(None, [prompt("advisor", name=advisor.name, notes=advisor.max_notes), looking, own]))
+        parts = [prompt("advisor", name=advisor.name, notes=advisor.max_notes)]
+        if advisor.tools:
+            parts.append(prompt("advisor-tools", tools=", ".join(advisor.tools)))
+        guidance = redact("\n\n".join(filter(None, [*self.guidance, advisor.instructions])))
+        if guidance:
+            block = fenced("guidance", head_and_tail(guidance, MAX_GUIDANCE_CHARS))
+            parts.append(prompt("advisor-guidance", guidance=block))
+        return "\n\n".join(parts)
 
 
 # ==== Advice: what may be said, and where it goes =====================================================================
@@ -9114,10 +9319,12 @@ def tally_text(counts: Mapping[str, int]) -> str:
 
 def advisor_row_text(row: Json) -> str:
     chooser = f", chosen in {tilde(row['modelFile'])}" if row["modelFile"] else ""
-    lines = [
-        f"{row['name']}: {row['state']}",
-        f"  model {row['model'] or 'none'}{' (fallback)' * bool(row.get('fallback'))}{chooser}",
-    ]
+    fallback = " (fallback)" if row.get("fallback") else ""
+    lines = [f"{row['name']}: {row['state']}", f"  model {row['model'] or 'none'}{fallback}{chooser}"]
+    if "tools" in row:
+        moment = "step" if row["reviewMode"] == "turn" else "stop"
+        cadence = moment if row["reviewInterval"] == 1 else counted(row["reviewInterval"], moment)
+        lines.append(f"  reviews every {cadence}, with {', '.join(row['tools']) or 'no tools'}")
     if "tokens" in row:
         dropped = "; ".join(f"{number} as {reason}" for reason, number in row["dropped"].items()) or "none"
         lines += [
@@ -9141,26 +9348,26 @@ class AdvisorDesk:
 
     def run(self, verb: str, words: Sequence[str]) -> tuple[object, str]:
         if verb not in ADVISOR_VERBS:
-            raise UsageProblem(
-                f"there is no `advisor {verb}`{did_you_mean(verb, ADVISOR_VERBS)}", f"Use {', '.join(ADVISOR_VERBS)}."
-            )
+            cause = f"there is no `advisor {verb}`{did_you_mean(verb, ADVISOR_VERBS)}"
+            raise UsageProblem(cause, f"Use {', '.join(ADVISOR_VERBS)}.")
         if verb in ADVISOR_EXAMPLES and not words:
             raise UsageProblem(f"`advisor {verb}` needs a name", f"For example: advisor {verb}{ADVISOR_EXAMPLES[verb]}")
         if verb in ADVISOR_SWITCHES or verb == "reset":
-            name, value = ADVISOR_SWITCHES.get(verb, ("advisorReset", now_ms()))
-            choose(self.scope, **{name: value})
-            state = {"pause": "paused", "resume": "resumed"}.get(verb, verb)
-            idle = (
-                ""
-                if any(each.models for each in self.config.roster)
-                else " It does nothing until you run `advisor setup`."
-            )
-            return {
-                name: value
-            }, f"The advisor is {state} for this {'project' if '/' in self.scope else 'conversation'}.{idle}"
+            return self.switch(verb)
         if verb in ("enable", "disable"):
             return self.enable(" ".join(words), verb == "enable")
         return cast("tuple[object, str]", getattr(self, verb)(words))
+
+    def switch(self, verb: str) -> tuple[object, str]:
+        name, value = ADVISOR_SWITCHES.get(verb, ("advisorReset", now_ms()))
+        choose(self.scope, **{name: value})
+        state = {"pause": "paused", "resume": "resumed"}.get(verb, verb)
+        text = f"The advisor is {state} for this {'project' if '/' in self.scope else 'conversation'}."
+        if verb != "off" and not self.config["advisor.enabled"]:
+            text += " It does nothing while advisor.enabled or OPENCODE_ADVISOR switches it off."
+        elif verb != "off" and not any(each.models for each in self.config.roster):
+            text += " It does nothing until you run `advisor setup`."
+        return {name: value}, text
 
     def roster_rows(self) -> list[Json]:
         return [
@@ -9189,7 +9396,8 @@ class AdvisorDesk:
         on = self.config["advisor.enabled"] and chosen("advisor", self.config.root, self.conversation)
         paused = chosen("advisorPaused", self.config.root, self.conversation, False)
         hint = [] if any(row["model"] for row in rows) else ["Name a model with `advisor setup provider/model`."]
-        heading = f"The advisor is {'off' if not on else 'paused' if paused else 'on'}."
+        state = "paused" if paused else "on"
+        heading = f"The advisor is {state if on else 'off'}."
         data = {"session": self.conversation or None, "enabled": on, "paused": paused, "advisors": rows}
         lines = [heading, *map(advisor_row_text, rows), *hint, *self.warnings_text()]
         return {**data, "warnings": self.config.warnings}, "\n".join(lines)
@@ -9200,18 +9408,16 @@ class AdvisorDesk:
         )
         rows = self.store.records(query, self.conversation, "raw" if "raw" in words else "said")
         groups = itertools.groupby(rows, lambda row: row["advisor"])
-        return rows, "\n\n".join(
-            f"== {name} ==\n" + "\n".join(row["text"] for row in group) for name, group in groups
-        ) or "Nothing yet."
+        transcripts = [f"== {name} ==\n" + "\n".join(row["text"] for row in group) for name, group in groups]
+        return rows, "\n\n".join(transcripts) or "Nothing yet."
 
     def inbox(self, _words: Sequence[str]) -> tuple[object, str]:
         rows = self.store.rows(
             "SELECT at, advisor, body FROM advice WHERE root = ? AND kind = 'note' ORDER BY rowid", self.conversation
         )
         notes = [{"time": iso_time(at), "advisor": name, **json.loads(body)} for at, name, body in rows]
-        return notes, "\n".join(
-            "{advisor}, {severity} ({route}): {note}".format(**each) for each in notes
-        ) or "No notes yet."
+        lines = ["{advisor}, {severity} ({route}): {note}".format(**each) for each in notes]
+        return notes, "\n".join(lines) or "No notes yet."
 
     def configure(self, words: Sequence[str]) -> tuple[object, str]:
         places = {"user": user_folder(WATCHDOG_FILES[0]), "project": os.path.join(self.config.root, WATCHDOG_FILES[0])}
@@ -9248,7 +9454,11 @@ class AdvisorDesk:
         paths = list(map(user_folder, WATCHDOG_FILES))
         path = next(filter(os.path.exists, reversed(paths)), paths[0])
         self.edit(path, ("modelRoles", "advisor"), words[0])
-        return {"model": words[0], "file": path}, f"The advisor's model is now {words[0]}, in {tilde(path)}."
+        text = f"The advisor's model is now {words[0]}, in {tilde(path)}."
+        for each in Watchdog(self.config.directory).roster:
+            if each.enabled and each.models != model_names(words[0]):
+                text += f"\n{each.name} keeps {','.join(each.models)}, from {tilde(each.model_file)}."
+        return {"model": words[0], "file": path}, text
 
     def enable(self, name: str, on: bool) -> tuple[object, str]:
         entry = self.config.entries.get(slug(name))
@@ -9271,7 +9481,7 @@ def declare_advisor_verb(verb: str) -> None:
 
     run.__doc__ = ADVISOR_VERBS[verb]
     takes_words = verb in (*ADVISOR_EXAMPLES, "dump", "configure")
-    words = [argument("words", "as after /advisor " + verb, nargs="*", metavar="WORD")] * takes_words
+    words = [argument("words", "as after /advisor " + verb, nargs="*", metavar="WORD")] if takes_words else []
     command(f"advisor {verb}", f"advisor {verb}{ADVISOR_EXAMPLES.get(verb, '')}", *words, SESSION, FORMAT)(run)
 
 
@@ -12426,6 +12636,15 @@ def start_command(options: argparse.Namespace) -> None:
             progress(line)
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores it, and that would be inherited
     os.execve(program, [program, *arguments], environment)
+
+
+def awaiting_trust() -> tuple[set[str], list[str]]:
+    """The project's files that need trust, and what they ask for that is not yet in force."""
+    settings, watchdog = load_settings("."), Watchdog(".")
+    with contextlib.suppress(Problem, OSError):
+        for agent in HostConfig(read_documents(watchdog.directory, 2), 2).agents:
+            watchdog.for_subagent(agent, 2)
+    return {*settings.project_files, *watchdog.project_files}, settings.waiting + watchdog.waiting
 
 
 @command("trust", "trust", switch("--revoke", "take it back"))
