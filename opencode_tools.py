@@ -12690,9 +12690,9 @@ class Check(NamedTuple):
 
 
 def relay_interpreter(base: str) -> str:
-    """The Python that the relay would start, which must be fit for it."""
+    """The Python that the relay would start, which must be fit for it. A repository may not name what we run."""
     note = f"{base}/{NAME}/python"
-    recorded = os.fsdecode(read_bytes(note)) if os.path.exists(note) else ""
+    recorded = os.fsdecode(read_bytes(note)) if base == user_folder() and os.path.exists(note) else ""
     named = os.environ.get("OPENCODE_TOOLS_PYTHON") or (recorded if os.path.exists(recorded) else "python3")
     python, trial = shutil.which(named), "import sys, sqlite3; sys.exit(sys.version_info < (3, 9))"
     if not python or subprocess.run([python, "-I", "-S", "-c", trial], capture_output=True, timeout=30).returncode:
