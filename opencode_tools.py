@@ -6799,7 +6799,7 @@ def interpreted(folder: str, words: Sequence[str]) -> list[str] | None:
     """The files that an interpreter may take its program from. None means standard input."""
     name = program_name(words[0])
     inline = ("-c",) if name == "python" or name in listed("read-only", "shells") else ("-e", "-p", "--eval", "-r")
-    operands = []
+    operands: list[str] = []
     for word, following in zip(words[1:], [*words[2:], ""]):
         is_file = os.path.isfile(os.path.join(folder, word))
         if word == "-m" and name == "python":
@@ -12651,32 +12651,32 @@ def awaiting_trust() -> tuple[set[str], list[str]]:
 def trust_command(options: argparse.Namespace) -> None:
     """Accept this project's own settings, as its files stand now."""
     root = project_root(".")
-    choose(root, trusted={})  # so that loading names everything that waits for it
     if options.revoke:
+        choose(root, trusted={})
         print(plain(f"Nothing in {tilde(root)} is trusted now."))
         return
-    settings, watchdog = load_settings("."), Watchdog(".")
-    with contextlib.suppress(Problem, OSError):
-        for agent in HostConfig(read_documents(watchdog.directory, 2), 2).agents:
-            watchdog.for_subagent(agent, 2)
     copy = set(files_under(os.path.realpath(f"{root}/.opencode/{NAME}")))
     if is_repository_copy(root):
         copy.update(bundle_files().values())
-    named = sorted({*settings.project_files, *watchdog.project_files} - copy)
-    if not (named or copy):
+    accepted: set[str] = set()
+    now_in_force: list[str] = []
+    while True:  # a model that one file names can make another file's advisors cost money
+        files, waiting = awaiting_trust()
+        if files | copy <= accepted:
+            break
+        accepted |= files | copy
+        now_in_force += waiting
+        hashes = {path: digest(read_bytes(path)) for path in accepted}
+        choose(root, trusted={**read_choices(root).get("trusted", {}), **hashes})
+    if not accepted:
         print(plain(f"Nothing in {tilde(root)} needs your trust."))
         return
-    choose(root, trusted={path: digest(read_bytes(path)) for path in (*named, *copy)})
-    lines = [f"Trusted, until they change, in {tilde(root)}:", *(f"  {os.path.relpath(path, root)}" for path in named)]
+    lines = [f"Trusted, until they change, in {tilde(root)}:"]
+    lines += [f"  {os.path.relpath(path, root)}" for path in sorted(accepted - copy)]
     if copy:
         lines.append(f"  this repository's copy of {NAME} ({counted(len(copy), 'file')})")
-    waited = (
-        re.search(r".*: (.+?)(?: is ignored| waits)? until you run", each)
-        for each in settings.warnings + watchdog.warnings
-    )
-    accepted = dict.fromkeys(found[1] for found in waited if found)
-    if accepted:
-        lines.append(f"Now in force: {', '.join(accepted)}")
+    if now_in_force:
+        lines += ["Now in force:", *(f"  {one_line(redact(each))}" for each in dict.fromkeys(now_in_force))]
     print(plain("\n".join(lines)))
 
 
