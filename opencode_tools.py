@@ -22,8 +22,9 @@ Each section has one job and uses only those above it:
     Sounds; Delivering an alert; The notifier; The advisor's configuration;
     Advice: what may be said, and where it goes; One advisor, watching one session; The advisor's commands;
     The advisor; The audit's sources; The audit's suggestions; The audit's report; Diffs;
-    The change under review; Findings; Running the stages of a gate; Saved reviews; The review committee;
-    The verify gate; The resident process; What set-up finds; Set-up; The doctor; The command line
+    The change under review; Findings; Running the stages of a gate; A gate in the background; Saved reviews;
+    Checklists; The review committee; The review gate; Findings to verify, and the fix; The verify gate;
+    The resident process; What set-up finds; Set-up; The doctor; The command line
 """
 
 from __future__ import annotations
@@ -4071,6 +4072,7 @@ def git(folder: str, *arguments: str, stdin: bytes = b"", check: bool = True, **
     if not program:
         raise Problem("git was not found", "Install it, or put it on PATH.")
     fixed = "core.fsmonitor=false core.hooksPath=/dev/null core.splitIndex=false core.quotePath=false "
+    fixed += "core.bigFileThreshold=512m core.ignoreStat=false "
     fixed += "core.safecrlf=false diff.suppressBlankEmpty=false log.showSignature=false color.ui=false"
     environment = {name: value for name, value in os.environ.items() if name not in ("GIT_DIFF_OPTS", "GIT_INDEX_FILE")}
     done = subprocess.run(
@@ -4420,12 +4422,12 @@ class Link:
 
 
 class HttpLink(Link):
-    def __init__(self, url: str, password: str = "", directory: str = "") -> None:
+    def __init__(self, url: str, password: str = "", directory: str = "", user: str = "") -> None:
         self.url = url.rstrip("/")
         self.password = password
         self.headers = {"x-opencode-directory": url_parse.quote(directory)} if directory else {}
         if password:
-            user = os.environ.get("OPENCODE_SERVER_USERNAME", "opencode")
+            user = user or os.environ.get("OPENCODE_SERVER_USERNAME", "opencode")
             self.headers["Authorization"] = "Basic " + base64.b64encode(f"{user}:{password}".encode()).decode()
 
     def check(self, exchange: Exchange, body: bytes = b"") -> None:
@@ -5160,7 +5162,9 @@ def opencode_version(program: str) -> str:
 LOOKING_TOOLS = ("repo_read", "repo_grep", "repo_glob")
 MAX_TOOL_OUTPUT = 24000
 MAX_SEARCHED_BYTES = 4 << 20
+MAX_SPELLINGS = 256
 SEARCH_SECONDS = 15
+BRACES = regex(r"\{([^{}]*)\}")
 
 
 @functools.cache
@@ -5168,81 +5172,121 @@ def tool_definitions() -> Json:
     return cast(Json, json.loads(read_text(data_path("prompts", "tools.json"))))
 
 
+@functools.lru_cache(maxsize=1024)
+def plain_wildcards(pattern: str) -> list[str]:
+    """A file pattern, with each `{a,b}` and `**/` spelled out."""
+    spellings = [pattern.lower().removeprefix("./").replace("**/", "{,*/}")]
+    for at, _ in enumerate(spellings):
+        while choice := BRACES.search(spellings[at]):
+            before, after = spellings[at][: choice.start()], spellings[at][choice.end() :]
+            spellings[at], *others = (before + each + after for each in choice[1].split(","))
+            spellings += others
+            if len(spellings) > MAX_SPELLINGS:
+                raise FormatProblem(f"the pattern {one_line(pattern, 60)} has over {MAX_SPELLINGS} alternatives")
+    return spellings
+
+
+def path_matches(pattern: str, path: str) -> bool:
+    """A pattern with no slash is for the file's name; any other may start at any folder. Case is ignored."""
+    path = path.lower()
+    if "/" not in pattern:
+        return any(matches(each, path.rpartition("/")[2]) for each in plain_wildcards(pattern))
+    return any(matches(each, path) or matches("*/" + each, path) for each in plain_wildcards(pattern))
+
+
 class Lookout:
     """read, grep and glob. They cannot leave the repository and the named folders, or return a secret."""
 
     def __init__(self, root: str, folders: Sequence[str] = ()) -> None:
         self.folders = [os.path.realpath(each) for each in (root, *folders)]
+        self.root = self.folders[0]
         self.workspace = Workspace(root)
 
     def permitted(self, path: str) -> str:
-        real = os.path.realpath(os.path.join(self.folders[0], path))
-        base = next((each for each in self.folders[1:] if inside(real, each)), "")
-        if not base and not (inside(real, self.folders[0]) and self.workspace.contains(real)):
-            raise Problem(f"{path} is outside the repository")
-        relative = real[len(base or self.folders[0]) :]
-        if ".git" in relative.lower().split("/") or (
-            not os.path.isdir(real) and any(map(is_secret_name, (path, relative)))
-        ):
+        real = os.path.realpath(os.path.join(self.root, path))
+        if inside(real, self.root) and self.workspace.contains(real):
+            base = self.root
+        else:
+            base = next((each for each in self.folders[1:] if inside(real, each)), "")
+        if not base:
+            raise Problem(f"{path} is outside the repository", "Give a path from its root.")
+        relative = real[len(base) :]
+        is_secret = not os.path.isdir(real) and (is_secret_name(path) or is_secret_name(relative))
+        if is_secret or ".git" in relative.lower().split("/"):
             raise Problem(f"{path} is withheld, as it may hold secrets")
         return real
 
-    def lines(self, path: str) -> list[str]:
+    def text(self, path: str) -> str:
+        """Not yet redacted."""
         content = read_bytes(self.permitted(path), MAX_SEARCHED_BYTES)
         if b"\0" in content[:8000]:
             raise Problem(f"{path} is not a text file")
-        return redact(content.decode("utf-8", "replace")).removesuffix("\n").split("\n")
+        return content.decode("utf-8", "replace").replace("\r\n", "\n")
+
+    def lines(self, path: str) -> list[str]:
+        return redact(self.text(path)).removesuffix("\n").split("\n")
 
     def files(self, path: str, pattern: str) -> Iterator[str]:
-        top = self.permitted(path or ".")
+        """What git does not ignore; in a folder that git does not know, everything."""
+        top = self.permitted(path)
         if not os.path.isdir(top):
+            os.stat(top)  # a mistyped path must not look like a search that found nothing
             yield path
             return
-        names = git(top, "ls-files", "-z", "--cached", "--others", "--exclude-standard", check=False).split("\0")[:-1]
-        choice = re.fullmatch(r"(.*?)\{([^{}]*)\}(.*)", pattern)
-        patterns = [choice[1] + each + choice[3] for each in choice[2].split(",")] if choice else [pattern or "*"]
-        for name in dict.fromkeys(sorted(names) or [each[len(top) + 1 :] for each in files_under(top)]):
-            full = os.path.join(top, name).removeprefix(self.folders[0] + "/")
-            if any(
-                matches(each.replace("**/", "*"), text) for each in patterns for text in (name, os.path.basename(name))
-            ):
-                with contextlib.suppress(Problem):
-                    yield self.permitted(full) and full
+        listing = git(top, "ls-files", "-z", "--cached", "--others", "--exclude-standard", check=False)
+        known = sorted({os.path.join(top, name) for name in listing.split("\0") if name})
+        for full in known or files_under(top):
+            name = full.removeprefix(self.root + "/")
+            if path_matches(pattern or "*", name):
+                try:
+                    real = self.permitted(name)
+                except Problem:
+                    continue
+                if os.path.exists(real):
+                    yield name
 
     def repo_read(self, arguments: Json) -> Iterator[str]:
-        path = str(arguments.get("path", ""))
+        path = str(arguments.get("path") or "")
         if os.path.isdir(self.permitted(path)):
             yield from self.files(path, "")
             return
         lines, start = self.lines(path), max(1, int(arguments.get("offset") or 1))
-        end = min(len(lines), start - 1 + int(arguments.get("limit") or 400))
-        yield from (f"{number}: {lines[number - 1][:2000]}" for number in range(start, end + 1))
-        yield from [f"[{len(lines) - end} more lines]"] * (end < len(lines))
+        end = min(len(lines), start - 1 + max(1, int(arguments.get("limit") or 400)))
+        for number in range(start, end + 1):
+            yield f"{number}: {lines[number - 1][:2000]}"
+        if end < len(lines):
+            yield f"[{len(lines) - end} more lines]"
 
     def repo_glob(self, arguments: Json) -> Iterator[str]:
         return self.files(str(arguments.get("path") or ""), str(arguments.get("pattern") or ""))
 
     def repo_grep(self, arguments: Json) -> Iterator[str]:
-        pattern = re.compile(str(arguments.get("pattern", "")), re.M)
+        pattern = re.compile(str(arguments.get("pattern") or ""), re.M)
         for path in self.files(str(arguments.get("path") or ""), str(arguments.get("include") or "")):
-            with contextlib.suppress(Problem, OSError):
-                if pattern.search(read_bytes(self.permitted(path), MAX_SEARCHED_BYTES).decode("utf-8", "replace")):
-                    for number, line in enumerate(self.lines(path), 1):  # redacted, so no secret can be guessed at
-                        yield from [f"{path}:{number}: {line[:300]}"] if pattern.search(line) else ()
+            try:
+                lines = self.lines(path) if pattern.search(self.text(path)) else []
+            except (Problem, OSError):
+                continue
+            for number, line in enumerate(lines, 1):
+                if pattern.search(line):  # the redacted line, so that no secret can be guessed at
+                    yield f"{path}:{number}: {line[:300]}"
 
-    def run(self, tool: str, arguments: Json) -> str:
+    def run(self, tool: str, arguments: object) -> str:
         found, size = [], 0
         try:
             if tool not in LOOKING_TOOLS:
                 raise Problem(f"there is no tool {tool}")
+            if not isinstance(arguments, dict):
+                raise Problem("the arguments must be an object")
             for line in getattr(self, tool)(arguments):
                 found.append(line)
                 size += len(line) + 1
                 if size > MAX_TOOL_OUTPUT:
-                    return "\n".join([*found, "[cut here; ask for less]"])
-        except (Problem, OSError, ValueError, TypeError, OverflowError, re.error) as error:
-            return f"Error: {explain(error)}"
-        return "\n".join(found) or "Nothing found."
+                    found.append("[cut here; ask for less]")
+                    break
+        except (Problem, OSError, ValueError, TypeError, OverflowError, RecursionError, re.error) as error:
+            found = [f"Error: {explain(error)}"]
+        return cast(str, storable("\n".join(found))) or "Nothing found."
 
     async def look(self, tool: str, arguments: Json) -> str:
         """A model's pattern may take for ever, and a thread cannot be stopped: search in a child process."""
@@ -5253,22 +5297,27 @@ class Lookout:
         return str(dig(json.loads(output or "{}"), "result", "content", 0, "text", default="Error: the search failed"))
 
 
-def answer_mcp(lookout: Lookout, method: str, parameters: Json) -> Json:
-    """The client names each tool after its server, repo."""
+def answer_mcp(lookout: Lookout, method: str, parameters: object) -> Json | None:
+    """None for a method that we lack. The client names each tool after its server, repo."""
     if method == "initialize":
-        about = {"serverInfo": {"name": "repo", "version": __version__}, "capabilities": {"tools": {}}}
-        return {"protocolVersion": parameters.get("protocolVersion", "2025-03-26"), **about}
-    if method == "tools/list":
-        tools = [(name.removeprefix("repo_"), tool_definitions()[name]) for name in LOOKING_TOOLS]
         return {
-            "tools": [{"name": n, "description": t["description"], "inputSchema": t["parameters"]} for n, t in tools]
+            "protocolVersion": dig(parameters, "protocolVersion", default="2025-03-26"),
+            "serverInfo": {"name": "repo", "version": __version__},
+            "capabilities": {"tools": {}},
         }
-    if method != "tools/call":
-        return {}
-    signal.alarm(SEARCH_SECONDS)
-    text = lookout.run(f"repo_{parameters.get('name')}", parameters.get("arguments") or {})
-    signal.alarm(0)
-    return {"content": [{"type": "text", "text": text}]}
+    if method == "tools/list":
+        definitions = {name.removeprefix("repo_"): tool_definitions()[name] for name in LOOKING_TOOLS}
+        tools = [
+            {"name": name, "description": each["description"], "inputSchema": each["parameters"]}
+            for name, each in definitions.items()
+        ]
+        return {"tools": tools}
+    if method == "tools/call":
+        signal.alarm(SEARCH_SECONDS)
+        text = lookout.run(f"repo_{dig(parameters, 'name')}", dig(parameters, "arguments", default={}))
+        signal.alarm(0)
+        return {"content": [{"type": "text", "text": text}]}
+    return {} if method == "ping" else None
 
 
 @command("mcp", "", argument("folders", "the repository, then further folders", nargs="+"))
@@ -5278,15 +5327,24 @@ def mcp_command(options: argparse.Namespace) -> None:
     def too_slow(*_: object) -> None:
         raise ValueError("the search took too long; use a simpler pattern or a smaller folder")
 
+    def reply(number: object, **outcome: Json) -> None:
+        print(json.dumps({"jsonrpc": "2.0", "id": number, **outcome}), flush=True)
+
     signal.signal(signal.SIGALRM, too_slow)
     lookout = Lookout(options.folders[0], options.folders[1:])
     for line in sys.stdin.buffer:
-        message = json.loads(line)
-        if "id" in message and "method" in message:
-            reply: Json = {"error": {"code": -32601, "message": "no such method"}}
-            if message["method"] in ("initialize", "tools/list", "tools/call", "ping"):
-                reply = {"result": answer_mcp(lookout, message["method"], message.get("params") or {})}
-            print(json.dumps({"jsonrpc": "2.0", "id": message["id"], **reply}), flush=True)
+        try:
+            message = json.loads(line)
+        except (ValueError, RecursionError):
+            reply(None, error={"code": -32700, "message": "not JSON"})
+            continue
+        if dig(message, "id") is None or not dig(message, "method"):
+            continue
+        result = answer_mcp(lookout, message["method"], message.get("params"))
+        if result is None:
+            reply(message["id"], error={"code": -32601, "message": "no such method"})
+        else:
+            reply(message["id"], result=result)
 
 
 # ==== Models ==========================================================================================================
@@ -5755,6 +5813,12 @@ class HostChat(Chat):
 
 PROVIDER_KEYS = ("provider", "providers", "enabled_providers", "disabled_providers", "model", "small_model", "policies")
 SERVER_START_SECONDS = 60
+TOOL_REGISTRATION_SECONDS = 0.2
+
+
+def private_folder(*parts: str) -> str:
+    """The same for every run, as 2.x records a project for each folder that it has worked in."""
+    return os.path.realpath(state_folder("private", *parts))
 
 
 def private_config(major: int, folders: Sequence[str]) -> Json:
@@ -5764,31 +5828,60 @@ def private_config(major: int, folders: Sequence[str]) -> Json:
     for document in read_documents("", major):
         config = merge_deep(config, {key: document.data[key] for key in PROVIDER_KEYS if key in document.data})
         removals += [each for each in dig(document.data, "plugins", default=()) if str(each).startswith("-")]
-    system, server = prompt("side-session"), own_command("mcp", *folders)
+    system, server = prompt("side-session"), {"type": "local", "command": own_command("mcp", *folders)}
     if major == 1:
         config["agent"] = {AGENT: {"mode": "primary", "prompt": system, "permission": {"*": "deny"}}}
-        config["mcp"] = {"repo": {"type": "local", "command": server}} if folders else {}
-        return config
-    config["plugins"] = removals
-    config["agents"] = {AGENT: {"mode": "primary", "system": system}}
-    config["mcp"] = {"servers": {"repo": {"type": "local", "command": server, "codemode": False}} if folders else {}}
+        config["mcp"] = {"repo": server} if folders else {}
+    else:
+        config["plugins"] = removals
+        config["agents"] = {AGENT: {"mode": "primary", "system": system}}
+        config["mcp"] = {"servers": {"repo": {**server, "codemode": False}} if folders else {}}
     return config
 
 
-def private_environment(major: int, scratch: str, password: str, folders: Sequence[str]) -> dict[str, str]:
+def narrow_providers(config: Json, models: Sequence[str]) -> Json | None:
+    """1.x spends a third of its start on converting its list of all the world's providers.
+
+    Return the part of that list which these models need, and switch off the rest in `config`; None in any doubt.
+    """
+    wanted = [str(name or config.get("model") or "").partition("/") for name in models]
+    if not wanted or any(os.environ.get(f"OPENCODE_MODELS_{name}") for name in ("PATH", "URL")):
+        return None
+    listed = xdg("cache", "opencode", "models.json")
+    try:
+        listing = json.loads(read_bytes(listed, 64 << 20)) if os.path.exists(listed) else {}
+    except (Problem, OSError, ValueError):
+        return None
+    has_logins = os.path.exists(xdg("data", "opencode", "auth.json")) or "OPENCODE_AUTH_CONTENT" in os.environ
+    if not isinstance(listing, dict) or (has_logins and not listing):  # a login for an unlisted provider stops it
+        return None
+    for provider, _, model in wanted:
+        own = dig(config, "provider", provider)
+        is_self_contained = dig(own, "npm") and dig(own, "options", "baseURL")
+        if not is_self_contained and not dig(listing, provider, "models", model):
+            return None
+    needed = {provider for provider, _, _ in wanted}
+    config["disabled_providers"] = [*dig(config, "disabled_providers", default=()), *sorted({*listing} - needed)]
+    return {name: entry for name, entry in listing.items() if name in needed}
+
+
+def private_environment(major: int, config: Json, password: str) -> dict[str, str]:
     theirs = ("OPENCODE_CONFIG", "OPENCODE_PERMISSION", "OPENCODE_TUI_CONFIG", "OPENCODE_SERVER_USERNAME", "GIT_")
     environment = {name: value for name, value in os.environ.items() if not name.startswith(theirs)}
-    environment["OPENCODE_CONFIG_CONTENT"] = json.dumps(private_config(major, folders))
     for name in ("PROJECT_CONFIG", "CLAUDE_CODE", "EXTERNAL_SKILLS", "AUTOUPDATE", "LSP_DOWNLOAD", "AUTOCOMPACT"):
         environment[f"OPENCODE_DISABLE_{name}"] = "1"
-    environment.update(OPENCODE_SERVER_PASSWORD=password, OPENCODE_PASSWORD=password, PWD=scratch + "/work")
-    if major == 2:  # its logins live in its database, so it keeps the real one, and we delete our sessions
-        return {**environment, "OPENCODE_CONFIG_DIR": scratch + "/config"}
-    isolated = {
-        "XDG_CONFIG_HOME": state_folder("private"),
-        "OPENCODE_TEST_HOME": scratch,
-    }  # the second hides ~/.opencode
-    return {**environment, **isolated, "OPENCODE_PURE": "1", "OPENCODE_DB": ":memory:"}
+    environment.update(
+        OPENCODE_CONFIG_CONTENT=json.dumps(config),
+        OPENCODE_SERVER_PASSWORD=password,
+        OPENCODE_PASSWORD=password,
+        OPENCODE_TEST_HOME=private_folder("work"),  # hides ~/.opencode
+        PWD=private_folder("work"),
+    )
+    if major == 1:
+        environment.update(XDG_CONFIG_HOME=private_folder(), OPENCODE_PURE="1", OPENCODE_DB=":memory:")
+    else:  # its logins live in its database, so it keeps the real one, and we delete our sessions
+        environment.update(OPENCODE_CONFIG_DIR=private_folder("config"))
+    return environment
 
 
 async def listening_url(child: Child) -> str:
@@ -5818,31 +5911,65 @@ async def await_tools(host: Host) -> None:
         await asyncio.sleep(0.02)
     if status != "connected":
         raise HostProblem(f"OpenCode could not start our repository tools ({status})")
+    if host.major == 2:  # it takes them in on a timer, 100 ms later, and announces nothing
+        await asyncio.sleep(TOOL_REGISTRATION_SECONDS)
+
+
+async def remove_orphans(host: Host) -> None:
+    """A run that was killed has left its sessions in the user's database."""
+    with contextlib.suppress(HostProblem, OSError):
+        for info in [event.info for event in await host.catch_up() if event.info]:
+            if info.owner and not is_locked(private_folder("owners", info.owner)):
+                await host.remove(info.id)
+
+
+def hold_owner_lock(stack: contextlib.AsyncExitStack) -> str:
+    """A name for our sessions, whose lock tells other runs that they are in use."""
+    owner = os.urandom(8).hex()
+    path = private_folder("owners", owner)
+    stack.callback(os.close, cast(int, take_lock(path)))
+    stack.callback(os.unlink, path)
+    return owner
+
+
+def start_private(stack: contextlib.AsyncExitStack, program: str, environment: Json, listing: Json | None) -> Child:
+    for name in ("work", "config"):
+        os.makedirs(private_folder(name), exist_ok=True)
+    if listing is not None:
+        file = stack.enter_context(tempfile.NamedTemporaryFile("w", prefix=NAME + "-", suffix=".json"))
+        print(json.dumps(listing), file=file, flush=True)
+        environment = {**environment, "OPENCODE_MODELS_PATH": file.name}
+    serve = [program, "serve", "--hostname", "127.0.0.1", "--port", "0"]
+    child = Child(serve, cwd=private_folder("work"), env=environment, stderr=subprocess.STDOUT)
+    stack.callback(child.end)
+    return child
 
 
 @contextlib.asynccontextmanager
-async def private_server(folders: Sequence[str] = ()) -> AsyncIterator[Host]:
-    """An isolated OpenCode for model calls. With folders, its sessions can be given the repository tools."""
+async def private_server(folders: Sequence[str] = (), models: Sequence[str] = ()) -> AsyncIterator[Host]:
+    """An isolated OpenCode for model calls. With folders, its sessions can be given the repository tools.
+
+    Naming all the `models` that will be asked, with "" for the default, lets it start sooner.
+    """
     program = find_opencode()
     kind = host_class(opencode_version(program))
-    password = os.urandom(16).hex()
+    password, config = os.urandom(16).hex(), private_config(kind.major, folders)
+    listing = narrow_providers(config, models) if kind.major == 1 else None
     async with contextlib.AsyncExitStack() as stack:
-        scratch = os.path.realpath(stack.enter_context(tempfile.TemporaryDirectory(prefix=NAME + "-")))
-        for name in ("work", "config"):
-            os.mkdir(f"{scratch}/{name}")
-        environment = private_environment(kind.major, scratch, password, folders)
-        serve = [program, "serve", "--hostname", "127.0.0.1", "--port", "0"]
-        child = Child(serve, cwd=scratch + "/work", env=environment, stderr=subprocess.STDOUT)
-        stack.callback(child.end)
+        owner = hold_owner_lock(stack)
+        child = start_private(stack, program, private_environment(kind.major, config, password), listing)
         try:
-            link = HttpLink(
-                await asyncio.wait_for(listening_url(child), SERVER_START_SECONDS), password, scratch + "/work"
-            )
-            host, connected = kind(link, scratch + "/work"), asyncio.Event()
+            url = await asyncio.wait_for(listening_url(child), SERVER_START_SECONDS)
+            link = HttpLink(url, password, private_folder("work"), "opencode")
+            host, connected = kind(link, private_folder("work"), owner), asyncio.Event()
             host.has_our_agent = True
             for task in map(asyncio.ensure_future, (child.finish(), pump_private(link, host, connected))):
                 stack.callback(task.cancel)
-            ready = [connected.wait(), host.catalog(), *([await_tools(host)] if folders else [])]
+            ready: list[Awaitable[object]] = [connected.wait(), host.catalog()]
+            if folders:
+                ready.append(await_tools(host))
+            if kind.major == 2:
+                ready.append(remove_orphans(host))
             await asyncio.wait_for(asyncio.gather(*ready), SERVER_START_SECONDS)
         except asyncio.TimeoutError:
             raise HostProblem(f"OpenCode did not start within {SERVER_START_SECONDS} s") from None
@@ -10736,9 +10863,18 @@ def audit_explain_command(options: argparse.Namespace) -> None:
 
 MAX_DIFF_BYTES = 256 << 20
 HUNK = regex(r"@@ -\d{1,9}(?:,\d+)? \+(\d{1,9})(?:,\d+)? @@")
+RENAME = regex(r"^rename (from|to) (.+)", re.M)
+BINARY = regex(r"^(?:Binary files .* differ|GIT binary patch)$", re.M)
 GIT_ESCAPE = regex(r"\\([0-3][0-7]{2}|.)")
 GIT_ESCAPES = dict(zip("abtnvfr", "\a\b\t\n\v\f\r"))
 GENERATED_MARK = regex(r"@generated|^\W*Code generated .* DO NOT EDIT|<auto-generated", re.M)
+TEST_AFFIX = regex(r"^test_|[._-](?:tests?|spec)$|(?<=[a-z\d])(?:Tests?|Spec)$")
+
+
+class DiffLine(NamedTuple):
+    mark: str
+    number: int  # where it stands, or stood, in the new file
+    code: str
 
 
 class FileDiff(NamedTuple):
@@ -10746,26 +10882,29 @@ class FileDiff(NamedTuple):
     old_path: str
     text: str
 
-    def numbered(self) -> Iterator[tuple[str, int, str]]:
-        """Each line of its hunks: the mark, where it stands or stood in the new file, and the code."""
+    def numbered(self) -> Iterator[DiffLine]:
         number = 0
         for line in self.text.split("\n"):
             hunk = HUNK.match(line) if line.startswith("@@") else None
             if hunk:
                 number = max(1, int(hunk[1]))
             elif number and line[:1] in ("+", "-", " "):
-                yield line[0], number, line[1:]
-                number += line[0] != "-"
+                yield DiffLine(line[0], number, line[1:])
+                if line[0] != "-":
+                    number += 1
 
 
 def git_unquote(name: str) -> str:
+    """An octal escape is one byte of the name."""
+
     def character(found: re.Match[str]) -> str:
-        code = int(found[1], 8) if len(found[1]) == 3 else -1
-        return GIT_ESCAPES.get(found[1], found[1]) if code < 0 else chr(code if code < 128 else 0xDC00 + code)
+        if len(found[1]) == 1:
+            return GIT_ESCAPES.get(found[1], found[1])
+        return bytes([int(found[1], 8)]).decode("utf-8", "surrogateescape")
 
     if not name.startswith('"'):
-        return name.removesuffix("\t")
-    unescaped = GIT_ESCAPE.sub(character, name.removesuffix("\t")[1:-1])
+        return name
+    unescaped = GIT_ESCAPE.sub(character, name[1:-1])
     return unescaped.encode("utf-8", "surrogateescape").decode("utf-8", "surrogateescape")
 
 
@@ -10773,87 +10912,84 @@ def parse_diff(diff: str) -> list[FileDiff]:
     if len(diff) > MAX_DIFF_BYTES:
         raise FormatProblem(f"the diff is larger than {MAX_DIFF_BYTES:,} bytes")
     files = []
-    for section in ("\n" + diff).split("\ndiff --git ")[1:]:
-        names, *header = section.partition("\n@@")[0].split("\n")
-        renamed = {
-            line.split(" ")[1]: git_unquote(line.split(" ", 2)[2])
-            for line in header
-            if re.match(r"rename (from|to) .", line)
-        }
-        both = git_unquote(names[len(names) // 2 + 1 :])[2:] if not renamed else ""  # it reads a/NAME b/NAME
-        files.append(FileDiff(renamed.get("to", both), renamed.get("from", both), f"diff --git {section}\n"))
+    for section in ("\n" + diff.removesuffix("\n")).split("\ndiff --git ")[1:]:
+        names, _, header = section.partition("\n@@")[0].partition("\n")
+        renamed = {side: git_unquote(name) for side, name in RENAME.findall(header)}
+        same = git_unquote(names[len(names) // 2 + 1 :])[2:]  # without a rename, it reads a/NAME b/NAME
+        files.append(FileDiff(renamed.get("to", same), renamed.get("from", same), f"diff --git {section}\n"))
     return files
+
+
+def opening_of(file: FileDiff, root: str) -> str:
+    """Its first five lines: from the diff if that shows any, else from the work tree."""
+    shown = [line.code for line in file.numbered() if line.number <= 5 and line.mark != "-"]
+    path = os.path.join(root, file.path)
+    with contextlib.suppress(OSError, ValueError):
+        if not shown and os.path.isfile(path):
+            with open(path, encoding="utf-8", errors="replace") as source:
+                shown = source.read(1000).split("\n")[:5]
+    return "\n".join(line[:1000] for line in shown)
 
 
 def reason_to_skip(file: FileDiff, root: str) -> str:
     if is_secret_name(file.path) or is_secret_name(file.old_path):
         return "secret file"
-    if re.search(r"(?m)^Binary files .* differ$", file.text.partition("\n@@")[0]):
+    if BINARY.search(file.text.partition("\n@@")[0]):
         return "binary"
     for reason, patterns in rule_table("review-skips")["skips"].items():
         if any(path_matches(pattern, file.path) for pattern in patterns.split()):
             return cast(str, reason)
-    opening = "\n".join(
-        code for mark, number, code in itertools.islice(file.numbered(), 8) if number <= 5 and mark != "-"
-    )
-    with contextlib.suppress(OSError, ValueError):
-        if not opening and os.path.isfile(os.path.join(root, file.path)):
-            with open(os.path.join(root, file.path), encoding="utf-8", errors="replace") as source:
-                opening = "\n".join(source.read(1000).split("\n")[:5])
-    return "generated" if GENERATED_MARK.search(opening) else ""
-
-
-def path_matches(pattern: str, path: str) -> bool:
-    """A pattern with no slash is for the file's name."""
-    pattern, path = pattern.lower(), path.lower()
-    return (
-        matches(pattern, path) or matches("*/" + pattern, path)
-        if "/" in pattern
-        else matches(pattern, path.rpartition("/")[2])
-    )
+    return "generated" if GENERATED_MARK.search(opening_of(file, root)) else ""
 
 
 def split_file(file: FileDiff, limit: int) -> Iterator[FileDiff]:
-    """Pieces of about the limit, each under the file's header."""
-    if len(file.text) <= limit:
+    """Pieces of about the limit, each under the file's header. A line is never cut."""
+    header, mark, body = file.text.removesuffix("\n").partition("\n@@")
+    if len(file.text) <= limit or not mark:
         yield file
         return
-    header, mark, body = file.text.partition("\n@@")
     lines: list[str] = []
     size = number = 0
-    for line in (mark[1:] + body).split("\n"):
+    for line in ("@@" + body).split("\n"):
         hunk = HUNK.match(line)
-        if size + len(line) > limit and lines:
+        if len(lines) > 1 and size + len(line) > limit:
             yield file._replace(text="\n".join([header, *lines, ""]))
-            lines, size = [] if hunk else [f"@@ -{number} +{number} @@ (continued)"], 0
-        number = int(hunk[1]) if hunk else number + (line[:1] in ("+", " "))
+            lines = [] if hunk else [f"@@ -{number} +{number} @@ (continued)"]
+            size = 0
+        if hunk:
+            number = max(1, int(hunk[1]))
+        elif line[:1] in ("+", " "):
+            number += 1
         lines.append(line)
         size += len(line) + 1
-    yield file._replace(text="\n".join([header, *lines]))
+    yield file._replace(text="\n".join([header, *lines, ""]))
+
+
+def in_related_order(files: Sequence[FileDiff]) -> list[FileDiff]:
+    """Files of one folder stay together, and a test joins the file that it is named after."""
+
+    def stem(file: FileDiff) -> str:
+        return os.path.splitext(os.path.basename(file.path))[0]
+
+    homes = {stem(file): os.path.dirname(file.path) for file in files}
+
+    def position(file: FileDiff) -> tuple[str, str]:
+        subject, folder = TEST_AFFIX.sub("", stem(file)), os.path.dirname(file.path)
+        return (folder if subject == stem(file) else homes.get(subject, folder)), subject
+
+    return sorted(files, key=position)
 
 
 def bundles_of(files: Sequence[FileDiff], limit: int) -> list[list[FileDiff]]:
-    """Files of one folder stay together, and a test joins the file that it is named after."""
-
-    def subject(path: str) -> str:
-        return re.sub(r"(?i)^test_|(?:[._-]?(?:tests?|spec))?\.\w+$", "", os.path.basename(path))
-
-    homes: dict[str, str] = {}
-    for file in sorted(files, key=lambda each: bool(re.search(r"(?i)test|spec", each.path))):
-        homes.setdefault(subject(file.path), os.path.dirname(file.path))
-
-    def position(file: FileDiff) -> tuple[str, str]:
-        is_test = re.search(r"(?i)test|spec", file.path)
-        return homes[subject(file.path)] if is_test else os.path.dirname(file.path), subject(file.path)
-
     bundles: list[list[FileDiff]] = []
     size = 0
-    for piece in (piece for file in sorted(files, key=position) for piece in split_file(file, limit)):
-        if not bundles or size + len(piece.text) > limit:
-            bundles.append([])
-            size = 0
-        bundles[-1].append(piece)
-        size += len(piece.text)
+    for file in in_related_order(files):
+        for piece in split_file(file, limit):
+            if not bundles or size + len(piece.text) > limit:
+                bundles.append([])
+                size = 0
+            bundles[-1].append(piece)
+            size += len(piece.text)
     return bundles
 
 
@@ -10865,6 +11001,12 @@ def diff_text(files: Iterable[FileDiff], limit: int = BIG) -> str:
 # ==== The change under review =========================================================================================
 
 MAX_SNAPSHOT_FILE_BYTES = 50 << 20
+DIFF_FLAGS = ("-p", "-r", "-M", "--no-ext-diff", "--no-textconv", "--no-color", "--src-prefix=a/", "--dst-prefix=b/")
+
+
+class Skipped(NamedTuple):
+    path: str
+    reason: str
 
 
 class Checkout:
@@ -10873,76 +11015,72 @@ class Checkout:
     def __init__(self, directory: str, scratch: str) -> None:
         self.root = git(directory, "rev-parse", "--show-toplevel", check=False)
         if not self.root:
-            raise Problem(
-                f"{tilde(os.path.abspath(directory))} is not in a git work tree that git will open",
-                "Run this in a repository.",
-            )
+            cause = f"{tilde(os.path.abspath(directory))} is not in a git work tree that git will open"
+            raise Problem(cause, "Run this in a repository.")
         self.git_dir = git(self.root, "rev-parse", "--absolute-git-dir")
-        self.scratch = scratch
-        self.objects = scratch + "/objects"
+        self.index, self.objects = scratch + "/index", scratch + "/objects"
         self.alternates = [os.path.join(self.root, git(self.root, "rev-parse", "--git-path", "objects"))]
         os.mkdir(self.objects)
         self.head = self.commit("HEAD")
-        self.branch = self.git("symbolic-ref", "--short", "-q", "HEAD", check=False)
+        self.branch = self.git("symbolic-ref", "-q", "HEAD", check=False).removeprefix("refs/heads/")
         self.empty = self.git("hash-object", "-t", "tree", "--stdin")
-        self.unsaved: list[tuple[str, str]] = []  # changed files that the snapshot leaves out, and why
+        self.unsaved: list[Skipped] = []  # changed files that the snapshot leaves out
 
     def git(self, *arguments: str, stdin: bytes = b"", check: bool = True) -> str:
         quoted = ":".join('"' + each.replace("\\", "\\\\").replace('"', '\\"') + '"' for each in self.alternates)
         variables = {"GIT_OBJECT_DIRECTORY": self.objects, "GIT_ALTERNATE_OBJECT_DIRECTORIES": quoted}
-        return git(self.root, *arguments, stdin=stdin, check=check, GIT_INDEX_FILE=self.scratch + "/index", **variables)
+        return git(self.root, *arguments, stdin=stdin, check=check, GIT_INDEX_FILE=self.index, **variables)
 
     def commit(self, name: str) -> str:
-        return "" if name.startswith("-") else self.git("rev-parse", "-q", "--verify", name + "^{commit}", check=False)
+        """The commit's id, or nothing."""
+        if not name or name.startswith("-"):
+            return ""
+        return self.git("rev-parse", "-q", "--verify", name + "^{commit}", check=False)
 
     def base_branch(self) -> str:
         remote = self.git("symbolic-ref", "--short", "-q", "refs/remotes/origin/HEAD", check=False)
-        return next(
-            (name for name in (remote, "main", "master", "origin/main", "origin/master") if name and self.commit(name)),
-            "",
-        )
+        return next(filter(self.commit, (remote, "main", "master", "origin/main", "origin/master")), "")
 
     def fork_point(self, base: str, tip: str = "HEAD") -> str:
-        return self.git("merge-base", base, tip, check=False) if base and self.head else ""
+        return self.git("merge-base", base, tip, check=False) if base and tip and self.head else ""
+
+    def contains(self, commit: str) -> bool:
+        """Whether HEAD is this commit, or descends from it."""
+        known = self.commit(commit)
+        return bool(known) and self.fork_point(known) == known
 
     def was_pushed(self) -> bool:
         remotes = self.git("for-each-ref", "--format=%(refname:lstrip=3)", "refs/remotes").split("\n")
         return bool(self.branch) and (self.branch in remotes or bool(self.commit("@{upstream}")))
 
+    def reason_to_leave(self, name: str) -> str:
+        path = os.path.join(self.root, name)
+        if is_secret_name(name):
+            return "secret file"
+        if name.endswith("/"):
+            return "another repository"
+        if os.path.islink(path) or os.path.isdir(path) or not os.path.exists(path):
+            return ""
+        if not os.path.isfile(path) or not os.access(path, os.R_OK):
+            return "unreadable"
+        return "too large" if os.path.getsize(path) > MAX_SNAPSHOT_FILE_BYTES else ""
+
     def snapshot(self) -> str:
         """The work tree as a tree object, untracked files included."""
         if os.path.exists(self.git_dir + "/index"):
-            shutil.copy2(self.git_dir + "/index", self.scratch + "/index")  # with its time, which git compares files to
-        kept = []
-        for name in dict.fromkeys(
-            self.git("ls-files", "-z", "--modified", "--deleted", "--others", "--exclude-standard").split("\0")[:-1]
-        ):
-            path = os.path.join(self.root, name)
-            is_file = os.path.isfile(path) and not os.path.islink(path)
-            causes = {
-                "secret file": is_secret_name(name),
-                "another repository": name.endswith("/"),
-                "too large": is_file and os.path.getsize(path) > MAX_SNAPSHOT_FILE_BYTES,
-                "unreadable": is_file and not os.access(path, os.R_OK),
-            }
-            self.unsaved += [(name, cause) for cause, holds in causes.items() if holds][:1]
-            kept += [] if any(causes.values()) else [name]
-        kept.sort(key=lambda name: os.path.lexists(os.path.join(self.root, name)))
-        self.git(
-            "update-index",
-            "--add",
-            "--remove",
-            "--replace",
-            "-z",
-            "--stdin",
-            stdin=os.fsencode("".join(each + "\0" for each in kept)),
-        )
+            shutil.copy2(self.git_dir + "/index", self.index)  # with its time, which git compares files to
+        changed = self.git("ls-files", "-z", "--modified", "--deleted", "--others", "--exclude-standard")
+        reasons = {name: self.reason_to_leave(name) for name in changed.split("\0")[:-1]}
+        self.unsaved = [Skipped(name, reason) for name, reason in reasons.items() if reason]
+        kept = [name for name, reason in reasons.items() if not reason]
+        kept.sort(key=lambda name: os.path.lexists(os.path.join(self.root, name)))  # a folder may replace a file
+        names = os.fsencode("".join(each + "\0" for each in kept))
+        self.git("update-index", "--add", "--remove", "--replace", "-z", "--stdin", stdin=names)
         return self.git("write-tree")
 
     def diff(self, old: str, new: str) -> list[FileDiff]:
         """Plumbing, so that the user's settings for `git diff` do not apply."""
-        flags = ("-p", "-r", "-M", "--no-ext-diff", "--no-textconv", "--no-color", "--src-prefix=a/", "--dst-prefix=b/")
-        return parse_diff(self.git("diff-tree", *flags, old, new, "--"))
+        return parse_diff(self.git("diff-tree", *DIFF_FLAGS, old, new, "--") + "\n")
 
     def names(self, old: str, new: str) -> list[str]:
         return self.git("diff-tree", "-r", "-z", "-M", "--name-only", old, new, "--").split("\0")[:-1]
@@ -10955,62 +11093,82 @@ class Scope(NamedTuple):
     tip: str
     left_out: str = ""
 
+    @property
+    def has_work_tree(self) -> bool:
+        return self.mode in ("uncommitted", "both")
+
 
 def branch_scope(checkout: Checkout, base: str, fork: str, tip: str = "HEAD") -> Scope:
     commits = counted(int(checkout.git("rev-list", "--count", f"{fork}..{tip}", "--")), "commit")
-    name = (
-        f"'{tip}'"
-        if tip != "HEAD"
-        else f"branch '{checkout.branch}'"
-        if checkout.branch
-        else f"detached {checkout.head[:8]}"
-    )
+    if tip != "HEAD":
+        name = f"'{tip}'"
+    elif checkout.branch:
+        name = f"branch '{checkout.branch}'"
+    else:
+        name = f"detached {checkout.head[:8]}"
     return Scope("branch", f"{name} vs '{base}' ({commits})", fork, checkout.commit(tip))
 
 
 def choose_scope(checkout: Checkout, target: str | None, snapshot: str) -> Scope:
     """Being ahead of the base and having a dirty tree are measured apart, as both are often true."""
     start = checkout.head or checkout.empty
-    dirty = len({*checkout.names(start, snapshot), *(name for name, _ in checkout.unsaved)})
-    uncommitted = counted(dirty, "uncommitted file")
+    dirty = len({*checkout.names(start, snapshot), *(each.path for each in checkout.unsaved)})
+    uncommitted = Scope("uncommitted", counted(dirty, "uncommitted file"), start, snapshot)
     if target:
-        return named_scope(checkout, target)._replace(left_out=uncommitted * bool(dirty))
+        return named_scope(checkout, target)._replace(left_out=uncommitted.text if dirty else "")
     base = checkout.base_branch()
     fork = checkout.fork_point(base)
-    branch = branch_scope(checkout, base, fork) if fork and fork != checkout.head else None
-    if not branch or target == "":
-        unplaced = "any commits, as no base branch was found (name one as TARGET)" * bool(checkout.head and not fork)
-        return Scope("uncommitted", uncommitted, start, snapshot, branch.text if branch else unplaced)
-    return Scope("both", f"{branch.text} + {uncommitted}", fork, snapshot) if dirty else branch
+    if fork == checkout.head:
+        return uncommitted
+    if not fork:
+        return uncommitted._replace(left_out="any commits, as no base branch was found (name one as TARGET)")
+    branch = branch_scope(checkout, base, fork)
+    if target == "":
+        return uncommitted._replace(left_out=branch.text)
+    return Scope("both", f"{branch.text} + {uncommitted.text}", fork, snapshot) if dirty else branch
 
 
 def named_scope(checkout: Checkout, target: str) -> Scope:
-    first, dots, second = re.split(r"(\.\.\.?)", target, maxsplit=1) if ".." in target else (target, "", "")
-    name = next((each for each in (first, f"origin/{first}") if checkout.commit(each)), "")
-    if not name or not checkout.commit(second or "HEAD"):
+    """A ref, a range or one commit. A branch that exists only on origin may be named without it."""
+    first, dots, second = target.replace("...", "..").partition("..")
+    name, tip = next(filter(checkout.commit, (first, f"origin/{first}")), ""), second or "HEAD"
+    if not name or not checkout.commit(tip):
         raise UsageProblem(f"{target} is neither a ref nor a commit of this repository")
-    is_ref = name not in ("HEAD", "@") and checkout.git(
-        "rev-parse", "--symbolic-full-name", name, check=False
-    ).startswith("refs/")
+    full_name = "" if name in ("HEAD", "@") else checkout.git("rev-parse", "--symbolic-full-name", name, check=False)
+    commit = checkout.commit(name)
+    is_ref = full_name.startswith("refs/") or checkout.commit(f"refs/heads/{name}")  # a tag may share its name
     if not dots and not is_ref:
-        commit = checkout.commit(name)
-        return Scope("commit", f"commit {commit[:8]}", checkout.commit(commit + "^") or checkout.empty, commit)
-    fork = checkout.fork_point(name, second or "HEAD")
+        return Scope("commit", f"commit {commit[:8]}", parent_of(checkout, commit), commit)
+    fork = checkout.fork_point(name, tip)
     if not fork:
         raise Problem(f"{name} shares no history with this branch", "In a shallow clone, fetch more of it.")
-    return branch_scope(checkout, name, fork, second or "HEAD")
+    return branch_scope(checkout, name, fork, tip)
 
 
-def reviewable(files: Iterable[FileDiff], root: str) -> tuple[list[FileDiff], list[tuple[str, str]]]:
-    """The files that a model may see, redacted; and the others, each with the reason."""
-    sorted_out = [(file, reason_to_skip(file, root)) for file in files]
-    shown = [file._replace(text=redact(cast(str, storable(file.text)))) for file, reason in sorted_out if not reason]
-    return shown, [(file.path, reason) for file, reason in sorted_out if reason]
+def parent_of(checkout: Checkout, commit: str) -> str:
+    parent = checkout.commit(commit + "^")
+    if not parent and "\nparent " in checkout.git("cat-file", "commit", commit).partition("\n\n")[0]:
+        raise Problem(f"this shallow clone lacks the parent of {commit[:8]}", "Run `git fetch --deepen 1`.")
+    return parent or checkout.empty
+
+
+def reviewable(files: Iterable[FileDiff], root: str) -> tuple[list[FileDiff], list[Skipped]]:
+    """The files that a model may see, redacted; and the others."""
+    shown, skipped = [], []
+    for file in files:
+        reason = reason_to_skip(file, root)
+        if reason:
+            skipped.append(Skipped(file.path, reason))
+        else:
+            shown.append(file._replace(text=redact(cast(str, storable(file.text)))))
+    return shown, skipped
 
 
 # ==== Findings ========================================================================================================
 
 LEVELS = ("high", "medium", "low")
+LEVEL_SYNONYMS = {"critical": "high", "blocker": "high", "major": "high", "minor": "low", "nit": "low"}
+SARIF_LEVELS = {"high": "error", "medium": "warning", "low": "note"}
 CHAIR_STATUSES = ("confirmed", "reference", "rejected")
 STATUS_HEADINGS = {
     "confirmed": "Confirmed",
@@ -11020,6 +11178,7 @@ STATUS_HEADINGS = {
     "dropped": "Dropped by the fact-check",
 }
 MIN_QUOTE_CHARS = 3
+MAX_QUOTE_PLACES = 200
 
 
 class Finding(NamedTuple):
@@ -11048,75 +11207,93 @@ def answer_list(text: str, key: str) -> list[Json]:
     return entries
 
 
+def field_text(entry: Json, key: str) -> str:
+    """Models sometimes give several lines, or several ids, as a list."""
+    value = entry.get(key) or ""
+    return redact("\n".join(map(str, value)) if isinstance(value, list) else str(value)).strip()
+
+
 def read_finding(entry: Json, statuses: Sequence[str] = ()) -> Finding:
-    texts = {
-        key: redact(str(entry.get(key) or "")).strip()
-        for key in ("title", "path", "quote", "why", "fix", "severity", "status")
-    }
-    severity = {"critical": "high", "major": "high", "minor": "low"}.get(
-        texts["severity"].lower(), texts["severity"].lower()
-    )
-    if not texts["title"] or severity not in LEVELS:
+    """Its status is "unjudged", unless it must name one of `statuses`."""
+    title, severity = one_line(field_text(entry, "title")), field_text(entry, "severity").lower()
+    severity = LEVEL_SYNONYMS.get(severity, severity)
+    if not title or severity not in LEVELS:
         raise FormatProblem('each finding needs a "title", and a "severity" of high, medium or low')
-    if statuses and texts["status"].lower() not in statuses:
+    status = field_text(entry, "status").lower() if statuses else "unjudged"
+    if statuses and status not in statuses:
         raise FormatProblem(f'each finding needs a "status" of {", ".join(statuses)}')
-    sources = [str(each) for each in entry["from"]] if isinstance(entry.get("from"), list) else [str(entry.get("from"))]
-    status = texts["status"].lower() if statuses else "unjudged"
-    title = one_line(texts["title"])
-    return Finding(
-        "", status, severity, title, texts["path"], None, texts["quote"], texts["why"], texts["fix"], (), sources
-    )
+    path, quote, why, fix = (field_text(entry, key) for key in ("path", "quote", "why", "fix"))
+    sources = field_text(entry, "from").replace(",", " ").split()
+    return Finding("", status, severity, title, path, None, quote, why, fix, (), sources)
 
 
-def find_quote(lines: Sequence[tuple[str, int, str]], quote: str) -> int | None:
-    """The line on which the quote starts, whatever its spacing. A changed line is preferred."""
-    squeezed = ["".join(code.split()) for _, _, code in lines]
+def read_findings(text: str, statuses: Sequence[str] = ()) -> list[Finding]:
+    return [read_finding(entry, statuses) for entry in answer_list(text, "findings")]
+
+
+def quote_spellings(quote: str) -> list[str]:
+    """The quote without spacing: as given, and without what a model may have copied from around the code."""
+    unfenced = re.sub(r"\A```\w*\n", "", quote).strip("`")
+    unmarked = re.sub(r"(?m)^(?:[+-]| *\d+: )", "", unfenced)
+    new_side = re.sub(r"(?m)^(?:-.*|\+)", "", unfenced)
+    squeezed = dict.fromkeys("".join(each.split()) for each in (quote, unfenced, unmarked, new_side))
+    return [each for each in squeezed if len(each) >= MIN_QUOTE_CHARS]
+
+
+def find_quote(lines: Sequence[DiffLine], quote: str) -> int | None:
+    """The line on which the quote starts, whatever its spacing. Whole lines are preferred, then changed ones."""
+    squeezed = ["".join(line.code.split()) for line in lines]
     starts, text = [0, *itertools.accumulate(map(len, squeezed))], "".join(squeezed)
-    unmarked = re.sub(r"(?m)^(?:[+-]|\s*\d+: )", "", quote)
-    new_side = re.sub(r"(?m)^(?:-.*|\+)", "", quote)
-    for spelling in dict.fromkeys("".join(each.split()) for each in (quote, unmarked, new_side, quote.strip("`"))):
-        found = (
-            itertools.islice(re.finditer(re.escape(spelling), text), 200) if len(spelling) >= MIN_QUOTE_CHARS else ()
-        )
-        places = [lines[bisect.bisect_right(starts, each.start()) - 1] for each in found]
+    edges = set(starts)
+    for spelling in quote_spellings(quote):
+        places: list[tuple[bool, bool, int]] = []
+        at = text.find(spelling)
+        while at >= 0 and len(places) < MAX_QUOTE_PLACES:
+            first, last = (bisect.bisect_right(starts, each) - 1 for each in (at, at + len(spelling) - 1))
+            is_whole = at in edges and at + len(spelling) in edges
+            is_changed = any(line.mark != " " for line in lines[first : last + 1])
+            places.append((not is_whole, not is_changed, lines[first].number))
+            at = text.find(spelling, at + len(spelling))
         if places:
-            return min(places, key=lambda place: place[0] == " ")[1]
+            return min(places)[2]
     return None
 
 
 def quote_in_diff(files: Iterable[FileDiff], quote: str) -> tuple[str, int] | None:
+    """Look in the new code, then in the old, then across both as the diff shows them."""
     for file in files:
         lines = list(file.numbered())
         for without in ("-", "+", ""):
-            line = find_quote([each for each in lines if each[0] != without], quote)
-            if line:
-                return file.path, line
+            number = find_quote([each for each in lines if each.mark != without], quote)
+            if number:
+                return file.path, number
     return None
+
+
+def quote_in_file(lookout: Lookout, path: str, quote: str) -> tuple[str, int] | None:
+    try:
+        number = find_quote([DiffLine(" ", at, code) for at, code in enumerate(lookout.lines(path), 1)], quote)
+    except (Problem, OSError, ValueError):
+        return None
+    return (path, number) if number else None
 
 
 def anchor(finding: Finding, files: Sequence[FileDiff], lookout: Lookout) -> Finding:
     """Find the quoted code: in the named file's diff, in that file, and then anywhere in the diff."""
-    named = re.sub(r":\d[\d:-]*$", "", finding.path).removeprefix(lookout.folders[0] + "/").removeprefix("./")
+    named = re.sub(r":\d[\d:-]{0,20}$", "", finding.path).removeprefix(lookout.root + "/").removeprefix("./")
     own = [file for file in files if named in (file.path, file.old_path, f"a/{file.path}", f"b/{file.path}")]
-    named = own[0].path if own else named
-    place = quote_in_diff(own, finding.quote)
-    with contextlib.suppress(Problem, OSError, ValueError):
-        line = (
-            None
-            if place
-            else find_quote([(" ", at, code) for at, code in enumerate(lookout.lines(named), 1)], finding.quote)
-        )
-        place = (named, line) if line else place
-    place = place or quote_in_diff(files, finding.quote)
+    if own:
+        named = own[0].path
+    quote = finding.quote
+    place = quote_in_diff(own, quote) or quote_in_file(lookout, named, quote) or quote_in_diff(files, quote)
     if place:
         return finding._replace(path=place[0], line=place[1])
     status = "reference" if finding.status == "confirmed" else finding.status
     return finding._replace(path=named, line=None, status=status, remark="The quoted code was not found.")
 
 
-def numbered_findings(findings: Iterable[Finding]) -> list[Finding]:
-    """Ids follow the order in which they are given."""
-    return [finding._replace(id=f"F{number}") for number, finding in enumerate(findings, 1)]
+def numbered_findings(findings: Iterable[Finding], numbers: Iterable[int]) -> list[Finding]:
+    return [finding._replace(id=f"F{number}") for finding, number in zip(findings, numbers)]
 
 
 def findings_for_model(findings: Iterable[Finding]) -> str:
@@ -11125,73 +11302,66 @@ def findings_for_model(findings: Iterable[Finding]) -> str:
     return fenced("findings", "\n".join(json.dumps(entry, ensure_ascii=False) for entry in entries))
 
 
+def without_markers(text: str) -> str:
+    return re.sub(r"={4,}", "===", text)
+
+
 def indented(text: str, label: str = "") -> list[str]:
     """A model's words, kept from passing for a marker or a heading of ours."""
-    lines = re.sub(r"={4,}", "===", plain(head_and_tail(text, 4000))).splitlines()
-    return [f"    {label if not at else ' ' * len(label)}{line}".rstrip() for at, line in enumerate(lines)]
+    lines = without_markers(plain(head_and_tail(text, 4000))).splitlines()
+    return [f"    {' ' * len(label) if at else label}{line}".rstrip() for at, line in enumerate(lines)]
 
 
 def heading_line(text: str) -> str:
-    return re.sub(r"={4,}", "===", one_line(text, 400))
+    return without_markers(one_line(text, 400))
 
 
-def between_markers(opening: str, scope: str, lines: Iterable[str], closing: str) -> str:
-    return "\n".join(
-        [f"===== OPENCODE {opening} — {heading_line(scope)} =====", *lines, f"===== END OF {closing} ====="]
-    )
+def bullet_list(heading: str, entries: Sequence[str]) -> list[str]:
+    return [heading, *(heading_line(f"- {each}") for each in entries)] if entries else []
 
 
-def place_text(finding: Finding) -> str:
-    return f"{finding.path}:{finding.line}" if finding.line else finding.path or "no file"
+def between_markers(opening: str, scope: str, blocks: Iterable[Sequence[str]], closing: str) -> str:
+    body = "\n\n".join("\n".join(block) for block in blocks if block)
+    return f"===== OPENCODE {opening} — {heading_line(scope)} =====\n{body}\n===== END OF {closing} ====="
 
 
 def finding_lines(finding: Finding) -> list[str]:
-    seats = f" ({' and '.join(finding.seats)}{' agree' * (len(finding.seats) > 1)})" * bool(finding.seats)
-    lines = [
-        "",
-        heading_line(f"{finding.id} [{finding.severity}] {finding.title}"),
-        *indented(place_text(finding) + seats),
-    ]
-    quote = [] if not finding.stands else [f"    > {line.strip()}" for line in indented(finding.quote)[:6]]
-    return (
-        lines
-        + quote
-        + indented(finding.why)
-        + indented(finding.fix * finding.stands, "Fix: ")
-        + indented(finding.remark, "Note: ")
-    )
+    place = f"{finding.path}:{finding.line}" if finding.line else finding.path or "no file"
+    if len(finding.seats) > 1:
+        place += f" ({', '.join(finding.seats[:-1])} and {finding.seats[-1]} agree)"
+    elif finding.seats:
+        place += f" ({finding.seats[0]})"
+    lines = [heading_line(f"{finding.id} [{finding.severity}] {finding.title}"), *indented(place)]
+    if finding.stands:
+        lines += ["    > " + line[4:] for line in indented(finding.quote)[:6]]
+    lines += indented(finding.why)
+    if finding.stands:
+        lines += indented(finding.fix, "Fix: ")
+    return lines + indented(finding.remark, "Note: ")
 
 
-def sarif_log(findings: Sequence[Finding], failures: Sequence[str], complete: bool) -> Json:
-    def result(finding: Finding) -> Json:
-        level = dict(zip(LEVELS, ("error", "warning", "note")))[
-            "low" if finding.status == "reference" else finding.severity
-        ]
-        text = "\n\n".join(
-            filter(None, (finding.title, finding.why, finding.fix and f"Fix: {finding.fix}", finding.remark))
-        )
-        artifact = {"uri": url_parse.quote(os.fsencode(finding.path)), "uriBaseId": "%SRCROOT%"}
-        place = {"physicalLocation": {"artifactLocation": artifact, "region": {"startLine": finding.line}}}
-        about = {"id": finding.id, "status": finding.status, "severity": finding.severity, "seats": list(finding.seats)}
-        message = {"text": re.sub(r"([\\\[\]])", r"\\\1", text)}  # brackets would be read as a link
-        return {
-            "ruleId": "finding",
-            "level": level,
-            "message": message,
-            "locations": [place] * bool(finding.line),
-            "properties": about,
-        }
-
-    driver = {
-        "name": NAME,
-        "version": __version__,
-        "rules": [{"id": "finding", "shortDescription": {"text": "Review finding"}}],
+def sarif_result(finding: Finding) -> Json:
+    paragraphs = (finding.title, finding.why, finding.fix and f"Fix: {finding.fix}", finding.remark)
+    text = re.sub(r"([\\\[\]])", r"\\\1", "\n\n".join(filter(None, paragraphs)))  # brackets would be read as a link
+    artifact = {"uri": url_parse.quote(os.fsencode(finding.path)), "uriBaseId": "%SRCROOT%"} if finding.line else {}
+    place = {"physicalLocation": {"artifactLocation": artifact, "region": {"startLine": finding.line}}}
+    return {
+        "ruleId": "finding",
+        "level": "note" if finding.status == "reference" else SARIF_LEVELS[finding.severity],
+        "message": {"text": text},
+        "locations": [place] if finding.line else [],
+        "properties": {key: getattr(finding, key) for key in ("id", "status", "severity", "seats")},
     }
-    notifications = [{"level": "error", "message": {"text": each}} for each in dict.fromkeys(failures)]
+
+
+def sarif_log(findings: Sequence[Finding], failures: Sequence[str], notes: Sequence[str], complete: bool) -> Json:
+    rule = {"id": "finding", "shortDescription": {"text": "Review finding"}}
+    levels = {**dict.fromkeys(failures, "error"), **dict.fromkeys(notes, "note")}
+    notifications = [{"level": level, "message": {"text": text}} for text, level in levels.items()]
     run = {
-        "tool": {"driver": driver},
+        "tool": {"driver": {"name": NAME, "version": __version__, "rules": [rule]}},
         "invocations": [{"executionSuccessful": complete, "toolExecutionNotifications": notifications}],
-        "results": [result(each) for each in findings if each.stands],
+        "results": [sarif_result(each) for each in findings if each.stands],
     }
     return {"$schema": "https://json.schemastore.org/sarif-2.1.0.json", "version": "2.1.0", "runs": [run]}
 
@@ -11208,10 +11378,29 @@ def log_review(text: str) -> None:
     progress(f"[opencode-review] {one_line(text, 600)}")
 
 
+def review_settings() -> Settings:
+    settings = load_settings(".").require("review")
+    for warning in settings.warnings:
+        if " review." in warning or "unknown key" in warning:
+            log_review(f"warning: {warning}")
+    return settings
+
+
+def stage_choice(settings: Settings, stage: str) -> tuple[str, str]:
+    return settings[f"review.{stage}Model"], settings[f"review.{stage}Variant"]
+
+
 def dependency_folders(settings: Settings) -> list[str]:
-    caches = [os.path.join(os.environ.get(variable) or usual, inner) for variable, usual, inner in DEPENDENCY_CACHES]
-    folders = (os.path.expanduser(each) for each in [*settings["review.depDirs"], *caches] if each)
-    return list(dict.fromkeys(os.path.realpath(each) for each in folders if os.path.isdir(each)))
+    folders = list(settings["review.depDirs"])
+    for variable, usual, inner in DEPENDENCY_CACHES:
+        base = os.environ.get(variable, "").partition(os.pathsep)[0] or usual
+        if base:
+            folders.append(os.path.join(base, inner))
+    found = {each: os.path.realpath(os.path.expanduser(each)) for each in folders}
+    for name in settings["review.depDirs"]:
+        if not os.path.isdir(found[name]):
+            log_review(f"warning: {name}, in review.depDirs, is not a folder")
+    return list(dict.fromkeys(filter(os.path.isdir, found.values())))
 
 
 async def endpoint_models(endpoint: Endpoint) -> list[str]:
@@ -11234,6 +11423,15 @@ def check_offered(name: str, offered: Sequence[str]) -> None:
         raise ModelProblem("unknown", f"the endpoint has no model {name}{did_you_mean(name, map(str, offered))}")
 
 
+async def together(work: Iterable[Awaitable[T]]) -> list[T]:
+    """Like gather, but a failure or a cancellation waits until each has cleaned up."""
+    outcomes = await asyncio.gather(*work, return_exceptions=True)
+    for outcome in outcomes:
+        if isinstance(outcome, BaseException):
+            raise outcome
+    return cast("list[T]", outcomes)
+
+
 class Stages:
     """Asks models for the stages of one run, and keeps what that cost and what failed."""
 
@@ -11244,20 +11442,31 @@ class Stages:
         self.models: dict[str, Model] = {}
         self.chats: list[Chat] = []
         self.running: dict[str, tuple[Chat, float]] = {}
-        self.failures: list[tuple[str, ModelProblem]] = []
-        self.notes: list[str] = []
+        self.failures: list[str] = []
+        self.provider_failed = False
 
     @property
     def usage(self) -> Usage:
         return functools.reduce(Usage.plus, (chat.usage for chat in self.chats), Usage())
 
-    @property
-    def failure_texts(self) -> list[str]:
-        return [f"{label}: {problem}" for label, problem in self.failures]
-
     def exit_status(self, threshold_reached: bool) -> int:
-        by_provider = any(problem.kind in ("quota", "provider", "transient") for _, problem in self.failures)
-        return 3 if by_provider else 1 if self.failures else 4 * threshold_reached
+        if self.failures:
+            return 3 if self.provider_failed else 1
+        return 4 if threshold_reached else 0
+
+    def degraded_lines(self) -> list[str]:
+        return bullet_list("DEGRADED: this report is incomplete.", self.failures)
+
+    def usage_lines(self) -> list[str]:
+        return [f"Usage: {self.usage}"] if self.chats else []
+
+    def outcome(self) -> Json:
+        return {
+            "degraded": bool(self.failures),
+            "failures": self.failures,
+            "models": {stage: str(model) for stage, model in self.models.items()},
+            "usage": self.usage._asdict(),
+        }
 
     @contextlib.asynccontextmanager
     async def open(self, wanted: Mapping[str, tuple[str, str]]) -> AsyncIterator[None]:
@@ -11267,41 +11476,45 @@ class Stages:
             if self.settings["review.baseURL"]:
                 await self.choose_at_endpoint(wanted)
             else:
-                self.host = await stack.enter_async_context(private_server(self.lookout.folders))
+                names = [name or self.settings["review.defaultModel"] for name, _ in wanted.values()]
+                server = private_server(self.lookout.folders, [] if self.settings["review.provider"] else names)
+                self.host = await stack.enter_async_context(server)
                 catalog = await self.host.catalog()
                 self.models = {stage: self.choose(catalog, *named) for stage, named in wanted.items()}
-            stack.push_async_callback(lambda: asyncio.gather(*(chat.forget() for chat in self.chats)))
             stack.callback(asyncio.ensure_future(self.heartbeat()).cancel)
-            yield
-        log_review(f"usage : {self.usage}")
+            try:
+                yield
+            finally:
+                log_review(f"usage: {self.usage}")
 
-    def choose(self, catalog: Catalog, name: str, variant: str) -> Model:
-        prefix, ours = self.settings["review.provider"].rstrip("/"), not name
-        name = name or self.settings["review.defaultModel"] or catalog.default
-        if prefix and (ours or "/" not in name) and not name.startswith(prefix + "/"):
+    def choose(self, catalog: Catalog, named: str, variant: str) -> Model:
+        name = named or self.settings["review.defaultModel"] or catalog.default
+        prefix = self.settings["review.provider"].rstrip("/")
+        if prefix and "/" not in named and not name.startswith(prefix + "/"):
             spellings = (f"{prefix}/{name}", f"{prefix}/{name.partition('/')[2]}")
             name = next((each for each in spellings if each in catalog.offers), spellings[0])
-        model = catalog.find(name, variant or "high" * ours)
+        if name not in catalog.offers and name.rpartition(":")[0] in catalog.offers:
+            name, _, level = name.rpartition(":")
+            variant = variant or level
+        model = catalog.find(name, variant or ("" if named else "high"))
         if variant and model.variant != variant:
-            offered = ", ".join(catalog.offers[str(model)].variants) or "none"
+            offered = ", ".join(catalog.offers[name].variants) or "none"
             raise ModelProblem("unknown", f"{model} has no variant {variant}", f"It has: {offered}.")
         return model
 
     async def choose_at_endpoint(self, wanted: Mapping[str, tuple[str, str]]) -> None:
-        named = [self.settings[f"review.{key}Model"] for key in ("default", "chair", *STAGES)] + [
-            self.settings["review.model"]
-        ]
-        default = next(filter(None, named), "")
-        if not default:
+        """An endpoint has no default model, so a stage without one borrows another's."""
+        keys = ("defaultModel", "model", "chairModel", *(f"{stage}Model" for stage in STAGES))
+        default = next(filter(None, (self.settings[f"review.{key}"] for key in keys)), "")
+        if not all(name or default for name, _ in wanted.values()):
             raise UsageProblem("review.baseURL needs a model", "Set review.defaultModel, or one for each stage.")
         offered = []
         with contextlib.suppress(OSError):  # the stages will say so
             offered = await endpoint_models(configured_endpoint(self.settings, "review"))
+        host = url_parse.urlsplit(self.settings["review.baseURL"]).hostname or ""
         for stage, (name, variant) in wanted.items():
             check_offered(name or default, offered)
-            self.models[stage] = Model(
-                url_parse.urlsplit(self.settings["review.baseURL"]).hostname or "", name or default, variant
-            )
+            self.models[stage] = Model(host, name or default, variant)
 
     async def heartbeat(self) -> None:
         while True:
@@ -11309,61 +11522,57 @@ class Stages:
             for label, (chat, started) in self.running.items():
                 log_review(f"{label}: working for {time.monotonic() - started:.0f} s; {chat.usage}")
 
+    def new_chat(self, model: Model, label: str, system: str, looks: bool) -> Chat:
+        brief = Brief(f"[review] {label}", system)
+        if looks:
+            brief = brief._replace(tools=LOOKING_TOOLS, run_tool=self.lookout.look, max_calls=STAGE_CALLS)
+        if self.host:
+            return HostChat(brief, self.host, model)
+        endpoint = configured_endpoint(self.settings, "review")._replace(stream=True)
+        return EndpointChat(brief, endpoint, model.id, model.variant)
+
     async def ask(
         self, stage: str, label: str, system: str, question: str, accept: Callable[[str], T], looks: bool = True
     ) -> T | None:
         """None when the stage failed. Once any model is over its quota, every stage stops."""
-        model, tools = self.models[stage], LOOKING_TOOLS if looks else ()
-        brief = Brief(
-            f"[review] {label}", system, tools, self.lookout.look if looks else None, STAGE_CALLS if looks else 3
-        )
-        chat: Chat
-        if self.host:
-            chat = HostChat(brief, self.host, model)
-        else:
-            chat = EndpointChat(
-                brief, configured_endpoint(self.settings, "review")._replace(stream=True), model.id, model.variant
-            )
+        chat = self.new_chat(self.models[stage], label, system, looks)
         async with self.slots:
             self.chats.append(chat)
             self.running[label] = (chat, time.monotonic())
             try:
-                return await self.unless_over_quota(
-                    label, chat, chat.ask(question, accept, self.settings["review.timeout"])
-                )
+                return await self.unless_over_quota(label, chat, cast(str, storable(question)), accept)
             except ModelProblem as problem:
                 if problem.kind == "quota":
                     self.over_quota.set()
-                self.failures.append((label, problem))
+                self.provider_failed |= problem.kind in ("quota", "provider", "transient")
+                self.failures.append(f"{label}: {problem}")
                 log_review(f"{label}: FAILED: {problem}")
                 return None
             finally:
                 del self.running[label]
                 await chat.forget()
 
-    async def unless_over_quota(self, label: str, chat: Chat, asking: Coroutine[Any, Any, T]) -> T:
-        answer, stop = asyncio.ensure_future(asking), asyncio.ensure_future(self.over_quota.wait())
+    async def unless_over_quota(self, label: str, chat: Chat, question: str, accept: Callable[[str], T]) -> T:
+        stopped = ModelProblem("quota", "stopped, as a provider's quota is spent")
+        if self.over_quota.is_set():
+            raise stopped
+        variant = f" ({chat.model.variant})" if chat.model.variant else ""
+        log_review(f"{label}: started on {chat.model}{variant}")
+        answer = asyncio.ensure_future(chat.ask(question, accept, self.settings["review.timeout"]))
+        stop = asyncio.ensure_future(self.over_quota.wait())
         try:
-            if not self.over_quota.is_set():
-                log_review(f"{label}: started on {chat.model}{f' ({chat.model.variant})' * bool(chat.model.variant)}")
-                await asyncio.wait([answer, stop], return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait([answer, stop], return_when=asyncio.FIRST_COMPLETED)
             if not answer.done():
-                raise ModelProblem("quota", "stopped, as a provider's quota is spent")
+                raise stopped
             result = answer.result()
-            log_review(f"{label}: done in {time.monotonic() - self.running[label][1]:.1f} s; {chat.usage}")
-            return result
         finally:
             answer.cancel()
             stop.cancel()
+        log_review(f"{label}: done in {time.monotonic() - self.running[label][1]:.1f} s; {chat.usage}")
+        return result
 
 
-def stage_choice(settings: Settings, stage: str) -> tuple[str, str]:
-    return settings[f"review.{stage}Model"], settings[f"review.{stage}Variant"]
-
-
-def degraded_lines(failures: Sequence[str]) -> list[str]:
-    return ["DEGRADED: this report is incomplete."] * bool(failures) + [heading_line(f"- {each}") for each in failures]
-
+# ==== A gate in the background ========================================================================================
 
 WITHIN = argument(
     "--within",
@@ -11373,52 +11582,74 @@ WITHIN = argument(
 )
 STILL_RUNNING = 75
 UNCOLLECTED_SECONDS = 900
+RECORD_STATUS = 'trap : INT TERM; "$@"; echo $? >"$0"'
 
 
-def run_within(seconds: float, arguments: Sequence[str]) -> int:
-    """For callers whose shell has a time limit. This is the one child that outlives us, as it was asked to."""
-    settings = sorted(each for each in os.environ.items() if each[0].startswith("OPENCODE_REVIEW_"))
-    job = state_folder("jobs", digest(repr((project_root("."), arguments, settings)))[:24])
-    lock = take_lock(job + "/lock")
-    if lock is not None:
-        if not os.path.exists(job + "/status") or time.time() - os.path.getmtime(job + "/status") > UNCOLLECTED_SECONDS:
-            with open(job + "/out", "wb") as out, open(job + "/log", "wb") as log:
-                recording = [
-                    "/bin/sh",
-                    "-c",
-                    'rm -f "$0"; "$@"; echo $? >"$0"',
-                    job + "/status",
-                    *own_command(*arguments),
-                ]
-                subprocess.Popen(
-                    recording, stdin=subprocess.DEVNULL, stdout=out, stderr=log, pass_fds=[lock], start_new_session=True
-                )
-        os.close(lock)
+def work_tree_state() -> str:
+    with tempfile.TemporaryDirectory(prefix=NAME + "-") as scratch:
+        return Checkout(".", scratch).snapshot()
+
+
+def start_job(job: str, lock: int, arguments: Sequence[str]) -> None:
+    """The one child that outlives us, as it was asked to. It holds the lock for as long as it runs."""
+    with contextlib.suppress(FileNotFoundError):
+        os.unlink(job + "/status")
+    write_file(job + "/tree", work_tree_state())
+    recording = ["/bin/sh", "-c", RECORD_STATUS, job + "/status", *own_command(*arguments)]
+    with open(job + "/out", "wb") as out, open(job + "/log", "wb") as log:
+        process = subprocess.Popen(
+            recording, stdin=subprocess.DEVNULL, stdout=out, stderr=log, pass_fds=[lock], start_new_session=True
+        )
+    write_file(job + "/pid", str(process.pid))
+
+
+def job_ends(job: str, seconds: float) -> bool:
     deadline = time.monotonic() + seconds
-    while is_locked(job + "/lock") and time.monotonic() < deadline:
+    while is_locked(job + "/lock"):
+        if time.monotonic() >= deadline:
+            return False
         time.sleep(0.05)
-    running = is_locked(job + "/lock")
-    progress(read_text(job + "/log").rstrip("\n"))
-    if running:
+    return True
+
+
+def run_within(options: argparse.Namespace, name: str, positional: str | None) -> int:
+    """For callers whose shell has a time limit. A job is known by its folder, arguments and variables."""
+    arguments = [name, "--format", options.format]
+    if options.fail_on:
+        arguments += ["--fail-on", options.fail_on]
+    if positional is not None:
+        arguments += ["--", positional]
+    variables = sorted(each for each in os.environ.items() if each[0].startswith("OPENCODE_REVIEW_"))
+    job = state_folder("jobs", digest(repr((project_root("."), arguments, variables)))[:24])
+    status_file = job + "/status"
+    try:
+        lock = take_lock(job + "/lock")
+        if lock is not None:
+            if not os.path.exists(status_file) or time.time() - os.path.getmtime(status_file) > UNCOLLECTED_SECONDS:
+                start_job(job, lock, arguments)
+            os.close(lock)
+        ended = job_ends(job, options.within)
+    except KeyboardInterrupt:
+        with contextlib.suppress(OSError):
+            if is_locked(job + "/lock"):
+                os.killpg(int(read_text(job + "/pid")), signal.SIGINT)
+                job_ends(job, 10)
+        shutil.rmtree(job, ignore_errors=True)
+        raise
+    for line in read_bytes(job + "/log").decode("utf-8", "replace").splitlines():
+        progress(line)
+    if not ended:
         log_review("still running. Run the same command again to go on waiting.")
         return STILL_RUNNING
-    output, status = read_bytes(job + "/out"), read_text(job + "/status") if os.path.exists(job + "/status") else "1"
-    sys.stdout.buffer.write(output)
+    if read_text(job + "/tree") != work_tree_state():
+        log_review("warning: files have changed since this run began, and its report does not cover that")
+    output = read_bytes(job + "/out")
+    status = read_text(status_file).strip() if os.path.exists(status_file) else ""
     shutil.rmtree(job)
+    if not status or int(status) > 128:
+        raise Problem(f"the {name} was stopped before it finished", "Run the same command to start it again.")
+    sys.stdout.buffer.write(output)
     return int(status)
-
-
-def gate_arguments(name: str, options: argparse.Namespace, positional: str | None) -> list[str]:
-    failing = ["--fail-on", options.fail_on] if options.fail_on else []
-    return [name, "--format", options.format, *failing, *(["--", positional] if positional is not None else [])]
-
-
-def review_settings() -> Settings:
-    settings = load_settings(".").require("review")
-    for warning in settings.warnings:
-        if " review." in warning or "unknown key" in warning:
-            log_review(f"warning: {warning}")
-    return settings
 
 
 # ==== Saved reviews ===================================================================================================
@@ -11426,103 +11657,185 @@ def review_settings() -> Settings:
 SAVED_SCHEMA = 1
 
 
+class Claims(NamedTuple):
+    """The findings to verify: with ids already, or still in prose."""
+
+    source: str
+    findings: list[Finding] | None
+    prose: str = ""
+    commit: str = ""  # that they were made about, where the source says
+    degraded: bool = False  # the review that made them did not finish
+    has_replies: bool = False  # the prose may hold the author's answers
+
+
 class SavedRun(NamedTuple):
     folder: str
     header: Json
-    report: str
-    findings: list[Finding] | None  # None when the run holds only prose
+    claims: Claims
+
+    def sha(self, key: str) -> str:
+        """Without a dash, which git would take for an option."""
+        return str(self.header.get(key) or "").lstrip("-")
+
+    def diff(self) -> str:
+        path = self.folder + "/reviewed.diff"
+        return read_bytes(path, MAX_DIFF_BYTES).decode("utf-8", "replace") if os.path.exists(path) else ""
 
 
 def save_run(checkout: Checkout, header: Json, report: str, diff: str, findings: Sequence[Finding]) -> str:
     base = checkout.git_dir + "/opencode-review"
-    stem = f"runs/{time.strftime('%Y%m%dT%H%M%SZ', time.gmtime())}-{(checkout.head or '0' * 8)[:8]}"
-    name = next(
-        each for each in (stem + f"-{n}" * (n > 1) for n in itertools.count(1)) if not os.path.exists(f"{base}/{each}")
-    )
-    front = "".join(
-        f"{key}: {json.dumps(value, ensure_ascii=False)}\n" for key, value in {"schema": SAVED_SCHEMA, **header}.items()
-    )
-    write_file(f"{base}/{name}/report.md", f"---\n{front}---\n{report}\n")
-    write_file(f"{base}/{name}/reviewed.diff", diff)
-    write_file(
-        f"{base}/{name}/findings.json", json.dumps({"findings": [each._asdict() for each in findings]}, indent=1)
-    )
-    shutil.copytree(checkout.objects, f"{base}/{name}/objects")  # what the snapshot of the work tree added
+    name = stem = f"runs/{time.strftime('%Y%m%dT%H%M%SZ', time.gmtime())}-{header['head_sha'][:8] or '0' * 8}"
+    for number in itertools.count(2):
+        with contextlib.suppress(FileExistsError):
+            os.makedirs(f"{base}/{name}")
+            break
+        name = f"{stem}-{number}"
+    folder, fields = f"{base}/{name}", {"schema": SAVED_SCHEMA, **header}
+    front = "".join(f"{key}: {json.dumps(value, ensure_ascii=False)}\n" for key, value in fields.items())
+    write_file(folder + "/report.md", f"---\n{front}---\n{report}\n")
+    write_file(folder + "/reviewed.diff", diff)
+    write_file(folder + "/findings.json", json.dumps({"findings": [each._asdict() for each in findings]}, indent=1))
+    shutil.copytree(checkout.objects, folder + "/objects")  # what the snapshot of the work tree added
     write_file(base + "/latest", name + "\n")
-    return f"{base}/{name}"
+    return folder
 
 
-def parse_findings(text: str) -> list[Finding]:
+def parse_claims(text: str) -> Claims:
     """What `review --format json` prints, or any list of findings in that shape."""
     data = parse_jsonc(text)
     entries = data.get("findings") if isinstance(data, dict) else data
     if not isinstance(entries, list) or not all(isinstance(each, dict) for each in entries):
-        raise FormatProblem('there is no list of "findings"')
-    findings = []
+        raise FormatProblem('there is no list of "findings", each an object')
+    findings: dict[str, Finding] = {}
     for number, entry in enumerate(entries, 1):
-        finding = read_finding({"severity": "medium", **entry})
-        line = entry.get("line") if type(entry.get("line")) is int else None
-        findings.append(
-            finding._replace(id=str(entry.get("id") or f"F{number}"), status=str(entry.get("status")), line=line)
-        )
-    if len({each.id for each in findings}) < len(findings):
-        raise FormatProblem("two findings have the same id")
-    return findings
+        try:
+            finding = read_finding({**entry, "severity": entry.get("severity") or "medium"})
+        except FormatProblem as problem:
+            raise FormatProblem(f"finding {number}: {problem}") from None
+        name, line = field_text(entry, "id") or f"F{number}", field_text(entry, "line")
+        if name in findings:
+            raise FormatProblem(f"two findings have the id {one_line(name, 40)}")
+        status = field_text(entry, "status").lower() or finding.status
+        findings[name] = finding._replace(id=name, status=status, line=int(line) if line.isdecimal() else None)
+    is_committed = dig(data, "scope_mode") in ("branch", "commit")
+    commit = str(dig(data, "head_sha", default="")) if is_committed else ""
+    degraded = dig(data, "degraded") is True or dig(data, "reviewed") is False
+    return Claims("", list(findings.values()), "", commit, degraded)
 
 
 def load_run(checkout: Checkout, name: str) -> SavedRun | None:
+    """The named run; with no name, the latest, if there is one."""
     base = checkout.git_dir + "/opencode-review"
-    if not name and not os.path.exists(base + "/latest"):
+    if name:
+        folders = [os.path.join(each, name) for each in (base, base + "/runs", os.getcwd())]
+    elif os.path.exists(base + "/latest"):
+        folders = [os.path.join(base, tidy(read_text(base + "/latest")).strip())]
+    else:
         return None
-    name = name or tidy(read_text(base + "/latest")).strip()
-    folders = [
-        os.path.join(base, name),
-        os.path.join(base, "runs", name),
-        os.path.abspath(name).removesuffix("/report.md"),
-    ]
+    folders = [os.path.normpath(each).removesuffix("/report.md") for each in folders]
     folder = next((each for each in folders if os.path.isfile(each + "/report.md")), "")
-    if not folder:
+    if not folder and name:
         raise Problem(f"there is no saved review {name}", f"They are in {tilde(base)}/runs.")
+    if not folder:
+        return None
     header, report = parse_file(folder + "/report.md", parse_front_matter)
     if header.get("schema") != SAVED_SCHEMA:
-        raise Problem(
-            f"{tilde(folder)}/report.md is not a saved review of schema {SAVED_SCHEMA}",
-            "It may be from a newer version.",
-        )
-    has_findings = os.path.exists(folder + "/findings.json")
-    return SavedRun(
-        folder, header, report, parse_file(folder + "/findings.json", parse_findings) if has_findings else None
-    )
+        cause = f"{tilde(folder)}/report.md is not a saved review of schema {SAVED_SCHEMA}"
+        raise Problem(cause, "It may be from a newer version.")
+    listed = folder + "/findings.json"
+    findings = parse_file(listed, parse_claims).findings if os.path.exists(listed) else None
+    source = f"saved review {os.path.basename(folder)}"
+    return SavedRun(folder, header, Claims(source, findings, report, degraded=bool(header.get("degraded"))))
+
+
+# ==== Checklists ======================================================================================================
+
+MAX_GUIDE_CHARS = 12000
+BARE_PATTERNS = regex(r"^(match:[ \t]*|[ \t]*-[ \t]+)(\[.*\]|[*{].*?)(?:[ \t]+#.*)?[ \t]?$", re.M)
+
+
+class Checklist(NamedTuple):
+    """In this order, the first that matches a file wins."""
+
+    rank: int  # the project's, the user's, ours
+    order: int
+    name: str
+    patterns: tuple[str, ...]
+    body: str
+
+    def text(self) -> str:
+        body = head_and_tail(redact(self.body), MAX_GUIDE_CHARS)
+        if self.rank == 0:
+            return prompt("review-project-checklist", name=self.name, text=fenced("checklist", body))
+        return prompt("review-checklist", name=self.name, text=body)
+
+
+def parse_checklist(text: str) -> Checklist:
+    """People write `match: *.py, *.pyi` with no quotes, which YAML would take for an alias."""
+
+    def quoted(found: re.Match[str]) -> str:
+        words = re.sub(r"""["']""", "", found[2].strip().removeprefix("[").removesuffix("]"))
+        return found[1] + json.dumps(words, ensure_ascii=False)
+
+    front, closing, rest = tidy(text).lstrip().partition("\n---")
+    header, body = parse_front_matter(BARE_PATTERNS.sub(quoted, front) + closing + rest)
+    given, order = header.get("match"), header.get("order", 50)
+    if not given or not isinstance(given, (str, list)):
+        raise FormatProblem("a checklist needs front matter with `match:` and its file patterns")
+    if type(order) is not int:
+        raise FormatProblem("`order` must be a whole number")
+    if not body.strip():
+        raise FormatProblem("the checklist has no text below its front matter")
+    words = given if isinstance(given, str) else " ".join(map(str, given))
+    patterns = re.findall(r"(?:\{[^{}\s]*\}|[^\s,;])+", words)
+    return Checklist(0, order, "", tuple(each + "*" if each.endswith("/") else each for each in patterns), body.strip())
+
+
+def load_checklists(settings: Settings) -> list[Checklist]:
+    lists = []
+    folders = (settings.root + "/.opencode/review-rules", user_folder("review-rules"), data_path("rules", "review"))
+    for rank, folder in enumerate(folders):
+        for path in files_under(folder):
+            name, extension = os.path.splitext(os.path.basename(path))
+            if extension == ".md" and name.lower() != "readme" and settings.found(path, rank == 0):
+                lists.append(parse_file(path, parse_checklist)._replace(rank=rank, name=name))
+    return sorted(lists)
+
+
+def checklists_for(paths: Iterable[str], lists: Sequence[Checklist]) -> list[Checklist]:
+    """The first that matches each file, each once."""
+    chosen_lists = {}
+    for path in paths:
+        matching = (each for each in lists if any(path_matches(pattern, path) for pattern in each.patterns))
+        chosen_lists.update(dict.fromkeys(itertools.islice(matching, 1)))
+    return list(chosen_lists)
 
 
 # ==== The review committee ============================================================================================
 
-MAX_GUIDE_CHARS = 12000
+
+class Bundle(NamedTuple):
+    """A part of the diff that the whole committee takes on its own."""
+
+    files: Sequence[FileDiff]
+    suffix: str  # of its stages' labels
+    briefing: str
 
 
-def checklists_for(paths: Iterable[str], settings: Settings) -> dict[str, str]:
-    """The first that matches each file, each once. The project's come before the user's, and those before ours."""
-    lists = []
-    folders = (settings.root + "/.opencode/review-rules", user_folder("review-rules"), data_path("rules", "review"))
-    for rank, folder in enumerate(folders):
-        for path in (each for each in files_under(folder) if each.endswith(".md") and settings.found(each, not rank)):
-            header, body = parse_file(path, parse_front_matter_with_patterns)
-            order = header.get("order") if isinstance(header.get("order"), int) else 50
-            lists.append((rank, order, os.path.basename(path)[:-3], header["match"].split(), body.strip()))
-    lists.sort()
-    first = (next(each for each in lists if any(path_matches(one, path) for one in each[3])) for path in paths)
-    return {name: head_and_tail(redact(body), MAX_GUIDE_CHARS) for _, _, name, _, body in first}
+def own_agent(name: str) -> tuple[str, str, str]:
+    """The prompt, model and variant of one of the user's agents. 1.x looks in more places, and 2.x is more lenient."""
+    config = HostConfig(read_documents("", 1), 2)
+    if name not in config.agents:
+        raise UsageProblem(f"your own OpenCode configuration has no agent {name}{did_you_mean(name, config.agents)}")
+    persona = str(config.agent_value(name, "prompt", "system")[0] or "")
+    model, _, variant = str(config.agent_value(name, "model")[0] or "").partition("#")
+    return persona, model, variant or str(config.agent_value(name, "variant")[0] or "")
 
 
-def parse_front_matter_with_patterns(text: str) -> tuple[Json, str]:
-    """People write `match: *.py`, which YAML would take for an alias."""
-    header, body = parse_front_matter(
-        re.sub(r"(?m)^(match: *)(\*.*)$", lambda found: found[1] + json.dumps(found[2]), tidy(text), count=1)
-    )
-    patterns = header.get("match")
-    if not patterns or not isinstance(patterns, (str, list)):
-        raise FormatProblem("a checklist needs front matter with `match:` and its file patterns")
-    return {**header, "match": patterns if isinstance(patterns, str) else " ".join(map(str, patterns))}, body
+def concerned(files: Sequence[FileDiff], findings: Iterable[Finding]) -> Sequence[FileDiff]:
+    """The files that the findings name; all of them, if a finding lies elsewhere."""
+    paths = {finding.path for finding in findings}
+    return [file for file in files if file.path in paths] if paths <= {file.path for file in files} else files
 
 
 class Committee:
@@ -11531,191 +11844,238 @@ class Committee:
     def __init__(self, stages: Stages, scope: Scope, files: Sequence[FileDiff]) -> None:
         self.stages, self.settings = stages, stages.settings
         self.scope, self.files = scope, files
-        self.bundles = bundles_of(files, self.settings["review.bundleBytes"])
+        self.parts = bundles_of(files, self.settings["review.bundleBytes"])
+        self.checklists = load_checklists(self.settings) if self.settings["review.rules"] else []
         self.alone = bool(self.settings["review.model"] or self.settings["review.agent"])
         self.seats = ["reviewer"] if self.alone else list(dict.fromkeys(self.settings["review.seats"]))
         self.checks_facts = self.settings["review.factcheck"] and not self.alone
-        self.persona = ""
-        self.numbers = {seat: itertools.count(1) for seat in self.seats}
         self.fact_check = "skipped" if self.checks_facts else "off"
+        self.numbers = {seat: itertools.count(1) for seat in self.seats}
+        self.notes: list[str] = []
+        self.persona, self.wanted = self.casting()
 
-    def wanted_models(self) -> dict[str, tuple[str, str]]:
-        settings, agent = self.settings, self.settings["review.agent"]
-        if not self.alone:
-            later = {stage: stage_choice(settings, stage) for stage in ("chair", "factcheck")[: 1 + self.checks_facts]}
-            return {**{seat: stage_choice(settings, SEATS[seat]) for seat in self.seats}, **later}
-        model = ""
-        if agent:
-            config = HostConfig(read_documents("", 2), 2)
-            if agent not in config.agents:
-                raise UsageProblem(
-                    f"your own OpenCode configuration has no agent {agent}{did_you_mean(agent, config.agents)}"
-                )
-            self.persona = str(config.agent_value(agent, "prompt", "system")[0] or "")
-            model = str(config.agent_value(agent, "model")[0] or "")
-        name, _, variant = (settings["review.model"] or model).partition("#")
-        return {"reviewer": (name, settings["review.variant"] or variant)}
+    def casting(self) -> tuple[str, dict[str, tuple[str, str]]]:
+        """The lone reviewer's own prompt, if any; and the model and variant that each stage names."""
+        settings = self.settings
+        if self.alone:
+            persona, model, variant = own_agent(settings["review.agent"]) if settings["review.agent"] else ("", "", "")
+            if settings["review.model"]:
+                model, variant = settings["review.model"], ""
+            return persona, {"reviewer": (model, settings["review.variant"] or variant)}
+        if settings["review.variant"]:
+            log_review("warning: review.variant is ignored without review.model or review.agent")
+        wanted = {seat: stage_choice(settings, SEATS[seat]) for seat in self.seats}
+        wanted["chair"] = stage_choice(settings, "chair")
+        if self.checks_facts:
+            wanted["factcheck"] = stage_choice(settings, "factcheck")
+        return "", wanted
 
-    def briefing(self, bundle: Sequence[FileDiff]) -> str:
-        paths, parts = dict.fromkeys(file.path for file in bundle), []
+    def briefing(self, files: Sequence[FileDiff]) -> str:
+        paths, lookout, parts = dict.fromkeys(file.path for file in files), self.stages.lookout, []
         with contextlib.suppress(Problem, OSError):
-            guide = head_and_tail("\n".join(self.stages.lookout.lines("AGENTS.md")), MAX_GUIDE_CHARS)
+            guide = head_and_tail("\n".join(lookout.lines("AGENTS.md")), MAX_GUIDE_CHARS)
             parts.append(prompt("review-conventions", text=fenced("conventions", guide)))
-        for name, body in checklists_for(paths, self.settings).items() if self.settings["review.rules"] else ():
-            parts.append(f"Checklist ({name}):\n{body}")
-        others = [file.path for file in self.files if file.path not in paths]
-        if len(self.bundles) > 1:
-            parts.append(prompt("review-part", others=one_line(", ".join(others), 3000) or "none"))
-        if self.stages.lookout.folders[1:]:
-            parts.append(prompt("review-dependencies", folders=", ".join(self.stages.lookout.folders[1:])))
-        return "\n\n".join(
-            [*parts, prompt("review-request", scope=self.scope.text, diff=fenced("diff", diff_text(bundle)))]
-        )
+        parts += [each.text() for each in checklists_for(paths, self.checklists)]
+        if len(self.parts) > 1:
+            others = [file.path for file in self.files if file.path not in paths]
+            parts.append(prompt("review-part", others=one_line(", ".join(others), 3000) or "the same files"))
+        if lookout.folders[1:]:
+            parts.append(prompt("review-dependencies", folders=", ".join(lookout.folders[1:])))
+        parts.append(prompt("review-request", scope=self.scope.text, diff=fenced("diff", diff_text(files))))
+        return "\n\n".join(parts)
 
-    async def sit(self, seat: str, suffix: str, briefing: str) -> list[Finding]:
+    def anchor(self, finding: Finding) -> Finding:
+        return anchor(finding, self.files, self.stages.lookout)
+
+    async def sit(self, seat: str, bundle: Bundle) -> list[Finding]:
         system = prompt("seat", role=self.persona or prompt(f"seat-{seat}"))
-        found = await self.stages.ask(
-            seat, seat + suffix, system, briefing, lambda text: list(map(read_finding, answer_list(text, "findings")))
-        )
-        named = [each._replace(id=f"{seat}-{next(self.numbers[seat])}", seats=[seat]) for each in found or ()]
-        status = "confirmed" if self.alone else "unjudged"
-        return [
-            anchor(each._replace(status=status, sources=[each.id]), self.files, self.stages.lookout) for each in named
-        ]
+        status, findings = "confirmed" if self.alone else "unjudged", []
+        for finding in await self.stages.ask(seat, seat + bundle.suffix, system, bundle.briefing, read_findings) or ():
+            name = f"{seat}-{next(self.numbers[seat])}"
+            findings.append(self.anchor(finding._replace(id=name, status=status, seats=[seat], sources=[name])))
+        return findings
 
-    async def chair(self, raised: Sequence[Finding], bundle: Sequence[FileDiff], suffix: str) -> list[Finding]:
-        by_id = {each.id: each for each in raised}
+    def merge(self, ruling: Finding, sources: Sequence[Finding]) -> Finding:
+        """What the chair left out or misquoted is taken from the seats' findings."""
+        seats = list(dict.fromkeys(seat for each in sources for seat in each.seats))
+        ruling = ruling._replace(seats=seats, sources=[each.id for each in sources])
+        if sources:
+            ruling = ruling._replace(path=ruling.path or sources[0].path, why=ruling.why or sources[0].why)
+        anchored, placed = self.anchor(ruling), next((each for each in sources if each.line), None)
+        if placed and not anchored.line:
+            return ruling._replace(path=placed.path, line=placed.line, quote=placed.quote)
+        return anchored
 
-        def accept(text: str) -> list[Finding]:
-            return [read_finding(entry, CHAIR_STATUSES) for entry in answer_list(text, "findings")]
-
-        question = prompt(
-            "chair-request",
-            findings=findings_for_model(raised),
-            diff=fenced("diff", diff_text(concerned(bundle, raised))),
-        )
-        ruled = []
-        for finding in await self.stages.ask("chair", "chair" + suffix, prompt("chair"), question, accept) or ():
-            sources = [by_id[each] for each in finding.sources if each in by_id]
-            seats = list(dict.fromkeys(seat for each in sources for seat in each.seats))
-            inherited = {
-                key: getattr(finding, key) or getattr(sources[0], key) for key in ("path", "quote", "why") if sources
-            }
-            finding = finding._replace(seats=seats, sources=[each.id for each in sources], **inherited)
-            ruled.append(anchor(finding, self.files, self.stages.lookout))
+    async def chair(self, raised: Sequence[Finding], bundle: Bundle) -> list[Finding]:
+        diff = fenced("diff", diff_text(concerned(bundle.files, raised)))
+        question = prompt("chair-request", findings=findings_for_model(raised), diff=diff)
+        accept = functools.partial(read_findings, statuses=CHAIR_STATUSES)
+        rulings = await self.stages.ask("chair", "chair" + bundle.suffix, prompt("chair"), question, accept) or []
+        ruled = [self.merge(ruling, [each for each in raised if each.id in ruling.sources]) for ruling in rulings]
         covered = {source for finding in ruled for source in finding.sources}
         return ruled + [each for each in raised if each.id not in covered]
 
-    async def check_facts(self, findings: Sequence[Finding], bundle: Sequence[FileDiff], suffix: str) -> list[Finding]:
+    async def check_facts(self, findings: Sequence[Finding], bundle: Bundle) -> list[Finding]:
         """It can only drop a finding, and only with a quote that really is in the diff."""
         standing = [each for each in findings if each.stands]
         if not standing or not self.checks_facts:
             return list(findings)
-        shown = diff_text(bundle, self.settings["review.factcheckDiffMax"])
-        question = prompt("factcheck-request", findings=findings_for_model(standing), diff=fenced("diff", shown))
-        drops = await self.stages.ask(
-            "factcheck",
-            "fact-check" + suffix,
-            prompt("factcheck"),
-            question,
-            lambda text: answer_list(text, "drop"),
-            False,
-        )
+        diff = fenced("diff", diff_text(bundle.files, self.settings["review.factcheckDiffMax"]))
+        question = prompt("factcheck-request", findings=findings_for_model(standing), diff=diff)
+        label, accept = "fact-check" + bundle.suffix, functools.partial(answer_list, key="drop")
+        drops = await self.stages.ask("factcheck", label, prompt("factcheck"), question, accept, looks=False)
         self.fact_check = "failed" if drops is None or self.fact_check == "failed" else "applied"
-        proved = {
-            str(each.get("id")): each for each in drops or () if quote_in_diff(bundle, str(each.get("quote") or ""))
-        }
-        remarks = {
-            key: redact(f"{each.get('reason') or 'The diff contradicts it.'}\n> {each['quote']}")
-            for key, each in proved.items()
-        }
+        proofs = {}
+        for drop in drops or ():
+            name, quote, reason = (field_text(drop, key) for key in ("id", "quote", "reason"))
+            if quote_in_diff(bundle.files, quote):
+                proofs[name] = f"{reason or 'The diff contradicts it.'}\n> {quote}"
         return [
-            each._replace(status="dropped", remark=remarks[each.id]) if each.id in remarks and each.stands else each
+            each._replace(status="dropped", remark=proofs[each.id]) if each.stands and each.id in proofs else each
             for each in findings
         ]
 
-    async def deliberate(self, bundle: Sequence[FileDiff], suffix: str) -> list[Finding]:
-        briefing = self.briefing(bundle)
-        raised = [
-            each
-            for found in await asyncio.gather(*(self.sit(seat, suffix, briefing) for seat in self.seats))
-            for each in found
-        ]
-        return await self.chair(raised, bundle, suffix) if raised and not self.alone else raised
+    async def deliberate(self, bundle: Bundle) -> list[Finding]:
+        raised = list(itertools.chain(*await together(self.sit(seat, bundle) for seat in self.seats)))
+        return await self.chair(raised, bundle) if raised and not self.alone else raised
+
+    def note_sameness(self) -> None:
+        models = {str(self.stages.models[seat]) for seat in self.seats}
+        if len(self.seats) > 1 and len(models) == 1:
+            options = " and ".join(f"review.{SEATS[seat]}Model" for seat in self.seats[:2])
+            self.notes.append(f"Every seat ran on {min(models)}. Different models would find more: set {options}.")
 
     async def run(self) -> list[Finding]:
-        wanted = self.wanted_models()
-        suffixes = [f" {at}/{len(self.bundles)}" * (len(self.bundles) > 1) for at in range(1, len(self.bundles) + 1)]
-        async with self.stages.open(wanted):
-            if len({str(self.stages.models[seat]) for seat in self.seats}) < min(2, len(self.seats)):
-                self.stages.notes.append(
-                    f"Every seat ran on {self.stages.models[self.seats[0]]}. "
-                    "Different models would find more: set review.sweModel and review.archModel."
-                )
-            ruled = await asyncio.gather(*map(self.deliberate, self.bundles, suffixes))
-            numbers = itertools.count(1)
-            ruled = [[each._replace(id=f"F{next(numbers)}") for each in group] for group in ruled]
-            return [
-                each
-                for group in await asyncio.gather(*map(self.check_facts, ruled, self.bundles, suffixes))
-                for each in group
-            ]
-
-
-def concerned(bundle: Sequence[FileDiff], findings: Iterable[Finding]) -> Sequence[FileDiff]:
-    paths = {finding.path for finding in findings}
-    return [file for file in bundle if file.path in paths] if paths <= {file.path for file in bundle} else bundle
-
-
-def review_text(
-    scope: Scope, findings: Sequence[Finding], skipped: Sequence[tuple[str, str]], stages: Stages, remark: str
-) -> str:
-    lines = degraded_lines(stages.failure_texts) + [remark] * bool(remark)
-    if not findings and not lines:
-        lines.append("No findings.")
-    for status, heading in STATUS_HEADINGS.items():
-        group = sorted(
-            (each for each in findings if each.status == status), key=lambda each: LEVELS.index(each.severity)
-        )
-        lines += ["", f"## {heading} ({len(group)})"] * bool(group) + [
-            line for each in group for line in finding_lines(each)
+        total, numbers = len(self.parts), itertools.count(1)
+        bundles = [
+            Bundle(files, f" {at}/{total}" if total > 1 else "", self.briefing(files))
+            for at, files in enumerate(self.parts, 1)
         ]
-    lines += ["", "## Not reviewed"] * bool(skipped) + [
-        heading_line(f"- {path} ({reason})") for path, reason in skipped
-    ]
-    lines += ["", *stages.notes, f"Usage: {stages.usage}"] * bool(stages.chats)
-    return between_markers("COMMITTEE REVIEW", scope.text, lines, "REVIEW")
+        async with self.stages.open(self.wanted):
+            self.note_sameness()
+            ruled = [numbered_findings(group, numbers) for group in await together(map(self.deliberate, bundles))]
+            return list(itertools.chain(*await together(map(self.check_facts, ruled, bundles))))
+
+    def reason_not_to_sit(self) -> str:
+        """A diff that is too large is refused here, with its cost."""
+        size, seats = sum(len(file.text) for file in self.files), len(self.seats)
+        calls = counted(len(self.parts) * seats, "model call")
+        cost = f"at least {calls} and about {size * seats // 4:,} input tokens for the diff"
+        if self.settings["review.dryRun"]:
+            return f"DRY RUN: nothing was reviewed. A real run would cost {cost} (seats: {', '.join(self.seats)})."
+        if not self.files:
+            return "Nothing was reviewed: there is no change in this scope that can be shown to a model."
+        if size > self.settings["review.diffMax"]:
+            remedy = f"Review less, or set OPENCODE_REVIEW_DIFF_MAX={size}."
+            raise Problem(f"the diff is {size:,} bytes, and would cost {cost}", remedy)
+        return ""
 
 
-def log_scope(checkout: Checkout, scope: Scope, files: Sequence[FileDiff], skipped: Sequence[tuple[str, str]]) -> None:
-    log_review(
-        f"scope : {scope.text}{', BOTH included' * (scope.mode == 'both')}; {counted(len(files), 'file')} to review"
-    )
-    if scope.left_out:
-        log_review(f"left out: {scope.left_out}")
-    for path, reason in skipped[:50]:
-        log_review(f"skipped: {path} ({reason})")
-    if scope.mode in ("branch", "both") and checkout.was_pushed():
-        log_review(
-            f"warning: '{checkout.branch}' has been pushed, so a pull request may exist; this reviews the local state"
-        )
+# ==== The review gate =================================================================================================
 
 
-def plan_review(committee: Committee, settings: Settings) -> str:
-    """Return why no model is called, if none is. A diff that is too large is refused here, with its cost."""
-    size = sum(len(file.text) for file in committee.files)
-    calls = len(committee.bundles) * len(committee.seats)
-    cost = f"at least {counted(calls, 'model call')} and about {size * len(committee.seats) // 4:,} input tokens"
-    if not committee.files:
-        return "Nothing was reviewed: there is no change in this scope that can be shown to a model."
-    if settings["review.dryRun"]:
-        return f"DRY RUN: nothing was reviewed. A real run would cost {cost} (seats: {', '.join(committee.seats)})."
-    if size > settings["review.diffMax"]:
-        raise Problem(
-            f"the diff is {size:,} bytes, and would cost {cost}",
-            f"Review less, or set OPENCODE_REVIEW_DIFF_MAX={size}.",
-        )
-    return ""
+class ReviewRun:
+    """One run of `review`: its scope, what the committee found, and the ways to tell it."""
+
+    def __init__(self, checkout: Checkout, settings: Settings, target: str | None) -> None:
+        self.checkout, self.settings = checkout, settings
+        self.snapshot = checkout.snapshot()
+        self.scope = scope = choose_scope(checkout, target, self.snapshot)
+        self.files, self.skipped = reviewable(checkout.diff(scope.base, scope.tip), checkout.root)
+        if scope.has_work_tree:
+            self.skipped = list(dict.fromkeys(self.skipped + checkout.unsaved))
+        self.head = checkout.head if scope.has_work_tree else scope.tip
+        self.log_scope()
+        self.stages = Stages(settings, checkout.root)
+        self.committee = Committee(self.stages, scope, self.files)
+        self.excuse = self.committee.reason_not_to_sit()
+        self.findings: list[Finding] = []
+        self.saved: str | None = None
+
+    def log_scope(self) -> None:
+        scope, checkout = self.scope, self.checkout
+        both = ", BOTH included" if scope.mode == "both" else ""
+        log_review(f"scope: {scope.text}{both}; {counted(len(self.files), 'file')} to review")
+        if scope.left_out:
+            log_review(f"left out: {scope.left_out}")
+        for path, reason in self.skipped[:50]:
+            log_review(f"skipped: {path} ({reason})")
+        if len(self.skipped) > 50:
+            log_review(f"skipped: {len(self.skipped) - 50:,} more, which the report names")
+        if scope.mode != "commit" and self.head == checkout.head and checkout.was_pushed():
+            log_review(f"warning: '{checkout.branch}' has been pushed, so a pull request may exist")
+
+    def run(self) -> None:
+        if self.excuse:
+            return
+        self.findings = run_async(self.committee.run())
+        if self.settings["review.save"] and (self.findings or not self.stages.failures):
+            try:
+                self.saved = save_run(self.checkout, self.header(), self.text(), diff_text(self.files), self.findings)
+                log_review(f"saved: {tilde(self.saved)}")
+            except OSError as error:
+                log_review(f"warning: the run could not be saved: {explain(error)}")
+
+    def about(self) -> Json:
+        scope = self.scope
+        return {"scope": scope.text, "scope_mode": scope.mode, "base_sha": scope.base, "head_sha": self.head}
+
+    def header(self) -> Json:
+        """`work_tree` is where the fix starts: even work that was left out of the review is no part of it."""
+        is_current = self.head == self.checkout.head
+        return {
+            **self.about(),
+            "included_uncommitted": self.scope.has_work_tree,
+            "seats": " ".join(self.committee.seats),
+            "factcheck": self.committee.fact_check,
+            "degraded": bool(self.stages.failures),
+            "branch": self.checkout.branch if is_current else "",
+            "work_tree": self.snapshot if is_current else self.head,
+        }
+
+    def unreviewed(self) -> list[str]:
+        skipped = [f"{path} ({reason})" for path, reason in self.skipped]
+        return [self.scope.left_out, *skipped] if self.scope.left_out else skipped
+
+    def text(self) -> str:
+        blocks = [self.stages.degraded_lines()]
+        if not self.findings and not self.stages.failures:
+            blocks.append([self.excuse or "No findings."])
+        for status, heading in STATUS_HEADINGS.items():
+            group = [
+                each for level in LEVELS for each in self.findings if (each.status, each.severity) == (status, level)
+            ]
+            if group:
+                blocks += [[f"## {heading} ({len(group)})"], *map(finding_lines, group)]
+        blocks.append(bullet_list("## Not reviewed", self.unreviewed()))
+        blocks.append([*map(heading_line, self.committee.notes), *self.stages.usage_lines()])
+        return between_markers("COMMITTEE REVIEW", self.scope.text, blocks, "REVIEW")
+
+    def notes(self) -> list[str]:
+        return [self.excuse] if self.excuse else self.committee.notes
+
+    def data(self) -> Json:
+        return {
+            **self.about(),
+            "reviewed": not self.excuse,
+            "findings": [each._asdict() for each in self.findings],
+            "skipped": [each._asdict() for each in self.skipped],
+            "left_out": self.scope.left_out or None,
+            "notes": self.notes(),
+            **self.stages.outcome(),
+            "saved": self.saved,
+        }
+
+    def sarif(self) -> Json:
+        notes = self.notes() + [f"Not reviewed: {each}" for each in self.unreviewed()]
+        complete = not self.stages.failures and not self.settings["review.dryRun"]
+        return sarif_log(self.findings, self.stages.failures, notes, complete)
+
+    def reaches(self, level: str) -> bool:
+        """Whether a finding this severe was found in the code, and nobody has doubted it."""
+        failing = LEVELS[: LEVELS.index(level) + 1]
+        undoubted = [each for each in self.findings if each.status in ("confirmed", "unjudged") and each.line]
+        return any(each.severity in failing for each in undoubted)
 
 
 @command(
@@ -11731,52 +12091,192 @@ def plan_review(committee: Committee, settings: Settings) -> str:
 def review_command(options: argparse.Namespace) -> int:
     """Have a committee of models review the branch and the uncommitted work."""
     if options.within is not None:
-        return run_within(options.within, gate_arguments("review", options, options.target))
+        return run_within(options, "review", options.target)
     settings = review_settings()
     with tempfile.TemporaryDirectory(prefix=NAME + "-") as scratch:
-        checkout = Checkout(".", scratch)
-        snapshot = checkout.snapshot()
-        scope = choose_scope(checkout, options.target, snapshot)
-        files, skipped = reviewable(checkout.diff(scope.base, scope.tip), checkout.root)
-        with_work_tree = scope.mode in ("uncommitted", "both")
-        skipped = list(dict.fromkeys(skipped + checkout.unsaved * with_work_tree))
-        log_scope(checkout, scope, files, skipped)
-        stages = Stages(settings, checkout.root)
-        committee = Committee(stages, scope, files)
-        remark = plan_review(committee, settings)
-        findings = [] if remark else run_async(committee.run())
-        report, saved = review_text(scope, findings, skipped, stages, remark), None
-        about = {"scope": scope.text, "scope_mode": scope.mode, "base_sha": scope.base, "head_sha": checkout.head}
-        about_run = {
-            "included_uncommitted": with_work_tree,
-            "seats": " ".join(committee.seats),
-            "factcheck": committee.fact_check,
-        }
-        if settings["review.save"] and not remark and (findings or not stages.failures):
-            try:
-                header = {**about, **about_run, "degraded": bool(stages.failures), "work_tree": snapshot}
-                saved = save_run(checkout, header, report, diff_text(files), findings)
-                log_review(f"saved : {tilde(saved)}")
-            except OSError as error:
-                log_review(f"warning: the run could not be saved: {explain(error)}")
-    data = {
-        **about,
-        "reviewed": not remark,
-        "degraded": bool(stages.failures),
-        "failures": stages.failure_texts,
-        "findings": [each._asdict() for each in findings],
-        "skipped": [{"path": path, "reason": reason} for path, reason in skipped],
-        "notes": [remark] * bool(remark) + stages.notes,
-        "models": {stage: str(model) for stage, model in stages.models.items()},
-        "usage": stages.usage._asdict(),
-        "saved": saved,
-    }
-    complete = not stages.failures and not settings["review.dryRun"]
-    printed = {"json": data, "sarif": sarif_log(findings, stages.failure_texts, complete)}
-    print(report if options.format == "text" else json.dumps(printed[options.format]))
-    failing = LEVELS[: LEVELS.index(options.fail_on) + 1] if options.fail_on else ()
-    counts = [each for each in findings if each.status in ("confirmed", "unjudged") and each.line]
-    return stages.exit_status(any(each.severity in failing for each in counts))
+        review = ReviewRun(Checkout(".", scratch), settings, options.target)
+        review.run()
+    if options.format == "sarif":
+        print(json.dumps(review.sarif()))
+    else:
+        show(options, review.data(), review.text)
+    return review.stages.exit_status(bool(options.fail_on) and review.reaches(options.fail_on))
+
+
+# ==== Findings to verify, and the fix =================================================================================
+
+GH_SECONDS = 120
+JSON_START = regex(r'\s*(?:\[\s*)?\{\s*"')
+
+
+def gh(root: str, *arguments: str) -> list[Any]:
+    """The JSON values that it prints: one for each page."""
+    program = find_program("gh")
+    if not program:
+        raise Problem("gh was not found", "Install it to read a pull request, or run `review` first.")
+    environment = {name: value for name, value in os.environ.items() if name not in ("GH_FORCE_TTY", "CLICOLOR_FORCE")}
+    try:
+        done = subprocess.run(
+            [program, *arguments], cwd=root, env=environment, input=b"", capture_output=True, timeout=GH_SECONDS
+        )
+    except subprocess.TimeoutExpired:
+        raise Problem(f"gh {arguments[0]} gave no answer within {GH_SECONDS} s") from None
+    if done.returncode:
+        raise Problem(f"gh {arguments[0]} failed: {one_line(redact(done.stderr.decode('utf-8', 'replace')), 300)}")
+    pages, rest = [], done.stdout.decode("utf-8", "replace").strip()
+    try:
+        while rest:
+            page, end = json.JSONDecoder().raw_decode(rest)
+            pages.append(page)
+            rest = rest[end:].lstrip()
+    except (ValueError, RecursionError):
+        raise Problem(f"gh {arguments[0]} did not print JSON") from None
+    return pages
+
+
+def comment_line(comment: Json) -> str:
+    """As JSON, so that one comment cannot pass for another's."""
+    author = dig(comment, "author", "login") or dig(comment, "user", "login")
+    given = {key: comment[key] for key in ("id", "in_reply_to_id", "path", "line", "body") if comment.get(key)}
+    return json.dumps({"author": author, **given}, ensure_ascii=False)
+
+
+def pull_request_claims(checkout: Checkout, number: str) -> Claims:
+    """With no number, the pull request of this branch."""
+    if number and not number.isdecimal():
+        raise UsageProblem(f"{number} is not the number of a pull request")
+    named = [number] if number else []
+    request = dig(
+        gh(checkout.root, "pr", "view", *named, "--json", "number,headRefName,headRefOid,comments,reviews"), 0
+    )
+    number = number or str(dig(request, "number", default=""))
+    is_this_branch = dig(request, "headRefName", default=checkout.branch) == checkout.branch
+    if not is_this_branch and not checkout.contains(str(dig(request, "headRefOid", default=""))):
+        raise Problem(f"this checkout is not pull request {number}", f"Run `gh pr checkout {number}` first.")
+    pages = gh(checkout.root, "api", "--paginate", f"repos/{{owner}}/{{repo}}/pulls/{number}/comments")
+    inline = [each for page in pages if isinstance(page, list) for each in page]
+    reviews, remarks = (dig(request, key, default=[]) for key in ("reviews", "comments"))
+    comments = [comment_line(each) for each in (*reviews, *remarks, *inline) if dig(each, "body")]
+    commits = [dig(each, "commit", "oid") for each in reviews] + [dig(each, "original_commit_id") for each in inline]
+    first = str(next(filter(None, commits), ""))
+    return Claims(f"pull request {number}", None if comments else [], "\n".join(comments), first, has_replies=True)
+
+
+def file_claims(path: str) -> Claims:
+    if not path:
+        raise UsageProblem("the source `file` needs OPENCODE_REVIEW_VERIFY_FINDINGS")
+    text = tidy(read_text(os.path.expanduser(path)))
+    if not text.strip():
+        raise Problem(f"{path} is empty")
+    if "\0" in text:
+        raise FormatProblem(f"{path}: not UTF-8 text", "Save it as UTF-8.")
+    if path.lower().endswith((".json", ".jsonc")) or JSON_START.match(text):
+        return parse_file(path, parse_claims, text)._replace(source=path)
+    return Claims(path, None, text)
+
+
+def gather_claims(checkout: Checkout, settings: Settings, number: str, run: SavedRun | None) -> Claims:
+    """One source, never two: the same finding in two wordings would be judged twice."""
+    source, path = settings["review.verifySource"], settings["review.verifyFindings"]
+    if number or source == "gh":
+        return pull_request_claims(checkout, number)
+    if source == "file" or (source == "auto" and path):
+        return file_claims(path)
+    if run:
+        return run.claims
+    if source == "artifact":
+        raise Problem("there is no saved review", "Run `review` first.")
+    try:
+        return pull_request_claims(checkout, "")
+    except Problem as problem:
+        raise Problem(f"there is no saved review, and {problem}") from None
+
+
+class Start(NamedTuple):
+    """Where the fix starts."""
+
+    commit: str
+    tree: str
+    reviewed: str = ""  # the diff that was reviewed, where it was saved
+    is_exact: bool = True  # else what follows `tree` may hold the reviewed work too
+
+
+def start_of_run(checkout: Checkout, run: SavedRun) -> Start:
+    """The saved snapshot; failing that, the reviewed diff laid over its commit; failing that, the commit."""
+    base, head, snapshot = (run.sha(key) for key in ("base_sha", "head_sha", "work_tree"))
+    if os.path.isdir(run.folder + "/objects"):
+        checkout.alternates.append(run.folder + "/objects")
+    if run.header.get("branch") not in (None, "", checkout.branch) and not checkout.contains(head):
+        log_review(f"warning: that review was of the branch '{run.header['branch']}', which is not checked out")
+    start = Start(head, "", run.diff())
+    for tree in filter(None, (snapshot, "" if run.header.get("included_uncommitted") else head)):
+        with contextlib.suppress(Problem):
+            checkout.git("read-tree", tree)
+            return start._replace(tree=checkout.git("write-tree"))  # which fails if git has since pruned a part
+    for commit in filter(None, (base, head)):
+        with contextlib.suppress(Problem):
+            checkout.git("read-tree", commit)
+            checkout.git("apply", "--cached", "--whitespace=nowarn", "--", run.folder + "/reviewed.diff")
+            return start._replace(tree=checkout.git("write-tree"))
+    nearest = checkout.commit(head) or checkout.commit(base)
+    if not nearest:
+        raise Problem("the reviewed commit is no longer in this repository", "Set OPENCODE_REVIEW_VERIFY_SINCE.")
+    return start._replace(tree=nearest, is_exact=False)
+
+
+def find_start(checkout: Checkout, settings: Settings, run: SavedRun | None, claims: Claims) -> Start:
+    named = settings["review.verifySince"]
+    commit = checkout.commit(named or claims.commit)
+    if commit:
+        return Start(commit, commit)
+    if named:
+        raise UsageProblem(f"{named} is not a commit of this repository")
+    if run:
+        return start_of_run(checkout, run)
+    if claims.commit:
+        cause = f"the reviewed commit, {one_line(claims.commit, 40)}, is not in this repository"
+        raise UsageProblem(cause, "Fetch it, or set OPENCODE_REVIEW_VERIFY_SINCE.")
+    raise UsageProblem("these findings do not say which commit was reviewed", "Set OPENCODE_REVIEW_VERIFY_SINCE to it.")
+
+
+class Fix:
+    """What has changed since the review."""
+
+    def __init__(self, checkout: Checkout, start: Start, now: str) -> None:
+        self.start = start
+        changes, since, base = checkout.diff(start.tree, now), checkout.commit(start.commit), checkout.base_branch()
+        fork = "" if checkout.branch == base.removeprefix("origin/") else checkout.fork_point(base)
+        is_ahead = fork not in ("", checkout.head)
+        self.rebased = is_ahead and checkout.fork_point(base, since) not in ("", fork)
+        if self.rebased:  # leave out the files that only the base's own work touched
+            ours = {*checkout.names(fork, now), *(file.path for file in parse_diff(start.reviewed))}
+            changes = [file for file in changes if file.path in ours]
+        self.changes_code = bool(changes)
+        self.files, skipped = reviewable(changes, checkout.root)
+        self.skipped = list(dict.fromkeys(each.path for each in skipped + checkout.unsaved))
+        older = [f"^{each}" for each in (since, fork if is_ahead else "") if each]
+        self.messages = checkout.git("log", "-50", "--format=%h %B", "HEAD", *older, "--", check=False).strip()
+        self.has_empty_commit = bool(self.messages) and checkout.contains(since) and not checkout.names(since, "HEAD")
+
+    def may_answer(self, findings: Iterable[Finding]) -> bool:
+        """Committing or rebasing the reviewed work answers nothing; a commit made to decline a finding does."""
+        words = set(re.findall(r"[\w-]+", self.messages))
+        return self.changes_code or self.has_empty_commit or any(each.id in words for each in findings)
+
+    def context(self, limit: int) -> list[str]:
+        """What a model needs to read the diff rightly."""
+        parts = []
+        if not self.start.is_exact:
+            reviewed = head_and_tail(redact(self.start.reviewed), limit)
+            parts.append(prompt("verify-reviewed", diff=fenced("reviewed", reviewed)))
+        if self.rebased:
+            parts.append(prompt("verify-rebased"))
+        if self.messages:
+            messages = head_and_tail(redact(self.messages), 20000)
+            parts.append(prompt("verify-commits", messages=fenced("commits", messages)))
+        if self.skipped:
+            parts.append(prompt("verify-skipped", files=one_line(", ".join(self.skipped), 2000)))
+        return parts
 
 
 # ==== The verify gate =================================================================================================
@@ -11793,227 +12293,128 @@ CLOSED_VERDICTS = ("fixed", "declined")
 MAX_PROSE_CHARS = 200000
 
 
-class Claims(NamedTuple):
-    """The findings to verify: with ids already, or still in prose."""
-
-    source: str
-    findings: list[Finding] | None
-    prose: str = ""
-    commit: str = ""  # that they were made about, where the source says
+class Ruling(NamedTuple):
+    verdict: str
+    evidence: str
 
 
-def gh(root: str, *arguments: str) -> str:
-    program = find_program("gh")
-    if not program:
-        raise Problem("there is no saved review to use, and gh was not found", "Run `review` first, or install gh.")
-    done = subprocess.run([program, *arguments], cwd=root, capture_output=True, stdin=subprocess.DEVNULL, timeout=120)
-    if done.returncode:
-        raise Problem(f"gh {arguments[0]} failed: {one_line(redact(done.stderr.decode('utf-8', 'replace')), 300)}")
-    return done.stdout.decode("utf-8", "replace")
+def read_ruling(entry: Json) -> Ruling:
+    given, evidence = field_text(entry, "verdict"), field_text(entry, "evidence")
+    spelling = re.sub(r"[_-]", " ", given.lower())
+    verdict = next((key for key, words in VERDICTS.items() if spelling in (key, words)), "")
+    if not verdict:
+        return Ruling("unverifiable", f'The model\'s verdict, "{one_line(given, 40)}", is not one of the six.')
+    if not evidence:
+        return Ruling("unverifiable", f'The model said "{VERDICTS[verdict]}", and gave no evidence.')
+    return Ruling(verdict, evidence)
 
 
-def pull_request_claims(checkout: Checkout, number: str) -> Claims:
-    if number and not number.isdigit():
-        raise UsageProblem(f"{number} is not the number of a pull request")
-    fields = "number,headRefName,headRefOid,comments,reviews"
-    request = parse_json_object(gh(checkout.root, "pr", "view", *([number] if number else []), "--json", fields))
-    number, tip = str(request.get("number") or number), str(request.get("headRefOid") or "")
-    elsewhere = (
-        request.get("headRefName") not in (None, checkout.branch) and checkout.fork_point(checkout.commit(tip)) != tip
-    )
-    if elsewhere:
-        raise Problem(f"this checkout is not pull request {number}", f"Run `gh pr checkout {number}` first.")
-    pages = gh(checkout.root, "api", "--paginate", f"repos/{{owner}}/{{repo}}/pulls/{number}/comments")
-    inline = [
-        each
-        for page in parse_jsonc("[" + re.sub(r"\](\s*)\[(?=\s*(?:\{\s*\"|\]\s*\Z))", r"],\1[", pages) + "]")
-        for each in page
-    ]
-    comments = [
-        json.dumps(
-            {
-                "author": dig(each, "author", "login") or dig(each, "user", "login"),
-                **{key: each[key] for key in ("path", "line", "body") if each.get(key)},
-            },
-            ensure_ascii=False,
-        )
-        for each in [*request.get("reviews", ()), *request.get("comments", ()), *inline]
-        if dig(each, "body")
-    ]
-    reviewed = [dig(each, "commit", "oid") for each in request.get("reviews", ())] + [
-        dig(each, "original_commit_id") for each in inline
-    ]
-    return Claims(
-        f"pull request {number}", None if comments else [], "\n".join(comments), next(filter(None, reviewed), "")
-    )
-
-
-def gather_claims(checkout: Checkout, settings: Settings, number: str, run: SavedRun | None) -> Claims:
-    """One source, never two: the same finding in two wordings would be judged twice."""
-    source, path = "gh" if number else settings["review.verifySource"], settings["review.verifyFindings"]
-    source = source if source != "auto" else "file" if path else "artifact" if run else "gh"
-    if source == "gh":
-        return pull_request_claims(checkout, number)
-    if source == "artifact":
-        if not run:
-            raise Problem("there is no saved review", "Run `review` first.")
-        return Claims(f"saved review {os.path.basename(run.folder)}", run.findings, run.report)
-    if not path:
-        raise UsageProblem("the source `file` needs OPENCODE_REVIEW_VERIFY_FINDINGS")
-    text = tidy(read_text(os.path.expanduser(path)))
-    if not text.strip():
-        raise Problem(f"{path} is empty")
-    is_json = path.endswith((".json", ".jsonc")) or re.match(r'\s*(?:\[\s*)?\{\s*"', text)
-    return Claims(path, parse_file(path, parse_findings, text) if is_json else None, text)
-
-
-def reviewed_states(checkout: Checkout, run: SavedRun) -> Iterator[tuple[str, bool]]:
-    """Trees that stand for the code as it was reviewed, best first, each with whether it is exact."""
-    header, diff = run.header, run.folder + "/reviewed.diff"
-    base, head, tree = (str(header.get(key) or "").lstrip("-") for key in ("base_sha", "head_sha", "work_tree"))
-    checkout.alternates += [run.folder + "/objects"] * os.path.isdir(run.folder + "/objects")
-    yield tree, True
-    yield "" if header.get("included_uncommitted") else head, True
-    for start in filter(None, (base, head)):
-        with contextlib.suppress(Problem):
-            checkout.git("read-tree", start)
-            checkout.git("apply", "--cached", "--whitespace=nowarn", "--", diff)
-            yield checkout.git("write-tree"), True
-    yield from ((each, False) for each in (head, base))
-
-
-def changes_since(checkout: Checkout, run: SavedRun, now: str) -> tuple[list[FileDiff], bool]:
-    for tree, exact in reviewed_states(checkout, run):
-        with contextlib.suppress(Problem):
-            if tree:
-                return checkout.diff(tree, now), exact
-    raise Problem("the reviewed commit is no longer in this repository", "Set OPENCODE_REVIEW_VERIFY_SINCE.")
-
-
-class Fix(NamedTuple):
-    """What has changed since the review."""
-
-    since: str
-    files: Sequence[FileDiff]
-    changed: bool
-    context: Sequence[str]
-
-
-def find_fix(checkout: Checkout, settings: Settings, run: SavedRun | None, claims: Claims) -> Fix:
-    now, since = (
-        checkout.snapshot(),
-        settings["review.verifySince"] or (claims.commit if not run or checkout.commit(claims.commit) else ""),
-    )
-    if since and not checkout.commit(since):
-        raise UsageProblem(f"{since} is not a commit of this repository")
-    if not since and not run:
-        raise UsageProblem(
-            "these findings do not say which commit was reviewed", "Set OPENCODE_REVIEW_VERIFY_SINCE to it."
-        )
-    run = None if since else run
-    changes, exact = changes_since(checkout, run, now) if run else (checkout.diff(checkout.commit(since), now), True)
-    since, context = since or str(dig(run, 1, "head_sha", default="")), []
-    reviewed = (
-        read_text(run.folder + "/reviewed.diff", MAX_DIFF_BYTES)
-        if run and os.path.exists(run.folder + "/reviewed.diff")
-        else ""
-    )
-    if not exact:
-        context.append(
-            prompt(
-                "verify-reviewed",
-                diff=fenced("reviewed", head_and_tail(redact(reviewed), settings["review.verifyDiffMax"])),
-            )
-        )
-    base = checkout.base_branch()
-    fork, old_fork = checkout.fork_point(base), checkout.fork_point(base, since) if checkout.commit(since) else ""
-    if (
-        fork and old_fork and fork != old_fork and fork != checkout.head
-    ):  # rebased or merged: leave out the base's own work
-        ours = {*checkout.names(fork, now), *(file.path for file in parse_diff(reviewed))}
-        changes = [file for file in changes if file.path in ours]
-        context.append(prompt("verify-rebased"))
-    files, skipped = reviewable(changes, checkout.root)
-    commits = [
-        f"{since}..HEAD" if checkout.commit(since) else "HEAD",
-        *([f"^{fork}"] if fork and fork != checkout.head else []),
-    ]
-    messages = checkout.git("log", "-50", "--format=%h %B", *commits, "--", check=False).strip()
-    context += [prompt("verify-commits", messages=fenced("commits", head_and_tail(redact(messages), 20000)))] * bool(
-        messages
-    )
-    context += [prompt("verify-skipped", files=one_line(", ".join(path for path, _ in skipped), 2000))] * bool(skipped)
-    return Fix(
-        since,
-        files,
-        bool(changes or (messages and checkout.commit(since) and checkout.fork_point(since) == checkout.commit(since))),
-        context,
-    )
-
-
-def read_verdicts(text: str) -> tuple[dict[str, Json], list[str]]:
-    verdicts: dict[str, Json] = {}
+def read_rulings(text: str) -> tuple[dict[str, Ruling], list[str]]:
+    """The ruling for each id, and the changes that no finding asked for."""
+    rulings: dict[str, Ruling] = {}
     for entry in answer_list(text, "verdicts"):
-        verdict, evidence = str(entry.get("verdict")), redact(str(entry.get("evidence") or "")).strip()
-        if verdict not in VERDICTS or not evidence:
-            verdict, evidence = (
-                "unverifiable",
-                f"The model's verdict, {one_line(verdict, 40)}, was invalid or had no evidence.",
+        name, ruling = field_text(entry, "id"), read_ruling(entry)
+        if rulings.setdefault(name, ruling).verdict != ruling.verdict:
+            rulings[name] = Ruling("unverifiable", "The model gave it two different verdicts.")
+    unrequested = answer_object(text, "verdicts").get("unrequested") or []
+    entries = unrequested if isinstance(unrequested, list) else [unrequested]
+    return rulings, [redact(str(each)) for each in entries if each]
+
+
+class Verification:
+    """One run of `verify`."""
+
+    def __init__(self, stages: Stages, claims: Claims, fix: Fix) -> None:
+        self.stages, self.settings = stages, stages.settings
+        self.claims, self.fix = claims, fix
+        self.scope = f"{claims.source}, since {fix.start.commit[:12] or 'the start'}"
+        self.findings = [each for each in claims.findings or () if each.stands]
+        self.changed = fix.may_answer(self.findings)
+        self.rulings: dict[str, Ruling] = {}
+        self.unrequested: list[str] = []
+        self.notes = ["That review did not finish, so it may have missed findings."] if claims.degraded else []
+        self.is_unread = False  # there are findings in prose that got no verdict
+
+    def run(self) -> None:
+        log_review(f"verify: {self.scope}; {counted(len(self.fix.files), 'changed file')}")
+        is_prose = self.claims.findings is None
+        if self.settings["review.dryRun"]:
+            self.notes.append("DRY RUN: nothing was verified.")
+            self.findings = []
+        elif not is_prose and not self.findings:
+            self.notes.append("There is no finding to verify.")
+        elif not self.changed:
+            self.notes.append(
+                "Nothing has changed since the review, so no model was asked. Is this the right checkout?"
             )
-        if verdicts.setdefault(str(entry.get("id")), {"verdict": verdict, "evidence": evidence})["verdict"] != verdict:
-            verdicts[str(entry.get("id"))] = {
-                "verdict": "unverifiable",
-                "evidence": "The model gave it two different verdicts.",
-            }
-    unrequested = answer_object(text, "verdicts").get("unrequested")
-    return verdicts, [redact(str(each)) for each in unrequested] if isinstance(unrequested, list) else []
+            unchanged = Ruling("not_fixed", "Nothing has changed since the review.")
+            self.rulings, self.is_unread = {each.id: unchanged for each in self.findings}, is_prose
+        elif is_prose and len(self.claims.prose) > MAX_PROSE_CHARS:
+            raise Problem(f"the findings are longer than {MAX_PROSE_CHARS:,} characters", "Verify them in parts.")
+        else:
+            run_async(self.ask())
 
+    def discussion(self) -> str:
+        return fenced("discussion", redact(self.claims.prose))
 
-async def run_verify(stages: Stages, claims: Claims, fix: Fix) -> tuple[list[Finding], dict[str, Json], list[str]]:
-    settings, findings = stages.settings, claims.findings
-    prose = fenced("discussion", head_and_tail(redact(claims.prose), MAX_PROSE_CHARS))
-    if findings is None and len(claims.prose) > MAX_PROSE_CHARS:
-        raise Problem(
-            f"the findings are longer than {MAX_PROSE_CHARS:,} characters", "Verify them in parts, from files."
-        )
-    async with stages.open({"verify": stage_choice(settings, "verify")}):
-        if findings is None:
-            extracted = await stages.ask(
-                "verify",
-                "extract",
-                prompt("extract"),
-                prose,
-                lambda text: list(map(read_finding, answer_list(text, "findings"))),
-                False,
-            )
-            findings = numbered_findings(extracted or ())
-        findings = [each for each in findings if each.stands]
-        replies = [prompt("verify-discussion", text=prose)] * claims.source.startswith("pull request")
-        diff = fenced("diff", diff_text(fix.files, settings["review.verifyDiffMax"]))
-        question = prompt(
-            "verify-request",
-            findings=findings_for_model(findings),
-            context="\n\n".join([*fix.context, *replies]),
-            diff=diff,
-        )
-        answer = await stages.ask("verify", "verify", prompt("verify"), question, read_verdicts) if findings else None
-    return findings, *(answer or ({}, []))
+    async def ask(self) -> None:
+        stages = self.stages
+        async with stages.open({"verify": stage_choice(self.settings, "verify")}):
+            if self.claims.findings is None:
+                found = await stages.ask(
+                    "verify", "extract", prompt("extract"), self.discussion(), read_findings, False
+                )
+                self.findings = numbered_findings(found or (), itertools.count(1))
+                if found == []:
+                    self.notes.append("The model found no finding in that text.")
+            if self.findings:
+                answer = await stages.ask("verify", "verify", prompt("verify"), self.question(), read_rulings)
+                self.rulings, self.unrequested = answer or ({}, [])
 
+    def question(self) -> str:
+        limit = self.settings["review.verifyDiffMax"]
+        if sum(len(file.text) for file in self.fix.files) > limit:
+            self.notes.append(f"The model was shown only the first {limit:,} bytes of the diff (review.verifyDiffMax).")
+        context = self.fix.context(limit)
+        if self.claims.has_replies:
+            context.append(prompt("verify-discussion", text=self.discussion()))
+        paths = {each.path for each in self.findings}
+        files = sorted(self.fix.files, key=lambda file: file.path not in paths)  # so that a cut spares these
+        findings = "\n\n".join([findings_for_model(self.findings), *context])
+        return prompt("verify-request", findings=findings, diff=fenced("diff", diff_text(files, limit)))
 
-def verify_text(scope: str, verdicts: Sequence[Json], unrequested: Sequence[str], stages: Stages, remark: str) -> str:
-    lines = degraded_lines(stages.failure_texts) + [remark] * bool(remark)
-    counts = Counter(VERDICTS[each["verdict"]] for each in verdicts)
-    lines += [f"{counted(len(verdicts), 'finding')}: {tally_text(counts)}."] * bool(verdicts or not lines)
-    for each in verdicts:
-        lines += [
-            "",
-            heading_line(f"{each['id']} [{VERDICTS[each['verdict']]}] {each['title']}"),
-            *indented(each["evidence"]),
+    def ruling(self, finding: Finding) -> Ruling:
+        return self.rulings.get(finding.id) or Ruling("unverifiable", "The model gave no verdict for it.")
+
+    def is_open(self) -> bool:
+        return self.is_unread or any(self.ruling(each).verdict not in CLOSED_VERDICTS for each in self.findings)
+
+    def text(self) -> str:
+        blocks = [self.stages.degraded_lines(), self.notes]
+        if self.findings:
+            given = Counter(self.ruling(each).verdict for each in self.findings)
+            counts = {words: given[verdict] for verdict, words in VERDICTS.items()}
+            blocks.append([f"{counted(len(self.findings), 'finding')}: {tally_text(counts)}."])
+        for finding in self.findings:
+            verdict, evidence = self.ruling(finding)
+            blocks.append([heading_line(f"{finding.id} [{VERDICTS[verdict]}] {finding.title}"), *indented(evidence)])
+        blocks += [bullet_list("## Changes that no finding asked for", self.unrequested), self.stages.usage_lines()]
+        return between_markers("VERIFY", self.scope, blocks, "VERIFY")
+
+    def data(self) -> Json:
+        about = ("id", "title", "severity", "path", "line")
+        verdicts = [
+            {**{key: getattr(each, key) for key in about}, **self.ruling(each)._asdict()} for each in self.findings
         ]
-    lines += ["", "## Changes that no finding asked for"] * bool(unrequested) + [
-        heading_line(f"- {each}") for each in unrequested
-    ]
-    return between_markers("VERIFY", scope, lines + ["", f"Usage: {stages.usage}"] * bool(stages.chats), "VERIFY")
+        return {
+            "source": self.claims.source,
+            "since": self.fix.start.commit,
+            "changed": self.changed,
+            "verdicts": verdicts,
+            "unrequested": self.unrequested,
+            "notes": self.notes,
+            **self.stages.outcome(),
+        }
 
 
 @command(
@@ -12027,47 +12428,17 @@ def verify_text(scope: str, verdicts: Sequence[Json], unrequested: Sequence[str]
 def verify_command(options: argparse.Namespace) -> int:
     """Say, for each finding of the last review, whether it was addressed."""
     if options.within is not None:
-        return run_within(options.within, gate_arguments("verify", options, options.pr))
+        return run_within(options, "verify", options.pr)
     settings = review_settings()
     with tempfile.TemporaryDirectory(prefix=NAME + "-") as scratch:
         checkout = Checkout(".", scratch)
-        run = load_run(checkout, settings["review.verifyRun"])
+        now, run = checkout.snapshot(), load_run(checkout, settings["review.verifyRun"])
         claims = gather_claims(checkout, settings, (options.pr or settings["review.verifyPr"]).lstrip("#"), run)
-        fix = find_fix(checkout, settings, run, claims)
-    scope = f"{claims.source}, since {fix.since[:12] or 'the start'}"
-    log_review(f"verify: {scope}; {counted(len(fix.files), 'changed file')}")
-    stages, findings = Stages(settings, checkout.root), [each for each in claims.findings or () if each.stands]
-    answers: dict[str, Json] = {}
-    remark, unrequested = "", cast("list[str]", [])
-    missing = {"verdict": "unverifiable", "evidence": "The model gave no verdict for it."}
-    if settings["review.dryRun"]:
-        remark, findings = "DRY RUN: nothing was verified.", []
-    elif claims.findings is not None and not findings:
-        remark = "There is no finding to verify."
-    elif not fix.changed:
-        remark = "Nothing has changed since the review, so no model was asked. Is this the right checkout?"
-        missing = {"verdict": "not_fixed", "evidence": "Nothing has changed since the review."}
-    else:
-        findings, answers, unrequested = run_async(run_verify(stages, claims, fix))
-    about = ("id", "title", "severity", "path", "line")
-    verdicts = [{**{key: getattr(each, key) for key in about}, **answers.get(each.id, missing)} for each in findings]
-    outcome = {"degraded": bool(stages.failures), "failures": stages.failure_texts, "notes": [remark] * bool(remark)}
-    data = {
-        "source": claims.source,
-        "since": fix.since,
-        "changed": fix.changed,
-        "verdicts": verdicts,
-        "unrequested": unrequested,
-    }
-    show(
-        options,
-        {**data, **outcome, "usage": stages.usage._asdict()},
-        lambda: verify_text(scope, verdicts, unrequested, stages, remark),
-    )
-    unread = claims.findings is None and not fix.changed and not settings["review.dryRun"]
-    return stages.exit_status(
-        bool(options.fail_on) and (unread or any(each["verdict"] not in CLOSED_VERDICTS for each in verdicts))
-    )
+        fix = Fix(checkout, find_start(checkout, settings, run, claims), now)
+    verification = Verification(Stages(settings, checkout.root), claims, fix)
+    verification.run()
+    show(options, verification.data(), verification.text)
+    return verification.stages.exit_status(bool(options.fail_on) and verification.is_open())
 
 
 # ==== The resident process ============================================================================================
