@@ -21,10 +21,10 @@ Each section has one job and uses only those above it:
     Trying a model on labelled requests; The reviewer's history and statistics; The reviewer; The todo reminder;
     Sounds; Delivering an alert; The notifier; The advisor's configuration;
     Advice: what may be said, and where it goes; One advisor, watching one session; The advisor's commands;
-    The advisor; The audit's sources; The audit's suggestions; The audit's report; Diffs;
-    The change under review; Findings; Running the stages of a gate; A gate in the background; Saved reviews;
-    Checklists; The review committee; The review gate; Findings to verify, and the fix; The verify gate;
-    The resident process; What set-up finds; Set-up; The doctor; The command line
+    The advisor; The audit's sources; The audit's limits on a rule; The audit's suggestions; The audit's report;
+    Diffs; The change under review; Findings; Running the stages of a gate; A gate in the background;
+    Saved reviews; Checklists; The review committee; The review gate; Findings to verify, and the fix;
+    The verify gate; The resident process; What set-up finds; Set-up; The doctor; The command line
 """
 
 from __future__ import annotations
@@ -1990,6 +1990,7 @@ DEFAULT_RULES = {
 }
 CONFIG_NAMES = ("opencode.json", "opencode.jsonc")
 AGENT_SECTIONS = ("agent", "mode", "agents")
+WITHOUT_PATTERNS_IN_1 = ("todowrite", "question", "webfetch", "websearch", "doom_loop")
 EDIT_ALIASES = ("write", "patch", "apply_patch")
 ONLY_IN_1 = " (1.x only)"  # marks a name that matches nothing in a list of rules
 SUBSTITUTION = regex(r"\{(env|file):([^}\n]+)\}")
@@ -2005,7 +2006,7 @@ class Document(NamedTuple):
 
 
 def config_sources(directory: str, major: int) -> Iterator[tuple[str, str]]:
-    """The files that OpenCode reads, and with a final slash its folders of agents: weakest first, each with its scope."""
+    """What OpenCode reads, weakest first, each with its scope. A final slash marks a folder of agents."""
     extra, explicit = os.environ.get("OPENCODE_CONFIG_DIR"), os.environ.get("OPENCODE_CONFIG")
     own = extra if extra and major == 2 else user_folder()
     personal = [os.path.join(home(), ".opencode"), *([extra] if extra else [])]
@@ -2118,8 +2119,7 @@ class HostConfig:
         message = f"{tilde(document.path)}: {'.'.join(map(str, place))} {cause}"
         if self.major == 1:
             raise FormatProblem(message, "OpenCode 1.x refuses this file.")
-        if message not in self.skipped:
-            self.skipped.append(message)
+        self.skipped.append(message)
 
     def blocks(self, agent: str) -> list[tuple[Document, tuple[str, ...]]]:
         """Where settings for this agent stand; for no agent, the top of each document."""
@@ -2135,13 +2135,16 @@ class HostConfig:
     def tool_map(self, document: Document, place: tuple[str, ...]) -> Json:
         """The legacy `tools` switches, as a rule for each."""
         tools = dig(document.data, *place, "tools", default={})
-        if not isinstance(tools, dict) or not all(isinstance(value, bool) for value in tools.values()):
+        if not isinstance(tools, dict):
             self.refuse(document, (*place, "tools"), "must map each tool to true or false")
             return {}
         rules = {}
         for tool, on in tools.items():
-            name = "edit" if tool in ("write", "patch") else tool
-            rules[tool] = Rule(name, "*", "allow" if on else "deny", document.path, (*place, "tools", tool))
+            name, where = "edit" if tool in ("write", "patch") else tool, (*place, "tools", tool)
+            if isinstance(on, bool):
+                rules[tool] = Rule(name, "*", "allow" if on else "deny", document.path, where)
+            else:
+                self.refuse(document, where, "must be true or false")
         return rules
 
     def permission_map(self, document: Document, place: tuple[str, ...]) -> Json:
@@ -2149,7 +2152,8 @@ class HostConfig:
 
         def convert(value: Any, keys: tuple[str, ...]) -> Any:
             where = (*place, "permission", *keys)
-            if isinstance(value, dict) and len(keys) < 2:
+            deepest = 1 if self.major == 1 and dig(keys, 0) in WITHOUT_PATTERNS_IN_1 else 2
+            if isinstance(value, dict) and len(keys) < deepest:
                 converted = {key: convert(each, (*keys, key)) for key, each in value.items()}
                 return {key: each for key, each in converted.items() if each is not None}
             if value not in ACTIONS:
@@ -2157,7 +2161,7 @@ class HostConfig:
                 return None
             return Rule(dig(keys, 0, default="*"), dig(keys, 1, default="*"), value, document.path, where)
 
-        rules = convert(dig(document.data, *place, "permission", default={}), ()) or {}
+        rules = convert(dig(document.data, *place).get("permission", {}), ()) or {}
         return {"*": rules} if isinstance(rules, Rule) else rules
 
     def permission_list(self, document: Document, place: tuple[str, ...]) -> Iterator[Rule]:
@@ -2184,6 +2188,8 @@ class HostConfig:
         for document, place in self.blocks(agent):
             if "permissions" in dig(document.data, *place):
                 self.refuse(document, (*place, "permissions"), "is a list of rules, which only OpenCode 2.x reads")
+            if "agents" in place[:1]:
+                continue
             switches, mapped = self.tool_map(document, place), self.permission_map(document, place)
             if agent:
                 layers = merge_deep(layers, {place[0]: {**by_permission(switches), **mapped}})
@@ -2197,14 +2203,17 @@ class HostConfig:
         rules: list[Rule] = []
         blocks = {id(document): (document, place) for document, place in self.blocks(agent)}  # one counts in a file
         for document, place in blocks.values():
-            switches, mapped = self.tool_map(document, place), self.permission_map(document, place)
-            old = (
-                flat_rules({**by_permission(switches), **mapped})
-                if agent
-                else flat_rules(switches) + flat_rules(mapped)
-            )
-            rules += [rule._replace(permission="edit") if rule.permission in EDIT_ALIASES else rule for rule in old]
-            rules += self.permission_list(document, place)
+            faults, own = len(self.skipped), []
+            if "agents" not in place[:1]:
+                switches, mapped = self.tool_map(document, place), self.permission_map(document, place)
+                own = flat_rules({**by_permission(switches), **mapped}) if agent else flat_rules(switches, mapped)
+                own = [rule._replace(permission="edit") if rule.permission in EDIT_ALIASES else rule for rule in own]
+            if not agent or place[0] == "agents" or document.path.endswith(".md"):
+                own += self.permission_list(document, place)
+            if agent and len(self.skipped) > faults:
+                self.skipped[-1] += ", and with it the file's other rules for that agent"
+            else:
+                rules += own
         return rules
 
     def written(self, agent: str) -> list[Rule]:
@@ -2237,8 +2246,13 @@ def by_permission(switches: Json) -> Json:
     return {rule.permission: rule for rule in switches.values()}
 
 
-def flat_rules(tree: Json) -> list[Rule]:
-    return [rule for each in tree.values() for rule in ([each] if isinstance(each, Rule) else each.values())]
+def flat_rules(*trees: Json) -> list[Rule]:
+    """In the order in which JavaScript keeps an object's keys: whole numbers first."""
+    rules: list[Rule] = []
+    for tree in trees:
+        for key in sorted(tree, key=lambda key: float(key) if re.fullmatch(r"0|[1-9][0-9]{0,8}", str(key)) else BIG):
+            rules += [tree[key]] if isinstance(tree[key], Rule) else flat_rules(tree[key])
+    return rules
 
 
 def last_seen_major() -> int:
@@ -2255,12 +2269,18 @@ def note_major(major: int) -> None:
             write_file(state_folder("major"), str(major), 0o600)
 
 
-def load_host_config(directory: str, major: int = 0) -> HostConfig:
-    """Without a major: 2 where the files use its syntax, else the one last seen, else 2."""
+def uses_rule_lists(data: Json) -> bool:
+    agents = data.get("agents")
+    blocks = [data, *agents.values()] if isinstance(agents, dict) else [data]
+    return any(isinstance(dig(block, "permissions"), list) for block in blocks)
+
+
+def load_host_config(directory: str, major: int = 0, likely: Callable[[], int] = last_seen_major) -> HostConfig:
+    """Without a major: 2 where the files use its syntax, else the likely one, else 2."""
     documents = read_documents(directory, major or 2)
     if not major:
-        newer = any("permissions" in each.data or "agents" in each.data for each in documents)
-        major = 2 if newer else last_seen_major() or 2
+        newer = any(uses_rule_lists(each.data) for each in documents)
+        major = 2 if newer else likely() or 2
         documents = documents if major == 2 else read_documents(directory, major)
     return HostConfig(documents, major)
 
@@ -9979,20 +9999,42 @@ CALL_ARGUMENTS = {
     "glob": "pattern",
     "grep": "pattern",
 }
-STORED_ANSWERS = "SELECT agent, permission, patterns, once, always, reject, last FROM answers"
+CALL_TABLES = (("part", "session"), ("session_message", "session_v2"), ("session_part", "session_v2"))
+BATCH_CHARACTERS = 20000
+MAX_PAST_CALLS = 50000
 SUB_COMMANDS = regex(r"""(?:[^'"\\;&|\n]|\\.|'[^']*'|"(?:[^"\\]|\\.)*"|(?<=[<>])&|&(?=>))+""", re.S)
 
 
 class Answers(NamedTuple):
-    """How a human answered the requests that had these same patterns."""
+    """Requests, each of which a human answered this often in each way."""
 
     agent: str
     permission: str
-    patterns: list[str]
     once: int
     always: int
     reject: int
-    last: int
+    last: int  # the time of a rejected request's last answer
+    requests: str  # the patterns of each as a line of JSON, which takes a fifth of the memory of lists
+
+    def batches(self) -> Iterator[list[list[str]]]:
+        start = 0
+        while start < len(self.requests):
+            end = self.requests.find("\n", start + BATCH_CHARACTERS)
+            end = len(self.requests) if end < 0 else end
+            yield json.loads("[" + self.requests[start:end].replace("\n", ",") + "]")
+            start = end + 1
+
+    def patterns(self) -> Iterator[str]:
+        """Each pattern, once for each request that has it."""
+        requests = itertools.chain.from_iterable(self.batches())
+        return itertools.chain.from_iterable(map(set, requests) if '", "' in self.requests else requests)
+
+
+class History(NamedTuple):
+    answers: list[Answers]
+    days: dict[int, list[int]]  # for each day, how many prompts the human and the reviewer answered
+    rejections: list[Answers]  # of any age and project: a suggestion is proved against them all
+    source: str  # log, inferred, none, or `day files` when the log is unavailable
 
 
 def default_sidecar() -> str:
@@ -10006,78 +10048,104 @@ def parse_day_file(text: str) -> list[Json]:
     return cast("list[Json]", data["entries"])
 
 
-def day_file_rows(entries: Iterable[Any]) -> Iterator[tuple[int, str, str, str, str] | None]:
-    """None for an entry that cannot be read."""
-    for entry in entries:
-        try:
-            patterns = [entry["patterns"]] if isinstance(entry["patterns"], str) else entry["patterns"]
-            permission = neutral_name(entry["permission"])
-            session, at = str(storable(entry.get("sessionID") or "")), parse_time(entry["timestamp"])
-            valid = entry["response"] in RESPONSES and isinstance(patterns, list) and permission.isprintable()
-            yield (
-                (at, session, permission, json.dumps(list(map(redact, patterns))), entry["response"]) if valid else None
-            )
-        except (KeyError, TypeError, ValueError, AttributeError, OverflowError):
-            yield None
+def day_file_row(entry: Any) -> tuple[int, str, str, str, str] | None:
+    """Its time, session, permission, patterns and response; None if it cannot be read."""
+    try:
+        patterns = [entry["patterns"]] if isinstance(entry["patterns"], str) else entry["patterns"]
+        at, permission = parse_time(entry["timestamp"]), neutral_name(entry["permission"])
+        if (
+            at < 0
+            or entry["response"] not in RESPONSES
+            or not isinstance(patterns, list)
+            or not permission.isprintable()
+        ):
+            return None
+        session = str(storable(entry.get("sessionID") or ""))
+        return at, session, permission, json.dumps(list(map(redact, patterns))), entry["response"]
+    except (KeyError, TypeError, ValueError, AttributeError, OverflowError):
+        return None
+
+
+def import_day_file(store: Store, path: str, seen: str) -> str:
+    """Add the entries that neither an earlier import nor our own log holds. Return what is wrong with the file."""
+    rows, note = [], ""
+    try:
+        entries = parse_file(path, parse_day_file)
+        rows = list(filter(None, map(day_file_row, entries)))
+        if len(rows) < len(entries):
+            note = f"Skipped {len(entries) - len(rows)} of the entries in {tilde(path)}, as they cannot be read"
+    except FormatProblem as problem:
+        note = f"Skipped a damaged day file: {problem}"
+    except OSError as error:
+        return f"Skipped a day file: {explain(error)}"
+    source, fields = storable(SIDECAR + os.path.dirname(path)), "at, session, permission, patterns, response"
+    with store.transaction() as connection:  # it writes first, so that two audits take turns
+        connection.execute("INSERT OR REPLACE INTO imports VALUES (?, ?, ?)", (storable(path), seen, storable(note)))
+        query = f"SELECT {fields} FROM requests WHERE at BETWEEN ? AND ? AND (project = ? OR id NOT NULL)"
+        stored = Counter(connection.execute(query, (min(rows)[0], max(rows)[0], source)) if rows else ())
+        connection.executemany(
+            f"INSERT INTO requests ({fields}, project, agent, always, by) VALUES (?, ?, ?, ?, ?, ?, '', '[]', 'human')",
+            ((*row, source) for row in (Counter(rows) - stored).elements()),
+        )
+    return note
 
 
 def import_day_files(store: Store, folder: str) -> list[str]:
-    """Bring in what is new, each entry once, and return a note for each damaged file."""
-    known, notes = dict(store.rows("SELECT path, stamp FROM imports")), []
-    insert = (
-        "INSERT INTO requests (at, session, permission, patterns, response, project, agent, always, by) "
-        "SELECT ?1, ?2, ?3, ?4, ?5, ?6, '', '[]', 'human' WHERE ?7 > (SELECT count(*) FROM requests WHERE at = ?1 AND "
-        "session = ?2 AND permission = ?3 AND patterns = ?4 AND response = ?5 AND (project = ?6 OR id NOT NULL))"
-    )
+    """Bring in the files that have changed, and return a note for each damaged one."""
+    known = {(path, seen): note for path, seen, note in store.rows("SELECT path, stamp, note FROM imports")}
+    notes = []
     for name in sorted(os.listdir(folder)) if os.path.isdir(folder) else ():
-        path = os.path.join(folder, name)
-        seen = str(stamp(path))
-        if not name.endswith(".json") or known.get(storable(path)) == seen:
-            continue
-        try:
-            rows = Counter(day_file_rows(parse_file(path, parse_day_file)))
-        except (FormatProblem, OSError) as error:
-            notes.append(f"Skipped a damaged day file: {explain(error)}")
-            continue
-        source = storable(SIDECAR + folder)
-        with store.transaction() as connection:
-            connection.executemany(insert, ((*row, source, nth + 1) for row in rows if row for nth in range(rows[row])))
-            if not rows[None]:
-                connection.execute("INSERT OR REPLACE INTO imports VALUES (?, ?, '')", (storable(path), seen))
-        notes += [f"Skipped {rows[None]} unreadable of the entries in {tilde(path)}"] * bool(rows[None])
-    return notes
+        if name.endswith(".json"):
+            path = f"{folder}/{name}"
+            seen = str(stamp(path))
+            note = known.get((storable(path), seen))
+            notes.append(import_day_file(store, path, seen) if note is None else note)
+    return list(filter(None, notes))
 
 
-def project_filter(projects: Sequence[str], everywhere: bool) -> tuple[str, list[object]]:
-    """`projects` are the repository's root and the sidecar."""
-    values = list(map(storable, projects))
-    return (
-        (f"(project = ? OR project NOT LIKE '{SIDECAR}%')", values[1:]) if everywhere else ("project IN (?, ?)", values)
+def project_filter(root: str | None, sidecar: str = "") -> tuple[str, list[object]]:
+    """A condition for the rows of one project, or of all, and for those of one folder of day files."""
+    if root is None:
+        return f"(project = ? OR project NOT LIKE '{SIDECAR}%')", [storable(SIDECAR + sidecar)]
+    return "project IN (?, ?)", [storable(root), storable(SIDECAR + sidecar)]
+
+
+def stored_answers(store: Store, source: str, where: str, values: Sequence[object]) -> list[Answers]:
+    """Most requests were approved just once, and those need no sorting to be gathered."""
+    select = (
+        "SELECT coalesce(nullif(agent, ''), 'build'), permission, once, always, reject, last * (reject > 0), "
+        f"group_concat(patterns, char(10)) FROM {source} WHERE {where}"
     )
+    usual = "(once = 1 AND always = 0 AND reject = 0)"
+    rows = store.rows(f"{select} AND {usual} GROUP BY project, agent, permission", *values)
+    rows += store.rows(f"{select} AND NOT {usual} GROUP BY 1, 2, 3, 4, 5, 6", *values)
+    return list(map(Answers._make, rows))
 
 
-def stored_answers(
-    store: Store, where: str, values: Sequence[object], since: int
-) -> tuple[list[Answers], dict[int, list[int]]]:
-    """The human's answers; and for each day, how many prompts they and we answered."""
-    if since:
-        scope = f"FROM requests WHERE at >= {since} AND {where} AND by"
-        rows = store.rows(
-            f"SELECT agent, permission, patterns, {ANSWER_COUNTS} {scope} = 'human' GROUP BY 1, 2, 3", *values
+def stored_history(store: Store, root: str | None, sidecar: str, since: int) -> History:
+    where, values = project_filter(root, sidecar)
+    answers, days = "answers", "days"
+    if since:  # the running sums cannot be cut at a time
+        recent = f"FROM requests WHERE at >= {since} AND by"
+        responses = ", ".join(f"response = '{each}' AS {each}" for each in RESPONSES)
+        answers = f"(SELECT project, agent, permission, patterns, {responses}, at AS last {recent} = 'human')"
+        days = (
+            f"(SELECT project, at / {DAY_MS} AS day, by = 'human' AS human, by = 'reviewer' AS ours {recent} NOT NULL)"
         )
-        days = store.rows(
-            f"SELECT at / {DAY_MS}, sum(by = 'human'), sum(by = 'reviewer') {scope} NOT NULL GROUP BY 1", *values
-        )
-    else:
-        rows = store.rows(f"{STORED_ANSWERS} WHERE {where}", *values)
-        days = store.rows(f"SELECT day, sum(human), sum(ours) FROM days WHERE {where} GROUP BY 1", *values)
-    return as_answers(rows), {day: counts for day, *counts in days if any(counts)}
-
-
-def as_answers(rows: Sequence[Any]) -> list[Answers]:
-    lists = json.loads("[" + ",".join([row[2] for row in rows]) + "]")
-    make: Any = tuple.__new__
-    return [make(Answers, (row[0], row[1], patterns, *row[3:])) for row, patterns in zip(rows, lists)]
+    counts = store.rows(f"SELECT day, sum(human), sum(ours) FROM {days} WHERE {where} GROUP BY 1", *values)
+    anywhere, everyone = project_filter(None, sidecar)
+    rejections = store.rows(
+        "SELECT coalesce(nullif(agent, ''), 'build'), permission, 0, 0, 1, 0, group_concat(patterns, char(10)) "
+        f"FROM answers WHERE reject > 0 AND {anywhere} GROUP BY 1, 2",
+        *everyone,
+    )
+    logged = store.rows(f"SELECT 1 FROM days WHERE {where} AND human + ours > 0 LIMIT 1", *values)
+    return History(
+        stored_answers(store, answers, where, values),
+        {day: [human, ours] for day, human, ours in counts if human or ours},
+        list(map(Answers._make, rejections)),
+        "log" if logged else "none",
+    )
 
 
 @contextlib.contextmanager
@@ -10103,50 +10171,67 @@ def host_tables(connection: sqlite3.Connection) -> set[str]:
     return {name for (name,) in connection.execute("SELECT name FROM host.sqlite_master")} if attached else set()
 
 
-def past_calls(connection: sqlite3.Connection, since: int) -> Iterator[tuple[str, int, Json]]:
-    """Each stored tool call, of either major, with its session's directory and its time."""
-    tables, found = host_tables(connection), False
-    for parts, sessions in (("part", "session"), ("session_message", "session_v2"), ("session_part", "session_v2")):
-        if {parts, sessions} <= tables:
-            found = True
-            query = (
-                f"SELECT s.directory, p.time_created, p.data FROM {parts} p JOIN {sessions} s ON s.id = p.session_id "
-                """WHERE p.time_created >= ? AND instr(p.data, '"state"') ORDER BY p.rowid DESC LIMIT 50000"""
-            )
-            for directory, at, data in connection.execute(query, (since,)):
-                record = json.loads(data)
-                yield from ((directory, at, each) for each in record.get("content") or [record] if "state" in each)
-    if tables and not found:
+def past_calls(connection: sqlite3.Connection) -> Iterator[tuple[str, str, int, Json]]:
+    """Each stored tool call, of either major, with its session's directory, its agent and its time."""
+    tables = host_tables(connection)
+    layouts = [each for each in CALL_TABLES if set(each) <= tables]
+    if tables and not layouts:
         raise ValueError("it has no table of tool calls")
+    for parts, sessions in layouts:
+        query = (
+            f"SELECT s.directory, p.time_created, p.data FROM {parts} p JOIN {sessions} s ON s.id = p.session_id "
+            f"""WHERE instr(p.data, '"state"') ORDER BY p.rowid DESC LIMIT {MAX_PAST_CALLS}"""
+        )
+        for directory, at, data in connection.execute(query):
+            record = json.loads(data)
+            for part in record.get("content") or [record]:
+                if isinstance(dig(part, "state", "input"), dict):
+                    yield directory, str(record.get("agent") or "build"), int(at), part
 
 
-def inferred_answers(
-    config: HostConfig, root: str, everywhere: bool, since: int, notes: list[str]
-) -> tuple[list[Answers], dict[int, list[int]]]:
+def inferred_patterns(permission: str, arguments: Json, directory: str) -> list[str]:
+    """The patterns that OpenCode would have asked about; none if the call does not tell."""
+    if permission in ("edit", "read"):
+        path = arguments.get("filePath") or arguments.get("path")
+        return [os.path.relpath(os.path.join(directory, path), project_root(directory))] if path else []
+    if permission not in CALL_ARGUMENTS:
+        return ["*"]
+    text = str(arguments.get(CALL_ARGUMENTS[permission]) or arguments.get("agent") or "*")
+    pieces = [text] if permission != "bash" or re.search(r"<<|\$\(|`", text) else SUB_COMMANDS.findall(text)
+    return [each for each in map(str.strip, pieces) if each and not each.startswith(("cd ", "#"))]
+
+
+def inferred_history(config: HostConfig, root: str | None, since: int, notes: list[str]) -> History:
     """A call that ran, and that today's rules would ask about, is taken as approved once."""
-    rules, answers, days = config.ruleset(), [], cast("Counter[int]", Counter())
+    history = History([], {}, [], "inferred")
     with host_database(notes) as connection:
-        for directory, at, part in past_calls(connection, since):
-            tool, state = part.get("tool") or part.get("name"), part["state"]
-            if not tool or not (everywhere or inside(directory, root)) or not isinstance(state.get("input"), dict):
+        for directory, agent, at, part in past_calls(connection):
+            tool, state = str(part.get("tool") or part["name"]), part["state"]
+            rejected = bool(re.search(r"user (?:rejected|declined)", str(state.get("error", ""))))
+            wanted = at >= since and (root is None or inside(directory, root))
+            if not rejected and not (wanted and state.get("status") == "completed"):
                 continue
             permission = "edit" if tool in EDIT_TOOLS else neutral_name(tool)
-            path = str(state["input"].get("filePath") or state["input"].get("path") or "*").removeprefix(root + "/")
-            text = redact(
-                str(state["input"].get(CALL_ARGUMENTS[permission], "*")) if permission in CALL_ARGUMENTS else path
-            )
-            pieces = [text] if permission != "bash" or re.search(r"<<|\$\(|`", text) else SUB_COMMANDS.findall(text)
-            patterns = [each.strip() for each in pieces if each.strip() and not each.strip().startswith(("cd ", "#"))]
-            rejected = bool(re.search(r"user (?:rejected|declined)", str(state.get("error", ""))))
-            asked = any(rules.decide(permission, each).action == "ask" for each in patterns)
-            if rejected or (asked and state.get("status") == "completed"):
-                answers.append(Answers("", permission, patterns, int(not rejected), 0, int(rejected), at))
-                days[at // DAY_MS] += 1
-    return answers, {day: [count, 0] for day, count in days.items()}
+            patterns = list(map(redact, inferred_patterns(permission, state["input"], directory)))
+            answer = Answers(agent, permission, int(not rejected), 0, int(rejected), at, json.dumps(patterns))
+            asked = any(config.ruleset(agent).decide(permission, each).action == "ask" for each in patterns)
+            if rejected:
+                history.rejections.append(answer)
+            if wanted and (rejected or asked):
+                history.answers.append(answer)
+                history.days.setdefault(at // DAY_MS, [0, 0])[0] += 1
+    return history
 
 
-def saved_grants(root: str, everywhere: bool, notes: list[str]) -> list[Rule]:
-    """What 2.x remembers of the answer `always`."""
+def major_of_host_database() -> int:
+    with host_database([]) as connection:
+        tables = host_tables(connection)
+        return 2 if "session_v2" in tables else 1 if "part" in tables else 0
+    return 0
+
+
+def saved_grants(root: str | None, notes: list[str]) -> list[Rule]:
+    """What 2.x remembers of the answer `always`, in one project or in all."""
     grants = []
     with host_database(notes) as connection:
         if {"permission", "project", "session_v2"} <= host_tables(connection):
@@ -10154,7 +10239,7 @@ def saved_grants(root: str, everywhere: bool, notes: list[str]) -> list[Rule]:
                 "SELECT action, resource FROM permission g WHERE ?1 OR project_id IN (SELECT id FROM project WHERE "
                 "worktree = ?2 UNION SELECT project_id FROM session_v2 WHERE directory = ?2)"
             )
-            rows = connection.execute(query, (everywhere, storable(root)))
+            rows = connection.execute(query, (root is None, storable(root)))
             grants = [Rule(neutral_name(name), redact(text), "allow", "saved by `always`") for name, text in rows]
     return grants
 
@@ -10170,8 +10255,13 @@ def project_folder(options: argparse.Namespace) -> str:
     return os.path.realpath(str(options.project))
 
 
+def chosen_root(options: argparse.Namespace) -> str | None:
+    root = project_root(project_folder(options))
+    return None if options.all_projects else root
+
+
 def logged_requests(options: argparse.Namespace) -> list[Json]:
-    where, values = project_filter([project_root(project_folder(options)), ""], options.all_projects)
+    where, values = project_filter(chosen_root(options))
     fields = "id, at, project, session, agent, permission, patterns, always, response, by"
     rows = Store().records(
         f"SELECT {fields} FROM requests WHERE at >= ? AND {where} ORDER BY at, rowid", options.since, *values
@@ -10187,13 +10277,8 @@ def audit_log_command(options: argparse.Namespace) -> None:
     rows = logged_requests(options)
 
     def cells(row: Json) -> Sequence[str]:
-        answer = row["response"] or "unanswered", row["by"] or ""
-        return (
-            row["time"][:19].replace("T", " "),
-            *answer,
-            row["permission"],
-            one_line(" ; ".join(row["patterns"]), 100),
-        )
+        when, patterns = row["time"][:19].replace("T", " "), one_line(" ; ".join(row["patterns"]), 100)
+        return when, row["response"] or "unanswered", row["by"] or "", row["permission"], patterns
 
     show(options, rows, lambda: columns(list(map(cells, rows))) or "No request is logged.")
 
@@ -10214,25 +10299,22 @@ def audit_export_command(options: argparse.Namespace) -> None:
     for date, group in itertools.groupby(rows, lambda row: row["time"][:10]):
         path = os.path.join(options.sidecar, date + ".json")
         entries = parse_file(path, parse_day_file) if os.path.exists(path) else []
-        ours = [
-            {
-                "timestamp": row["time"],
-                "sessionID": row["session"],
-                **{key: row[key] for key in ("permission", "patterns", "response")},
-            }
-            for row in group
-        ]
-        files[path] = {"version": 1, "date": date, "entries": entries + [each for each in ours if each not in entries]}
+        held = Counter(map(day_file_row, entries))
+        for row in group:
+            entry = {"timestamp": row["time"], "sessionID": row["session"]}
+            entry.update({key: row[key] for key in ("permission", "patterns", "response")})
+            held[day_file_row(entry)] -= 1
+            if held[day_file_row(entry)] < 0:
+                entries.append(entry)
+        files[path] = {"version": 1, "date": date, "entries": entries}
     for path, content in files.items():
         write_file(path, json.dumps(content, indent=2) + "\n", 0o600)
     summary = f"Exported {counted(len(rows), 'answer')} to {counted(len(files), 'day file')} in {options.sidecar}."
     show(options, {"entries": len(rows), "files": list(files)}, lambda: summary)
 
 
-# ==== The audit's suggestions =========================================================================================
+# ==== The audit's limits on a rule ====================================================================================
 
-MAX_SUGGESTIONS = 10
-MIN_SAVES = 3
 # These tables are here and not in rules/, because the lone file runs the audit.
 RISKY_COMMANDS = {
     "runs any code": "sh, bash, zsh, dash, ksh, fish, python, node, deno, bun, ruby, perl, php, lua, java, "
@@ -10249,23 +10331,28 @@ RISKY_COMMANDS = {
     "gh pr comment, kubectl apply, terraform apply, aws, gcloud, az",
 }
 WILDCARD_COMMANDS = frozenset(
-    "ls, wc, pwd, which, stat, file, du, df, tree, mkdir, echo, pytest, tox, ruff check, ruff format, mypy, pyright, "
-    "black, flake8, pylint, eslint, prettier, biome, tsc, jest, vitest, rspec, rubocop, phpunit, ctest, shellcheck, "
-    "gofmt, golangci-lint run, git status, git diff, git log, git show, git blame, git add, git commit, git fetch, "
-    "git rev-parse, git merge-base, git ls-files, git stash list, go test, go build, go vet, go fmt, go list, go doc, "
-    "go mod tidy, cargo test, cargo build, cargo check, cargo clippy, cargo fmt, cargo doc, cargo nextest, npm test, "
-    "npm ls, pnpm test, yarn test, bun test, deno test, dotnet test, dotnet build, swift test, swift build, mix test, "
+    "ls, wc, pwd, which, stat, file, du, df, mkdir, pytest, tox, ruff check, ruff format, mypy, pyright, black, "
+    "flake8, pylint, eslint, prettier, biome, tsc, jest, vitest, rspec, rubocop, phpunit, ctest, shellcheck, gofmt, "
+    "golangci-lint run, git status, git diff, git log, git show, git blame, git add, git commit, git rev-parse, "
+    "git merge-base, git ls-files, git stash list, go test, go build, go vet, go fmt, go list, go doc, go mod tidy, "
+    "cargo test, cargo build, cargo check, cargo clippy, cargo fmt, cargo doc, cargo nextest, npm test, npm ls, "
+    "pnpm test, yarn test, bun test, deno test, dotnet test, dotnet build, swift test, swift build, mix test, "
     "zig build, zig test, pip list, pip show, gh pr view, gh pr list, gh pr diff, gh pr checks, gh pr status, "
     "gh issue view, gh issue list, gh run view, gh run list, docker ps, docker images, docker logs, "
     "terraform validate, terraform fmt".split(", ")
 )
-TASK_RUNNERS = frozenset(
-    ("npm run", "pnpm run", "yarn run", "bun run", "mise run", "make", "just", "task", "./gradlew", "gradle", "mvn")
-)
+# Not make and its like: there a further argument is a further task.
+TASK_RUNNERS = frozenset(("npm run", "pnpm run", "yarn run", "bun run", "mise run"))
 RISKY_TASK = regex(
     r"deploy|publish|release|push|upload|send|clean|delete|destroy|drop|reset|remove|prune|purge|migrate|install|exec"
 )
 SENSITIVE_PATH = regex(r"(?:^|/)\.|secret|credential|opencode|WATCHDOG|id_[a-z]+|\.(?:env|pem|key)\b", re.I)
+SECRET_ARGUMENT = regex(r"secret|credential|id_(?:rsa|dsa|ecdsa|ed25519)|\.(?:env|pem|key|ssh|aws|netrc|npmrc)\b", re.I)
+FAMILY_START = {
+    "webfetch": regex(r"https://[\w.-]+/"),
+    "edit": regex(r"\w[\w.-]*/"),
+    "read": regex(r"\w[\w.-]*/"),
+}
 
 
 @functools.cache
@@ -10281,52 +10368,262 @@ def command_risk(pattern: str) -> str:
     return next((f"`{head}` {risky_commands()[head]}" for head in heads if head in risky_commands()), "")
 
 
+@functools.lru_cache(maxsize=1024)
+def command_family(*words: str) -> str:
+    for count in (3, 2, 1):
+        head = " ".join(words[:count])
+        if head in WILDCARD_COMMANDS:
+            return head + " "
+        if head in TASK_RUNNERS and words[count:] and re.fullmatch(r"\w[\w:.-]*", words[count]):
+            return "" if RISKY_TASK.search(words[count]) else f"{head} {words[count]} "
+    return ""
+
+
+@functools.cache
+def family_programs() -> frozenset[str]:
+    return frozenset(name.partition(" ")[0] for name in WILDCARD_COMMANDS | TASK_RUNNERS)
+
+
 def family(permission: str, pattern: str) -> str:
     """What a wildcard for this pattern must at least start with; nothing if it may have none."""
     if permission == "bash":
         words = pattern.split(" ", 3)
-        for count in (3, 2, 1):
-            head = " ".join(words[:count])
-            if head in WILDCARD_COMMANDS:
-                return head
-            if head in TASK_RUNNERS and words[count:] and re.fullmatch(r"\w[\w:.-]*", words[count]):
-                return "" if RISKY_TASK.search(pattern) else f"{head} {words[count]}"
-        return ""
-    if permission == "webfetch":
-        return cast(str, dig(re.match(r"https://[\w.-]+/", pattern), 0, default=""))
-    folder = pattern.partition("/")[0]
-    is_plain = (
-        permission in ("edit", "read") and re.match(r"\w[\w.-]*/", pattern) and not SENSITIVE_PATH.search(pattern)
-    )
-    return folder + "/" if is_plain else ""
+        return command_family(*words[:3]) if words[0] in family_programs() else ""
+    found = FAMILY_START[permission].match(pattern) if permission in FAMILY_START else None
+    return found[0] if found else ""
 
 
 def wildcard_objection(permission: str, pattern: str) -> str:
     """Why this pattern is never suggested, whatever the log says."""
+    if permission not in BUILT_IN_PERMISSIONS or permission == "doom_loop":
+        return "this permission is never suggested"
     if REDACTED in pattern:
         return "it held a secret, which was redacted"
     if not pattern.strip("*?/ "):
         return "a bare * allows everything"
-    if "\n" in pattern or SUBSTITUTION.search(pattern) or len(pattern) > 200:
+    if not pattern.isprintable() or len(pattern) > 200 or "{env:" in pattern or "{file:" in pattern:
         return "it cannot be written as a rule"
-    if permission != "bash" and permission != "webfetch" and SENSITIVE_PATH.search(pattern):
+    if (SECRET_ARGUMENT if permission in ("bash", "webfetch") else SENSITIVE_PATH).search(pattern):
         return "it may cover hidden, secret or configuration files"
     if permission == "external_directory":
-        return "it covers a home or a system folder" if pattern.count("/") < 3 or covers(pattern, home() + "/x") else ""
-    fixed = re.split(r"[*?]", pattern)[0]
-    if fixed == pattern or (family(permission, fixed.strip()) and fixed[-1:] in " /"):
+        wide = fixed_start(pattern).count("/") < 3 or covers(pattern, home() + "/x")
+        return "it covers a home or a system folder" if wide else ""
+    fixed = fixed_start(pattern)
+    if fixed == pattern or (fixed.endswith((" ", "/")) and family(permission, fixed)):
         return ""
     risk = command_risk(pattern) if permission == "bash" else ""
     return f"{risk}, so it gets no wildcard" if risk else "a wildcard here could allow more than was ever approved"
 
 
-def narrowest(permission: str, patterns: Sequence[str]) -> str:
-    if len(patterns) == 1:
-        return patterns[0]
-    mark = " " if permission == "bash" else "/"
-    ends = (extreme(each + mark for each in patterns) for extreme in (min, max))  # what these share, all share
-    shared = "".join(left for left, _ in itertools.takewhile(lambda pair: pair[0] == pair[1], zip(*ends)))
-    return re.split(r"[*?]", shared)[0].rpartition(mark)[0] + mark + "*"
+def runs_anything(rule: Rule) -> str:
+    """How a rule that the user has lets the agent run code of its choosing."""
+    if rule.permission != "bash" or rule.action != "allow" or "*" not in rule.pattern:
+        return ""
+    if rule.blanket:
+        return "every command is allowed"
+    if rule.pattern.startswith("*"):
+        return "any command can be made to match a leading *"
+    fixed, risk = rule.pattern.partition("*")[0].split(), command_risk(rule.pattern)
+    if " runs any " in risk:
+        arguments = fixed[len(risk.split("`")[1].split()) :]
+        names_a_script = risk.endswith("runs any code") and any(not word.startswith("-") for word in arguments)
+        return "" if names_a_script else risk
+    if rule.pattern.rstrip("* ").split() != fixed:
+        return ""
+    wider = (name for name, why in risky_commands().items() if why.startswith("runs") and name.split()[:-1] == fixed)
+    return next((f"it includes `{name}`" for name in wider), "")
+
+
+def shadowed_rules(rules: Sequence[Rule]) -> dict[int, Rule]:
+    """For each rule that can never match, by its position, the later one that covers it."""
+    shadowed = {}
+    later: dict[str, dict[str, list[tuple[str, Rule]]]] = defaultdict(lambda: defaultdict(list))
+    for at, rule in reversed(list(enumerate(rules))):
+        start = common_start(rule.pattern)
+        for name in [
+            name for name in later if name == rule.permission or ("*" in name and covers(name, rule.permission))
+        ]:
+            for other_start, other in (*later[name][""], *later[name][start[:1]]):
+                if start.startswith(other_start) and covers(other.pattern, rule.pattern):
+                    shadowed[at] = other
+        later[rule.permission][start[:1]].append((start, rule))
+    return shadowed
+
+
+def rule_problems(rule: Rule, later: Rule | None, major: int) -> Iterator[tuple[str, str]]:
+    """The kind of each, and what to tell the rule's author."""
+    if later:
+        restated = later[:3] == rule[:3] or (later[:2] == rule[:2] and later.file != rule.file)
+        if not restated:
+            cover = f"`{later.pattern}`" if later.permission == rule.permission else f"`{later.permission}`"
+            yield "shadowed", f"never matches: the later rule {cover} ({later.action}) covers it"
+        return
+    if rule.permission.endswith(ONLY_IN_1):
+        yield "never", "never matches: in this syntax the names are shell and subagent"
+    elif rule.permission == "edit" and rule.pattern.startswith("/"):
+        reach = "never matches" if major == 1 else "matches no edit inside the project"
+        yield "absolute", f"{reach}: edits are matched by their path relative to the project"
+    elif rule.pattern.startswith("**/"):
+        yield "double-star", "`**/x` misses an x at the top level; `*` crosses folders too"
+    elif "**" in rule.pattern:
+        yield "double-star", "`**` is no different from `*`, which crosses folders too"
+    if runs_anything(rule):
+        yield "arbitrary-code", f"allows arbitrary code: {runs_anything(rule)}"
+
+
+def check_rules(config: HostConfig, grants: Sequence[Rule]) -> list[Json]:
+    """Rules that do not do what their author meant, the gravest first."""
+    problems = []
+    for agent in ("", *config.agents):
+        rules = config.written(agent)
+        shadowed = shadowed_rules(rules)
+        for at, rule in enumerate(rules):
+            problems += [(rule, *each) for each in rule_problems(rule, shadowed.get(at), config.major)]
+    for grant in grants:
+        risk = runs_anything(grant)
+        if not risk and grant.permission == "bash" and "*" in grant.pattern:
+            risk = command_risk(grant.pattern)
+        text = "is allowed for good, and beats `ask`"
+        problems.append((grant, "arbitrary-code", f"{text}: {risk}") if risk else (grant, "saved", text))
+    problems.sort(
+        key=lambda each: ("arbitrary-code", "shadowed", "never", "absolute", "double-star", "saved").index(each[1])
+    )
+    return [{"kind": kind, **dict(zip(Rule._fields[:4], rule)), "problem": text} for rule, kind, text in problems]
+
+
+# ==== The audit's suggestions =========================================================================================
+
+MAX_SUGGESTIONS = 10
+FRICTION = 3  # approvals of the same thing that make it worth a rule
+
+
+class Tally(NamedTuple):
+    """How one pattern was answered."""
+
+    agent: str  # the one that asked most
+    permission: str
+    pattern: str
+    once: int
+    always: int
+    reject: int
+    last: int
+
+
+def tally_patterns(answers: Sequence[Answers]) -> list[Tally]:
+    """Leaves out the many patterns of built-in tools that were only approved once or twice."""
+    once: dict[str, dict[str, Counter[str]]] = defaultdict(lambda: defaultdict(Counter))
+    others: dict[str, dict[str, list[Any]]] = defaultdict(dict)
+    for each in answers:
+        counts, rows = once[each.permission][each.agent], others[each.permission]
+        if each.once == 1:
+            counts.update(each.patterns())
+        elif each.once:
+            for pattern in each.patterns():
+                counts[pattern] = counts.get(pattern, 0) + each.once
+        for pattern in each.patterns() if each.always or each.reject else ():
+            agent, always, reject, last = rows.get(pattern) or (each.agent, 0, 0, 0)
+            rows[pattern] = [agent, always + each.always, reject + each.reject, max(last, each.last)]
+    tallies = []
+    for permission, by_agent in once.items():
+        main, *rest = sorted(by_agent, key=lambda agent: -len(by_agent[agent]))
+        total, rows, askers = by_agent[main], others[permission], {}
+        for agent in rest:
+            askers.update({text: agent for text, count in by_agent[agent].items() if count > total.get(text, 0)})
+            total.update(by_agent[agent])
+        least = FRICTION if permission in BUILT_IN_PERMISSIONS else 1
+        for pattern in rows.keys() | {pattern for pattern, count in total.items() if count >= least}:
+            agent, *answered = rows.get(pattern) or (askers.get(pattern, main), 0, 0, 0)
+            tallies.append(Tally(agent, permission, pattern, total.get(pattern, 0), *answered))
+    return tallies
+
+
+class Candidate:
+    """Approved patterns that still ask, and that one rule would cover: a family of them, or just one."""
+
+    def __init__(self, permission: str, head: str) -> None:
+        self.permission, self.head = permission, head
+        self.lowest = self.highest = ""  # what these two share, all share
+        self.asked: dict[tuple[str, Rule], str] = {}  # an example for each agent and rule that asks
+        self.whole: Candidate | None = None  # the family of a single pattern
+
+    def add(self, agent: str, rule: Rule, text: str) -> Candidate:
+        self.asked[agent, rule] = text
+        closed = text + self.head[-1:]
+        if closed < self.lowest or not self.lowest:
+            self.lowest = closed
+        if closed > self.highest:
+            self.highest = closed
+        return self
+
+    @functools.cached_property
+    def pattern(self) -> str:
+        """The narrowest, once all are added."""
+        if self.lowest == self.highest:
+            return next(iter(self.asked.values()))
+        shared = fixed_start(os.path.commonprefix([self.lowest, self.highest]))
+        return shared[: shared.rindex(self.head[-1]) + 1] + "*"
+
+
+def agent_of(rule: Rule) -> str:
+    """The agent whose own rule this is."""
+    return str(rule.place[1]) if dig(rule.place, 0) in AGENT_SECTIONS else ""
+
+
+class Needs:
+    """For each set of candidates, how many prompts only all of them together would have saved."""
+
+    def __init__(self, config: HostConfig, answers: Iterable[Answers], tallies: Iterable[Tally]) -> None:
+        self.config = config
+        self.frequent: dict[str, set[str]] = defaultdict(set)
+        for each in tallies:
+            if each.once + each.always >= FRICTION:
+                self.frequent[each.permission].add(each.pattern)
+        self.candidates: dict[tuple[str, str, str, bool], Candidate] = {}
+        self.prompts: Counter[frozenset[Candidate]] = Counter()
+        self.readers = functools.cache(self.reader)
+        for answer in answers:
+            if (answer.once or answer.always) and answer.permission in BUILT_IN_PERMISSIONS:
+                self.count(answer)
+
+    def candidate(self, permission: str, rule: Rule, name: str, is_family: bool) -> Candidate:
+        key = (agent_of(rule), permission, name, is_family)
+        if key not in self.candidates:
+            self.candidates[key] = Candidate(permission, name if is_family else "")
+        return self.candidates[key]
+
+    def reader(self, agent: str, permission: str) -> Callable[[str], Candidate | bool]:
+        """A function from a pattern to its candidate; to True if it is allowed, and False if no rule would help."""
+        decide, frequent = self.config.ruleset(agent).decider(permission), self.frequent[permission]
+
+        @functools.cache
+        def family_under(rule: Rule, head: str) -> Candidate | None:
+            """A rule that singles out part of a family keeps that part out of the wildcard."""
+            return self.candidate(permission, rule, head, True) if head and covers(rule.pattern, head + "*") else None
+
+        @functools.cache
+        def single(rule: Rule, text: str) -> Candidate:
+            return self.candidate(permission, rule, text, False).add(agent, rule, text)
+
+        def read(text: str) -> Candidate | bool:
+            rule = decide(text)
+            if rule.action != "ask":
+                return rule.action == "allow"
+            whole = family_under(rule, family(permission, text))
+            if whole:
+                whole.add(agent, rule, text)
+            if text not in frequent:
+                return whole or False
+            single(rule, text).whole = whole
+            return single(rule, text)
+
+        return functools.lru_cache(maxsize=4096)(read)
+
+    def count(self, answer: Answers) -> None:
+        read = self.readers(answer.agent, answer.permission)
+        for batch in answer.batches():
+            for need, count in Counter(frozenset(map(read, patterns)) for patterns in batch).items():
+                if False not in need:
+                    self.prompts[cast("frozenset[Candidate]", need - {True})] += count * (answer.once + answer.always)
 
 
 class Draft(NamedTuple):
@@ -10336,263 +10633,190 @@ class Draft(NamedTuple):
     config: HostConfig
 
 
-def allow_in_text(text: str, major: int, permission: str, pattern: str, after: Rule | None) -> tuple[str, str]:
-    """Add a rule behind `after`, or behind all the file's own. Return the new text, and where the rule stands."""
-    data, place = parse_json_object(text), after.place if after else ()
-    section = next((at for at, key in enumerate(place) if key in ("permission", "permissions")), 0)
-    block = place[:section]
-    if "permissions" in place or (not after and major == 2 and isinstance(data.get("permissions"), list)):
-        entry = {"action": NAMES_IN_2.get(permission, permission), "resource": pattern, "effect": "allow"}
-        return json_insert(text, (*block, "permissions"), None, entry, place[-1] if after else None), json.dumps(entry)
-    rules = dig(data, *block, "permission")
+def list_entry(permission: str, pattern: str) -> Json:
+    return {"action": NAMES_IN_2.get(permission, permission), "resource": pattern, "effect": "allow"}
+
+
+def rule_block(rule: Rule | None) -> tuple[Any, ...]:
+    """The keys of the object that holds a rule's `permission` or `permissions`."""
+    return rule.place[:2] if rule and agent_of(rule) else ()
+
+
+def edits_that_allow(text: str, permission: str, pattern: str, after: Rule | None) -> Iterator[tuple[str, str]]:
+    """Ways to add a rule behind `after`, or behind all the file's own: the new text, and the entry in it."""
+    data, block = parse_json_object(text), rule_block(after)
+    within = after.place[len(block) :] if after else ()
+    if dig(within, 0) == "permissions" or (not after and isinstance(data.get("permissions"), list)):
+        entry = list_entry(permission, pattern)
+        edited = json_insert(text, (*block, "permissions"), None, entry, dig(within, 1))
+        yield edited, json.dumps(entry, ensure_ascii=False)
+        return
+    rules, top = dig(data, *block, "permission"), (*block, "permission")
     name = NAMES_IN_2[permission] if isinstance(rules, dict) and NAMES_IN_2.get(permission) in rules else permission
-    path, entry_text = (*block, "permission", name), f'{json.dumps(pattern, ensure_ascii=False)}: "allow"'
-    if rules is None:
-        return json_insert(text, block, "permission", {name: {pattern: "allow"}}), entry_text
-    if isinstance(rules, str):
-        return json_replace(text, path[:-1], {"*": rules, name: {pattern: "allow"}}), entry_text
-    if name not in rules:
-        return json_insert(text, path[:-1], name, {pattern: "allow"}, dig(place, section + 1)), entry_text
-    if isinstance(rules[name], str):
-        return json_replace(text, path, {"*": rules[name], pattern: "allow"}), entry_text
-    if pattern in rules[name]:
-        return json_replace(text, (*path, pattern), "allow"), entry_text
-    return json_insert(text, path, pattern, "allow", dig(place, section + 2)), entry_text
+    line = f'{json.dumps(pattern, ensure_ascii=False)}: "allow"'
+    if not isinstance(rules, dict) or name not in rules:
+        # On 1.x a map replaces the plain "ask" of a weaker file, and must then say it again.
+        for patterns in ({pattern: "allow"}, {"*": "ask", pattern: "allow"}):
+            if rules is None:
+                yield json_insert(text, block, "permission", {name: patterns}), line
+            elif isinstance(rules, dict):
+                yield json_insert(text, top, name, patterns, dig(within, 1)), line
+            else:
+                yield json_replace(text, top, {"*": rules, name: patterns}), line
+    elif not isinstance(rules[name], dict):
+        yield json_replace(text, (*top, name), {"*": rules[name], pattern: "allow"}), line
+    elif pattern in rules[name]:
+        yield json_replace(text, (*top, name, pattern), "allow"), line
+    else:
+        yield json_insert(text, (*top, name), pattern, "allow", dig(within, 2)), line
+
+
+def overrides_a_guard(old: Sequence[Rule], new: Sequence[Rule], pattern: str) -> bool:
+    """Whether the rule that allows `pattern` takes anything from a deny, or from an ask for something narrower."""
+    added = max((at for at, rule in enumerate(new) if rule[1:3] == (pattern, "allow")), default=-1)
+    behind = new[added + 1 :]
+    if added < 0 or any(covers(rule.pattern, pattern) for rule in behind):
+        return False
+    still_later = {rule[:3] for rule in behind}
+    for at, rule in enumerate(old):
+        if not rule.singles_out or rule[:3] in still_later or not overlap(rule.pattern, pattern):
+            continue
+        meant = rule.action == "ask" and covers(rule.pattern, pattern)
+        dead = any(covers(later.pattern, rule.pattern) or covers(later.pattern, pattern) for later in old[at + 1 :])
+        if not meant and not dead:
+            return True
+    return False
 
 
 class RuleFinder:
-    """Turns answers into rules, and proves each by replaying the log against the edited files."""
+    """Turns answers into rules, and proves each against the edited files and every rejection."""
 
-    def __init__(
-        self, config: HostConfig, directory: str, answers: Sequence[Answers], rejections: Sequence[Answers]
-    ) -> None:
-        self.config, self.directory = config, directory
-        self.rejected = {
-            (each.agent or "build", each.permission, text) for each in rejections for text in each.patterns
-        }
-        self.rejected_texts: dict[str, set[str]] = defaultdict(set)
-        for _, permission, text in self.rejected:
-            self.rejected_texts[permission].add(text)
+    def __init__(self, config: HostConfig, directory: str, target: str, rejections: Iterable[Answers]) -> None:
+        self.config, self.directory, self.target = config, directory, target
         self.draft = Draft({}, config)
-        self.asking: dict[tuple[str, str], dict[str, Rule]] = {}  # the approved patterns that still ask
-        self.prompts: list[tuple[Answers, list[str]]] = []  # each with those of its patterns
-        for answer in answers:
-            if (answer.once or answer.always) and answer.permission in BUILT_IN_PERMISSIONS:
-                self.note(answer)
+        self.saved = 0
+        rejected = defaultdict(set)
+        for each in rejections:
+            rejected[each.permission].update(text.replace("\\", "/") for text in each.patterns())
+        self.rejected = {permission: sorted(texts) for permission, texts in rejected.items()}
 
-    def note(self, answer: Answers) -> None:
-        agent = answer.agent or "build"
-        decide, asking = self.config.ruleset(agent).decider(answer.permission), []
-        for text in answer.patterns:
-            rule = decide(text)
-            if rule.action == "deny":
-                return
-            if rule.action == "ask":
-                asking.append(text)
-                self.asking.setdefault((agent, answer.permission), {})[text] = rule
-        if asking:
-            self.prompts.append((answer, asking))
+    def allows_a_rejection(self, permission: str, pattern: str) -> bool:
+        texts, start = self.rejected.get(permission, []), common_start(pattern)
+        for at in range(bisect.bisect_left(texts, start), len(texts)):
+            if matches(pattern, texts[at]):
+                return True
+            if start == pattern or not texts[at].startswith(start):
+                break
+        return False
 
     def objection(self, permission: str, pattern: str) -> str:
         """Why not, as far as can be said without choosing a position."""
-        if permission not in BUILT_IN_PERMISSIONS or permission == "doom_loop":
-            return "this permission is never suggested"
-        objection, rejected = wildcard_objection(permission, pattern), self.rejected_texts[permission]
-        if not objection and (
-            pattern in rejected or (re.search(r"[*?]", pattern) and any(matches(pattern, each) for each in rejected))
-        ):
+        objection = wildcard_objection(permission, pattern)
+        if not objection and self.config.major == 1 and permission in WITHOUT_PATTERNS_IN_1:
+            return f"OpenCode 1.x takes no patterns for {permission}"
+        if not objection and self.allows_a_rejection(permission, pattern):
             return "it would allow something that you have rejected"
         return objection
 
-    def candidates(self) -> dict[tuple[str, str], list[str]]:
-        """A wildcard for each family where one is safe, else each pattern as it is."""
-        found: dict[tuple[str, str], list[str]] = {}
-        groups: dict[tuple[str, str], set[str]] = defaultdict(set)
-        for (_, permission), patterns in self.asking.items():
-            for text, rule in patterns.items():
-                if rule.blanket or permission != "bash" or rule.pattern.endswith("*"):
-                    groups[permission, family(permission, text)].add(text)
-        for (permission, head), texts in groups.items():
-            wide = narrowest(permission, list(texts)) if head else ""
-            if head and not self.objection(permission, wide):
-                found[permission, wide] = sorted(texts)
-            else:
-                found.update({(permission, text): [text] for text in texts})
-        return found
+    def acceptable(self, candidate: Candidate) -> bool:
+        risky = candidate.permission == "bash" and command_risk(candidate.pattern)
+        return not risky and not self.objection(candidate.permission, candidate.pattern)
 
-    def place(self, permission: str, pattern: str, covered: Sequence[str], files: Sequence[str]) -> Json | None:
-        """Add the rule to the draft at the first position where it is proved, and describe that position."""
-        asked = [
-            (agent, text, rules[text])
-            for (agent, name), rules in self.asking.items()
-            if name == permission
-            for text in covered
-            if text in rules
-        ]
-        order = self.config.ruleset(asked[0][0]).rules
-        decider = max((rule for _, _, rule in asked), key=lambda rule: order.index(rule) if rule in order else -1)
-        positions: list[tuple[str, Rule | None]] = [(path, None) for path in files if path != decider.file]
-        if decider.file.endswith((".json", ".jsonc")) and "tools" not in decider.place:
-            positions += [(decider.file, self.moved(asked[0][0], decider))]
-        for path, after in positions:
-            before = self.draft.texts.get(path) or (read_text(path) if os.path.exists(path) else "")
-            try:
-                text, entry = allow_in_text(before, self.config.major, permission, pattern, after)
-                texts = {**self.draft.texts, path: text}
-                trial = HostConfig(read_documents(self.directory, self.config.major, texts), self.config.major)
-            except (Problem, ValueError, IndexError):
-                continue
-            if self.proves(trial, permission, pattern, asked):
-                self.draft = Draft(texts, trial)
-                return {"file": path, "entry": entry, "after": ".".join(map(str, after.place)) if after else None}
+    def positions(self, candidate: Candidate) -> Iterator[tuple[str, Rule | None]]:
+        """The end of the preferred file, then just behind each rule that asks, wherever the draft now has it."""
+        if all(rule.file != self.target for _, rule in candidate.asked):
+            yield self.target, None
+        for agent, rule in candidate.asked:
+            if rule.file.endswith((".json", ".jsonc")):
+                drafted = reversed(self.draft.config.ruleset(agent).rules)
+                yield rule.file, next((each for each in drafted if each[:4] == rule[:4]), rule)
+
+    def place(self, candidate: Candidate) -> Json | None:
+        """Add the rule to the draft at the first position where it is proved, and describe it."""
+        permission, pattern, major = candidate.permission, candidate.pattern, self.config.major
+        for path, after in self.positions(candidate):
+            with contextlib.suppress(FormatProblem, ValueError, IndexError):  # {env:…} can hide a file's structure
+                before = self.draft.texts.get(path) or (read_text(path) if os.path.exists(path) else "")
+                for text, entry in edits_that_allow(before, permission, pattern, after):
+                    texts = {**self.draft.texts, path: text}
+                    trial = HostConfig(read_documents(self.directory, major, texts), major)
+                    if self.proves(trial, candidate):
+                        self.draft = Draft(texts, trial)
+                        where = {"file": path, "entry": entry, "after": list(after.place) if after else None}
+                        return {"permission": permission, "pattern": pattern, **where}
         return None
 
-    def moved(self, agent: str, rule: Rule) -> Rule:
-        """The same rule in the draft, where earlier suggestions may have shifted it."""
-        return next((each for each in self.draft.config.ruleset(agent).rules if each[:4] == rule[:4]), rule)
+    def proves(self, trial: HostConfig, candidate: Candidate) -> bool:
+        """It takes effect, changes no other rule, and overrides no deny for any agent."""
+        permission, pattern = candidate.permission, candidate.pattern
 
-    def proves(self, trial: HostConfig, permission: str, pattern: str, asked: Sequence[tuple[str, str, Rule]]) -> bool:
-        """It takes effect, allows nothing that was rejected, and overrides no deny for any agent."""
-        if any(trial.ruleset(agent).decide(permission, text).action != "allow" for agent, text, _ in asked):
-            return False
-        for agent in {"build", "plan", "general", "explore", *self.config.agents}:
-            old, new = self.config.ruleset(agent).about(permission), trial.ruleset(agent).about(permission)
-            added = max((at for at, rule in enumerate(new) if rule[1:3] == (pattern, "allow")), default=-1)
-            if any(covers(rule.pattern, pattern) for rule in new[added + 1 :]) or added < 0:
-                continue
-            for at, rule in enumerate(old):
-                in_force = not any(
-                    covers(later.pattern, rule.pattern) or covers(later.pattern, pattern) for later in old[at + 1 :]
-                )
-                guarded = rule.singles_out and not (rule.action == "ask" and covers(rule.pattern, pattern))
-                still_later = any(each[:3] == rule[:3] for each in new[added + 1 :])
-                if guarded and in_force and not still_later and overlap(rule.pattern, pattern):
-                    return False
-        return all(
-            trial.ruleset(agent).decide(name, text).action != "allow"
-            or self.config.ruleset(agent).decide(name, text).action == "allow"
-            for agent, name, text in self.rejected
-            if name == permission and matches(pattern, text)
-        )
+        def others(config: HostConfig, agent: str) -> list[object]:
+            return [rule[:3] for rule in config.ruleset(agent).rules if rule[:2] != (permission, pattern)]
 
-    def suggest(self, files: Sequence[str]) -> list[Json]:
+        for (agent, _), text in candidate.asked.items():
+            if trial.ruleset(agent).decide(permission, text).action != "allow":
+                return False
+        for agent in {*DEFAULT_RULES[trial.major], *trial.agents}:
+            old, new = (each.ruleset(agent).about(permission) for each in (self.draft.config, trial))
+            if others(self.draft.config, agent) != others(trial, agent) or overrides_a_guard(old, new, pattern):
+                return False
+        return True
+
+    def suggest(self, needs: Needs) -> list[Json]:
         """Greedily: each suggestion is credited with the prompts that it saves on top of those before it."""
-        candidates = self.candidates()
-        owner = {
-            (permission, text): key for key, texts in candidates.items() for permission in key[:1] for text in texts
-        }
-        needs: Counter[frozenset[tuple[str, str] | None]] = Counter()
-        for answer, asking in self.prompts:
-            needs[frozenset([owner.get((answer.permission, text)) for text in asking])] += answer.once + answer.always
-        saves = Counter({key: count for need, count in needs.items() if len(need) == 1 for key in need if key})
-        shared = {need: count for need, count in needs.items() if len(need) > 1}
+        acceptable = functools.cache(self.acceptable)
+        waiting: Counter[frozenset[Candidate]] = Counter()
+        for need, count in needs.prompts.items():
+            widest = frozenset(each.whole if each.whole and acceptable(each.whole) else each for each in need)
+            waiting[widest] += count
         suggestions: list[Json] = []
-        while saves and len(suggestions) < MAX_SUGGESTIONS:
-            ranked = (key for key, count in saves.most_common() if count >= MIN_SAVES)
-            best = next(
-                (key for key in ranked if not (key[0] == "bash" and command_risk(key[1])) and not self.objection(*key)),
-                None,
-            )
+        failed: set[Candidate] = set()
+        while len(failed) < MAX_SUGGESTIONS:
+            room = MAX_SUGGESTIONS - len(suggestions)
+            worthy = [need for need, count in waiting.items() if count >= FRICTION and 0 < len(need) <= room]
+            worthy.sort(key=lambda need: -waiting[need] / len(need))
+            best = next((need for need in worthy if not need & failed and all(map(acceptable, need))), None)
             if not best:
                 break
-            count, position = saves.pop(best), self.place(*best, candidates[best], files)
-            if position:
-                suggestions.append(
-                    {
-                        "permission": best[0],
-                        "pattern": best[1],
-                        "saves": count,
-                        "covers": len(candidates[best]),
-                        **position,
-                    }
-                )
-                for need in [need for need in shared if best in need]:
-                    rest, weight = need - {best}, shared.pop(need)
-                    if len(rest) > 1:
-                        shared[rest] = shared.get(rest, 0) + weight
-                    elif None not in rest:
-                        saves[cast("tuple[str, str]", next(iter(rest)))] += weight
+            before, members = self.draft, sorted(best, key=lambda each: each.pattern)
+            placed = {each: self.place(each) for each in members}
+            if not all(placed.values()):
+                self.draft = before
+                failed.update(each for each in members if not placed[each])
+                continue
+            saves = sum(count for need, count in waiting.items() if need and need <= best)
+            self.saved += saves
+            for each in members:
+                together = [other.pattern for other in members if other is not each]
+                suggestions.append({**(placed[each] or {}), "saves": saves, "togetherWith": together})
+            for need in [need for need in waiting if need & best]:
+                waiting[need - best] += waiting.pop(need)
         return sorted(suggestions, key=lambda each: -each["saves"])
-
-
-def check_rules(config: HostConfig, grants: Sequence[Rule]) -> list[Json]:
-    """Rules that do not do what their author meant."""
-    problems = {}
-    for agent in ("", *config.agents):
-        rules = config.written(agent)
-        for at, rule in enumerate(rules):
-            later = next(
-                (
-                    each
-                    for each in rules[at + 1 :]
-                    if covers(each.permission, rule.permission) and covers(each.pattern, rule.pattern)
-                ),
-                None,
-            )
-            if later and not (later.file != rule.file and later[:2] == rule[:2]):
-                problems[rule, "shadowed"] = (
-                    f"never matches: the later rule `{later.pattern}` ({later.action}) covers it"
-                )
-            elif rule.permission.endswith("(1.x only)"):
-                problems[rule, "never"] = "never matches: in this syntax the names are shell and subagent"
-            elif rule.permission == "edit" and rule.pattern.startswith("/") and config.major == 1:
-                problems[rule, "absolute"] = "never matches: edits are matched by their path relative to the project"
-            elif rule.permission == "edit" and rule.pattern.startswith("/"):
-                problems[rule, "absolute"] = "matches no edit inside the project, as those are matched by relative path"
-            elif "**" in rule.pattern:
-                missed = "; `**/x` misses an x at the top level" * rule.pattern.startswith("**/")
-                problems[rule, "double-star"] = f"`**` is no different from `*`, which crosses folders too{missed}"
-            if not later and runs_anything(rule):
-                problems[rule, "arbitrary-code"] = f"allows arbitrary code: {runs_anything(rule)}"
-    for grant in grants:
-        risk = runs_anything(grant) or (
-            command_risk(grant.pattern) if grant.permission == "bash" and "*" in grant.pattern else ""
-        )
-        problems[grant, "arbitrary-code" if risk else "saved"] = "is allowed for good, and beats `ask`" + (
-            f": {risk}" if risk else ""
-        )
-    return [
-        {"kind": kind, **dict(zip(Rule._fields[:4], rule)), "problem": text} for (rule, kind), text in problems.items()
-    ]
-
-
-def runs_anything(rule: Rule) -> str:
-    if rule.permission != "bash" or rule.action != "allow" or "*" not in rule.pattern:
-        return ""
-    if rule.blanket:
-        return "every command is allowed"
-    if rule.pattern.startswith("*"):
-        return "any command can be made to match a leading *"
-    fixed = rule.pattern.partition("*")[0].split()
-    risk = command_risk(rule.pattern)
-    names_a_script = "runs any code" in risk and any(not word.startswith("-") for word in fixed[risk.count(" ") - 2 :])
-    if " runs any " in risk and not names_a_script:
-        return risk
-    wider = next(
-        (name for name, why in risky_commands().items() if why.startswith("runs") and name.split()[:-1] == fixed), ""
-    )
-    return f"it includes `{wider}`" if wider and rule.pattern.rstrip("* ").split() == fixed else ""
 
 
 # ==== The audit's report ==============================================================================================
 
-FRICTION = 3
 CHART_DAYS = 56
+MAX_NOTES = 5
+SCREEN_ROWS, SCREEN_COLUMNS = 24, 118
 MAJOR = argument(
     "--opencode", "which major's rules to follow; by default the one last seen", type=int, choices=(1, 2), default=0
 )
 
 
-def audited_config(options: argparse.Namespace) -> HostConfig:
-    """OpenCode is asked for its version only when we have never run with it, and the majors would disagree."""
-    directory = project_folder(options)
-    config = load_host_config(directory, options.opencode)
-    program = shutil.which("opencode") if not options.opencode and not last_seen_major() else None
+def likely_major() -> int:
+    """If we have never run with OpenCode, it is asked; where it is off the PATH, its database tells."""
+    if last_seen_major():
+        return last_seen_major()
+    program = shutil.which("opencode")
     if program:
         with contextlib.suppress(Problem, OSError, subprocess.SubprocessError):
-            note_major(host_class(opencode_version(program)).major)
-            return load_host_config(directory)
-    return config
+            return host_class(opencode_version(program)).major
+    return major_of_host_database()
+
+
+def audited_config(options: argparse.Namespace) -> HostConfig:
+    return load_host_config(project_folder(options), options.opencode, likely_major)
 
 
 def config_file(config: HostConfig, scope: str) -> str | None:
@@ -10602,201 +10826,215 @@ def config_file(config: HostConfig, scope: str) -> str | None:
     return (ruling or documents)[-1].path if documents else None
 
 
-def pattern_rows(answers: Iterable[Answers], finder: RuleFinder, target: str) -> Json:
-    """The report's lists that have a row for each pattern."""
-    counts: dict[tuple[str, str], list[Any]] = {}
-    for agent, permission, patterns, once, always, reject, last in answers:
-        for pattern in patterns if len(patterns) < 2 else set(patterns):
-            row = counts.get((permission, pattern))
-            if row:
-                row[:4] = row[0] + once, row[1] + always, row[2] + reject, max(row[3], last)
-            else:
-                counts[permission, pattern] = [once, always, reject, last, agent or "build"]
-    lists: Json = {"loosening": [], "denials": [], "friction": [], "policyConcerns": [], "ambiguous": []}
-    for (permission, pattern), (once, always, reject, last, agent) in counts.items():
-        built_in = permission in BUILT_IN_PERMISSIONS
-        if built_in and not always and not reject and once < FRICTION:
-            continue
-        about = {"permission": permission, "pattern": pattern}
-        verdict = finder.config.ruleset(agent).decide(permission, pattern).action
-        if reject:
-            lists["denials"].append({**about, "occurrences": reject, "lastSeen": iso_time(last)})
-        if not built_in:
-            lists["ambiguous"].append(
-                {**about, "occurrences": once + always + reject, "reason": "a custom or MCP tool"}
-            )
-        elif once >= FRICTION:
-            lists["friction"].append({**about, "occurrences": once, "currentVerdict": verdict})
-        concern = "you answer always to a custom or MCP tool" if always and not built_in else ""
-        concern = (
-            "you rejected it, and your rules now allow it" if reject and verdict == "allow" and built_in else concern
-        )
-        if concern:
-            lists["policyConcerns"].append(
-                {**about, "occurrences": always or reject, "currentVerdict": verdict, "reason": concern}
-            )
-        if always and built_in and verdict != "allow":
-            lists["loosening"].append(
-                {
-                    **about,
-                    "occurrences": always,
-                    "currentVerdict": verdict,
-                    **loosening(finder, agent, permission, pattern, target),
-                }
-            )
-    return {name: sorted(rows, key=lambda row: (-row["occurrences"], row["pattern"])) for name, rows in lists.items()}
-
-
-def loosening(finder: RuleFinder, agent: str, permission: str, pattern: str, target: str) -> Json:
-    rules = finder.config.ruleset(agent)
-    rule = rules.decide(permission, pattern)
+def loosening(finder: RuleFinder, tally: Tally, rule: Rule) -> Json:
+    """The change that would allow a pattern, or the reason why there is none."""
+    permission, pattern = tally.permission, tally.pattern
     reason = "your rules deny it" if rule.action == "deny" else finder.objection(permission, pattern)
-    if (
-        not reason
-        and "*" in pattern
-        and any(
-            each.action == "deny" and not each.blanket and overlap(each.pattern, pattern)
-            for each in rules.about(permission)
-        )
-    ):
-        reason = "it could override one of your deny rules"
-    key = f"permission.{permission}[{json.dumps(pattern, ensure_ascii=False)}]"
-    return (
-        {"reason": reason}
-        if reason
-        else {"suggestedChange": {"file": target, "key": key, "from": rule.action, "to": "allow"}}
-    )
+    if not reason and fixed_start(pattern) != pattern:
+        rules = finder.config.ruleset(tally.agent).about(permission)
+        if any(each.action == "deny" and not each.blanket and overlap(each.pattern, pattern) for each in rules):
+            reason = "it could override one of your deny rules"
+    if reason:
+        return {"reason": reason}
+    block = rule_block(rule)
+    if dig(rule.place, len(block)) == "permissions":
+        key = f"permissions[{json.dumps(list_entry(permission, pattern))}]"
+    else:
+        key = f"permission.{permission}[{json.dumps(pattern)}]"
+    file = rule.file if rule.place and os.path.isabs(rule.file) else finder.target
+    return {"suggestedChange": {"file": file, "key": ".".join((*block, key)), "from": rule.action, "to": "allow"}}
 
 
-def audit_answers(
-    options: argparse.Namespace, root: str, sidecar: str, notes: list[str]
-) -> tuple[list[Answers], dict[int, list[int]], list[Answers]]:
-    """With them, every rejection ever, in any project: a suggestion is proved against them all."""
+def pattern_rows(tallies: Iterable[Tally], finder: RuleFinder) -> Json:
+    """The report's lists that have a row for each pattern."""
+    lists: Json = {"loosening": [], "denials": [], "friction": [], "policyConcerns": [], "ambiguous": []}
 
-    def read(store: Store) -> tuple[list[Answers], dict[int, list[int]], list[Answers]]:
-        notes.extend(import_day_files(store, sidecar))
-        where, values = project_filter([root, SIDECAR + sidecar], options.all_projects)
-        ever = f"{STORED_ANSWERS} WHERE reject AND {project_filter([root, SIDECAR + sidecar], True)[0]}"
-        return *stored_answers(store, where, values, options.since), as_answers(store.rows(ever, values[-1]))
+    def add(name: str, occurrences: int, **more: object) -> None:
+        lists[name].append({"permission": each.permission, "pattern": each.pattern, "occurrences": occurrences, **more})
+
+    for each in tallies:
+        rule = finder.config.ruleset(each.agent).decide(each.permission, each.pattern)
+        verdict = rule.action
+        if each.reject:
+            add("denials", each.reject, lastSeen=iso_time(each.last))
+        if each.permission not in BUILT_IN_PERMISSIONS:
+            add("ambiguous", each.once + each.always + each.reject, reason="a custom or MCP tool")
+            if each.always:
+                reason = "you answer always to a custom or MCP tool"
+                add("policyConcerns", each.always, currentVerdict=verdict, reason=reason)
+            continue
+        if each.once >= FRICTION:
+            add("friction", each.once, currentVerdict=verdict)
+        if each.reject and verdict == "allow":
+            add(
+                "policyConcerns", each.reject, currentVerdict=verdict, reason="you rejected it, and your rules allow it"
+            )
+        if each.always and verdict != "allow":
+            add("loosening", each.always, currentVerdict=verdict, **loosening(finder, each, rule))
+    for rows in lists.values():
+        rows.sort(key=lambda row: (-row["occurrences"], row["pattern"], row["permission"]))
+    return lists
+
+
+def audit_history(options: argparse.Namespace, config: HostConfig, sidecar: str, notes: list[str]) -> History:
+    root = chosen_root(options)
+
+    def read(store: Store) -> History:
+        with contextlib.closing(store):
+            notes.extend(import_day_files(store, sidecar))
+            return stored_history(store, root, sidecar, options.since)
 
     try:
-        return read(Store())
+        history = read(Store())
     except StoreProblem as problem:
-        notes.append(f"Our own log is unavailable, so this covers the day files alone: {problem}")
-        return read(Store(":memory:"))
+        notes.insert(0, f"Our own log is unavailable, so this covers the day files alone: {problem}")
+        return read(Store(":memory:"))._replace(source="day files")
+    if history.source == "log":
+        return history
+    inferred = inferred_history(config, root, options.since, notes)
+    if not inferred.answers:
+        return history
+    notes.insert(0, "Inferred from OpenCode's past tool calls: one that ran, and now asks, counts as approved once")
+    return inferred._replace(rejections=history.rejections + inferred.rejections)
 
 
 def build_audit(options: argparse.Namespace) -> tuple[Json, Draft]:
-    directory, config = project_folder(options), audited_config(options)
-    root, sidecar = project_root(directory), os.path.realpath(options.sidecar or default_sidecar())
+    sidecar = os.path.realpath(options.sidecar or default_sidecar())
     if options.sidecar and not os.path.isdir(sidecar):
         raise UsageProblem(f"--sidecar {options.sidecar} is not a folder")
+    config = audited_config(options)
     notes = [f"OpenCode skips this: {each}" for each in config.skipped]
-    answers, days, rejections = audit_answers(options, root, sidecar, notes)
-    inferred = False
-    if not answers and not days:
-        answers, days = inferred_answers(config, root, options.all_projects, options.since, notes)
-        rejections, inferred = rejections + [each for each in answers if each.reject], bool(answers)
-        notes += [
-            "Inferred from OpenCode's past tool calls: one that ran, and that now asks, counts as approved once"
-        ] * inferred
+    history = audit_history(options, config, sidecar, notes)
     sources = {scope: config_file(config, scope) for scope in ("global", "project")}
     target = (None if options.all_projects else sources["project"]) or sources["global"] or user_folder(CONFIG_NAMES[0])
-    finder = RuleFinder(config, directory, answers, rejections)
-    dates = {iso_time(day * DAY_MS)[:10]: counts for day, counts in sorted(days.items())}
-    answered = [date for date, counts in dates.items() if counts[0]]
-    date_range = {"from": answered[0], "to": answered[-1]} if answered else None
+    finder = RuleFinder(config, project_folder(options), target, history.rejections)
+    tallies = tally_patterns(history.answers)
+    suggestions = finder.suggest(Needs(config, history.answers, tallies))
+    days = [
+        {"date": iso_time(day * DAY_MS)[:10], "human": human, "reviewer": ours}
+        for day, (human, ours) in sorted(history.days.items())
+    ]
+    answered = [each["date"] for each in days if each["human"]]
     report = {
         "generatedAt": iso_time(now_ms()),
         "sidecarDir": sidecar,
         "configSources": sources,
         "opencodeMajor": config.major,
-        "inferred": inferred,
+        "inferred": history.source == "inferred",
+        "logAvailable": history.source != "day files",
         "totals": {
-            "entriesScanned": sum(each[0] for each in days.values()),
+            "entriesScanned": sum(human for human, _ in history.days.values()),
             "days": len(answered),
-            "dateRange": date_range,
+            "dateRange": {"from": answered[0], "to": answered[-1]} if answered else None,
+            "promptsSaved": finder.saved,
         },
-        "suggestions": finder.suggest([target]),
-        **pattern_rows(answers, finder, target),
-        "ruleProblems": check_rules(config, saved_grants(root, options.all_projects, notes)),
-        "promptsPerDay": [{"date": date, "human": human, "reviewer": ours} for date, (human, ours) in dates.items()],
+        "suggestions": suggestions,
+        **pattern_rows(tallies, finder),
+        "ruleProblems": check_rules(config, saved_grants(chosen_root(options), notes) if config.major == 2 else []),
+        "promptsPerDay": days,
         "notes": list(dict.fromkeys(notes)),
     }
     return report, finder.draft
 
 
-def file_changes(draft: Draft, root: str, context: int) -> Iterator[tuple[str, list[str]]]:
-    """Each edited file, with its unified diff."""
-    for path, text in draft.texts.items():
-        name, exists = os.path.relpath(os.path.realpath(path), root), os.path.exists(path)
-        old, new = (re.findall(r"[^\n]*\n|[^\n]+", each) for each in (read_text(path) if exists else "", text))
-        lines = difflib.unified_diff(old, new, f"a/{name}\t" if exists else "/dev/null", f"b/{name}\t", n=context)
-        yield path, [line if line.endswith("\n") else line + "\n\\ No newline at end of file\n" for line in lines]
+def old_and_new_lines(draft: Draft, path: str) -> tuple[list[str], list[str]]:
+    old = read_text(path) if os.path.exists(path) else ""
+    return re.findall(r"[^\n]*\n|[^\n]+", old), re.findall(r"[^\n]*\n|[^\n]+", draft.texts[path])
 
 
 def patch_text(draft: Draft, root: str) -> str:
-    outside = any(not inside(os.path.realpath(path), root) for path in draft.texts)
-    hint = f"This changes a file outside the project. In {root}, apply it with: git apply --unsafe-paths\n\n" * outside
-    return hint + "".join(line for _, lines in file_changes(draft, root, 3) for line in lines)
+    lines: list[str] = []
+    for path in draft.texts:
+        name = os.path.relpath(os.path.realpath(path), root)
+        source = f"a/{name}\t" if os.path.exists(path) else "/dev/null"  # the tab ends a name that has spaces
+        lines += difflib.unified_diff(*old_and_new_lines(draft, path), source, f"b/{name}\t")
+    return "".join(line if line.endswith("\n") else line + "\n\\ No newline at end of file\n" for line in lines)
+
+
+def lines_to_paste(draft: Draft, suggestions: Sequence[Json]) -> Iterator[str]:
+    for path in draft.texts:
+        old, new = old_and_new_lines(draft, path)
+        for kind, start, end, first, last in difflib.SequenceMatcher(None, old, new, autojunk=False).get_opcodes():
+            if kind == "equal":
+                continue
+            span = f"line {end}" if end - start == 1 else f"lines {start + 1} to {end}"
+            yield f"In {tilde(path)}, " + (f"replace {span} with:" if end > start else f"after line {start}, add:")
+            for line in new[first:last]:
+                saves = [each["saves"] for each in suggestions if each["file"] == path and each["entry"] in line]
+                yield redact(line.rstrip()) + (
+                    f"  // saves {', '.join(f'{each:,}' for each in saves)}" if saves else ""
+                )
 
 
 def chart(days: Sequence[Json]) -> list[str]:
-    counts = {parse_time(each["date"]) // DAY_MS: each["human"] for each in days if each["human"]}
+    counts = {parse_time(each["date"]) // DAY_MS: each["human"] for each in days[-CHART_DAYS:] if each["human"]}
     if not counts:
         return []
     span = range(max(min(counts), max(counts) - CHART_DAYS + 1), max(counts) + 1)
     peak = max(counts.get(day, 0) for day in span)
-    bars = "".join("·▁▂▃▄▅▆▇█"[-(-8 * counts.get(day, 0) // peak)] for day in span)
-    return [
-        "",
-        f"Prompts a day, {iso_time(span[0] * DAY_MS)[:10]} to {iso_time(span[-1] * DAY_MS)[:10]} (at most {peak:,})",
-        "  " + bars,
-    ]
+    bars = "".join("·▁▂▃▄▅▆▇█"[(8 * counts.get(day, 0) + peak - 1) // peak] for day in span)
+    first, last = (iso_time(day * DAY_MS)[:10] for day in (span[0], span[-1]))
+    return [f"Prompts a day, {first} to {last} (at most {peak:,}):", "  " + bars]
 
 
-def actionable(report: Json) -> bool:
-    problems = [each for each in report["ruleProblems"] if each["kind"] != "saved"]
-    return bool(report["suggestions"] or problems or any("suggestedChange" in each for each in report["loosening"]))
+def things_to_do(report: Json) -> list[str]:
+    steps = []
+    if report["suggestions"]:
+        saved = f"{report['totals']['promptsSaved']:,} of {counted(report['totals']['entriesScanned'], 'prompt')}"
+        steps.append(f"add {counted(len(report['suggestions']), 'rule')} to save {saved} (--patch prints a diff)")
+    loose = sum("suggestedChange" in each for each in report["loosening"])
+    if loose and not steps:
+        steps.append(f"allow {counted(loose, 'pattern')} that you answered with always")
+    faulty = sum(each["kind"] != "saved" for each in report["ruleProblems"])
+    if faulty:
+        steps.append(f"mend {counted(faulty, 'rule')}")
+    return steps
 
 
-def audit_text(report: Json, draft: Draft, root: str) -> str:
-    suggestions, totals = report["suggestions"], report["totals"]
-    lines = ["Nothing to change."] * (not actionable(report))
-    if suggestions:
-        saved = sum(each["saves"] for each in suggestions)
-        prompts = counted(totals["entriesScanned"], "prompt")
-        lines.append(f"Add {counted(len(suggestions), 'rule')} to save {saved:,} of {prompts} (--patch prints a diff):")
-    for path, diff in file_changes(draft, root, 1):
-        lines.append(f"  {tilde(path)}")
-        for line in (each.rstrip() for each in diff[2:] if each[0] in "+ "):
-            saves = sum(each["saves"] for each in suggestions if each["entry"] in line and line[0] == "+")
-            lines.append(f"  {line}" + (f"  // saves {saves:,}" if saves else ""))
-    sections = {
-        "Rules to mend": [(each, f"{each['problem']} ({tilde(each['file'])})") for each in report["ruleProblems"]],
-        "Policy concerns": [(each, each["reason"]) for each in report["policyConcerns"]],
-        "Answered always": [
-            (each, f"{each['occurrences']}x, " + each.get("reason", "can be allowed")) for each in report["loosening"]
-        ],
-        "Rejected": [(each, f"{each['occurrences']}x, last on {each['lastSeen'][:10]}") for each in report["denials"]],
-        "Approved again and again": [(each, f"{each['occurrences']}x") for each in report["friction"]],
-        "Custom and MCP tools": [(each, f"{each['occurrences']}x") for each in report["ambiguous"]],
-    }
-    room = 2 if sum(map(bool, sections.values())) > 3 else 4
-    for heading, rows in sections.items():
-        lines += [f"{heading} ({len(rows):,}{', see --format json' * (len(rows) > room)}):"] * bool(rows)
-        lines += [f"  {each['permission']} `{one_line(each['pattern'], 50)}`: {text}" for each, text in rows[:room]]
-    basis = counted(totals["entriesScanned"], "inferred " * report["inferred"] + "answer")
-    lines += [
+# The heading of each list in the text report, and what it says of a row.
+AUDIT_LISTS: dict[str, tuple[str, Callable[[Json], str]]] = {
+    "ruleProblems": ("Rule check", lambda row: f"{row['problem']} ({os.path.basename(row['file'])})"),
+    "policyConcerns": ("Policy concerns", lambda row: str(row["reason"])),
+    "loosening": ("Answered always", lambda row: f"{row['occurrences']}x, {row.get('reason', 'can be allowed')}"),
+    "denials": ("Rejected", lambda row: f"{row['occurrences']}x, last on {row['lastSeen'][:10]}"),
+    "friction": ("Approved again and again", lambda row: f"{row['occurrences']}x"),
+    "ambiguous": ("Custom and MCP tools", lambda row: f"{row['occurrences']}x"),
+}
+
+
+def audit_lists(report: Json, room: int) -> Iterator[str]:
+    """Each list gets a heading, and the rows that are left on the screen are dealt out in turn."""
+    names = [name for name in AUDIT_LISTS if report[name]]
+    turns = [name for turn in range(SCREEN_ROWS) for name in names if turn < len(report[name])]
+    shown = Counter(turns[: max(0, room - len(names))])
+    for name in names:
+        (heading, describe), rows = AUDIT_LISTS[name], report[name]
+        yield (
+            f"{heading} ({len(rows):,}):"
+            if shown[name] == len(rows)
+            else f"{heading} ({len(rows):,}; see --format json)"
+        )
+        for row in rows[: shown[name]]:
+            yield "  " + one_line(
+                f"{row['permission']} `{one_line(row['pattern'], 40)}`: {describe(row)}", SCREEN_COLUMNS
+            )
+
+
+def audit_text(report: Json, draft: Draft) -> str:
+    totals, notes, steps = report["totals"], report["notes"], things_to_do(report)
+    if steps:
+        top = [f"To do: {', and '.join(steps)}.", *lines_to_paste(draft, report["suggestions"])]
+    else:
+        top = ["Nothing to change." if report["logAvailable"] else "The log is unavailable."]
+    basis = counted(totals["entriesScanned"], "inferred answer" if report["inferred"] else "answer")
+    bottom = [
         *chart(report["promptsPerDay"]),
         f"From {basis} on {counted(totals['days'], 'day')}, by the rules of OpenCode {report['opencodeMajor']}.x.",
+        *(f"Note: {one_line(each, 400)}" for each in notes[:MAX_NOTES]),
     ]
-    notes = report["notes"]
-    return "\n".join(
-        lines
-        + [f"Note: {each}" for each in notes[:5]]
-        + [f"{len(notes) - 5} more notes: see --format json"] * (len(notes) > 5)
-    )
+    if len(notes) > MAX_NOTES:
+        bottom.append(f"{counted(len(notes) - MAX_NOTES, 'more note')}: see --format json")
+    return "\n".join([*top, *audit_lists(report, SCREEN_ROWS - len(top) - len(bottom)), *bottom])
 
 
 @command(
@@ -10815,12 +11053,14 @@ def audit_text(report: Json, draft: Draft, root: str) -> str:
 def audit_command(options: argparse.Namespace) -> int:
     """Say which permission rules you should have, given how you really answer. It changes no configuration."""
     report, draft = build_audit(options)
-    root = project_root(options.project)
+    root, to_do = project_root(options.project), bool(things_to_do(report))
     if options.patch:
-        sys.stdout.buffer.write(patch_text(draft, root).encode())
-    elif actionable(report) or not options.quiet:
-        show(options, report, lambda: audit_text(report, draft, root))
-    return int(options.check and actionable(report))
+        if not all(inside(os.path.realpath(path), root) for path in draft.texts):
+            progress(f"This changes a file outside the project. In {root}, apply it with: git apply --unsafe-paths")
+        sys.stdout.buffer.write(patch_text(draft, root).encode("utf-8", "surrogateescape"))
+    elif to_do or not options.quiet or not report["logAvailable"]:
+        show(options, report, lambda: audit_text(report, draft))
+    return int(options.check and to_do)
 
 
 @command(
@@ -10835,28 +11075,29 @@ def audit_command(options: argparse.Namespace) -> int:
 )
 def audit_explain_command(options: argparse.Namespace) -> None:
     """Name the action that OpenCode takes, and the rule and file that decide it."""
-    config, permission = audited_config(options), neutral_name(options.permission)
+    config = audited_config(options)
+    permission = "edit" if options.permission in EDIT_ALIASES else neutral_name(options.permission)
     known = [*config.agents, *filter(None, DEFAULT_RULES[config.major])]
     if options.agent not in known:
         raise UsageProblem(f"there is no agent {options.agent}{did_you_mean(options.agent, known)}")
+    notes = [f"OpenCode skips this: {each}" for each in config.skipped]
     rule = config.ruleset(options.agent).decide(permission, options.pattern)
-    grants = (
-        saved_grants(project_root(options.project), False, []) if rule.action == "ask" and config.major == 2 else []
-    )
-    rule = next(
-        (each for each in grants if matches(each.permission, permission) and matches(each.pattern, options.pattern)),
-        rule,
-    )
-    decided = {"rule": dict(zip(Rule._fields[:3], rule)), "file": rule.file or None, "key": list(rule.place)}
-    data = {"action": rule.action, **decided, "agent": options.agent, "opencodeMajor": config.major}
-    where = tilde(rule.file) if rule.file else "OpenCode's defaults"
-    show(
-        options,
-        data,
-        lambda: (
-            f"{rule.action}: by the rule {rule.permission} `{rule.pattern}`, from {where} (OpenCode {config.major}.x)"
-        ),
-    )
+    if rule.action == "ask" and config.major == 2:
+        grants = saved_grants(project_root(options.project), notes)
+        rule = Ruleset([rule, *grants]).decide(permission, options.pattern)
+    data = {
+        "action": rule.action,
+        "rule": dict(zip(Rule._fields[:3], rule)),
+        "file": rule.file or None,
+        "key": list(rule.place),
+        "agent": options.agent,
+        "opencodeMajor": config.major,
+        "notes": notes,
+    }
+    source = tilde(rule.file) if rule.file else "OpenCode's defaults"
+    where = f"in {source}" if os.path.isabs(rule.file) else f"({source})"
+    answer = f"{rule.action}: by the rule {rule.permission} `{rule.pattern}` {where}, on OpenCode {config.major}.x"
+    show(options, data, lambda: "\n".join([answer, *(f"Note: {each}" for each in notes)]))
 
 
 # ==== Diffs ===========================================================================================================
