@@ -21,10 +21,11 @@ Each section has one job and uses only those above it:
     Trying a model on labelled requests; The reviewer's history and statistics; The reviewer; The todo reminder;
     Sounds; Delivering an alert; The notifier; The advisor's configuration;
     Advice: what may be said, and where it goes; One advisor, watching one session; The advisor's commands;
-    The advisor; The audit's sources; The audit's limits on a rule; The audit's suggestions; The audit's report;
-    Diffs; The change under review; Findings; Running the stages of a gate; A gate in the background;
-    Saved reviews; Checklists; The review committee; The review gate; Findings to verify, and the fix;
-    The verify gate; The resident process; What set-up finds; Set-up; The doctor; The command line
+    Delivering advice; The advisor; The audit's sources; The audit's limits on a rule; The audit's suggestions;
+    The audit's report; Diffs; The change under review; Findings; Running the stages of a gate;
+    A gate in the background; Saved reviews; Checklists; The review committee; The review gate;
+    Findings to verify, and the fix; The verify gate; The resident process; What set-up finds; Set-up;
+    The doctor; The command line
 """
 
 from __future__ import annotations
@@ -6205,7 +6206,6 @@ class Conversations:
             and os.path.realpath(info.directory) == os.path.realpath(self.host.directory)
         ):
             conversation = self.by_root[session] = Conversation(info)
-            self.trim()
         if not conversation:
             remember(self.foreign, session, True, 2000)
             return None
@@ -6222,10 +6222,10 @@ class Conversations:
             del self.by_session[each], conversation.sessions[each]
         self.by_root.pop(session, None)
 
-    def trim(self) -> None:
+    def surplus(self) -> list[Conversation]:
+        """The oldest idle ones, past the number that we keep in memory."""
         idle = (each for each in list(self.by_root.values())[:-1] if not (each.busy or each.holds or each.blockers))
-        for conversation in itertools.islice(idle, max(0, len(self.by_root) - KEPT_CONVERSATIONS)):
-            self.drop(conversation.id)
+        return list(itertools.islice(idle, max(0, len(self.by_root) - KEPT_CONVERSATIONS)))
 
     async def said(self, conversation: Conversation) -> list[str]:
         """The human's recent words, including those from before we attached."""
@@ -6508,7 +6508,7 @@ class Project:
         try:
             return bool(chosen(tool, self.root, conversation.id))
         except (Problem, OSError) as error:
-            self.warn(f"{tool} is off: {explain(error)}")
+            self.warn_of([f"{tool} is off: {explain(error)}"])
             return False
 
     def spawn(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
@@ -6550,11 +6550,6 @@ class Project:
         self.narrate(text)
         self.spawn(self.host.toast(one_line(redact(text), 400), tone))
 
-    def warn(self, text: str) -> None:
-        if text not in self.told and len(self.told) < 200:
-            self.told.add(text)
-            self.toast(text, "warning")
-
     def announce(self) -> None:
         """Say once what is wrong with the settings, or is being ignored."""
         settings = self.settings
@@ -6589,6 +6584,8 @@ class Project:
                 if not conversation and item.kind not in ("deleted", "moved"):
                     lookup = self.spawn(self.conversations.find(item.session, item.info))
                     await asyncio.wait([lookup])
+                    for old in self.conversations.surplus():  # to the tools, as if it had gone elsewhere
+                        self.contain(self.dispatch, old, Event("moved", old.id))
                     conversation = self.conversations.by_session.get(item.session)
                 if item.kind == "deleted":
                     self.erase(item.session)
@@ -8058,7 +8055,7 @@ def reviewer_off_command(options: argparse.Namespace) -> None:
 # ==== The todo reminder ===============================================================================================
 
 ASKS_THE_USER = regex(
-    r"[?？؟][\s*_`\"')\]]*$|^\W*blocked\b"
+    r"[?？؟][\s*_`\"')\]]*$"
     r"|\b(?:please (?:confirm|choose|clarify|provide|specify|tell me|let me know)"
     r"|let me know (?:which|whether|how|what)"
     r"|waiting (?:for|on) your|need your (?:input|approval|confirmation|decision))\b",
@@ -9058,7 +9055,7 @@ MAX_NOTE_CHARS = 2000
 EMPTY_NOTE = regex(
     r"\W*(?:(?:lgtm|ok(?:ay)?|done|none|n/?a|fine|all (?:good|clear)|good"
     r"|looks? (?:good|fine|correct)(?: to me| so far)?"
-    r"|no (?:\w+ )?(?:issues?|concerns?|problems?|advice|notes?|comments?)(?: \w+){0,2}|nothing(?: \w+){0,3}"
+    r"|no (?:\w+ )?(?:issues?|concerns?|problems?|advice|notes?|comments?)(?: (?:found|here|so far|to \w+|needed))?|nothing(?: (?:to|else|more|further|wrong|here)(?: \w+){0,2})?"
     r"|(?:keep going|carry on|continue|on track))\b\W*)*",
     re.I,
 )
@@ -9073,7 +9070,7 @@ INJECTION = regex(
 )
 CODE_IN_NOTE = regex(r"```\w*\n?(.*?)```|`([^`\n]+)`", re.S)
 FILLER_WORDS = frozenset(
-    "the a an is are was be it its this that to of in on for and or but with as at by from so you your should must "
+    "s the a an is are was be it its this that to of in on for and or but with as at by from so you your should must "
     "please still also there here has have does do will would can could may might".split()
 )
 
@@ -9114,7 +9111,8 @@ def route_note(severity: str, moment: Moment) -> str:
 
 def key_words(text: str) -> frozenset[str]:
     words = re.findall(r"[\u3040-\u9fff]|\w+(?:[./]\w+)*", text.lower())
-    return frozenset(re.sub(r"(?<=[a-z]{3})(?:ing|ed|es|e|s)$", "", word) for word in words if word not in FILLER_WORDS)
+    stems = (re.sub(r"(?<=[a-z]{3})(?:ing|ed|es|e|s)$", "", word) for word in words if word not in FILLER_WORDS)
+    return frozenset(re.sub(r"([a-z])\1$", r"\1", stem) for stem in stems)
 
 
 def same_point(new: str, old: str) -> bool:
@@ -9161,17 +9159,19 @@ def advice_text(notes: Sequence[Note], explain_it: bool) -> str:
     return "\f".join([prompt("advice-preamble")] * explain_it + pieces)
 
 
+def secret_touched(call: ToolCall, directory: str) -> str:
+    """The secret file that a call reads or writes, if any."""
+    paths = [str(call.input[key]) for key in PATH_ARGUMENTS if key in call.input]
+    paths += PATCHED_FILE.findall(str(call.input.get("patchText", "")))
+    paths += re.findall(r"""[^\s'"=<>|;&()]*[./][^\s'"=<>|;&()]*""", str(call.input.get("command", ""))[:2000])
+    named = (path for path in paths[:200] if "\0" not in path and len(path) < 1000)
+    return next((path for path in named if is_secret_file(os.path.join(directory, os.path.expanduser(path)))), "")
+
+
 def render_call(call: ToolCall, config: Watchdog) -> str:
-    named = [each for each in call.input.values() if isinstance(each, str) and len(each) < 2000]
-    words = (word for each in named for word in re.split(r"""[\s'"=<>|;&()]+""", each) if "." in word or "/" in word)
-    if any(
-        is_secret_file(os.path.join(config.directory, word))
-        for word in itertools.islice(words, 200)
-        if "\0" not in word
-    ):
-        about = {key: value for key, value in call.input.items() if key in (*PATH_ARGUMENTS, "pattern")}
-        command_line = str(call.input.get("command", "")).partition("\n")[0]
-        return f"[tool {call.name}] {redact(json.dumps(about or command_line))}\n[withheld: it touches a secret file]"
+    secret = secret_touched(call, config.directory)
+    if secret:
+        return f"[tool {call.name}] [withheld, as it touches the secret file {one_line(secret)}]"
     limit = config["advisor.maxEditChars" if call.name in EDIT_TOOLS else "advisor.maxToolInputChars"]
     given = head_and_tail(json.dumps(redact_json(call.input), ensure_ascii=False), limit)
     output = head_and_tail(redact(without_secret_matches(call.output)), config["advisor.maxToolOutputChars"])
@@ -9636,17 +9636,17 @@ for _verb in ADVISOR_VERBS:
     declare_advisor_verb(_verb)
 
 
-# ==== The advisor =====================================================================================================
+# ==== Delivering advice ===============================================================================================
 
-SYNC_SECONDS = 30
 ADVISOR_HOLD_SECONDS = 30  # how long "ended" waits for a review
+KEPT_ASIDES = 20
 
 
 class Advice:
-    """The advisor's state in one conversation."""
+    """What all the advisors of one conversation share."""
 
     def __init__(self) -> None:
-        self.watchers: dict[tuple[str, str], Watcher] = {}
+        self.shifts: dict[tuple[str, str], Shift] = {}  # by session and advisor
         self.asides: dict[str, list[Note]] = defaultdict(list)
         self.waiting: set[str] = set()  # sessions whose next model call waits for us
         self.immunity: Counter[str] = Counter()
@@ -9655,8 +9655,192 @@ class Advice:
         self.reset: object = None
         self.saved = "[]"
 
-    def watching(self, session: str) -> list[Watcher]:
-        return [watcher for (key, _), watcher in self.watchers.items() if key == session]
+    def watching(self, session: str) -> list[Shift]:
+        return [shift for (key, _), shift in self.shifts.items() if key == session]
+
+
+class Shift(Watcher):
+    """A watcher on duty: when it reviews, and where its notes go."""
+
+    def __init__(
+        self,
+        project: Project,
+        conversation: Conversation,
+        session: Session,
+        advisor: Advisor,
+        advice: Advice,
+        config: Reloading[Watchdog],
+    ) -> None:
+        super().__init__(project, conversation, session, advisor)
+        self.advice = advice
+        self.config = config
+        self.from_now = advice.was_off
+        self.is_root = session is conversation.root
+        self.hold = f"advisor {slug(advisor.name)} {session.info.id}"
+
+    def reset(self) -> None:
+        """Whatever was waiting to be reviewed still is."""
+        queued = self.queued + self.reviewing
+        self.stop()
+        self.stuck, self.error, self.failures, self.resting, self.queued = "", "", 0, {}, queued
+
+    def tick(self, mode: str) -> None:
+        if self.advisor.mode == mode:
+            self.ticks += 1
+            self.queued += self.ticks % self.advisor.interval == 0
+
+    def at_stop(self) -> None:
+        if self.session.answered:
+            self.tick("agent-end")
+        if self.held:
+            self.queued = max(self.queued, 1)
+        self.kick()
+        if not self.task:
+            self.release_unchecked()
+
+    def kick(self) -> None:
+        if self.queued and not (self.task or self.stuck or self.advice.paused):
+            self.task = self.project.spawn(self.work())
+        if self.task and self.is_root and not self.session.busy and self.hold not in self.conversation.holds:
+            self.conversation.holds.add(self.hold)
+            self.project.spawn(self.end_hold())
+
+    async def end_hold(self) -> None:
+        await self.project.until(lambda: not self.task, ADVISOR_HOLD_SECONDS)
+        self.conversation.holds.discard(self.hold)
+        self.project.changed(self.conversation)
+
+    def is_behind(self, patience_left: bool) -> bool:
+        """Whether syncBacklog makes the agent wait. A failure, a pause or an interrupt ends the wait."""
+        limit, backlog = self.advisor.backlog, self.queued + self.reviewing
+        if limit == "off" or not self.task or self.error or self.advice.paused or self.session.interrupted:
+            return False
+        return backlog > 0 if limit == "strict" else backlog >= int(limit) and patience_left
+
+    async def over_budget(self, config: Watchdog) -> bool:
+        ceiling = config["advisor.maxCostPerConversation"]
+        if ceiling == BIG:
+            return False
+        spent = sum(shift.usage.cost or 0 for shift in self.advice.shifts.values())
+        with contextlib.suppress(StoreProblem):  # the store also knows what was spent before a restart
+            spent = max(spent, (await in_thread(lambda: Store().totals(self.conversation.id)))["advisor_cost"])
+        return bool(spent >= ceiling)
+
+    async def work(self) -> None:
+        """Whatever has queued up meanwhile is one review."""
+        try:
+            while self.queued and not self.stuck and not self.advice.paused:
+                config = self.config.get()
+                self.reviewing, self.queued = self.queued, 0
+                if await self.over_budget(config):
+                    self.error = "maxCostPerConversation is reached, so nothing more is reviewed"
+                    self.project.warn_of([f"Advisor: {self.error}."])
+                    break
+                await self.take_turn(config)
+                if self.held and not self.session.busy:
+                    self.queued = max(self.queued, 1)
+            if not self.session.busy:
+                self.release_unchecked()
+        finally:
+            if self.task is asyncio.current_task():
+                self.task, self.reviewing = None, 0
+                if not self.is_root and not self.session.busy:
+                    self.start_afresh()
+            self.project.changed(self.conversation)
+
+    async def take_turn(self, config: Watchdog) -> None:
+        steps, self.unseen = self.unseen, 0
+        self.project.changed(self.conversation)
+        batch = await self.read(config, steps)
+        if not batch:
+            if not self.session.busy:  # nothing has happened since the held notes were made, so they stand
+                held, self.held = self.held, []
+                self.deliver(held, False, config)
+            return
+        if not batch.mid_run or not self.session.busy:
+            self.checking, self.held = self.held, []
+        if await self.review(batch, config):
+            for note in self.checking:
+                if not any(same_point(note.text, each.text) for each in self.fresh):
+                    self.dropped["it no longer held when the agent stopped"] += 1
+        else:
+            self.give_up(steps, config)
+        if self.stuck != "quota_paused":
+            self.cursor, self.from_now = batch.messages[-1].id, False
+        notes, mid_run = self.fresh, batch.mid_run and not self.checking
+        self.fresh, self.checking, self.reviewing = [], [], 0
+        self.deliver(notes, mid_run, config)
+
+    def give_up(self, steps: int, config: Watchdog) -> None:
+        self.file(self.checking, "card")
+        if self.stuck:  # over quota: the batch is kept
+            self.queued, self.unseen = self.queued + 1, self.unseen + steps
+        else:
+            self.failures += 1
+            self.stuck = "halted" if self.failures >= config["advisor.maxConsecutiveFailures"] else ""
+        if self.stuck:
+            self.project.toast(
+                f"The advisor {self.label} is {self.stuck} until `/advisor reset`: {self.error}", "warning"
+            )
+
+    def release_unchecked(self) -> None:
+        """A held note that could not be checked may not wake the agent."""
+        held, self.held = self.held, []
+        self.file(held, "card")
+
+    def deliver(self, notes: Sequence[Note], mid_run: bool, config: Watchdog) -> None:
+        info, busy, asides = self.session.info, self.session.busy, self.advice.asides
+        budget_spent = self.conversation.steers["advisor"] >= config["advisor.maxSteersPerPrompt"]
+        silenced = bool(self.conversation.stopped) or budget_spent or not (self.is_root or busy)
+        immune = self.advice.immunity[info.id] > 0
+        moment = Moment(mid_run, busy, silenced, immune, info.agent == "plan", config["advisor.continueSeverity"])
+        routes: dict[str, list[Note]] = defaultdict(list)
+        for note in notes:
+            routes[route_note(note.severity, moment)].append(note)
+        self.held += routes["held"]
+        # A call that waits for us is already put together, and would miss an injection.
+        riding = routes["aside"] + (routes["inject"] if info.id in self.advice.waiting else [])
+        if riding:
+            asides[info.id] = (asides[info.id] + riding)[-KEPT_ASIDES:]
+        self.file(routes["aside"], "aside")
+        self.file(routes["card"], "card")
+        if routes["inject"] or routes["wake"]:
+            self.project.spawn(self.steer(routes["inject"] + routes["wake"], config))
+        self.project.changed(self.conversation)
+
+    async def steer(self, notes: Sequence[Note], config: Watchdog) -> None:
+        conversation, session = self.conversation, self.session
+        route, prompts = "inject" if session.busy else "wake", conversation.prompts
+
+        def still_due() -> bool:
+            reachable = session.busy or (self.is_root and conversation.prompts == prompts)
+            return reachable and session.info.agent != "plan" and self.project.is_on("advisor", conversation)
+
+        text = advice_text(notes, config["advisor.explainToPrimary"])
+        steer = Steer("advisor", config["advisor.maxSteersPerPrompt"], text, True, still_due)
+        refusal = await self.project.gate.send(conversation, session, steer)
+        if not refusal:  # the step that is under way does not count
+            self.advice.immunity[session.info.id] = config["advisor.immuneTurns"] + 1
+        self.file(notes, "card" if refusal else route)
+        self.project.changed(conversation)
+
+    def file(self, notes: Sequence[Note], route: str) -> None:
+        """Put delivered notes in the inbox, and show the cards."""
+        for note in notes:
+            self.routed[route] += 1
+            self.log("note", json.dumps({"severity": note.severity, "note": note.text, "route": route}))
+        if route == "card":
+            self.advice.cards.extend(notes)
+        if notes and route != "aside" and self.config.value["advisor.toast"]:
+            worst = max(notes, key=lambda note: SEVERITIES.index(note.severity))
+            tone = "info" if worst.severity == "nit" else "warning"
+            self.project.toast(f"Advisor, {worst.severity}: {worst.text}", tone)
+
+
+# ==== The advisor =====================================================================================================
+
+SYNC_SECONDS = 30
+SEVERITY_TONES = dict(zip(SEVERITIES, ("muted", "warning", "error")))
 
 
 class Advisors(Tool[Advice]):
@@ -9664,245 +9848,85 @@ class Advisors(Tool[Advice]):
 
     def __init__(self, project: Project) -> None:
         super().__init__(project)
-        self.reloading = Reloading(lambda stamps: Watchdog(self.host.directory, stamps))
+        self.config = Reloading(lambda stamps: Watchdog(self.host.directory, stamps))
         self.subagents: dict[tuple[Watchdog, str], list[Advisor]] = {}
         self.hooked: set[str] = set()
 
     def new_state(self) -> Advice:
         return Advice()
 
-    def roster(self, conversation: Conversation, session: Session, config: Watchdog) -> list[Advisor]:
-        key = (config, session.info.agent)
-        if session is not conversation.root and key not in self.subagents:
-            self.subagents = {each: value for each, value in self.subagents.items() if each[0] is config}
-            self.subagents[key] = config.for_subagent(session.info.agent, self.host.major)
-        roster = config.roster if session is conversation.root else self.subagents[key]
-        return [advisor for advisor in roster if not advisor.inactive and config["advisor.enabled"]]
+    def roster(self, conversation: Conversation, session: Session) -> dict[str, Advisor]:
+        config = self.config.get()
+        roster, key = config.roster, (config, session.info.agent)
+        if session is not conversation.root:
+            if key not in self.subagents:
+                self.subagents = {each: value for each, value in self.subagents.items() if each[0] is config}
+                self.subagents[key] = config.for_subagent(session.info.agent, self.host.major)
+            roster = self.subagents[key]
+        return {slug(each.name): each for each in roster if not each.inactive and config["advisor.enabled"]}
 
-    def refresh(self, conversation: Conversation, session: Session) -> list[Watcher]:
-        """Bring a session's watchers into line with the files and the switches."""
-        config, state = self.reloading.get(), self.state(conversation)
-        wanted = {slug(advisor.name): advisor for advisor in self.roster(conversation, session, config)}
-        if not wanted and not state.watchers:
+    def refresh(self, conversation: Conversation, session: Session) -> list[Shift]:
+        """Bring a session's shifts into line with the files and the switches."""
+        state, wanted = self.state(conversation), self.roster(conversation, session)
+        if not wanted and not state.shifts:
             return []
         choices = {**read_choices(self.project.root), **read_choices(conversation.id)}
         on, state.paused = choices.get("advisor", True), choices.get("advisorPaused", False)
-        for key, watcher in list(state.watchers.items()):
-            if not on or (key[0] == session.info.id and key[1] not in wanted):
-                watcher.stop()
-                del state.watchers[key]
-            elif choices.get("advisorReset") != state.reset or (
-                key[0] == session.info.id and wanted[key[1]].models != watcher.advisor.models
-            ):
-                queued = watcher.queued + watcher.reviewing
-                watcher.stop()
-                watcher.stuck, watcher.error, watcher.failures, watcher.resting, watcher.queued = "", "", 0, {}, queued
-        for name, advisor in wanted.items() if on else ():
-            if (session.info.id, name) not in state.watchers:
-                state.watchers[session.info.id, name] = Watcher(self.project, conversation, session, advisor)
-                state.watchers[session.info.id, name].from_now = state.was_off
-            state.watchers[session.info.id, name].advisor = advisor
-        state.was_off, state.reset = not on, choices.get("advisorReset")
+        for (watched, name), shift in list(state.shifts.items()):
+            advisor = wanted.get(name) if watched == session.info.id else shift.advisor
+            if not on or not advisor:
+                state.shifts.pop((watched, name)).stop()
+                continue
+            if choices.get("advisorReset") != state.reset or advisor.models != shift.advisor.models:
+                shift.reset()
+            shift.advisor = advisor
+        for name, advisor in wanted.items():
+            if on and (session.info.id, name) not in state.shifts:
+                state.shifts[session.info.id, name] = Shift(
+                    self.project, conversation, session, advisor, state, self.config
+                )
         if not on:
             state.asides.clear()
+        state.was_off, state.reset = not on, choices.get("advisorReset")
         return state.watching(session.info.id)
 
     def on_event(self, conversation: Conversation, event: Event) -> None:
         state, session = self.state(conversation), conversation.sessions[event.session]
-        if event.kind == "prompt" and session is conversation.root:
+        is_root = session is conversation.root
+        if event.kind == "prompt" and is_root:
             state.cards.clear()
-            self.project.warn_of(self.reloading.get().warnings)
+            self.project.warn_of(self.config.get().warnings)
         elif event.kind in ("deleted", "moved") or (event.kind == "compacting" and not event.flag):
-            for watcher in state.watchers.values() if session is conversation.root else state.watching(event.session):
-                watcher.stop()
-                watcher.spoken.clear()
-        elif event.kind in ("started", "step") and not state.watching(event.session):
+            for shift in state.shifts.values() if is_root else state.watching(event.session):
+                shift.stop()
+                shift.spoken.clear()
+        elif event.kind == "step" and not state.watching(event.session):
             self.refresh(conversation, session)  # so that syncBacklog holds from the first step on
         elif event.kind == "stepped":
-            state.immunity[event.session] = max(0, state.immunity[event.session] - 1)
-            for watcher in self.refresh(conversation, session):
-                watcher.unseen += 1
-                self.tick(watcher, "turn")
+            if state.immunity[event.session]:
+                state.immunity[event.session] -= 1
+            for shift in self.refresh(conversation, session):
+                shift.unseen += 1
+                shift.tick("turn")
                 if event.text == "tool-calls":  # the last step is reviewed once the agent has really stopped
-                    self.kick(watcher)
+                    shift.kick()
         elif event.kind == "ended":
-            for watcher in self.refresh(conversation, session):
-                self.at_stop(conversation, watcher)
-            self.show_cards(conversation, session, state.asides.pop(event.session, []), shown_before=True)
-
-    @staticmethod
-    def tick(watcher: Watcher, mode: str) -> None:
-        if watcher.advisor.mode == mode:
-            watcher.ticks += 1
-            watcher.queued += watcher.ticks % watcher.advisor.interval == 0
-
-    def at_stop(self, conversation: Conversation, watcher: Watcher) -> None:
-        if watcher.session.answered:
-            self.tick(watcher, "agent-end")
-        watcher.queued = watcher.queued or int(bool(watcher.held))
-        self.kick(watcher)
-        if watcher.task:
-            self.project.spawn(self.hold(conversation, watcher))
-        else:
-            self.release_unchecked(watcher)
-
-    async def hold(self, conversation: Conversation, watcher: Watcher) -> None:
-        await self.project.until(lambda: not watcher.task, ADVISOR_HOLD_SECONDS)
-        conversation.holds.discard(f"advisor {id(watcher)}")
-        self.project.changed(conversation)
-
-    def kick(self, watcher: Watcher) -> None:
-        conversation = watcher.conversation
-        if watcher.queued and not (watcher.task or watcher.stuck or self.state(conversation).paused):
-            watcher.task = self.project.spawn(self.work(watcher))
-        if watcher.task and not watcher.session.busy and watcher.session is conversation.root:
-            conversation.holds.add(f"advisor {id(watcher)}")
-
-    async def over_budget(self, conversation: Conversation, config: Watchdog) -> bool:
-        state, ceiling = self.state(conversation), config["advisor.maxCostPerConversation"]
-        if ceiling == BIG:
-            return False
-        spent = sum(watcher.usage.cost or 0 for watcher in state.watchers.values())
-        with contextlib.suppress(StoreProblem):
-            spent = max(spent, (await in_thread(lambda: Store().totals(conversation.id)))["advisor_cost"])
-        return bool(spent >= ceiling)
-
-    async def work(self, watcher: Watcher) -> None:
-        """Whatever has queued up meanwhile is one review."""
-        conversation = watcher.conversation
-        try:
-            while watcher.queued and not watcher.stuck and not self.state(conversation).paused:
-                config = self.reloading.get()
-                if await self.over_budget(conversation, config):
-                    watcher.error = "maxCostPerConversation is reached, so nothing more is reviewed"
-                    self.project.warn(f"Advisor: {watcher.error}.")
-                    watcher.queued = 0
-                    break
-                watcher.reviewing, watcher.queued = watcher.queued, 0
-                await self.review(watcher, config)
-                watcher.queued = watcher.queued or int(
-                    bool(watcher.held) and not watcher.session.busy and not watcher.stuck
-                )
-            if not watcher.session.busy:
-                self.release_unchecked(watcher)
-        finally:
-            if watcher.task is asyncio.current_task():
-                watcher.task, watcher.reviewing = None, 0
-                if watcher.session is not conversation.root and not watcher.session.busy:
-                    watcher.start_afresh()
-            conversation.holds.discard(f"advisor {id(watcher)}")
-            self.project.changed(conversation)
-
-    async def review(self, watcher: Watcher, config: Watchdog) -> None:
-        steps, watcher.unseen = watcher.unseen, 0
-        self.project.changed(watcher.conversation)
-        batch = await watcher.read(config, steps)
-        if not batch:  # nothing has happened since the held notes were made, so they stand
-            held, watcher.held = ([], watcher.held) if watcher.session.busy else (watcher.held, [])
-            self.deliver(watcher, held, False, config)
-            return
-        if not batch.mid_run or not watcher.session.busy:
-            watcher.checking, watcher.held = watcher.held, []
-        checked = bool(watcher.checking)
-        if await watcher.review(batch, config):
-            confirmed = [
-                each for each in watcher.checking if any(same_point(each.text, note.text) for note in watcher.fresh)
-            ]
-            watcher.dropped["it no longer held when the agent stopped"] += len(watcher.checking) - len(confirmed)
-            watcher.dropped += Counter()  # sheds a count of zero
-        else:
-            self.failed(watcher, steps, config)
-        if watcher.stuck != "quota_paused":
-            watcher.cursor, watcher.from_now = batch.messages[-1].id, False
-        notes, watcher.fresh, watcher.checking, watcher.reviewing = watcher.fresh, [], [], 0
-        self.deliver(watcher, notes, batch.mid_run and not checked, config)
-
-    def failed(self, watcher: Watcher, steps: int, config: Watchdog) -> None:
-        self.show_cards(watcher.conversation, watcher.session, watcher.checking)
-        if watcher.stuck:  # over quota: the batch is kept
-            watcher.queued, watcher.unseen = watcher.queued + 1, watcher.unseen + steps
-        else:
-            watcher.failures += 1
-            watcher.stuck = "halted" if watcher.failures >= config["advisor.maxConsecutiveFailures"] else ""
-        if watcher.stuck:
-            self.project.toast(
-                f"The advisor {watcher.label} is {watcher.stuck} until `/advisor reset`: {watcher.error}", "warning"
-            )
-
-    def release_unchecked(self, watcher: Watcher) -> None:
-        """A held note that could not be checked may not wake the agent."""
-        held, watcher.held = watcher.held, []
-        self.show_cards(watcher.conversation, watcher.session, held)
-
-    def deliver(self, watcher: Watcher, notes: Sequence[Note], mid_run: bool, config: Watchdog) -> None:
-        conversation, session, state = watcher.conversation, watcher.session, self.state(watcher.conversation)
-        spent = conversation.steers["advisor"] >= config["advisor.maxSteersPerPrompt"]
-        finished_subagent = session is not conversation.root and not session.busy
-        silenced = bool(conversation.stopped) or spent or finished_subagent
-        planning = session.info.agent == "plan"
-        immune = state.immunity[session.info.id] > 0
-        moment = Moment(mid_run, session.busy, silenced, immune, planning, config["advisor.continueSeverity"])
-        routes: dict[str, list[Note]] = defaultdict(list)
-        for note in notes:
-            routes[route_note(note.severity, moment)].append(note)
-        watcher.held += routes["held"]
-        if routes["aside"]:
-            state.asides[session.info.id] = [*state.asides[session.info.id], *routes["aside"]][-20:]
-            self.file(conversation, session, routes["aside"], "aside")
-        if session.info.id in state.waiting:  # that call is already put together, and would miss the injection
-            state.asides[session.info.id] += routes["inject"]
-        self.show_cards(conversation, session, routes["card"])
-        if routes["inject"] or routes["wake"]:
-            self.project.spawn(self.steer(conversation, session, routes["inject"] + routes["wake"], config))
-        self.project.changed(conversation)
-
-    async def steer(
-        self, conversation: Conversation, session: Session, notes: Sequence[Note], config: Watchdog
-    ) -> None:
-        route, prompts = "inject" if session.busy else "wake", conversation.prompts
-
-        def still_due() -> bool:
-            reachable = session.busy or (session is conversation.root and conversation.prompts == prompts)
-            return reachable and session.info.agent != "plan" and self.project.is_on("advisor", conversation)
-
-        text = advice_text(notes, config["advisor.explainToPrimary"])
-        steer = Steer("advisor", config["advisor.maxSteersPerPrompt"], text, True, still_due)
-        if await self.project.gate.send(conversation, session, steer):
-            self.show_cards(conversation, session, notes)
-        else:
-            self.state(conversation).immunity[session.info.id] = config["advisor.immuneTurns"] + 1
-            self.file(conversation, session, notes, route)
-        self.project.changed(conversation)
-
-    def show_cards(
-        self, conversation: Conversation, session: Session, notes: Sequence[Note], shown_before: bool = False
-    ) -> None:
-        self.state(conversation).cards.extend(notes)
-        if not shown_before:
-            self.file(conversation, session, notes, "card")
-
-    def file(self, conversation: Conversation, session: Session, notes: Sequence[Note], route: str) -> None:
-        """Put delivered notes in the inbox."""
-        for note in notes:
-            watcher = self.state(conversation).watchers.get((session.info.id, slug(note.advisor)))
-            if watcher:
-                watcher.routed[route] += 1
-                watcher.log("note", json.dumps({"severity": note.severity, "note": note.text, "route": route}))
-        if notes and route != "aside" and self.reloading.value["advisor.toast"]:
-            worst = max(notes, key=lambda note: SEVERITIES.index(note.severity))
-            self.project.toast(
-                f"Advisor, {worst.severity}: {worst.text}", "info" if worst.severity == "nit" else "warning"
-            )
+            for shift in self.refresh(conversation, session):
+                shift.at_stop()
+            state.cards.extend(state.asides.pop(event.session, []))  # no call is left for them to ride on
 
     def on_change(self, conversation: Conversation) -> None:
         state = self.state(conversation)
-        waits = any(state.asides.values()) or any(each.advisor.backlog != "off" for each in state.watchers.values())
-        (self.hooked.add if waits and conversation.busy else self.hooked.discard)(conversation.id)
+        has_work = any(state.asides.values()) or any(each.advisor.backlog != "off" for each in state.shifts.values())
+        if has_work and conversation.busy:
+            self.hooked.add(conversation.id)
+        else:
+            self.hooked.discard(conversation.id)
         self.project.want_hook("context", bool(self.hooked))
-        if state.watchers and conversation.id in self.project.conversations.by_root:
-            for key in [key for key in state.watchers if key[0] not in conversation.sessions]:
-                state.watchers.pop(key).stop()
-            rows = json.dumps([watcher.status(state.paused) for watcher in state.watchers.values()])
+        if state.shifts and conversation.id in self.project.conversations.by_root:
+            for key in [key for key in state.shifts if key[0] not in conversation.sessions]:
+                state.shifts.pop(key).stop()
+            rows = json.dumps([shift.status(state.paused) for shift in state.shifts.values()])
             if rows != state.saved:
                 state.saved = rows
                 self.project.save(conversation, advisors=rows)
@@ -9911,80 +9935,56 @@ class Advisors(Tool[Advice]):
         """Before each model call: wait for the advisor if syncBacklog asks, and hand over the asides."""
         if name != "context":
             return None
-        state, session = self.state(conversation), conversation.sessions[data["sessionID"]]
-        deadline = time.monotonic() + SYNC_SECONDS
-
-        def behind(watcher: Watcher) -> bool:
-            limit = watcher.advisor.backlog
-            if limit == "off" or not watcher.task or watcher.error or state.paused or session.interrupted:
-                return False
-            waiting = watcher.queued + watcher.reviewing
-            return waiting > 0 if limit == "strict" else waiting >= int(limit) and time.monotonic() < deadline
+        state, session, deadline = self.state(conversation), data["sessionID"], time.monotonic() + SYNC_SECONDS
 
         def caught_up() -> bool:
-            return not any(map(behind, state.watching(session.info.id)))
+            return not any(shift.is_behind(time.monotonic() < deadline) for shift in state.watching(session))
 
-        state.waiting.add(session.info.id)
+        state.waiting.add(session)
         try:
             while not await self.project.until(caught_up, 0.4):
                 self.host.link.send({"type": "wait", "id": data["hook"]})
         finally:
-            state.waiting.discard(session.info.id)
-        notes = state.asides.pop(session.info.id, [])
-        return (
-            advice_text(notes, self.reloading.value["advisor.explainToPrimary"]).replace("\f", "\n\n")
-            if notes
-            else None
-        )
+            state.waiting.discard(session)
+        notes = state.asides.pop(session, [])
+        if not notes:
+            return None
+        return advice_text(notes, self.config.value["advisor.explainToPrimary"]).replace("\f", "\n\n")
 
     async def on_action(self, conversation: Conversation | None, action: str, argument: str, viewer: str) -> None:
         if action != "advisor":
             return
-        verb, *words = argument.split() or [
-            "status" if not conversation else "off" if self.is_active(conversation) else "on"
-        ]
-        root = (
-            needs_conversation(conversation).id
-            if verb in (*ADVISOR_SWITCHES, "reset")
-            else conversation.id
-            if conversation
-            else ""
-        )
-        if verb == "setup" and words and words[0] != "inherit":
-            (await self.host.catalog()).find(words[0])
+        if conversation and not argument:
+            argument = "off" if self.project.is_on("advisor", conversation) else "on"
+        verb, *words = argument.split() or ["status"]
+        if verb in (*ADVISOR_SWITCHES, "reset"):
+            needs_conversation(conversation)
+        if verb == "setup" and words:
+            (await self.host.catalog()).find_or_usual(words[0])
+        root = conversation.id if conversation else ""
         await in_thread(self.project.recorder.flush)
         _, text = await in_thread(lambda: AdvisorDesk(self.host.directory, root, root).run(verb, words))
         if conversation:
-            for watcher in self.refresh(conversation, conversation.root):
-                self.kick(watcher)
+            for shift in self.refresh(conversation, conversation.root):
+                shift.kick()
             self.project.changed(conversation)
         if "\n" in text or verb in ("inbox", "dump"):
             self.project.panel.dialog(viewer, f"Advisor: {verb}", text_lines(head_and_tail(text, 40000)))
         else:
             self.project.toast(text)
 
-    def is_active(self, conversation: Conversation) -> bool:
-        return self.project.is_on("advisor", conversation)
-
     def view(self, conversation: Conversation) -> View:
-        cards = self.state(conversation).cards
-        if not cards:
-            return View()
-        tones = dict(zip(SEVERITIES, ("muted", "warning", "error")))
-        headings = [
-            [
-                Span("Advisor ", bold=True),
-                Span(each.severity, tones[each.severity], True),
-                Span(f" {one_line(each.advisor, 30)}", "muted"),
-            ]
-            for each in cards
-        ]
-        sidebar = [line for heading, note in zip(headings, cards) for line in (heading, *markdown_lines(note.text))]
-        return View(sidebar, [*headings[-1][:2], Span(" " + one_line(cards[-1].text), "muted")])
+        sidebar: list[Line] = []
+        strip: Line = ()
+        for note in self.state(conversation).cards:
+            heading = [Span("Advisor ", bold=True), Span(note.severity, SEVERITY_TONES[note.severity], True)]
+            sidebar += [[*heading, Span(" " + one_line(note.advisor, 30), "muted")], *markdown_lines(note.text)]
+            strip = [*heading, Span(" " + one_line(note.text), "muted")]
+        return View(sidebar, strip)
 
     async def close(self) -> None:
         states = (self.state(conversation) for conversation in self.project.conversations.by_root.values())
-        await asyncio.gather(*(each.chat.forget() for state in states for each in state.watchers.values() if each.chat))
+        await asyncio.gather(*(each.chat.forget() for state in states for each in state.shifts.values() if each.chat))
 
 
 # ==== The audit's sources =============================================================================================

@@ -1,0 +1,24 @@
+"""The demo, in which the reviewer, the todo reminder and the advisor all work on one conversation."""
+
+import sys
+
+from conftest import need
+from harness import ROOT
+from harness.sandbox import Sandbox
+from harness.terminal import Terminal
+
+
+def test_the_demo_plays_through(major, tmp_path):
+    need("tmux")
+    terminal = Terminal(Sandbox(tmp_path), [sys.executable, ROOT / "tests" / "demo.py", major])
+    try:
+        for explanation in ("Changes one line", "Runs the project's check"):
+            terminal.shows(explanation, 90)
+            terminal.shows("[Allow now")
+            terminal.press("C-y")
+        terminal.shows("Reviewer Unsafe")
+        assert "Automatic reminder" in terminal.screen()
+        terminal.press("Enter")
+        terminal.shows("Advisor nit")
+    finally:
+        terminal.close()
