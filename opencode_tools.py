@@ -526,7 +526,8 @@ SECRET_SHAPES: list[tuple[tuple[str, ...], re.Pattern[str]]] = [
 ]
 PRIVATE_KEY = regex(
     r"(-----BEGIN [A-Z ]{0,30}PRIVATE KEY[A-Z ]{0,10}-----)"
-    r"((?:(?:\s|\\[nr]|[-+>\"',]){1,40}(?:[A-Za-z\d+/=]{16,}|[A-Za-z\d+/]{1,15}={0,2}(?=\s*[-+]?-----END)"
+    r"((?:(?:\s|\\[nr]|[-+>\"',]){1,40}(?:[A-Za-z\d+/=]{16,}"
+    r"|[A-Za-z\d+/]{1,15}={0,2}(?=(?:\s|\\[nr]|[+>\"',]){0,40}-{5,6}END)"
     r"|(?:Proc-Type|DEK-Info): [\w,-]+))+)"
 )
 KEY_MATERIAL = regex(r"(?:(?<=\\[nr])|(?<!\\))[A-Za-z\d/][A-Za-z\d+/=]{2,}")
@@ -5505,11 +5506,12 @@ def answer_object(text: str, key: str, shown: str = "") -> Json:
     answer = prose = text if is_alone else without_reasoning(text)
     material, own = letters(shown), []
     for value, source in json_objects(answer):
-        prose = prose.replace(source, "", 1)
-        if key in value and not is_copied(value, source, material):
-            own.append(value)
-    if re.search(rf'"{key}"\s*:\s*(?:true|false|\[)', prose):  # the real answer may be the one that does not parse
-        raise FormatProblem("its JSON object is cut short or not valid")
+        if key in value:
+            prose = prose.replace(source, "", 1)
+            if not is_copied(value, source, material):
+                own.append(value)
+    if re.search(rf'"{key}"\s*:\s*(?:true|false|\[)', prose):  # that one may be the real answer
+        raise FormatProblem("its JSON object is cut short, wrapped in another or not valid")
     if not own:
         raise FormatProblem(f'it holds no JSON object of your own with the key "{key}"')
     if any(value != own[0] for value in own):
