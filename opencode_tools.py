@@ -5186,7 +5186,7 @@ MAX_TOOL_OUTPUT = 24000
 MAX_SEARCHED_BYTES = 4 << 20
 MAX_SPELLINGS = 256
 SEARCH_SECONDS = 15
-BRACES = regex(r"\{([^{}]*)\}")
+ALTERNATIVES = regex(r"\{([^{}]*)\}")
 
 
 @functools.cache
@@ -5199,7 +5199,7 @@ def plain_wildcards(pattern: str) -> list[str]:
     """A file pattern, with each `{a,b}` and `**/` spelled out."""
     spellings = [pattern.lower().removeprefix("./").replace("**/", "{,*/}")]
     for at, _ in enumerate(spellings):
-        while choice := BRACES.search(spellings[at]):
+        while choice := ALTERNATIVES.search(spellings[at]):
             before, after = spellings[at][: choice.start()], spellings[at][choice.end() :]
             spellings[at], *others = (before + each + after for each in choice[1].split(","))
             spellings += others
