@@ -3,6 +3,7 @@ import shutil
 
 import pytest
 from harness import binaries
+from harness.gates import Gates
 from harness.live import Live
 from harness.model import ScriptedModel
 from harness.sandbox import Sandbox
@@ -51,6 +52,18 @@ def inside(sandbox, monkeypatch):
         monkeypatch.setenv(name, value)
     monkeypatch.chdir(sandbox.project)
     return sandbox
+
+
+@pytest.fixture
+def gates(sandbox, model):
+    """A project for `review` and `verify`, whose models are behind an endpoint."""
+    return Gates(sandbox, model)
+
+
+@pytest.fixture
+def hosted_gates(tmp_path, major, model):
+    """The same, with the models behind a real OpenCode."""
+    return Gates(Sandbox(tmp_path, major), model)
 
 
 @pytest.fixture(scope="module")

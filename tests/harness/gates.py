@@ -1,0 +1,133 @@
+"""A scripted committee, and a small change for it to review."""
+
+import contextlib
+import json
+import subprocess
+from pathlib import Path
+
+from .model import text_of, transcript
+from .programs import is_alive
+from .sandbox import write
+
+BEFORE = "def mean(values):\n    if not values:\n        return 0\n    return sum(values) / len(values)\n"
+BUGGY = "def mean(values):\n    total = sum(values)\n    return total / len(values)\n"
+MENDED = "def mean(values):\n    total = sum(values)\n    return total / max(1, len(values))\n"
+QUOTE = "return total / len(values)"
+OPENINGS = {
+    "swe": "You are the engineer",
+    "architect": "You are the architect",
+    "tester": "You are the tester",
+    "sre": "You are the reliability engineer",
+    "chair": "You chair",
+    "factcheck": "You fact-check",
+    "extract": "holds a code review in prose",
+    "verify": "Give each finding exactly one verdict",
+}
+
+
+def finding(title="Empty input divides by zero", **more):
+    return {"title": title, "severity": "high", "path": "stats.py", "quote": QUOTE, "why": "mean([]) raises.", **more}
+
+
+def ruling(*sources, status="confirmed", **more):
+    return finding(**{"status": status, "from": list(sources), **more})
+
+
+def findings(*entries):
+    return json.dumps({"findings": list(entries)})
+
+
+def verdicts(unrequested=(), **by_id):
+    entries = [{"id": name, "verdict": verdict, "evidence": "Scripted evidence."} for name, verdict in by_id.items()]
+    return json.dumps({"verdicts": entries, "unrequested": list(unrequested)})
+
+
+def stage_of(request):
+    """2.x carries our system prompt in the first user message."""
+    opening = "\n".join(text_of(each)[:1500] for each in request["messages"][:2])
+    return next((stage for stage, words in OPENINGS.items() if words in opening), "reviewer")
+
+
+def tool_results(request):
+    return [text_of(each) for each in request["messages"] if each["role"] == "tool"]
+
+
+class Gates:
+    """A project with one commit. Every model answers as `says[stage]` does; seats find nothing unless told to."""
+
+    def __init__(self, sandbox, model):
+        self.sandbox, self.model, self.project = sandbox, model, sandbox.project
+        self.git, self.commit = sandbox.git, sandbox.commit
+        self.says = {"factcheck": '{"drop": []}', "verify": verdicts(F1="fixed")}
+        model.answers.update(dict.fromkeys(("agent", "seat", "chair", "checker", "backup"), self.answer))
+        if sandbox.major:
+            sandbox.configure_opencode(model)
+        else:
+            self.configure()
+        self.first = self.commit({"stats.py": BEFORE}, "first")
+
+    def answer(self, request):
+        return self.says.get(stage_of(request), findings())
+
+    def configure(self, **options):
+        endpoint = {} if self.sandbox.major else {"baseURL": self.model.url, "defaultModel": "seat"}
+        self.sandbox.configure(review={**endpoint, **options})
+
+    def write(self, name, content):
+        return write(self.project / name, content)
+
+    def plant_bug(self):
+        """An uncommitted bug, which the engineer finds and the chair confirms."""
+        self.write("stats.py", BUGGY)
+        self.says.update(swe=findings(finding()), chair=findings(ruling("swe-1")))
+        return self
+
+    @staticmethod
+    def variables(**values):
+        return {f"OPENCODE_REVIEW_{name}": str(value) for name, value in values.items()}
+
+    def run(self, *arguments, cwd=None, **variables):
+        """Forget the earlier requests. Keywords are variables, without their prefix."""
+        self.model.requests.clear()
+        done = self.sandbox.run(*arguments, cwd=cwd, env=self.variables(**variables))
+        assert "This is a bug" not in done.stderr and "Traceback" not in done.stderr, done.stderr
+        return done
+
+    def json(self, *arguments, status=0, **options):
+        done = self.run(*arguments, "--format", "json", **options)
+        assert done.returncode == status, done.stdout + done.stderr
+        return json.loads(done.stdout)
+
+    def review(self, *arguments, **options):
+        return self.json("review", *arguments, **options)
+
+    def verify(self, *arguments, **options):
+        return self.json("verify", *arguments, **options)
+
+    def stages(self):
+        return sorted(map(stage_of, self.model.requests))
+
+    def requests(self, stage):
+        return [each for each in self.model.requests if stage_of(each) == stage]
+
+    def shown(self, stage="swe"):
+        return "\n".join(map(transcript, self.requests(stage)))
+
+    def processes(self):
+        """The command lines of those that live with this sandbox's home."""
+        found = []
+        for folder in Path("/proc").glob("[0-9]*"):
+            with contextlib.suppress(OSError):
+                is_ours = f"HOME={self.sandbox.home}\0".encode() in (folder / "environ").read_bytes()
+                if is_ours and is_alive(folder.name):
+                    found.append((folder / "cmdline").read_text().replace("\0", " "))
+        return found
+
+    def conflict(self):
+        """Leave stats.py in the middle of a merge."""
+        self.git("checkout", "-qb", "other")
+        self.commit({"stats.py": BUGGY})
+        self.git("checkout", "-q", "main")
+        self.commit({"stats.py": MENDED})
+        with contextlib.suppress(subprocess.CalledProcessError):
+            self.git("merge", "other")
