@@ -4474,11 +4474,14 @@ class HttpLink(Link):
 
     async def version(self) -> str:
         """2.x answers the paths of 1.x with a web page, so ask in its way first."""
-        try:
-            version = dig(await self.call(Route("GET", "/api/info"), {}), "version")
-        except HostProblem:
-            version = None
-        return str(version or dig(await self.call(Route("GET", "/global/health"), {}), "version", default=""))
+        refusal = None
+        for path in ("/api/info", "/global/health"):
+            try:
+                if version := dig(await self.call(Route("GET", path), {}), "version"):
+                    return str(version)
+            except HostProblem as problem:
+                refusal = refusal or problem
+        raise refusal or HostProblem(f"{self.url} is not an OpenCode server")
 
     async def events(self, path: str) -> AsyncIterator[Json]:
         """Raise HostProblem when the stream ends, or misses its heartbeats."""

@@ -5,6 +5,7 @@ import json
 import os
 import re
 import signal
+import socket
 import subprocess
 import urllib.parse
 import urllib.request
@@ -13,6 +14,13 @@ from . import until
 
 PASSWORD = "test-password"
 OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+
+def free_port():
+    """Given port 0, 1.x tries its usual one first, where a restarted server could meet somebody else's."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
 
 
 class Server:
@@ -24,7 +32,7 @@ class Server:
         passwords = {"OPENCODE_SERVER_PASSWORD": PASSWORD, "OPENCODE_PASSWORD": PASSWORD}
         with open(self.log, "w") as log:
             self.process = subprocess.Popen(
-                ["opencode", "serve", "--hostname", "127.0.0.1", "--port", str(port)],
+                ["opencode", "serve", "--hostname", "127.0.0.1", "--port", str(port or free_port())],
                 cwd=sandbox.project,
                 env={**sandbox.env, **passwords, **(env or {})},
                 stdin=subprocess.DEVNULL,
