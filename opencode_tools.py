@@ -10398,6 +10398,15 @@ def family(permission: str, pattern: str) -> str:
     return found[0] if found else ""
 
 
+def settles_family(permission: str, start: str) -> bool:
+    """Whether all patterns that start with these whole words or folders are of one family, or all of none."""
+    if permission != "bash":
+        return bool(family(permission, start))
+    return bool(family(permission, start)) or not any(
+        f"{name} ".startswith(start) for name in WILDCARD_COMMANDS | TASK_RUNNERS
+    )
+
+
 def wildcard_objection(permission: str, pattern: str) -> str:
     """Why this pattern is never suggested, whatever the log says."""
     if permission not in BUILT_IN_PERMISSIONS or permission == "doom_loop":
@@ -10542,6 +10551,15 @@ def tally_patterns(answers: Sequence[Answers]) -> list[Tally]:
     return tallies
 
 
+def shared_start(first: str, second: str, mark: str) -> str:
+    """The whole words or folders that both start with, up to any wildcard."""
+    length = next(
+        (at for at, pair in enumerate(zip(first, second)) if pair[0] != pair[1]), min(len(first), len(second))
+    )
+    shared = fixed_start(first[:length])
+    return shared[: shared.rfind(mark) + 1]
+
+
 class Candidate:
     """Approved patterns that still ask, and that one rule would cover: a family of them, or just one."""
 
@@ -10565,8 +10583,7 @@ class Candidate:
         """The narrowest, once all are added."""
         if self.lowest == self.highest:
             return next(iter(self.asked.values()))
-        shared = fixed_start(os.path.commonprefix([self.lowest, self.highest]))
-        return shared[: shared.rindex(self.head[-1]) + 1] + "*"
+        return shared_start(self.lowest, self.highest, self.head[-1]) + "*"
 
 
 def agent_of(rule: Rule) -> str:
@@ -10623,12 +10640,33 @@ class Needs:
 
         return functools.lru_cache(maxsize=4096)(read)
 
+    def decided_alike(self, agent: str, permission: str, start: str) -> bool:
+        """Whether one rule and one family hold for every pattern that starts so."""
+        touching = [rule for rule in self.config.ruleset(agent).about(permission) if overlap(rule.pattern, start + "*")]
+        return bool(touching) and covers(touching[-1].pattern, start + "*") and settles_family(permission, start)
+
+    def collapse(self, answer: Answers, batch: list[list[str]]) -> None:
+        """Stored requests come sorted, so most batches start alike: the two ends can then stand for the rest."""
+        frequent = self.frequent[answer.permission]
+        rare = [patterns for patterns in batch if patterns and patterns[0] not in frequent]
+        if len(rare) < 20:
+            return
+        firsts = [patterns[0] for patterns in rare]
+        lowest, highest = min(firsts), max(firsts)
+        start = shared_start(lowest, highest, " " if answer.permission == "bash" else "/")
+        if self.decided_alike(answer.agent, answer.permission, start):
+            for patterns in rare:
+                patterns[0] = lowest
+            rare[firsts.index(highest)][0] = highest
+
     def count(self, answer: Answers) -> None:
         read = self.readers(answer.agent, answer.permission)
         for batch in answer.batches():
-            for need, count in Counter(frozenset(map(read, patterns)) for patterns in batch).items():
+            self.collapse(answer, batch)
+            for patterns, count in Counter(map(tuple, batch)).items():
+                need: frozenset[Any] = frozenset(map(read, patterns))
                 if False not in need:
-                    self.prompts[cast("frozenset[Candidate]", need - {True})] += count * (answer.once + answer.always)
+                    self.prompts[need - {True}] += count * (answer.once + answer.always)
 
 
 class Draft(NamedTuple):
@@ -10700,7 +10738,7 @@ class RuleFinder:
         self.config, self.directory, self.target = config, directory, target
         self.draft = Draft({}, config)
         self.saved = 0
-        rejected = defaultdict(set)
+        rejected: dict[str, set[str]] = defaultdict(set)
         for each in rejections:
             rejected[each.permission].update(text.replace("\\", "/") for text in each.patterns())
         self.rejected = {permission: sorted(texts) for permission, texts in rejected.items()}
