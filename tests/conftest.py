@@ -1,3 +1,4 @@
+import json
 import os
 import shutil
 
@@ -7,6 +8,8 @@ from harness.gates import Gates
 from harness.live import Live
 from harness.model import ScriptedModel
 from harness.sandbox import Sandbox
+
+import opencode_tools as tools
 
 
 def need(*programs):
@@ -64,6 +67,17 @@ def gates(sandbox, model):
 def hosted_gates(tmp_path, major, model):
     """The same, with the models behind a real OpenCode."""
     return Gates(Sandbox(tmp_path, major), model)
+
+
+@pytest.fixture
+def audit(inside, capsys):
+    """Run `audit` in this process, and return its JSON."""
+
+    def run(*arguments):
+        assert tools.dispatch(["audit", *map(str, arguments), "--format", "json"]) == 0
+        return json.loads(capsys.readouterr().out)
+
+    return run
 
 
 @pytest.fixture(scope="module")
