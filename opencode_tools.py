@@ -1188,10 +1188,31 @@ def review_option(name: str, kind: str, default: Any, meaning: str, *rest: Any) 
 
 REVIEWER_OPTIONS = [
     *endpoint_options("reviewer"),
-    Option("reviewer.model", "string", "", "The model at `baseURL`; without one, OpenCode's `provider/model`."),
-    Option("reviewer.autoApprove", "choice", False, "What to approve.", (False, "rules", True), "never", "lower"),
-    Option("reviewer.autoApproveDelaySeconds", "number", 15, "The countdown.", (0, 3600), "never", "higher"),
-    Option("reviewer.neverAutoApprove", "list", [], "Commands and paths that stay yours.", (), "never", "more"),
+    Option(
+        "reviewer.model",
+        "string",
+        "",
+        "The model at `baseURL`, else OpenCode's `provider/model`. Unset: `small_model`.",
+    ),
+    Option(
+        "reviewer.autoApprove",
+        "choice",
+        False,
+        "Approve nothing, what the local rules settle, or also what the model rates Safe.",
+        (False, "rules", True),
+        "never",
+        "lower",
+    ),
+    Option(
+        "reviewer.autoApproveDelaySeconds",
+        "number",
+        15,
+        "The countdown before a model's Safe is approved.",
+        (0, 3600),
+        "never",
+        "higher",
+    ),
+    Option("reviewer.neverAutoApprove", "list", [], "Commands and paths that are never approved.", (), "never", "more"),
     flag_option("reviewer.reviewBash", True, "Review shell commands.", "never"),
     flag_option("reviewer.reviewEdits", True, "Review edits.", "never"),
     flag_option("reviewer.reviewMcp", True, "Review MCP tools.", "never"),
@@ -1234,7 +1255,7 @@ NOTIFY_OPTIONS = [
 ]
 REVIEW_OPTIONS = [
     *endpoint_options("review"),
-    review_option("seats", "list", ["swe", "architect"], "Who sits.", tuple(SEATS), "trust", "fewer"),
+    review_option("seats", "list", ["swe", "architect"], "The committee's reviewers.", tuple(SEATS), "trust", "fewer"),
     review_option("model", "string", "", "One reviewer on this model, with no committee."),
     review_option("variant", "string", "", "That reviewer's variant."),
     review_option("agent", "string", "", "One reviewer, with the prompt and model of this agent of yours."),
@@ -1300,7 +1321,13 @@ WATCHDOG_OPTIONS = {
         flag_option("retry.enabled", True, "Retry a failed review three times."),
         flag_option("retry.modelFallback", True, "Follow `fallbackChains`."),
         Option("retry.fallbackOn", "choice", "any", "Which failures move to the next model.", FALLBACK_CAUSES),
-        Option("retry.fallbackRevertPolicy", "choice", "cooldown-expiry", "Going back.", ("cooldown-expiry", "never")),
+        Option(
+            "retry.fallbackRevertPolicy",
+            "choice",
+            "cooldown-expiry",
+            "When to return to the first model.",
+            ("cooldown-expiry", "never"),
+        ),
         count_option("retry.maxDelayMs", 300000, 0, BIG, "How long a failed model rests.", "higher"),
         Option("retry.fallbackChains", "table", {}, "Lists of models, under `advisor`, `provider/*` or a model."),
         Option("task.agentAdvisor", "table", {}, "`on`, `off` or a model, under a subagent's name."),
@@ -1488,14 +1515,20 @@ class Settings:
                 self.reject(key, f"{tilde(origin)}: {key} must be an object of options")
 
     def unknown(self, key: str, origin: str) -> None:
-        if not key.endswith("$schema"):
-            moved = [known for known in self.options if known.rpartition(".")[2] == key.rpartition(".")[2]]
-            sections = {known.rpartition(".")[0] for known in self.options}
-            hint = f" (did you mean {moved[0]}?)" if moved else did_you_mean(key, [*self.options, *sections])
-            self.warnings.append(f"{tilde(origin)}: unknown key {key}{hint}")
+        prefix, dot, name = key.rpartition(".")
+        if name == "$schema":
+            return
+        siblings = {
+            known.removeprefix(prefix + dot).split(".")[0] for known in self.options if known.startswith(prefix + dot)
+        }
+        moved = [known for known in self.options if known.rpartition(".")[2] == name]
+        hint = f" (did you mean {moved[0]}?)" if moved else did_you_mean(name, siblings)
+        self.warnings.append(f"{tilde(origin)}: unknown key {key}{hint}")
 
     def put(self, option: Option, value: Any, origin: str, from_project: bool = False) -> None:
         key, current = option.key, self.values[option.key]
+        if option.kind == "integer" and isinstance(value, float) and value.is_integer():
+            value = int(value)
         if not option_accepts(option, value):
             given = "" if "apiKey" in key else f", not {one_line(redact(json.dumps(value)), 60)}"
             self.reject(key, f"{tilde(origin)}: {key} must be {option_type(option)}{given}")
@@ -6892,7 +6925,11 @@ def never_approved(patterns: Sequence[str], case: Case, calls: Sequence[tuple[st
         if 0 < len(word) < 4096 and "\0" not in folder + word:
             path = os.path.normpath(os.path.join(folder, os.path.expanduser(word)))
             texts.update(path_spellings(path, workspace.root), path_spellings(os.path.realpath(path), workspace.root))
-    return next((each for each in patterns if any(matches(os.path.expanduser(each), text) for text in texts)), "")
+    for pattern in patterns:
+        spellings = {os.path.expanduser(pattern), " ".join(pattern.split())}  # a pasted pattern may hold odd spaces
+        if any(matches(spelling, text) for spelling in spellings for text in texts):
+            return pattern
+    return ""
 
 
 def make_recipes(makefile: str, targets: Sequence[str]) -> Iterator[str]:
@@ -7418,6 +7455,8 @@ def eval_record_fault(record: Json) -> str:
 def read_eval_records(text: str) -> list[Json]:
     records = []
     for number, record in json_lines(tidy(text).split("\n")):
+        if not record:
+            continue  # a line that holds only a comment
         if fault := eval_record_fault(record):
             raise FormatProblem(f"line {number}: {fault}")
         records.append({"name": f"line {number}", **record})
@@ -8965,10 +9004,12 @@ class Watchdog(Settings):
 
     def tools_of(self, entry: Entry) -> list[str]:
         names = [name.lower() for name in entry.values.get("tools", ENTRY_OPTIONS["tools"].default)]
-        for name in names:
-            if name not in ADVISOR_TOOLS:
-                why = "advisors never write" if name in WRITING_TOOLS else "there is no such tool here"
-                self.warnings.append(f"{tilde(entry.file)}: {entry.values['name']} does not get {name}: {why}")
+        writing = [name for name in names if name in WRITING_TOOLS]
+        unknown = [name for name in names if name not in (*ADVISOR_TOOLS, *WRITING_TOOLS)]
+        for dropped, why in ((writing, "advisors never write"), (unknown, "there is no such tool here")):
+            if dropped:
+                loss = f"{entry.values['name']} does not get {', '.join(dropped)}"
+                self.warnings.append(f"{tilde(entry.file)}: {loss}: {why}")
         tools = list(dict.fromkeys(ADVISOR_TOOLS[name] for name in names if name in ADVISOR_TOOLS))
         return tools or list(LOOKING_TOOLS if names else ())
 
