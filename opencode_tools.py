@@ -9503,6 +9503,12 @@ ADVISOR_SWITCHES = {
     "pause": ("advisorPaused", True),
     "resume": ("advisorPaused", False),
 }
+ADVISOR_WORDS = {
+    "dump": "raw, or nothing",
+    "configure": "init, init user, or nothing",
+    "setup": "provider/model, with :level if you like, or inherit",
+    **dict.fromkeys(("enable", "disable"), "the advisor's name"),
+}
 ADVISOR_EXAMPLES = {"setup": " anthropic/claude-haiku-4-5", "enable": " Security", "disable": " Security"}
 
 
@@ -9673,8 +9679,7 @@ def declare_advisor_verb(verb: str) -> None:
         show(options, data, lambda: text)
 
     run.__doc__ = ADVISOR_VERBS[verb]
-    takes_words = verb in (*ADVISOR_EXAMPLES, "dump", "configure")
-    words = [argument("words", "as after /advisor " + verb, nargs="*", metavar="WORD")] if takes_words else []
+    words = [argument("words", ADVISOR_WORDS[verb], nargs="*", metavar="WORD")] if verb in ADVISOR_WORDS else []
     command(f"advisor {verb}", f"advisor {verb}{ADVISOR_EXAMPLES.get(verb, '')}", *words, SESSION, FORMAT)(run)
 
 
