@@ -1622,6 +1622,7 @@ MAX_UNWRITTEN = 10000
 STORE_RETRY_SECONDS = 2
 DAY_MS = 86400000
 ANSWER_COUNTS = "sum(response = 'once'), sum(response = 'always'), sum(response = 'reject'), max(at)"
+NOT_JUST_ONCE = "(once != 1 OR always != 0 OR reject != 0)"
 TALLY_NEW_ANSWER = f"""
     INSERT INTO days VALUES (new.project, new.at / {DAY_MS}, new.by = 'human', new.by = 'reviewer')
         ON CONFLICT (project, day) DO UPDATE SET human = human + excluded.human, ours = ours + excluded.ours;
@@ -1637,13 +1638,13 @@ CREATE TABLE IF NOT EXISTS requests (id TEXT UNIQUE, at INTEGER, project TEXT, s
 CREATE INDEX IF NOT EXISTS requests_by_time ON requests (at);
 CREATE TABLE IF NOT EXISTS answers (project TEXT, agent TEXT, permission TEXT, patterns TEXT, once INTEGER,
     always INTEGER, reject INTEGER, last INTEGER, PRIMARY KEY (project, agent, permission, patterns)) WITHOUT ROWID;
+CREATE INDEX IF NOT EXISTS unusual ON answers (project, once, always, reject, last) WHERE {NOT_JUST_ONCE};
 CREATE TABLE IF NOT EXISTS days (project TEXT, day INTEGER, human INTEGER, ours INTEGER,
     PRIMARY KEY (project, day)) WITHOUT ROWID;
 CREATE TRIGGER IF NOT EXISTS imported AFTER INSERT ON requests WHEN new.by NOT NULL BEGIN {TALLY_NEW_ANSWER} END;
 CREATE TRIGGER IF NOT EXISTS answered AFTER UPDATE OF by ON requests WHEN old.by IS NULL AND new.by NOT NULL
     BEGIN {TALLY_NEW_ANSWER} END;
 CREATE TABLE IF NOT EXISTS imports (path TEXT PRIMARY KEY, stamp TEXT, note TEXT);
-CREATE INDEX IF NOT EXISTS rejections ON answers (reject) WHERE reject > 0;
 CREATE TABLE IF NOT EXISTS reports (id TEXT PRIMARY KEY, at INTEGER, project TEXT, root TEXT, session TEXT, body TEXT);
 CREATE INDEX IF NOT EXISTS reports_by_project ON reports (project, at);
 CREATE INDEX IF NOT EXISTS reports_by_root ON reports (root, at);
@@ -10167,9 +10168,8 @@ def stored_answers(store: Store, source: str, where: str, values: Sequence[objec
         "SELECT coalesce(nullif(agent, ''), 'build'), permission, once, always, reject, last * (reject > 0), "
         f"group_concat(patterns, char(10)) FROM {source} WHERE {where}"
     )
-    usual = "(once = 1 AND always = 0 AND reject = 0)"
-    rows = store.rows(f"{select} AND {usual} GROUP BY project, agent, permission", *values)
-    rows += store.rows(f"{select} AND NOT {usual} GROUP BY 1, 2, 3, 4, 5, 6", *values)
+    rows = store.rows(f"{select} AND NOT {NOT_JUST_ONCE} GROUP BY project, agent, permission", *values)
+    rows += store.rows(f"{select} AND {NOT_JUST_ONCE} GROUP BY 1, 2, 3, 4, 5, 6", *values)
     return list(map(Answers._make, rows))
 
 
@@ -10187,7 +10187,7 @@ def stored_history(store: Store, root: str | None, sidecar: str, since: int) -> 
     anywhere, everyone = project_filter(None, sidecar)
     rejections = store.rows(
         "SELECT coalesce(nullif(agent, ''), 'build'), permission, 0, 0, 1, 0, group_concat(patterns, char(10)) "
-        f"FROM answers WHERE reject > 0 AND {anywhere} GROUP BY 1, 2",
+        f"FROM answers INDEXED BY unusual WHERE {NOT_JUST_ONCE} AND reject > 0 AND {anywhere} GROUP BY 1, 2",
         *everyone,
     )
     logged = store.rows(f"SELECT 1 FROM days WHERE {where} AND human + ours > 0 LIMIT 1", *values)
@@ -10648,7 +10648,7 @@ class Needs:
                 self.frequent[each.permission].add(each.pattern)
         self.candidates: dict[tuple[str, str, str, bool], Candidate] = {}
         self.prompts: Counter[frozenset[Candidate]] = Counter()
-        self.readers = functools.cache(self.reader)
+        self.readers, self.alike = functools.cache(self.reader), functools.cache(self.decided_alike)
         for answer in answers:
             if (answer.once or answer.always) and answer.permission in BUILT_IN_PERMISSIONS:
                 self.count(answer)
@@ -10688,8 +10688,9 @@ class Needs:
 
     def decided_alike(self, agent: str, permission: str, start: str) -> bool:
         """Whether one rule and one family hold for every pattern that starts so."""
-        touching = [rule for rule in self.config.ruleset(agent).about(permission) if overlap(rule.pattern, start + "*")]
-        return bool(touching) and covers(touching[-1].pattern, start + "*") and settles_family(permission, start)
+        rules, wide = self.config.ruleset(agent).about(permission), start + "*"
+        last = next((rule for rule in reversed(rules) if overlap(rule.pattern, wide)), NO_RULE)
+        return covers(last.pattern, wide) and settles_family(permission, start)
 
     def collapse(self, answer: Answers, batch: list[list[str]]) -> None:
         """Stored requests come sorted, so most batches start alike: the two ends can then stand for the rest."""
@@ -10700,7 +10701,7 @@ class Needs:
         firsts = [patterns[0] for patterns in rare]
         lowest, highest = min(firsts), max(firsts)
         start = shared_start(lowest, highest, " " if answer.permission == "bash" else "/")
-        if self.decided_alike(answer.agent, answer.permission, start):
+        if self.alike(answer.agent, answer.permission, start):
             for patterns in rare:
                 patterns[0] = lowest
             rare[firsts.index(highest)][0] = highest
@@ -10791,12 +10792,11 @@ class RuleFinder:
 
     def allows_a_rejection(self, permission: str, pattern: str) -> bool:
         texts, start = self.rejected.get(permission, []), common_start(pattern)
-        for at in range(bisect.bisect_left(texts, start), len(texts)):
-            if matches(pattern, texts[at]):
-                return True
-            if start == pattern or not texts[at].startswith(start):
-                break
-        return False
+        first = bisect.bisect_left(texts, start)
+        if start == pattern:
+            return texts[first : first + 1] == [pattern]
+        alike = itertools.takewhile(lambda text: text.startswith(start), texts[first:])
+        return any(matches(pattern, text) for text in alike)
 
     def objection(self, permission: str, pattern: str) -> str:
         """Why not, as far as can be said without choosing a position."""
