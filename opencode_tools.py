@@ -4064,6 +4064,20 @@ def in_thread(work: Callable[..., T], *arguments: Any) -> asyncio.Future[T]:
     return future
 
 
+async def with_deadline(work: Awaitable[T], seconds: float) -> T:
+    """Like asyncio.wait_for, which before Python 3.12 swallows a cancellation that comes just as the work ends."""
+    task = asyncio.ensure_future(work)
+    task.add_done_callback(lambda _: task.cancelled() or task.exception())  # we may be gone by then
+    try:
+        in_time, _ = await asyncio.wait([task], timeout=seconds)
+    finally:
+        if task.cancel():
+            await asyncio.wait([task])
+    if not in_time:
+        raise asyncio.TimeoutError
+    return task.result()
+
+
 def run_async(main: Coroutine[Any, Any, T]) -> T:
     """Run to the end. Ctrl-C and SIGTERM cancel it, so that it cleans up first."""
 
@@ -4115,7 +4129,7 @@ async def run_program(arguments: Sequence[str], seconds: float, stdin: str = "",
     """The exit status, which is 124 after the deadline, and the output."""
     child = Child(arguments, stdin, **options)
     try:
-        return await asyncio.wait_for(child.finish(), seconds)
+        return await with_deadline(child.finish(), seconds)
     except asyncio.TimeoutError:
         return 124, ""
     finally:
@@ -4502,7 +4516,7 @@ class HttpLink(Link):
 
     async def call(self, route: Route, arguments: Json, tail: int = 0) -> Any:
         try:
-            return await asyncio.wait_for(self.fetch(route, arguments), HOST_CALL_SECONDS)
+            return await with_deadline(self.fetch(route, arguments), HOST_CALL_SECONDS)
         except (OSError, ValueError, asyncio.TimeoutError) as error:
             raise HostProblem(f"{self.url} does not answer ({str(error) or 'timed out'})") from None
 
@@ -4523,9 +4537,9 @@ class HttpLink(Link):
         try:
             async with contextlib.AsyncExitStack() as stack:
                 opening = stack.enter_async_context(Exchange("GET", self.url + path, self.headers))
-                exchange = await asyncio.wait_for(opening, SILENCE_SECONDS)
+                exchange = await with_deadline(opening, SILENCE_SECONDS)
                 self.check(exchange)
-                while chunk := await asyncio.wait_for(exchange.chunk(), SILENCE_SECONDS):
+                while chunk := await with_deadline(exchange.chunk(), SILENCE_SECONDS):
                     for data in stream.feed(chunk):
                         yield json.loads(data)
         except (OSError, ValueError, FormatProblem, asyncio.TimeoutError) as error:
@@ -5460,7 +5474,7 @@ class Chat:
         """One question under one deadline, with its retries. `accept` raises FormatProblem to have it corrected."""
         attempts = self.attempts(text, accept, time.monotonic() + seconds, corrections, preview)
         try:
-            return await asyncio.wait_for(attempts, seconds)
+            return await with_deadline(attempts, seconds)
         except asyncio.TimeoutError:
             raise ModelProblem("timeout", f"{self.model} gave no answer within {seconds:g} s") from None
 
@@ -6019,7 +6033,7 @@ async def private_server(folders: Sequence[str] = (), models: Sequence[str] = ()
         owner = hold_owner_lock(stack)
         child = start_private(stack, program, private_environment(kind.major, config, password), listing)
         try:
-            url = await asyncio.wait_for(listening_url(child), SERVER_START_SECONDS)
+            url = await with_deadline(listening_url(child), SERVER_START_SECONDS)
             link = HttpLink(url, password, private_folder("work"), "opencode")
             host, connected = kind(link, private_folder("work"), owner), asyncio.Event()
             host.has_our_agent = True
@@ -6030,7 +6044,7 @@ async def private_server(folders: Sequence[str] = (), models: Sequence[str] = ()
                 ready.append(await_tools(host))
             if kind.major == 2:
                 ready.append(remove_orphans(host))
-            await asyncio.wait_for(asyncio.gather(*ready), SERVER_START_SECONDS)
+            await with_deadline(asyncio.gather(*ready), SERVER_START_SECONDS)
         except asyncio.TimeoutError:
             raise HostProblem(f"OpenCode did not start within {SERVER_START_SECONDS} s") from None
         yield host
@@ -8587,13 +8601,13 @@ class Desktop:
         with contextlib.ExitStack() as cleanup:
             cleanup.callback(child.end)
             try:
-                printed = (await asyncio.wait_for(child.line(), HELPER_SECONDS)).strip()
+                printed = (await with_deadline(child.line(), HELPER_SECONDS)).strip()
                 if printed.isdigit() and printed != "0":
                     cleanup.pop_all()
                     self.banner_id, self.waiting = printed, child
                     self.on_clickable()
                     return True
-                status, _ = await asyncio.wait_for(child.finish(), HELPER_SECONDS)
+                status, _ = await with_deadline(child.finish(), HELPER_SECONDS)
             except asyncio.TimeoutError:
                 return False
         if status == 0 and not printed:
@@ -8603,7 +8617,7 @@ class Desktop:
     async def clicked(self) -> bool:
         with contextlib.suppress(asyncio.TimeoutError):
             if self.waiting:
-                return (await asyncio.wait_for(self.waiting.line(), CLICK_SECONDS)).strip() == "default"
+                return (await with_deadline(self.waiting.line(), CLICK_SECONDS)).strip() == "default"
         return False
 
     def close(self) -> None:
@@ -9427,7 +9441,7 @@ class Watcher:
         update, advised = await in_thread(self.update_text, batch, config, priming), self.calls_to_advise
         self.log("said", f"[update] {update}")
         try:
-            answer = await asyncio.wait_for(chat.send(update), config["advisor.reviewTimeoutMs"] / 1000)
+            answer = await with_deadline(chat.send(update), config["advisor.reviewTimeoutMs"] / 1000)
         except asyncio.TimeoutError:
             raise ModelProblem("timeout", f"{model} gave no answer in time") from None
         finally:
@@ -11742,7 +11756,7 @@ async def endpoint_models(endpoint: Endpoint) -> list[str]:
             return [each["id"] for each in json.loads(await exchange.body())["data"]]
 
     try:
-        return await asyncio.wait_for(fetch(), 5)
+        return await with_deadline(fetch(), 5)
     except (asyncio.TimeoutError, ValueError, KeyError, TypeError, RecursionError, FormatProblem):
         return []
 

@@ -24,15 +24,17 @@ def free_port():
 
 
 class Server:
-    def __init__(self, sandbox, port=0, env=None):
+    def __init__(self, sandbox, port=0, env=None, service=False):
+        """As a service, a 2.x server makes up its password and registers in the sandbox."""
         self.sandbox = sandbox
         self.major = sandbox.major
         self.directory = sandbox.project
         self.log = sandbox.root / "server.log"
         passwords = {"OPENCODE_SERVER_PASSWORD": PASSWORD, "OPENCODE_PASSWORD": PASSWORD}
+        flags = ["--service"] if service else []
         with open(self.log, "w") as log:
             self.process = subprocess.Popen(
-                ["opencode", "serve", "--hostname", "127.0.0.1", "--port", str(port or free_port())],
+                ["opencode", "serve", "--hostname", "127.0.0.1", "--port", str(port or free_port()), *flags],
                 cwd=sandbox.project,
                 env={**sandbox.env, **passwords, **(env or {})},
                 stdin=subprocess.DEVNULL,
@@ -42,6 +44,11 @@ class Server:
             )
         found = until(lambda: re.search(r"http://127\.0\.0\.1:(\d+)", self.log.read_text()), 60, self.log.read_text)
         self.url, self.port = found[0], int(found[1])
+        self.password = PASSWORD
+        if service:
+            registration = sandbox.state.parent / "opencode" / "service.json"
+            until(lambda: registration.exists() and self.url in registration.read_text())
+            self.password = json.loads(registration.read_text())["password"]
 
     def close(self):
         if self.process.poll() is None:
@@ -50,7 +57,7 @@ class Server:
 
     def open(self, method, path, body=None):
         headers = {
-            "Authorization": "Basic " + base64.b64encode(f"opencode:{PASSWORD}".encode()).decode(),
+            "Authorization": "Basic " + base64.b64encode(f"opencode:{self.password}".encode()).decode(),
             "x-opencode-directory": urllib.parse.quote(str(self.directory)),
             "Content-Type": "application/json",
         }
