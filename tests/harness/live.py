@@ -17,7 +17,7 @@ ALERT_RECORDER = "import sys; open(sys.argv[1], 'a').write(sys.stdin.read())"
 
 
 class Live:
-    def __init__(self, root, major, install=True, files=(), **opencode):
+    def __init__(self, root, major, install=True, serve=True, files=(), **opencode):
         self.major = major
         self.model = ScriptedModel()
         self.sandbox = Sandbox(root, major)
@@ -30,7 +30,10 @@ class Live:
         if install:
             done = self.sandbox.run("install")
             assert done.returncode == 0, done.stderr
-        self.server = Server(self.sandbox)
+        self.server = Server(self.sandbox) if serve else None
+
+    def serve(self, **options):
+        self.server = Server(self.sandbox, **options)
 
     def warm_up(self):
         """Return once the relay has seen a conversation through."""
@@ -39,7 +42,8 @@ class Live:
         return self
 
     def close(self):
-        self.server.close()
+        if self.server:
+            self.server.close()
         self.model.close()
 
     def reset(self):

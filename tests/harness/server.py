@@ -9,6 +9,7 @@ import socket
 import subprocess
 import urllib.parse
 import urllib.request
+import uuid
 
 from . import until
 
@@ -24,17 +25,17 @@ def free_port():
 
 
 class Server:
-    def __init__(self, sandbox, port=0, env=None, service=False):
+    def __init__(self, sandbox, port=0, env=None, service=False, program=("opencode",)):
         """As a service, a 2.x server makes up its password and registers in the sandbox."""
         self.sandbox = sandbox
         self.major = sandbox.major
         self.directory = sandbox.project
-        self.log = sandbox.root / "server.log"
+        self.log = sandbox.root / f"server-{uuid.uuid4().hex[:8]}.log"
         passwords = {"OPENCODE_SERVER_PASSWORD": PASSWORD, "OPENCODE_PASSWORD": PASSWORD}
         flags = ["--service"] if service else []
         with open(self.log, "w") as log:
             self.process = subprocess.Popen(
-                ["opencode", "serve", "--hostname", "127.0.0.1", "--port", str(port or free_port()), *flags],
+                [*program, "serve", "--hostname", "127.0.0.1", "--port", str(port or free_port()), *flags],
                 cwd=sandbox.project,
                 env={**sandbox.env, **passwords, **(env or {})},
                 stdin=subprocess.DEVNULL,
