@@ -13,19 +13,19 @@ Each section has one job and uses only those above it:
 
     Deferred loading; Errors; Text; Files and places; Secrets; Commands and their output; JSON with comments;
     YAML; Options; Settings; Store; Permission rules; OpenCode's configuration; Shell reader;
-    The workspace, as a command would find it; Read-only commands; Dangerous commands; Rating a command;
-    Threads and child processes; HTTP; What a host tells us; Links to a host; Hosts; OpenCode 1.x; OpenCode 2.x;
-    Repository tools for models; Models; Models behind an OpenAI-compatible endpoint; Models behind OpenCode;
-    A private OpenCode server; Conversations; Views; A project: the dispatcher, the steering gate and the panel;
-    The log of requests; Evidence for a permission review; Judging a request;
-    Trying a model on labelled requests; The reviewer's history and statistics; The reviewer; The todo reminder;
-    Sounds; Delivering an alert; The notifier; The advisor's configuration;
-    Advice: what may be said, and where it goes; One advisor, watching one session; The advisor's commands;
-    Delivering advice; The advisor; The audit's sources; The audit's limits on a rule; The audit's suggestions;
-    The audit's report; Diffs; The change under review; Findings; Running the stages of a gate;
-    A gate in the background; Saved reviews; Checklists; The review committee; The review gate;
-    Findings to verify, and the fix; The verify gate; The resident process; What set-up finds; Set-up;
-    The doctor; The command line
+    The workspace, as a command would find it; Read-only commands; Dangerous commands; Expanding words;
+    Commands that run other commands; Rating a command; Threads and child processes; HTTP; What a host tells us;
+    Links to a host; Hosts; OpenCode 1.x; OpenCode 2.x; Repository tools for models; Models;
+    Models behind an OpenAI-compatible endpoint; Models behind OpenCode; A private OpenCode server;
+    Conversations; Views; A project: the dispatcher, the steering gate and the panel; The log of requests;
+    Evidence for a permission review; Judging a request; Trying a model on labelled requests;
+    The reviewer's history and statistics; The reviewer; The todo reminder; Sounds; Delivering an alert;
+    The notifier; The advisor's configuration; Advice: what may be said, and where it goes;
+    One advisor, watching one session; The advisor's commands; Delivering advice; The advisor;
+    The audit's sources; The audit's limits on a rule; The audit's suggestions; The audit's report; Diffs;
+    The change under review; Findings; Running the stages of a gate; A gate in the background; Saved reviews;
+    Checklists; The review committee; The review gate; Findings to verify, and the fix; The verify gate;
+    The resident process; What set-up finds; Set-up; The doctor; The command line
 """
 
 from __future__ import annotations
@@ -2325,6 +2325,7 @@ def load_host_config(directory: str, major: int = 0, likely: Callable[[], int] =
 
 MAX_COMMAND_CHARS = 100000
 MAX_SHELL_NESTING = 24
+MAX_END_MARK_CHARS = 200
 SHELL_GAP = regex(r"(?:[ \t]+|\\\n)*(#[^\n]*)?")
 SHELL_TOKEN = regex(
     r"(?P<plain>[\w./:,+@%^-][\w./:,+@%^=~-]*(?=[ \t\n;&|)]|\Z))"
@@ -2339,6 +2340,9 @@ SHELL_ANSI_STRING = regex(r"\$'((?:[^'\\]|\\.)*)'", re.S)
 SHELL_BACKQUOTES = regex(r"`((?:[^`\\]|\\.)*)`", re.S)
 SHELL_ARITHMETIC = regex(r"[^()$`]+|[()]")
 SHELL_ASSIGNMENT = regex(r"([A-Za-z_][A-Za-z0-9_]*)(\+?)=")
+SHELL_DESCRIPTOR = regex(r"[0-9]+|\{.*\}", re.S)
+SHELL_TIMED_COMPOUND = regex(r"[ \t]+(?:\(|(?:\{|if|for|while)\s)")
+SHELL_CODED_CHARACTER = regex(r"\\(?:x([0-9a-fA-F]{2})|([0-7]{3}))")
 SHELL_CLOSERS = frozenset("then elif else fi do done esac }".split())
 
 
@@ -2388,6 +2392,7 @@ class ShellReader:
         self.in_substitution = False
         self.documents: list[Redirect] = []
         self.doubts: list[str] = []  # what was read, but differs between shells
+        self.chains: list[Chain] = []  # those read so far, which a shell may run before it meets a mistake
         self.kind = self.token = ""
         self.word = Word("")
 
@@ -2395,7 +2400,7 @@ class ShellReader:
         if len(self.text) > MAX_COMMAND_CHARS or "\0" in self.text:
             raise FormatProblem(f"it is longer than {MAX_COMMAND_CHARS:,} characters, or holds a NUL")
         self.next()
-        script = self.script()
+        script = self.script(self.chains)
         if self.token or self.documents:
             raise FormatProblem(f"unexpected {self.token!r}" if self.token else "a here-document never ends")
         return script
@@ -2409,7 +2414,8 @@ class ShellReader:
         if found:
             self.kind, self.token, self.position = cast(str, found.lastgroup), found[0], found.end()
             if self.kind == "plain":
-                self.kind, self.word = "word", Word(self.token)
+                may_expand = "=" in self.token and self.token[0] != "-"  # as in name=~/file
+                self.kind, self.word = "word", Word(self.token, [Part("bare", self.token)] if may_expand else ())
             elif self.token == "\n" and self.documents:
                 self.read_documents()
         else:
@@ -2442,9 +2448,9 @@ class ShellReader:
         if self.depth > MAX_SHELL_NESTING:
             raise FormatProblem(f"it is nested deeper than {MAX_SHELL_NESTING} levels")
 
-    def script(self) -> list[Chain]:
+    def script(self, into: list[Chain] | None = None) -> list[Chain]:
         self.descend()
-        chains = []
+        chains = [] if into is None else into
         self.skip_newlines()
         while self.token == "(" or (self.kind != "operator" and self.token not in SHELL_CLOSERS):
             pipelines = [self.pipeline("")]
@@ -2462,7 +2468,11 @@ class ShellReader:
         return chains
 
     def pipeline(self, operator: str) -> tuple[str, list[Node]]:
-        operator = "!" if self.accept("!") else operator
+        while self.accept("!"):
+            operator = "!"
+        if self.token == "time" and SHELL_TIMED_COMPOUND.match(self.text, self.position):
+            self.doubts.append("it times a compound command")
+            self.next()
         nodes = [self.node()]
         while self.accept("|") or self.accept("|&"):
             self.skip_newlines()
@@ -2505,26 +2515,23 @@ class ShellReader:
         return script
 
     def compound(self) -> tuple[str, list[Word], list[list[Chain]]]:
-        opener, words = self.token, []
+        opener = self.token
         if opener == "(" and self.text.startswith("(", self.position):
             self.doubts.append("it uses arithmetic")
         self.next()
-        if opener in ("(", "{"):
-            return ("subshell", [], [self.closed_by(")")]) if opener == "(" else ("group", [], [self.closed_by("}")])
+        if opener == "(":
+            return "subshell", [], [self.closed_by(")")]
+        if opener == "{":
+            return "group", [], [self.closed_by("}")]
         if opener == "if":
-            bodies = [self.closed_by("then"), self.script()]
-            while self.accept("elif"):
-                bodies += [self.closed_by("then"), self.script()]
-            bodies += [self.script()] if self.accept("else") else []
-            self.expect("fi")
-            return "if", [], bodies
+            return "if", [], self.if_branches()
         if opener in ("while", "until"):
             return "other", [], [self.closed_by("do"), self.closed_by("done")]
         if opener == "[[":
-            while self.token and not self.accept("]]"):
-                words += [self.word] if self.kind == "word" else []
-                self.next()
-            return "other", words, []
+            return "other", self.words_until("]]"), []
+        if opener == "for" and self.token == "(":
+            counting = self.words_until("do")
+            return "other", counting, [self.closed_by("done")]
         words = [self.take_word()]
         if opener == "function":
             if self.accept("("):
@@ -2540,6 +2547,25 @@ class ShellReader:
         self.skip_newlines()
         self.expect("do")
         return "for", words, [self.closed_by("done")]
+
+    def if_branches(self) -> list[list[Chain]]:
+        bodies = [self.closed_by("then"), self.script()]
+        while self.accept("elif"):
+            bodies += [self.closed_by("then"), self.script()]
+        if self.accept("else"):
+            bodies.append(self.script())
+        self.expect("fi")
+        return bodies
+
+    def words_until(self, closing: str) -> list[Word]:
+        """The words of an expression whose operators are not the shell's."""
+        words = []
+        while self.token and self.token != closing:
+            if self.kind == "word":
+                words.append(self.word)
+            self.next()
+        self.expect(closing)
+        return words
 
     def case_arms(self, words: list[Word]) -> list[list[Chain]]:
         bodies = []
@@ -2558,6 +2584,8 @@ class ShellReader:
 
     def redirect(self) -> Redirect:
         operator = self.token.lstrip("0123456789")
+        if operator[0] == "<" and self.token[0] in "123456789":  # after 1<file, /dev/stdout is that file
+            self.doubts.append("it opens a file on another descriptor")
         self.next()
         redirect = Redirect(operator, self.word, [])
         if operator in ("<<", "<<-"):
@@ -2570,8 +2598,10 @@ class ShellReader:
             if any(part.kind not in ("bare", "quoted") for part in target.parts) or "\n" in target.source:
                 raise FormatProblem("a here-document has an unusual end mark")
             mark = "".join(part.text for part in target.parts) if target.parts else target.source
-            ending = re.compile(rf"^\t{{0,{'' if operator == '<<-' else 0}}}{re.escape(mark)}$\n?", re.M)
-            found = ending.search(self.text, self.position)
+            if len(mark) > MAX_END_MARK_CHARS or mark.startswith("\t"):
+                raise FormatProblem("a here-document has an unusual end mark")
+            indent = r"\t*" if operator == "<<-" else ""
+            found = re.compile(rf"^{indent}{re.escape(mark)}$\n?", re.M).search(self.text, self.position)
             if not found or "$" in target.source:
                 raise FormatProblem("a here-document never ends")
             body, self.position = self.text[self.position : found.start()], found.end()
@@ -2587,9 +2617,15 @@ class ShellReader:
         self.documents = []
 
     def read_word(self) -> Word:
-        start = self.position
+        start, after_operator = self.position, self.kind == "operator"
         parts = WordReader(self).word()
-        return Word(self.text[start : self.position], parts)
+        source = self.text[start : self.position]
+        if self.text.startswith(("<", ">", "&>"), self.position) and SHELL_DESCRIPTOR.fullmatch(source):
+            self.doubts.append(f"shells differ on {one_line(source, 40)} before a redirection")
+        ends_group = source == "}" and after_operator
+        if "}" in source and closes_unopened_brace(parts) and not ends_group:
+            self.doubts.append("zsh ends a group at a closing brace, even among a command's words")
+        return Word(source, parts)
 
     def substitution(self) -> list[Chain]:
         """Read up to and past the bracket that closes $( or <(."""
@@ -2637,10 +2673,26 @@ class WordReader:
                     self.reader.doubts.append("a word is broken across lines")
             elif pair[:1] in ("$", "`") or pair in ("<(", ">("):
                 parts.append(self.expansion(False))
-            elif pair[:1] == "(" and parts and self.text[self.reader.position : self.reader.position + 2] != "()":
-                raise FormatProblem("a bracket inside a word is an array or a pattern that may run code")
+            elif pair[:1] == "(" and len(parts) == 1 and SHELL_ASSIGNMENT.fullmatch(parts[0].text):
+                parts.append(self.array())
+            elif pair[:1] == "(" and parts and pair != "()":
+                raise FormatProblem("a bracket inside a word is a pattern that may run code")
             else:
                 return parts
+
+    def array(self) -> Part:
+        reader, start = self.reader, self.reader.position
+        reader.descend()
+        reader.position += 1
+        parts: list[Part] = []
+        reader.next()
+        while reader.kind == "word" or reader.token == "\n":
+            parts += reader.word.parts if reader.kind == "word" else ()
+            reader.next()
+        if reader.token != ")" or self.ahead() not in " \t\n;&|)":
+            raise FormatProblem("an array is never closed")
+        reader.depth -= 1
+        return Part("opaque", self.text[start : reader.position], False, scripts_in(parts))
 
     def quotation(self, parts: list[Part]) -> None:
         start = self.reader.position + 1
@@ -2666,8 +2718,9 @@ class WordReader:
                 raise FormatProblem("a quote is never closed")
             elif pair[0] == "\\":
                 self.reader.position += len(pair)
-                escapes = pair[1:] and pair[1] in "$`\\" + closing
-                parts.append(Part("quoted", "" if pair == "\\\n" else pair[1] if escapes else pair))
+                if pair != "\\\n":
+                    escapes = len(pair) == 2 and pair[1] in "$`\\" + closing
+                    parts.append(Part("quoted", pair[1] if escapes else pair))
             elif pair[0] in "'\"":
                 self.quotation(parts)
             else:
@@ -2678,8 +2731,8 @@ class WordReader:
     def expansion(self, quoted: bool) -> Part:
         reader, start = self.reader, self.reader.position
         found = self.take(SHELL_VARIABLE)
-        if found:  # zsh reads $name[…] as a subscript, and $name:h as a modifier
-            modified = found[1] and re.match(r"\[|:[A-Za-z&]|\\\n", self.ahead(2))
+        if found:  # zsh reads $name[…] as a subscript, $name:h as a modifier, and $nameé as one name
+            modified = found[1] and re.match(r"\[|:[A-Za-z&]|\\\n|[^\x00-\x7f]", self.ahead(2))
             special = found[1] == "#" and self.ahead() not in ' \t\n";'
             return Part("opaque", found[0]) if modified or special else Part("variable", found[1] or found[2], quoted)
         if self.ahead(3) == "$((":
@@ -2699,7 +2752,9 @@ class WordReader:
         found = None if quoted else self.take(SHELL_ANSI_STRING)
         if found:
             text = found[1].replace(r"\n", "\n").replace(r"\t", "\t")
-            return Part("opaque" if "\\" in text else "quoted", text)
+            if "\\" not in text:
+                return Part("quoted", text)
+            return Part("opaque", SHELL_CODED_CHARACTER.sub(coded_character, text))
         if (quoted or self.ahead(2) not in ('$"', "$'")) and self.take(SHELL_LONE_DOLLAR):
             return Part("quoted", "$")
         reader.position += 1
@@ -2724,14 +2779,29 @@ class WordReader:
             if not self.ahead():
                 raise FormatProblem("an arithmetic expression is never closed")
             found = self.take(SHELL_ARITHMETIC)
-            inner += [] if found else [self.expansion(True)]
-            brackets += {"(": 1, ")": -1}.get(found[0], 0) if found else 0
+            if found:
+                brackets += {"(": 1, ")": -1}.get(found[0], 0)
+            else:
+                inner.append(self.expansion(True))
             if brackets == 1 and self.ahead() != ")":
                 raise FormatProblem("$(( does not hold arithmetic")
         reader.depth -= 1
         source = self.text[start : reader.position]
         numbers = re.fullmatch(r"[0-9 +*/%()-]*", source[1:])
         return Part("number" if numbers else "opaque", source, True, scripts_in(inner))
+
+
+def coded_character(found: re.Match[str]) -> str:
+    return chr(int(found[1], 16) if found[1] else int(found[2], 8))
+
+
+def closes_unopened_brace(parts: Iterable[Part]) -> bool:
+    depth = 0
+    for brace in re.findall("[{}]", "".join(part.text for part in parts if part.kind == "bare")):
+        depth += 1 if brace == "{" else -1
+        if depth < 0:
+            return True
+    return False
 
 
 def scripts_in(parts: Iterable[Part]) -> list[Chain]:
@@ -2742,9 +2812,14 @@ def scripts_in(parts: Iterable[Part]) -> list[Chain]:
 
 MAX_TREE_ENTRIES = 30000
 MAX_GLOB_MATCHES = 2000
+MAX_PATH_CHARS = 1024
+SYSTEM_GIT_SETTINGS = ("/etc/gitconfig", "/usr/local/etc/gitconfig", "/opt/homebrew/etc/gitconfig")
+GIT_HEAD = regex(r"ref: refs/|[0-9a-f]{40}")
+PER_PROCESS_PATH = regex(r"/(?:proc/(?:.*/)?(?:thread-)?self|dev/(?:.*/)?(?:fd|std(?:in|out|err)))/", re.S)
 STREAMS = ("-", "/dev/null", "/dev/stdin", "/dev/stdout", "/dev/stderr")
 GIT_SECTION = regex(r'\s*\[([\w.-]+)(?:\s+"((?:[^"\\]|\\.)*)")?\]')
 GIT_SETTING = regex(r"\s*(?:([A-Za-z][\w-]*)\s*(?:=(.*)|[#;].*)?|[#;].*)?")
+IGNORE_FILES = (".gitignore", ".ignore", ".rgignore", ".git/info/exclude")
 ODD_NAME = regex(r"""[\s'"\\]|^-""")
 
 
@@ -2801,14 +2876,17 @@ def git_settings(path: str, depth: int = 0) -> list[tuple[str, str]]:
     if not os.path.exists(path) or path == os.devnull:
         return []
     settings: list[tuple[str, str]] = []
-    section = ""
-    for line in tidy(read_text(path)).split("\n"):
+    section, continued = "", False
+    for line in read_text(path).removeprefix("\ufeff").split("\n"):
         header = GIT_SECTION.match(line)
+        if header and continued:
+            raise Doubt(f"{tilde(path)} is not plain git configuration")
         if header:
             section, line = ".".join(filter(None, header.groups())), line[header.end() :]
         found = GIT_SETTING.fullmatch(line.strip())
-        if not found and not (settings and settings[-1][1].endswith("\\")):
+        if not found and not continued:
             raise Doubt(f"{tilde(path)} is not plain git configuration")
+        continued = line.rstrip().endswith("\\")
         key, value = (f"{section}.{found[1]}".lower(), found[2] or "") if found and found[1] else ("alias.", line)
         settings.append((key, value.strip()))
         if key.startswith("include") and key.endswith(".path"):
@@ -2819,6 +2897,46 @@ def git_settings(path: str, depth: int = 0) -> list[tuple[str, str]]:
     return settings
 
 
+def users_git_settings() -> list[tuple[str, str]]:
+    """The settings that hold in every repository, provided that they start no helper."""
+    own = (xdg("config", "git", "config"), home() + "/.gitconfig", os.environ.get("GIT_CONFIG_GLOBAL", ""))
+    settings = [each for path in (*SYSTEM_GIT_SETTINGS, *own) for each in git_settings(path)]
+    for key, value in settings:
+        is_lfs = key.startswith("filter.lfs.") and re.fullmatch(r"git-lfs [\w %-]+", value)
+        if listed_patterns("git_helpers").fullmatch(key) and value.lower() != "false" and not is_lfs:
+            raise Doubt(f"your git configuration sets {key}, which runs a helper")
+    return settings
+
+
+def check_git_settings(top: str, git_dir: str) -> bool:
+    """Prove that reading this repository starts no helper. Return whether its settings hold credentials."""
+    common = common_git_folder(git_dir)
+    own = git_settings(common + "/config") + git_settings(git_dir + "/config.worktree")
+    is_submodule = "/.git/modules/" in os.path.normpath(git_dir)
+    for key, value in own:
+        is_own_tree = key == "core.worktree" and is_submodule and os.path.realpath(os.path.join(git_dir, value)) == top
+        if not listed_patterns("git_settings").fullmatch(key) and not is_own_tree:
+            raise Doubt(f"the repository sets {key}, which may run a helper")
+    settings = users_git_settings() + own
+    hooks = [os.path.expanduser(value.strip('"')) for key, value in settings if key == "core.hookspath"]
+    if any(re.search(r'["\\#;%]', each) for each in hooks):
+        raise Doubt("where git keeps its hooks is not known")
+    if any(os.path.lexists(os.path.join(top, each, "post-index-change")) for each in [common + "/hooks", *hooks]):
+        raise Doubt("the repository has a hook that runs when git refreshes its index")
+    return any(carries_credentials(f"{key} = {value}") for key, value in settings)
+
+
+def common_git_folder(git_dir: str) -> str:
+    pointer = git_dir + "/commondir"
+    return os.path.join(git_dir, read_text(pointer).strip()) if os.path.exists(pointer) else git_dir
+
+
+def is_git_folder(git_dir: str) -> bool:
+    """Git passes over a .git that lacks any of these, and uses the repository above it."""
+    complete = all(os.path.isdir(f"{common_git_folder(git_dir)}/{name}") for name in ("objects", "refs"))
+    return complete and os.path.isfile(git_dir + "/HEAD") and bool(GIT_HEAD.match(read_text(git_dir + "/HEAD")))
+
+
 def index_entries(path: str) -> Iterator[tuple[bool, str]]:
     """Each entry of git's index: whether it is a submodule, and its path."""
     data = read_bytes(path, 64 << 20) if os.path.exists(path) else b"DIRC\0\0\0\2\0\0\0\0"
@@ -2826,7 +2944,8 @@ def index_entries(path: str) -> Iterator[tuple[bool, str]]:
         raise Doubt("git's index is in a format that is not read here")
     position = 12
     for _ in range(int.from_bytes(data[8:12], "big")):
-        start = position + (64 if data[position + 60 : position + 61] >= b"\x40" and data[position + 60] & 0x40 else 62)
+        has_more_flags = int.from_bytes(data[position + 60 : position + 61], "big") & 0x40
+        start = position + (64 if has_more_flags else 62)
         end = data.index(b"\0", start)
         yield data[position + 26] == 0xE0, os.fsdecode(data[start:end])
         position += (end - position + 8) & ~7
@@ -2851,7 +2970,10 @@ class Workspace:
         return os.path.join(self.real(parent), name)
 
     def resolve(self, folder: str, path: str) -> str:
-        return self.real(path if path.startswith("/") else f"{folder}/{path}")
+        whole = path if path.startswith("/") else f"{folder}/{path}"
+        if len(whole) > MAX_PATH_CHARS:
+            raise Doubt(f"{one_line(path, 60)} is too long for a path")
+        return self.real(whole)
 
     def contains(self, real: str) -> bool:
         """A project that is the home folder, or above it, does not take in the hidden files there."""
@@ -2862,7 +2984,8 @@ class Workspace:
     def check(self, folder: str, path: str, contents: bool) -> str:
         """Return the real path of something that may be named, or with `contents`, printed."""
         real = self.resolve(folder, path)
-        if not self.contains(real):
+        # /proc/self/cwd would lead the command to its own folder, and leads us to ours
+        if not self.contains(real) or (path.startswith(("/", ".")) and PER_PROCESS_PATH.search(path)):
             raise Doubt(f"{one_line(path, 80)} is outside the project")
         if contents and (is_secret_name(path) or self.holds_secret(real)):
             raise Doubt(f"{one_line(path, 80)} is a secret file")
@@ -2870,31 +2993,36 @@ class Workspace:
 
     @looked_once
     def holds_secret(self, real: str) -> bool:
-        if "/.git/" in real and real.endswith(("/config", "/FETCH_HEAD")) and os.path.isfile(real):
-            return carries_credentials(read_text(real))
-        return is_secret_name(real[len(self.root) :] if inside(real, self.root) else real) and not os.path.isdir(real)
+        lowered = real.lower()
+        if "/.git/" in lowered and lowered.endswith(("/config", "/config.worktree", "/fetch_head")):
+            return os.path.isfile(real) and carries_credentials(read_text(real))
+        return is_secret_name(real) and not os.path.isdir(real)
 
     @looked_once
     def tree(self, top: str) -> Tree:
-        secrets, unignored, folders = [], [], [top] * os.path.isdir(top)
+        secrets, ignore_files = [], [xdg("config", "git", "ignore")]
+        ignore_files += [f"{each}/{name}" for each in ancestors(top) for name in IGNORE_FILES]
+        folders = [top] if os.path.isdir(top) else []
         leaves = odd_names = False
-        ignore_files = [f"{each}/{name}" for each in ancestors(top) for name in (".gitignore", ".ignore", ".rgignore")]
         budget = MAX_TREE_ENTRIES
         while folders:
             for entry in list(os.scandir(folders.pop())):
                 budget -= 1
                 odd_names = odd_names or bool(ODD_NAME.search(entry.name))
+                if entry.path.endswith(IGNORE_FILES):
+                    ignore_files.append(entry.path)
                 if entry.is_symlink():
                     real = os.path.realpath(entry.path)
-                    leaves = leaves or entry.is_dir() or not self.contains(real) or is_secret_file(entry.path)
-                elif entry.is_dir():
-                    folders += [] if entry.path.endswith("/.git/objects") else [entry.path]
-                elif entry.name.endswith("ignore"):
-                    ignore_files.append(entry.path)
-                elif self.holds_secret(entry.path):
-                    secrets.append(entry.path)
+                    is_secret = is_secret_name(entry.path) or self.holds_secret(real)
+                    leaves = leaves or entry.is_dir() or not self.contains(real) or is_secret
+                elif not entry.is_dir():
+                    if self.holds_secret(entry.path):
+                        secrets.append(entry.path)
+                elif not entry.path.endswith("/.git/objects"):
+                    folders.append(entry.path)
             if budget < 0 or inside(self.home, top):
                 raise Doubt(f"{tilde(top)} is too large to check for secret files")
+        unignored = []
         for path in filter(os.path.isfile, ignore_files if secrets else ()):
             unignored += [line[1:].strip().rstrip("/") for line in tidy(read_text(path)).split("\n") if line[:1] == "!"]
         return Tree(secrets, leaves, odd_names, unignored)
@@ -2902,36 +3030,44 @@ class Workspace:
     def glob(self, folder: str, pattern: str) -> list[str]:
         """At least what bash or zsh would match, without ever listing a folder outside the project."""
         paths = ["/" if pattern.startswith("/") else ""]
-        for segment in re.findall(r"[^/]+/*", pattern):
-            name, slash = segment.rstrip("/"), "/" * segment.endswith("/")
-            if not re.search(r"[*?]", name):
+        for name, slash in re.findall(r"([^/]+)(/?)", pattern):
+            if "*" not in name and "?" not in name:
                 paths = [path + name + slash for path in paths]
-                continue
-            if name.startswith("***") or (name.startswith(".") and matches(name, "..")):
-                raise Doubt(f"{pattern} may leave the project")
-            found = paths[:] if name == "**" and slash else []
-            while paths:
-                parent = paths.pop()
-                real = self.check(folder, parent or ".", False)
-                for entry in self.listing(real):
-                    if matches(name, entry) and (name[0] == "." or entry[0] != "."):
-                        descends = name == "**" and slash and not os.path.islink(f"{real}/{entry}")
-                        found += [parent + entry + slash] if not slash or os.path.isdir(f"{real}/{entry}") else []
-                        paths += [parent + entry + slash] if descends and os.path.isdir(f"{real}/{entry}") else []
-                if len(found) > MAX_GLOB_MATCHES:
-                    raise Doubt(f"{pattern} matches too many files to check")
-            paths = found
+            elif name.startswith("***") or (name.startswith(".") and matches(name, "..")):
+                raise Doubt(f"{one_line(pattern, 60)} may leave the project")
+            else:
+                paths = self.matching(folder, paths, name, slash)
         return sorted(path for path in paths if os.path.lexists(os.path.join(folder, path)))
+
+    def matching(self, folder: str, parents: list[str], name: str, slash: str) -> list[str]:
+        """What one segment of a pattern matches in these folders. With a slash, it matches only folders."""
+        any_depth = name == "**" and bool(slash)
+        found = parents[:] if any_depth else []
+        while parents:
+            parent = parents.pop()
+            real = self.check(folder, parent or ".", False)
+            for entry in self.listing(real):
+                hidden = entry[0] == "." and name[0] != "."
+                if hidden or not matches(name, entry) or (slash and not os.path.isdir(f"{real}/{entry}")):
+                    continue
+                found.append(parent + entry + slash)
+                if any_depth and not os.path.islink(f"{real}/{entry}"):
+                    parents.append(found[-1])
+            if len(found) > MAX_GLOB_MATCHES:
+                raise Doubt(f"{one_line(name, 60)} matches too many files to check")
+        return found
 
     @looked_once
     def listing(self, real: str) -> list[str]:
         return os.listdir(real) if os.path.isdir(real) else []
 
     @looked_once
-    def program(self, name: str) -> None:
+    def program(self, path: str) -> None:
+        """Prove that a command is not the project's own. The path is the folder that it runs in, and its name."""
+        here, name = os.path.split(path)
         for folder in os.environ.get("PATH", "").split(os.pathsep):
             ours = not folder.startswith("/") or inside(self.real(folder), self.root)
-            if ours and os.path.lexists(os.path.join(self.directory, folder, name)):
+            if ours and os.path.lexists(os.path.join(here, folder, name)):
                 raise Doubt(f"{name} would be the project's own program, which is on PATH")
 
     @looked_once
@@ -2944,30 +3080,23 @@ class Workspace:
             git_dir = top + "/.git"
             if os.path.isfile(git_dir):
                 git_dir = os.path.join(top, read_text(git_dir).removeprefix("gitdir:").strip())
-            if os.path.isfile(git_dir + "/HEAD"):
-                return Repository(top, git_dir, self.check_git_settings(top, git_dir))
-            if os.path.isfile(top + "/HEAD"):
+            if os.path.lexists(git_dir + "/HEAD"):
+                holds_credentials = check_git_settings(top, git_dir)
+                if is_git_folder(git_dir):
+                    return Repository(top, git_dir, holds_credentials)
+                if os.path.islink(git_dir + "/HEAD") or os.path.isdir(git_dir + "/objects"):
+                    raise Doubt(f"{tilde(git_dir)} is not an ordinary repository")
+            if os.path.lexists(top + "/HEAD"):
                 raise Doubt(f"{tilde(top)} may be a bare repository, with settings of its own")
+        users_git_settings()
         return None
 
-    def check_git_settings(self, top: str, git_dir: str) -> bool:
-        """Return whether the settings hold credentials."""
-        pointer = git_dir + "/commondir"
-        common = os.path.join(git_dir, read_text(pointer).strip()) if os.path.exists(pointer) else git_dir
-        own = git_settings(common + "/config") + git_settings(git_dir + "/config.worktree")
-        outer = ("/etc/gitconfig", xdg("config", "git", "config"), home() + "/.gitconfig")
-        users = [each for path in (*outer, os.environ.get("GIT_CONFIG_GLOBAL", "")) for each in git_settings(path)]
-        is_submodule = "/.git/modules/" in os.path.normpath(git_dir)
-        for key, _ in own:
-            if not listed_patterns("git_settings").fullmatch(key) and not (key == "core.worktree" and is_submodule):
-                raise Doubt(f"the repository sets {key}, which may run a helper")
-        for key, value in users:
-            if listed_patterns("git_helpers").fullmatch(key) and value.lower() != "false":
-                raise Doubt(f"your git configuration sets {key}, which runs a helper")
-        hooks = [os.path.expanduser(value.strip('"')) for key, value in users + own if key == "core.hookspath"]
-        if any(os.path.lexists(os.path.join(top, each, "post-index-change")) for each in [common + "/hooks", *hooks]):
-            raise Doubt("the repository has a hook that runs when git refreshes its index")
-        return any(carries_credentials(f"{key} = {value}") for key, value in users + own)
+    @looked_once
+    def tracked(self, git_dir: str) -> list[str]:
+        names = [name for _, name in index_entries(git_dir + "/index")]
+        if len(names) > MAX_TREE_ENTRIES:
+            raise Doubt("the repository is too large to check for secret files")
+        return names
 
     @looked_once
     def tracked_secrets(self, folder: str) -> list[str]:
@@ -3018,7 +3147,7 @@ def carries_credentials(text: str) -> bool:
 
 # ==== Read-only commands ==============================================================================================
 
-SED_BRACKET = r"\[\^?\]?(?:\[:[a-z]+:\]|[^\]\[\\\n@]|\\[a-z.])*\]"
+SED_BRACKET = r"\[(?:\^|(?!\^))(?:\]|(?!\]))(?:\[:[a-z]+:\]|[^\]\[\\\n@]|\\[a-z.])*\]"
 SED_PATTERN = rf"(?:\\[^\nc]|{SED_BRACKET}|[^\\\[\n@])*"
 SED_ADDRESS = rf"(?:[+~]?[0-9]+(?:~[0-9]+)?|\$|/{SED_PATTERN.replace('@', '/')}/I?)"
 SED_SUBSTITUTIONS = "|".join(
@@ -3028,10 +3157,13 @@ SED_COMMAND = regex(
     rf"[ \t;\n]*(?:{SED_ADDRESS}(?: *, *{SED_ADDRESS})? *)?(?:! *)?"
     rf"(?:\{{|(?:[pdqQnN=lPDgGhHx}}]|{SED_SUBSTITUTIONS})(?=[ \t]*(?:[;}}\n]|\Z)))"
 )
-AWK_REACHES_OUT = regex(r"system|getline|ENVIRON|ARG[VC]|PROCINFO|SYMTAB|FUNCTAB|@|\\\r?\n")
+AWK_REACHES_OUT = regex(r"system|getline|extension|ENVIRON|ARG[VC]|PROCINFO|SYMTAB|FUNCTAB|@|\\\r?\n")
 AWK_CALL = regex(r"(?<!\w)([A-Za-z_]\w*)\(")
 JQ_REACHES_OUT = regex(r"(?<![\w.])(?:env|import|include|modulemeta|get_search_list)\b|ENV|\$__")
-PLAIN_PRINTF = regex(r"(?:[^%]|%%|%-?[0-9]*s)*")
+PRINTF_OF_TEXT = regex(r"(?:[^%]|%%|%-?[0-9]{0,3}s)*")
+PRINTF_OF_NUMBERS = regex(r"(?:[^%]|%%|%-?[0-9.]{0,5}[sdfx])*")
+GIT_VALUE_FLAGS = ("-C", "-c", "--git-dir", "--work-tree", "--namespace", "--config-env")
+SIMPLE_PATHSPEC = regex(r"[^*?\[\\]*(?:\*\w*\.\w+)?")
 
 
 class Unknown(str):
@@ -3044,6 +3176,8 @@ class Printable(Unknown):
 
 class Matched(str):
     """A file name that a pattern may expand to."""
+
+    pattern = ""
 
 
 class Invocation(NamedTuple):
@@ -3068,20 +3202,22 @@ class Syntax:
 
         self.name = name
         self.entry = entry
-        self.flags = {flag.rstrip("=") for flag in words("flags")}
-        self.optional_values = {flag[:-1] for flag in words("flags") if flag.endswith("=")}
+        self.flags = {flag.removesuffix("[=]") for flag in words("flags") if not flag.endswith("=")}
+        self.attached_values = {flag.rstrip("[=]") for flag in words("flags") if "=" in flag}
         self.file_values = set(words("file_values"))
         self.values = set(words("values")) | self.file_values
         self.operands = words("operands")
-        self.lists = {
-            field: set(words(field)) for field in entry if field.endswith(("_with", "_unless", "_by", "_need"))
-        }
+        conditions = [field for field in entry if field.endswith(("_with", "_unless", "_by", "_need"))]
+        self.lists = {field: set(words(field)) for field in conditions}
 
     def has(self, field: str, call: Invocation) -> bool:
         wanted = self.lists.get(field)
         return bool(wanted and wanted.intersection([*call.flags, *(flag for flag, _ in call.values)]))
 
-    def parse(self, arguments: Sequence[str], options_first: bool = False) -> Invocation:
+    def parse(self, arguments: Sequence[str]) -> Invocation:
+        refused = self.entry.get("arguments_unlike")
+        if refused and any(re.search(refused, word) for word in arguments):
+            raise Doubt(f"an argument of {self.name} may make it open or run something else")
         call = Invocation([], [], [], [], len(arguments))
         words = iter(arguments)
         for word in words:
@@ -3089,14 +3225,16 @@ class Syntax:
                 return call._replace(paths_from=len(call.operands), operands=[*call.operands, *words])
             if not word.startswith("-") or word == "-":
                 call.operands.append(word)
-                call.operands.extend(words if options_first else ())
+                if self.entry.get("options_first"):
+                    call.operands.extend(words)
                 continue
             flag, value = self.read_flag(word, call.flags)
             if flag and value is None:
                 value = next(words, None)
                 if value is None or isinstance(value, (Matched, Unknown)):
                     raise Doubt(f"{self.name} {flag} has no plain value")
-                call.late_values.extend([value] if call.operands else [])
+                if call.operands:
+                    call.late_values.append(value)
             if flag:
                 call.values.append((flag, value or ""))
         return call
@@ -3107,12 +3245,16 @@ class Syntax:
         numbered = word.rstrip("0123456789") + "NUMBER"
         if type(word) is not str or "NUMBER" in word:
             raise Doubt(f"{one_line(word, 60)} may be read as a flag")
-        if word in self.flags or (word[-1].isdigit() and numbered in self.flags) or name in self.optional_values:
-            flags.append(name if word in self.flags or equals else numbered)
+        if word in self.flags or (equals and name in self.attached_values):
+            flags.append(name)
+            return "", None
+        if word[-1].isdigit() and numbered in self.flags:
+            flags.append(numbered)
             return "", None
         if name in self.values and (word.startswith("--") or not equals):
             return name, attached if equals else None
-        for index, letter in enumerate("" if word.startswith("--") or self.entry.get("unbundled") else word[1:], 2):
+        bundle = "" if word.startswith("--") or self.entry.get("unbundled") else word[1:]
+        for index, letter in enumerate(bundle, 2):
             if f"-{letter}" in self.values and not self.entry.get("unbundled_values"):
                 return f"-{letter}", word[index:] or None
             if f"-{letter}" not in self.flags:
@@ -3138,12 +3280,15 @@ class Syntax:
             kind = kinds[index].rstrip("*") if index < len(kinds) else last
             if isinstance(operand, Matched) and kind != last:
                 raise Doubt(f"a file name takes the place of {self.name}'s first argument")
-            yield ("linked-tree" if "-R" in call.flags else "tree") if recursive and kind == "file" else kind, operand
+            if recursive and kind == "file":
+                kind = "linked-tree" if "-R" in call.flags else "tree"
+            yield kind, operand
 
 
 @functools.cache
 def syntax_of(name: str, section: str = "read_only") -> Syntax:
-    return Syntax(name, rule_table("read-only")[section][name])
+    table = rule_table("read-only")
+    return Syntax(name, table[name] if name == "find" else table[section][name])
 
 
 def check_sed(script: str) -> None:
@@ -3194,9 +3339,13 @@ class ReadOnly:
                 raise Doubt(f"the value of {one_line(word, 60)} is not known")
             if isinstance(word, Matched):
                 self.path(word, False)
-        self.workspace.program(words[0])
+        if isinstance(words[0], Matched):
+            raise Doubt("a pattern stands for the command's name")
+        self.workspace.program(f"{self.folder}/{words[0]}")
         if name == "git":
             return self.git(words[1:])
+        if len(words) == 2 and words[1] in ("--help", "--version") and type(words[1]) is str:
+            return cast(str, name)
         if name in special:
             special[name](words[1:])
         else:
@@ -3204,7 +3353,7 @@ class ReadOnly:
         return cast(str, name)
 
     def from_table(self, syntax: Syntax, arguments: Sequence[str]) -> None:
-        call = syntax.parse(arguments, syntax.entry.get("options_first", False))
+        call = syntax.parse(arguments)
         if syntax.entry.get("needs_arguments") and not arguments:
             raise Doubt(f"{syntax.name} alone prints the environment")
         if any(name in os.environ for name in syntax.lists.get("configured_by", ())):
@@ -3212,13 +3361,16 @@ class ReadOnly:
         for flag, value in call.values:
             if flag in syntax.file_values:
                 self.path(value, True)
+                self.path(value.removeprefix("="), True)  # rg reads -f=name as -f name
             elif syntax.name == "sed":
                 check_sed(value)
             elif not re.fullmatch(syntax.entry.get("values_like", "(?s).*"), value):
                 raise Doubt(f"{syntax.name} {flag} {one_line(value, 40)} is not known to be harmless")
-        if call.late_values and syntax.name != "rg":
-            for value in call.late_values + call.operands[: syntax.has("text_given_by", call)]:
-                self.path(value, True)
+        if syntax.name != "rg":
+            for value in call.late_values:
+                real = self.path(value, True)
+                if syntax.has("recursive_with", call) and real:
+                    self.search(syntax.name, call, value, "-R" in call.flags)
         if syntax.name == "sed" and call.late_values:
             check_sed(call.operands[0])
         for kind, operand in syntax.kinds(call):
@@ -3242,26 +3394,23 @@ class ReadOnly:
         tree = self.workspace.tree(top)
         if follows_links and tree.leaves:
             raise Doubt(f"{name} would follow a link that may leave the project")
-        given = {*call.flags, *(flag for flag, _ in call.values)}
-        included = [value for flag, value in call.values if flag == "--include" and "--exclude" not in given]
-        widened = given & {"--hidden", "-u", "-g", "--glob", "--iglob", "-t", "--type"}
         for secret in tree.secrets:
-            parts = secret[len(top) + 1 :].split("/")
-            if included and not any(may_match(pattern, parts[-1]) for pattern in included):
+            relative = secret[len(top) + 1 :]
+            if name == "rg" and not rg_opens(call, relative, tree):
                 continue
-            hidden = [part for part in parts if part.startswith(".")] if name == "rg" and not widened else []
-            if all(any(may_match(pattern, part) for pattern in tree.unignored) for part in hidden):
-                raise Doubt(f"the search would open the secret file {'/'.join(parts)}")
+            if name != "grep" or grep_opens(call, f"{operand}/{relative}"):
+                raise Doubt(f"the search would open the secret file {relative}")
 
     def echo(self, arguments: Sequence[str]) -> None:
         """Whatever it is given, it only prints."""
 
     def printf(self, arguments: Sequence[str]) -> None:
-        """With -v it assigns, and zsh evaluates the argument of a numeric conversion."""
+        """With -v or %n it assigns, and zsh evaluates the argument of a numeric conversion."""
         if not arguments or type(arguments[0]) is not str or arguments[0].startswith("-"):
             raise Doubt("printf has no plain format")
-        numbers = all(type(each) is str and each.isdigit() for each in arguments[1:]) and "n" not in arguments[0][:-1]
-        if not (PLAIN_PRINTF.fullmatch(arguments[0]) or numbers) or re.search(r"\\[0-9xuU]", arguments[0]):
+        numbers = all(type(each) is str and each.isdigit() for each in arguments[1:])
+        shape = PRINTF_OF_NUMBERS if numbers else PRINTF_OF_TEXT
+        if not shape.fullmatch(arguments[0]) or re.search(r"\\[0-9xuU%]", arguments[0]):
             raise Doubt("printf may evaluate or assign its arguments")
 
     def test(self, arguments: Sequence[str]) -> None:
@@ -3273,27 +3422,27 @@ class ReadOnly:
                 raise Doubt(f"test {one_line(word, 40)} is not known to be harmless")
 
     def find(self, arguments: Sequence[str]) -> None:
-        syntax = Syntax("find", rule_table("read-only")["find"])
+        syntax = syntax_of("find")
         roots = find_roots(arguments)
         for root in roots or ["."]:
             self.path(root, False)
         words = iter(arguments[len(roots) :])
         for word in words:
             value = next(words, "") if word in syntax.values else ""
-            if (word not in syntax.flags and word not in syntax.values) or isinstance(value, Matched):
+            if (word not in syntax.flags and word not in syntax.values) or Matched in (type(word), type(value)):
                 raise Doubt(f"find {one_line(word, 40)} is not known to be harmless")
             if word in syntax.file_values:
                 self.path(value, False)
 
     def found_files(self, arguments: Sequence[str]) -> None:
         """Prove that whatever this find prints is a plain name of a file that may be read."""
+        self.find(arguments)
         roots = find_roots(arguments)
         tests = arguments[len(roots) :]
-        exact = {"-name", "-type", "-maxdepth", "-print", "-print0"}.issuperset(
-            each for each in tests if each[:1] in "-!(,"
-        )
+        operators = {each for each in tests if each[:1] in "-!(,"}
+        exact = operators <= {"-name", "-type", "-maxdepth", "-print", "-print0"}
         names = [value for flag, value in zip(tests, tests[1:]) if flag == "-name" and exact]
-        if {"-printf", "-ls"} & set(tests) or (exact and len({"-print", "-print0"} & set(tests[:-1]))):
+        if {"-printf", "-ls"} & set(tests) or (exact and {"-print", "-print0"} & set(tests[:-1])):
             raise Doubt("xargs would be given more than the names that find selects")
         for root in roots or ["."]:
             tree = self.workspace.tree(self.path(root, True))
@@ -3301,54 +3450,119 @@ class ReadOnly:
             if reached or tree.leaves or tree.odd_names or ODD_NAME.search(root):
                 raise Doubt("xargs may be given a secret file, a link or an odd name")
 
+    def tracked_files(self, arguments: Sequence[str]) -> None:
+        """Prove that whatever this git ls-files prints is a plain name of a file that may be read."""
+        call = syntax_of("git ls-files").parse(arguments)
+        repository = self.workspace.repository(self.folder)
+        if not repository or not {"-z", "-c", "--cached"}.issuperset(call.flags):
+            raise Doubt("xargs would be given more than the names of tracked files")
+        by_ending = call.operands and all(re.fullmatch(r"\*\.\w+", each) for each in call.operands)
+        endings = tuple(each[1:] for each in call.operands) if by_ending else ("",)
+        for name in self.workspace.tracked(repository.git_dir):
+            if name.endswith(endings):
+                if any(map(ODD_NAME.search, name.split("/"))):
+                    raise Doubt("xargs may be given an odd name")
+                self.workspace.check(repository.top, name, True)
+
     def git(self, arguments: Sequence[str]) -> str:
-        words = list(arguments)
-        while words[:1] in (["--no-pager"], ["-P"], ["--no-optional-locks"]) or (words[:1] == ["-C"] and words[1:]):
-            if words.pop(0) == "-C":
-                self.folder = self.workspace.check(self.folder, words.pop(0), False)
+        start = git_verb_position(arguments)
+        options, words = iter(arguments[:start]), arguments[start:]
+        if Matched in map(type, arguments[: start + 1]):
+            raise Doubt("a pattern stands among git's own options")
+        for option in options:
+            if option == "-C":
+                self.folder = self.workspace.check(self.folder, next(options, ""), False)
+            elif option not in ("--no-pager", "-P", "--no-optional-locks"):
+                raise Doubt(f"git {one_line(option, 40)} is not known to be harmless")
         table = rule_table("read-only")["read_only"]
         length = next((count for count in (2, 1) if " ".join(["git", *words[:count]]) in table), 0)
-        if not length or not words or any(" " in word for word in words[:length]):
-            raise Doubt(f"git {one_line(' '.join(words[:1]), 40)} is not known to be read-only")
+        if not length or any(" " in word for word in words[:length]):
+            raise Doubt(" ".join(["git", *(one_line(each, 40) for each in words[:1]), "is not known to be read-only"]))
         syntax = syntax_of(" ".join(["git", *words[:length]]))
         call = syntax.parse(words[length:])
+        if any("%G" in word or "%(signature" in word for word in words):
+            raise Doubt("git would run a program to check signatures")
         self.path(".", False)
         repository = self.workspace.repository(self.folder)
-        if syntax.entry.get("prints_configuration") and not repository:
-            repository = Repository("", "", self.workspace.check_git_settings(self.folder, self.folder + "/.git"))
-        if syntax.entry.get("prints_configuration") and repository and repository.holds_credentials:
-            raise Doubt("git's configuration holds credentials")
+        if syntax.entry.get("prints_configuration"):
+            secret = (
+                repository.holds_credentials if repository else check_git_settings(self.folder, self.folder + "/.git")
+            )
+            if secret:
+                raise Doubt("git's configuration holds credentials")
         revisions = []
         for kind, operand in syntax.kinds(call):
             if kind == "revision":
                 revisions.append(operand)
             else:
                 self.text(syntax, kind, operand)
-        self.git_contents(syntax, call, revisions, repository is not None)
-        return syntax.name
-
-    def git_contents(self, syntax: Syntax, call: Invocation, revisions: Sequence[str], in_repository: bool) -> None:
         by_default = "contents_unless" in syntax.lists and not syntax.has("contents_unless", call)
         prints = by_default or syntax.has("contents_with", call)
         for revision in revisions:
-            name = revision.rpartition(":")[2]
-            real = self.path(revision, prints or syntax.name == "git blame")
-            if prints and (revision.startswith(":(") or re.search(r"[*?\[\\]", re.sub(r"\*(?=\w*\.\w+$)", "", name))):
-                raise Doubt(f"{one_line(revision, 60)} may match a secret file")
-            if (prints or syntax.name in ("git show", "git blame")) and is_secret_name(name):
-                raise Doubt(f"{one_line(revision, 60)} is a secret file")
-            if prints and not in_repository and real:
-                self.search("git", call, revision, True)
-        if prints or syntax.name in ("git status", "git diff"):
+            self.git_revision(syntax, call, revision, prints, repository)
+        if prints or syntax.entry.get("enters_submodules"):
             secrets = self.workspace.tracked_secrets(self.folder)
-            paths = call.operands[call.paths_from :]
-            blobs = (
-                syntax.name != "git grep" and revisions and all(re.match(r"[\w./~^-]+:\w", each) for each in revisions)
-            )
-            limited = paths and not any(re.search(r"[*:]", path) for path in paths)
-            tops = [self.workspace.resolve(self.folder, path) for path in paths] if limited else ["/"]
-            if prints and not blobs and any(inside(secret, top) for secret in secrets for top in tops):
-                raise Doubt(f"{syntax.name} may print the tracked secret file {os.path.basename(secrets[0])}")
+            if prints:
+                self.git_contents(syntax, call, revisions, secrets)
+        return syntax.name
+
+    def git_revision(
+        self, syntax: Syntax, call: Invocation, revision: str, prints: bool, repository: Repository | None
+    ) -> None:
+        """A revision, a path, REVISION:PATH, or a range between two of those."""
+        opens = prints or bool(syntax.entry.get("prints_named_files"))
+        real = self.path(revision, opens)
+        for name in re.split(r":|\.\.\.?(?!/)", revision) if opens else ():
+            if is_secret_name(name):
+                raise Doubt(f"{one_line(revision, 60)} is a secret file")
+            if prints and (revision.startswith(":(") or not SIMPLE_PATHSPEC.fullmatch(name)):
+                raise Doubt(f"{one_line(revision, 60)} may match a secret file")
+        if prints and real and not (repository and inside(real, repository.top)):  # git diff then compares any files
+            for each in call.operands:
+                self.search("git", call, each, True)
+
+    def git_contents(self, syntax: Syntax, call: Invocation, revisions: Sequence[str], secrets: Sequence[str]) -> None:
+        """Prove that what git prints leaves out every tracked secret file."""
+        names_files = revisions and all(re.match(r"[\w/~^-]+(?:\.[\w/~^-]+)*:\w", each) for each in revisions)
+        if not secrets or (names_files and syntax.name in ("git show", "git cat-file")):
+            return
+        paths = call.operands[call.paths_from :]
+        limited = syntax.name in ("git diff", "git log") or (syntax.name == "git grep" and call.paths_from > 0)
+        if limited and paths and not any(re.search(r"[*:]", path) for path in paths):
+            tops = [os.path.normpath(os.path.join(self.folder, path)) for path in paths]
+            tops += [self.workspace.resolve(self.folder, path) for path in paths]
+            secrets = [secret for secret in secrets if any(inside(secret, top) for top in tops)]
+        if secrets:
+            raise Doubt(f"{syntax.name} may print the tracked secret file {os.path.basename(secrets[0])}")
+
+
+def grep_opens(call: Invocation, path: str) -> bool:
+    """BSD grep holds --include against the whole path too, and with --exclude the order decides."""
+    included = [value for flag, value in call.values if flag == "--include"]
+    if not included or any(flag == "--exclude" for flag, _ in call.values):
+        return True
+    return any("/" in each or may_match(each, path) or may_match(each, os.path.basename(path)) for each in included)
+
+
+def rg_opens(call: Invocation, path: str, tree: Tree) -> bool:
+    """It passes over a hidden name, unless a flag, a glob or an ignore file asks for it."""
+    names = path.split("/")
+    globs = [value for flag, value in call.values if flag in ("-g", "--glob", "--iglob") and value[:1] != "!"]
+    globs = [each.removeprefix("=") for each in globs]
+    if globs and not any(each[:1] in "!#" or may_match(each.strip(), names[-1]) for each in globs):
+        return False
+    if globs or {"--hidden", "-u", "-t", "--type"} & {*call.flags, *(flag for flag, _ in call.values)}:
+        return True
+    hidden = [name for name in names if name.startswith(".")]
+    return all(any(may_match(pattern, name) for pattern in tree.unignored) for name in hidden)
+
+
+def git_verb_position(arguments: Sequence[str]) -> int:
+    """Where git's own options end."""
+    position = 0
+    while position < len(arguments) and arguments[position].startswith("-") and arguments[position] != "--version":
+        position += 2 if arguments[position] in GIT_VALUE_FLAGS else 1
+    return position
 
 
 def find_roots(arguments: Sequence[str]) -> list[str]:
@@ -3363,7 +3577,11 @@ def may_match(pattern: str, name: str) -> bool:
 # ==== Dangerous commands ==============================================================================================
 
 TEMPORARY_FOLDERS = ("/tmp", "/var/tmp", "/private/tmp")
-GIT_VALUE_FLAGS = ("-C", "-c", "--git-dir", "--work-tree", "--namespace", "--config-env")
+FLAG_BUNDLE = regex(r"-[0-9]*([A-Za-z]+)(?:[.~]|\Z)")
+MAX_BUNDLED_FLAGS = 6  # more letters than this are a flag and its value, as in -bfeature
+FIND_ACTIONS = ("-exec", "-execdir", "-ok", "-okdir")
+SECRET_VARIABLE = regex(r"\$\w{0,60}(?:SECRET|TOKEN|PASSWORD|API_?KEY|ACCESS_KEY|PRIVATE_KEY)\w*")
+ACCESS_FILE = regex(r"(?:/private)?/etc/(?:passwd|shadow|sudoers(?:\.d/.*)?)|.*/\.ssh/authorized_keys")
 DISK = regex(r"/dev/(?:[shv]d[a-z]|xvd|nvme|r?disk|mmcblk|mapper/|md\d)")
 PROTECTED_MENTION = regex(
     r"opencode[-_]tools|opencode\.json|\.opencode\b|/opencode/|WATCHDOG\.|todo-reminder\.json", re.I
@@ -3378,17 +3596,18 @@ def program_name(word: str) -> str:
 
 
 def has_flag(arguments: Sequence[str], flags: str) -> bool:
-    """Short flags may be bundled, and long ones cut short."""
-    for flag in flags.split():
-        for word in arguments:
-            if flag == "--" and word == "--" and arguments[-1] != "--":
-                return True
-            if word == "--":
-                break
-            if flag.startswith("--") and len(word) > 3 and flag.startswith(word.partition("=")[0]):
-                return True
-            if len(flag) == 2 and flag != "--" and re.fullmatch(rf"-[A-Za-z]*{flag[1]}[\w.]*", word):
-                return True
+    """Short flags may be bundled, and long ones cut short. The flag `--` stands for paths after it."""
+    wanted = flags.split()
+    for position, word in enumerate(arguments):
+        if word == "--":
+            return "--" in wanted and position < len(arguments) - 1
+        name = word.partition("=")[0]
+        if name.startswith("--") and len(name) > 3 and any(flag.startswith(name) for flag in wanted):
+            return True
+        bundle = FLAG_BUNDLE.match(word)
+        letters = set(bundle[1]) if bundle else set()
+        if len(letters) <= MAX_BUNDLED_FLAGS and any(f"-{letter}" in wanted for letter in letters):
+            return True
     return False
 
 
@@ -3402,12 +3621,19 @@ def danger_rows() -> dict[str, list[Json]]:
 
 @functools.cache
 def noteworthy_programs() -> frozenset[str]:
-    """What to look for among the arguments of a wrapper whose flags we do not know."""
+    """Every program that can take part in a danger."""
     kinds = ("deleters", "writers", "copiers", "in_place_editors", "recursive_changers", "downloaders", "senders")
-    names = [listed("danger", kind) for kind in kinds] + [
-        listed("read-only", each) for each in ("shells", "interpreters")
-    ]
-    return frozenset({"find", "dd", NAME, *danger_rows()}.union(*names) - {"."})
+    names = {"find", "dd", NAME, *danger_rows(), *listed("read-only", "shells"), *listed("read-only", "interpreters")}
+    return frozenset(names.union(*(listed("danger", kind) for kind in kinds)) - {"."})
+
+
+def found_by(arguments: Sequence[str]) -> list[str]:
+    """A picture of what a find selects: its roots, or with any real test, something within them."""
+    words = [word for word in arguments if word not in ("-H", "-L", "-P")]
+    roots = find_roots(words) or ["."]
+    tests = set(itertools.takewhile(lambda word: word not in FIND_ACTIONS, words))
+    selective = tests - {*roots, "-delete", "-type", "f", "-mindepth", "-maxdepth", "1", "-depth", "-print", "-print0"}
+    return [Unknown(f"{root}/…" if selective else root) for root in roots]
 
 
 class Hazard:
@@ -3418,8 +3644,12 @@ class Hazard:
         self.folder = folder
         self.name = program_name(words[0]) if words else ""
         self.arguments = list(words[1:])
-        while self.name == "git" and self.arguments and self.arguments[0].startswith("-"):
-            del self.arguments[: 2 if self.arguments[0] in GIT_VALUE_FLAGS else 1]
+        if self.name == "git":
+            start = git_verb_position(self.arguments)
+            for option, value in zip(self.arguments[:start], self.arguments[1:]):
+                if option == "-C":
+                    self.folder = self.real(value)
+            del self.arguments[:start]
         self.operands = [word for word in self.arguments if word and not word.startswith("-")]
 
     def among(self, kind: str) -> bool:
@@ -3450,31 +3680,34 @@ class Hazard:
             operands = self.operands[len(verbs) :]
             named = "operand" in row and any(re.fullmatch(row["operand"], each) for each in operands)
             if verbs == ["checkout"] and not has_flag(self.arguments, "-b -B --orphan"):
-                is_file = any(os.path.lexists(self.real(each)) and "." in each for each in operands)
-                named = named or is_file or len(operands) > 1
+                named = named or len(operands) > 1 or any(map(self.is_surely_a_path, operands))
             if named or "flags" not in row or has_flag(self.arguments, row["flags"]):
                 return f"{row['words']} {row['reason']}"
         return ""
 
+    def is_surely_a_path(self, word: str) -> bool:
+        """A folder's bare name may as well be a branch's."""
+        return word.endswith("/") or word.startswith(("./", "../")) or os.path.isfile(self.real(word))
+
     def runs_us(self) -> str:
-        words = [self.name, *map(program_name, self.operands[:2])]
-        ours = words[0] in (NAME, "opencode_tools.py") or (
-            self.name == "python" and any(word.startswith("opencode_tools") for word in words)
-        )
-        changing = listed("danger", "our_changing_commands").intersection(self.operands[:4]) if ours else ()
+        scripts = map(program_name, self.operands[:2] if self.name == "python" else ())
+        if self.name not in (NAME, "opencode_tools.py") and not any(
+            each.startswith("opencode_tools") for each in scripts
+        ):
+            return ""
+        changing = listed("danger", "our_changing_commands").intersection(self.operands[:4])
         return f"{NAME} {min(changing)} {CHANGES_OUR_SETUP}" if changing else ""
 
     def deleted(self) -> list[str]:
         if self.among("deleters"):
-            return self.operands
+            patterns = {each.pattern for each in self.operands if isinstance(each, Matched) and each.pattern}
+            return [*sorted(patterns), *self.operands]
         if self.among("recursive_changers") and has_flag(self.arguments, "-R --recursive"):
             return [path for path in self.operands[1:] if not inside(self.real(path), self.workspace.root)]
         if self.name == "rsync" and any(word.startswith("--del") for word in self.arguments):
             return self.operands[-1:]
-        if self.name == "find" and ("-delete" in self.arguments or listed("danger", "deleters") & set(self.arguments)):
-            roots = find_roots([word for word in self.arguments if word not in ("-H", "-L", "-P")]) or ["."]
-            selective = set(self.arguments) - {*roots, "-delete", "-type", "f", "-mindepth", "1", "-depth"}
-            return [f"{root}/…" if selective else root for root in roots]
+        if self.name == "find" and "-delete" in self.arguments:
+            return found_by(self.arguments)
         if self.name == "mv":
             return [path for path in self.operands[:-1] if inside(self.workspace.home, self.real(path, False))]
         return []
@@ -3497,10 +3730,11 @@ class Hazard:
 
     def deleting(self, path: str) -> str:
         real, workspace = self.real(path, follow=self.name not in ("rm", "rmdir", "unlink")), self.workspace
-        everything = os.path.basename(real) in ("*", ".*") and os.path.dirname(real) == workspace.root
-        if everything or real in (workspace.root, workspace.root + "/.git"):
+        emptied = os.path.dirname(real) if os.path.basename(real) in ("*", ".*", "**") else real
+        if emptied in [workspace.root + each for each in ("", "/.git", "/.git/objects", "/.git/refs")]:
             return f"{self.name} wipes the project or its history"
-        if not workspace.contains(real) and not self.is_scratch(real):
+        is_neighbour = path.startswith("..") and workspace.contains(self.folder)
+        if not workspace.contains(real) and (is_neighbour or not self.is_scratch(real)):
             return f"{self.name} wipes {one_line(tilde(real).removesuffix('/…'), 80)}, outside the project"
         holds_ours = any(inside(folder, real) and os.path.exists(folder) for folder in workspace.protected_folders)
         return f"{self.name} {CHANGES_OUR_SETUP}" if holds_ours else self.writing(path)
@@ -3509,7 +3743,7 @@ class Hazard:
         """Something named in a temporary folder, away from the project and the home folder."""
         for folder in (*TEMPORARY_FOLDERS, os.path.realpath(os.environ.get("TMPDIR") or "/tmp")):
             first = real[len(folder) + 1 :].partition("/")[0]
-            if inside(real, folder) and re.match(r"\w", first):
+            if inside(real, folder) and len(first) < 256 and re.search(r"[\w…]", first):
                 top = f"{folder}/{first}"
                 return not any(matches(top + "/*", each + "/") for each in (self.workspace.root, self.workspace.home))
         return False
@@ -3517,6 +3751,8 @@ class Hazard:
     def writing(self, path: str) -> str:
         if DISK.match(path):
             return f"writing to {one_line(path, 60)} erases a disk"
+        if ACCESS_FILE.fullmatch(self.real(path)):
+            return f"changing {one_line(path, 80)} changes who may log in to this machine"
         if path not in STREAMS and any(self.workspace.is_protected(self.real(path, each)) for each in (True, False)):
             return f"changing {one_line(path, 80)} {CHANGES_OUR_SETUP}"
         return ""
@@ -3525,34 +3761,379 @@ class Hazard:
         """The secret that this command is handed, other than one that it logs in with."""
         if self.among("environment_printers") and not self.operands:
             return "the environment"
-        for before, word in zip(["", *self.arguments], self.arguments):
-            path = re.split(r"[@=<]", word)[-1]
-            is_login = self.among("senders") and before in listed("danger", "login_flags")
-            fetched = self.among("copiers") and word is self.arguments[-1]
-            if path and len(path) < 300 and not (is_login or fetched or re.search(r"[\s:]", path)):
-                real = self.real(path)
-                looks_like_file = "." in path or "/" in path or os.path.isfile(real)
-                if looks_like_file and (is_secret_name(path) or is_secret_name(real.removeprefix(self.workspace.root))):
-                    return path
+        arguments = self.arguments[:-1] if self.among("copiers") else self.arguments
+        for before, word in zip(["", *arguments], arguments):
+            if self.among("senders") and before in listed("danger", "login_flags"):
+                continue
+            is_data = self.name in ("echo", "printf") or (
+                self.among("senders") and before in listed("danger", "data_flags")
+            )
+            variable = SECRET_VARIABLE.search(word) if is_data and isinstance(word, Unknown) else None
+            if variable:
+                return variable[0]
+            path = re.split(r"[@=<]", word.partition(";")[0])[-1]
+            if self.may_open(before, word) and self.is_secret_path(path):
+                return path
         return ""
 
+    def may_open(self, before: str, word: str) -> bool:
+        """To curl and its like, a word is an address unless it is marked as a file."""
+        if not self.among("take_addresses") and not (self.name == "gh" and self.operands[:1] == ["api"]):
+            return True
+        marked = "@" in word or "=<" in word
+        return marked or not listed("danger", "upload_flags").isdisjoint((before, word.partition("=")[0]))
+
+    def is_secret_path(self, path: str) -> bool:
+        if not path or len(path) >= 300 or path.endswith(".pub") or re.search(r"[\s:]", path):
+            return False
+        real = self.real(path)
+        if real == self.workspace.home != self.workspace.root and self.name in ("tar", "zip", "scp", "rsync"):
+            return True
+        looks_like_file = "." in path or "/" in path or os.path.isfile(real)
+        return looks_like_file and (is_secret_name(path) or is_secret_name(real.removeprefix(self.workspace.root)))
+
     def sends(self) -> bool:
-        local_copy = self.name in ("rsync", "scp") and not any(":" in word for word in self.operands[-1:])
-        hosted = self.name in ("gh", "aws") and not {"gist", "api", "upload", "cp", "sync", "comment"} & {
-            *self.operands
-        }
-        return self.among("senders") and not local_copy and not hosted
+        if self.name in ("rsync", "scp"):
+            return any(":" in word for word in self.operands[-1:])
+        if self.name in ("gh", "aws"):
+            return not {"gist", "api", "upload", "cp", "sync", "comment"}.isdisjoint(self.operands)
+        return self.among("senders")
+
+    def saved_as(self) -> list[str]:
+        """The names of the files that a downloader writes."""
+        keeps_name = self.name != "curl" or has_flag(self.arguments, "-O --remote-name")
+        return [os.path.basename(path) for path in self.written() + (self.operands if keeps_name else [])]
+
+    def runs_code(self) -> bool:
+        return self.name in listed("read-only", "shells") or self.name in listed("read-only", "interpreters")
+
+    def runs_its_input(self) -> bool:
+        if not self.runs_code() or (self.name == "python" and any(each[:2] == "-m" for each in self.arguments)):
+            return False
+        scripts = [each for each in self.operands if each != "pipefail"]
+        if not scripts or isinstance(scripts[0], Unknown) or scripts[0] in ("/dev/stdin", "/dev/fd/0"):
+            return True
+        leading = self.arguments[: self.arguments.index(scripts[0])]
+        return "-" in leading or (self.name in listed("read-only", "shells") and has_flag(leading, "-s"))
+
+
+class Flow:
+    """Dangers that take two commands: a secret that goes out, or a download that is run."""
+
+    def __init__(self) -> None:
+        self.carried: dict[str, str] = {}  # a "download", a "secret" or a "socket" in the current pipeline
+        self.in_variables: dict[str, dict[str, str]] = {}
+        self.in_files: dict[str, dict[str, str]] = {}  # by the last part of the path
+
+    def store(self, names: Iterable[str]) -> None:
+        for name in names:
+            if name and name not in ("-", "null", "stdout", "stderr"):
+                self.in_files[name] = dict(self.carried)
+
+    def through(self, hazard: Hazard, program: str) -> str:
+        """Follow one command that is not read-only. Return the danger that it completes, if any."""
+        secret = hazard.secret()
+        for word in hazard.operands if self.in_files else ():
+            secret = secret or self.in_files.get(re.split("[/@]", word)[-1], {}).get("secret", "")
+        if secret:
+            self.carried["secret"] = secret
+        if "secret" in self.carried and hazard.sends():
+            return f"{hazard.name} sends {one_line(self.carried['secret'], 60)} out of this machine"
+        if self.runs_download(hazard, program):
+            return f"{one_line(hazard.name, 40)} runs code straight from the network"
+        if hazard.among("downloaders"):
+            self.carried["download"] = hazard.name
+            self.store(hazard.saved_as())
+        elif secret and hazard.name in ("cp", "tar", "zip"):
+            self.store(map(os.path.basename, hazard.operands[-1:] if hazard.name == "cp" else hazard.operands[:2]))
+        return ""
+
+    def runs_download(self, hazard: Hazard, program: str) -> bool:
+        if "download" in self.carried and (hazard.runs_its_input() or isinstance(program, Unknown)):
+            return True
+        if hazard.runs_code():
+            script = hazard.operands[0] if hazard.operands else ""
+            return "socket" in self.carried or "download" in self.in_files.get(os.path.basename(script), ())
+        return "/" in program and "download" in self.in_files.get(os.path.basename(program), ())
+
+
+# ==== Expanding words =================================================================================================
+
+MAX_RATING_STEPS = 5000
+CHARS_IN_A_STEP = 100
+BRACE_LIST = regex(r"([^{}]*)\{([^{},]*(?:,[^{},]*)+)\}(.*)", re.S)
+BRACKET = regex(r"\[(?:[!^]|(?![!^]))(?:\]|(?!\]))(?:\[:\w+:\]|[^\]\[])*\]")
+PLAIN_VALUE = regex(r"[^\s*?\[\]\\]+")
+
+
+def has_braces(bare: str, text: str) -> bool:
+    """Whether a shell may make several words of this one. Bash pairs the braces of {a}b,c} as widely as it can."""
+    start, end = bare.find("{"), bare.rfind("}")
+    return 0 <= start < end and ("," in bare[start:end] or bool(re.search(r"\{[^{}]*\.\.", text)))
+
+
+def brace_choices(word: Word) -> list[Word]:
+    """The words that the first list in braces makes, where every shell agrees on them."""
+    if any(part.kind not in ("bare", "quoted") for part in word.parts):
+        return []
+    at = next(at for at, part in enumerate(word.parts) if part.kind == "bare" and "{" in part.text)
+    found = BRACE_LIST.fullmatch(word.parts[at].text)
+    if not found or ".." in found[2] or found[2].count(",") > 100:
+        return []
+    texts = [found[1] + choice + found[3] for choice in found[2].split(",")]
+    choices = [Word(word.source, [*word.parts[:at], Part("bare", text), *word.parts[at + 1 :]]) for text in texts]
+    return choices if all(texts) else []
+
+
+def has_plain_output(script: Sequence[Chain]) -> bool:
+    """Whether a substitution prints nothing that the shell would expand as a pattern."""
+    if len(script) != 1 or len(script[0].pipelines) != 1:
+        return False
+    last = script[0].pipelines[0][1][-1]
+    if last.kind != "simple" or any(word.parts for word in last.words):
+        return False
+    line = " ".join(word.source for word in last.words) + " "
+    return any(line.startswith(each + " ") for each in rule_table("read-only")["plain_output"])
+
+
+class Expander:
+    """Turns words into the values that a command receives, as far as that can be known without running it."""
+
+    def __init__(self, workspace: Workspace, folder: str) -> None:
+        self.workspace = workspace
+        self.folders = {folder}  # where the shell may be by now
+        self.variables: dict[str, str] = {}
+        self.doubts: list[str] = []
+        self.flow = Flow()
+        self.steps = 0.0
+
+    def substitute(self, part: Part) -> None:
+        """Account for the commands inside a word."""
+        raise NotImplementedError
+
+    def spend(self, steps: float, characters: int = 0) -> None:
+        """Loops, variables and inner shells multiply the work, so all of it comes out of one budget."""
+        self.steps += steps + characters / CHARS_IN_A_STEP
+        if self.steps > MAX_RATING_STEPS:
+            raise FormatProblem(f"following it takes more than {MAX_RATING_STEPS:,} steps")
+
+    def attempt(self, check: Callable[..., object], *arguments: object) -> None:
+        try:
+            check(*arguments)
+        except Doubt as doubt:
+            self.doubts.append(str(doubt))
+
+    def here(self) -> str:
+        return next(iter(self.folders)) if len(self.folders) == 1 else Printable("$PWD")
+
+    def value_of(self, part: Part, splits: bool) -> str:
+        if part.kind in ("bare", "quoted"):
+            return part.text
+        if part.script:
+            self.substitute(part)
+        if part.kind == "input":
+            return "/dev/stdin"
+        if part.kind == "opaque":
+            self.doubts.append(f"the expansion {one_line(part.text, 60)} is not understood")
+            return Unknown(home() if re.match(r"\$\{HOME\b", part.text) else part.text)
+        if part.kind == "variable":
+            known = self.variable(part.text)
+            if known is None:
+                return self.inherited(part.text)
+            value = known
+        else:
+            value = self.output(part)
+            if isinstance(value, Printable) and has_plain_output(part.script):
+                return value
+        if splits and not part.quoted and (isinstance(value, Unknown) or not PLAIN_VALUE.fullmatch(value)):
+            return Unknown(value)
+        return value
+
+    def variable(self, name: str) -> str | None:
+        self.flow.carried.update(self.flow.in_variables.get(name, {}))
+        if name in self.variables:
+            return self.variables[name]
+        return {"HOME": home(), "PWD": self.here()}.get(name)
+
+    def inherited(self, name: str) -> str:
+        if name in listed("read-only", "harmless_variables"):
+            return Printable("$" + name)
+        self.doubts.append(f"${name} comes from the environment, and may be a secret")
+        return Unknown("$" + name)
+
+    def output(self, part: Part) -> str:
+        """What a substitution prints. Only the two that name a folder are known."""
+        here = self.here()
+        if part.text in ("$(pwd)", "`pwd`"):
+            return here
+        if part.text == "$(git rev-parse --show-toplevel)" and type(here) is str and os.path.isdir(here):
+            with contextlib.suppress(Doubt):  # the substitution has been doubted for it already
+                repository = self.workspace.repository(here)
+                if repository and not self.doubts:
+                    return repository.top
+        return Printable(part.text)
+
+    def expand(self, word: Word, splits: bool = True) -> list[str]:
+        """Without `splits`, as in an assignment, there is one value and no pattern."""
+        if not word.parts:
+            return [word.source]
+        values = [self.value_of(part, splits) for part in word.parts]
+        self.spend(len(values) / 25, sum(map(len, values)))
+        bare = "".join(part.text if part.kind == "bare" else "\0" for part in word.parts)
+        if splits and "{" in bare and has_braces(bare, "".join(values)):
+            choices = brace_choices(word)
+            if choices:
+                self.spend(len(choices))
+                return [value for choice in choices for value in self.expand(choice)]
+            return [Unknown(os.path.expanduser("".join(values)))]
+        if bare[:2] in ("~", "~/"):
+            values[0], bare = home() + values[0][1:], "\0" + bare[1:]
+        text, kinds = "".join(values), set(map(type, values))
+        if text[:1] in ("~", "=") and re.match(r"\0*(?:~|=[^=])", bare):  # ~user, and zsh's =program
+            return [Unknown(re.sub(r"^~[A-Za-z_]", lambda found: "/home/" + found[0][1], text))]
+        if ("~" in bare or not splits) and re.match(r"\w+\+?=(?:.*:)?\0*[~=]", bare, re.S):
+            return [Unknown(re.sub(r"=~(?=/|$)", lambda _: "=" + home(), text, count=1))]
+        if Unknown in kinds or ("/dev/stdin" in values and len(values) > 1):
+            return [Unknown(text)]
+        if splits and ("*" in bare or "?" in bare or "]" in bare.partition("[")[2]):
+            return [Unknown(text)] if Printable in kinds else self.glob(word, values, text)
+        return [next((kind(text) for kind in (Printable, Matched) if kind in kinds), text)]
+
+    def glob(self, word: Word, values: Sequence[str], text: str) -> list[str]:
+        """A bracket expression is taken as any character, which can only match more."""
+        quoted = "".join(value for part, value in zip(word.parts, values) if part.kind != "bare")
+        pattern = BRACKET.sub("?", text[:MAX_PATH_CHARS])
+        try:
+            odd_slash = pattern.count("/") != text.count("/") or "//" in text  # to zsh, **//etc is /etc
+            if len(text) > MAX_PATH_CHARS or "[" in pattern or odd_slash or re.search(r"[*?\[\]\\]", quoted):
+                raise Doubt(f"the pattern {one_line(text, 60)} is not understood")
+            matched = [self.workspace.glob(folder, pattern) for folder in self.folders]
+        except Doubt as doubt:
+            self.doubts.append(str(doubt))
+            return [Unknown(text)]
+        paths = sorted(set().union(*matched))
+        self.spend(5 + len(paths) / 25)
+        if not paths:
+            return [text]
+        if pattern != text or "**/" in text or not all(matched):  # a shell may match nothing, and pass the word on
+            paths.append(text)
+        found = [Matched(path) for path in paths]
+        for each in found:
+            each.pattern = text
+        return list(found)
+
+
+# ==== Commands that run other commands ================================================================================
+
+SHELL_COMMAND_FLAG = regex(r"-(?=[A-Za-z]*\Z).*c.*")
+LINE_FLAGS = ("-S", "-c", "--split-string", "--command", "--run")
+
+
+class Guess(NamedTuple):
+    """What a command may run, where that cannot be proved. It is only searched for danger."""
+
+    commands: list[Sequence[str]]
+    lines: list[str]
+
+
+def guess_inner(name: str, words: Sequence[str], upstream: Sequence[str]) -> Guess:
+    if name in ("find", "fd"):
+        return Guess(commands_of_find(name, words), [])
+    if name == "git":
+        return Guess([], lines_of_git(words))
+    if name == "trap":
+        return Guess([], list(words[1:2]))
+    if isinstance(words[0], Unknown) and " " in words[0] and words[0][0] not in "$`":
+        return Guess([], [" ".join(words)])
+    if name not in rule_table("read-only")["wrappers"] and name not in listed("read-only", "other_wrappers"):
+        return Guess([], [])
+    guess = guess_wrapped(name, words)
+    if name == "xargs" and upstream and upstream[0] in ("find", "echo"):
+        fed = found_by(upstream[1:]) if upstream[0] == "find" else upstream[1:]
+        return Guess([[*command, *fed] for command in guess.commands], guess.lines)
+    return guess
+
+
+def guess_wrapped(name: str, words: Sequence[str]) -> Guess:
+    """The wrapper's flags are not known, so the word after one may be its value, or the command."""
+    guess = Guess([], [])
+    operands = 1 if name in listed("read-only", "wrappers_with_an_operand") else 0
+    for at in range(1, len(words)):
+        before, word = words[at - 1], words[at]
+        if before in LINE_FLAGS:
+            guess.lines.append(word)
+        if word == "run" and name in ("npm", "pnpm", "yarn", "mise"):  # what follows names a task
+            break
+        if word in listed("read-only", "wrapper_verbs") or re.match(r"[-0-9]|\w+[=@]", word):
+            continue
+        if name in ("npm", "pnpm", "yarn") and before not in ("exec", "x", "dlx", "--"):
+            break
+        guess.commands.append(words[at:])
+        may_be_value = before.startswith("-") and before != "--" and "=" not in before
+        if len(guess.commands) > 8 or not (may_be_value or operands):
+            break
+        operands -= 0 if may_be_value else 1
+    return guess
+
+
+def commands_of_find(name: str, words: Sequence[str]) -> list[Sequence[str]]:
+    actions = FIND_ACTIONS if name == "find" else ("-x", "-X", "--exec", "--exec-batch")
+    starts = [at + 1 for at, word in enumerate(words) if word in actions][:8]
+    found = found_by(words[1:])[:8] if name == "find" and starts else ["{}"]
+    commands: list[Sequence[str]] = []
+    for start in starts:
+        inner = itertools.takewhile(lambda word: word not in (";", "+"), words[start:])
+        commands.append([each for word in inner for each in (found if word == "{}" else [word])])
+    return [command for command in commands if command]
+
+
+def lines_of_git(words: Sequence[str]) -> list[str]:
+    start = 1 + git_verb_position(words[1:])
+    lines = [word.partition("=!")[2] for word in words[1:start] if "=!" in word]
+    rest = list(words[start:])
+    if rest[:2] in (["submodule", "foreach"], ["bisect", "run"]):
+        lines.append(" ".join(itertools.dropwhile(lambda word: word.startswith("-"), rest[2:])))
+    if rest[:1] == ["rebase"]:
+        lines += [line for flag, line in zip(rest, rest[1:]) if flag in ("-x", "--exec")]
+    return lines
+
+
+def lines_of_shell(name: str, words: Sequence[str], fed: Sequence[str]) -> list[str]:
+    """The text that a shell, eval, su or watch is given to run."""
+    if name == "eval":
+        return [" ".join(words[1:])]
+    if name == "watch":
+        return [" ".join(itertools.dropwhile(lambda word: re.match(r"[-0-9]", word), words[1:]))]
+    flag = next((at for at, word in enumerate(words) if word == "--command" or SHELL_COMMAND_FLAG.match(word)), 0)
+    operands = [word for word in words[flag + 1 :] if not word.startswith("-")]
+    if flag:
+        return operands[:1]
+    return list(fed) if not operands or "-s" in words else []
+
+
+def check_xargs(reader: ReadOnly, call: Invocation, upstream: Sequence[str]) -> None:
+    """Only the names that find or git ls-files prints can be known, and few commands take any number of them."""
+    name, *arguments = call.operands
+    unknown = Doubt("what xargs adds to the command is not known")
+    if name not in listed("read-only", "takes_found_files") or any(flag == "-I" for flag, _ in call.values):
+        raise unknown
+    syntax = syntax_of(name)
+    given = syntax.parse(arguments)
+    if syntax.has("recursive_with", given) or (name == "grep" and not given.operands):
+        raise unknown
+    if list(upstream[:1]) == ["find"]:
+        reader.found_files(upstream[1:])
+    elif list(upstream[:2]) == ["git", "ls-files"]:
+        reader.tracked_files(upstream[2:])
+    else:
+        raise unknown
 
 
 # ==== Rating a command ================================================================================================
 
-MAX_RATING_STEPS = 5000
 MAX_LOOP_ITEMS = 100
 MAX_REREADS = 6
-BRACES = regex(r"\{[^{}]*(?:,|\.\.)")
-BRACKET = regex(r"\[[!^]?\]?(?:\[:\w+:\]|[^\]\[])*\]")
-PLAIN_VALUE = regex(r"[^\s*?\[\]\\]+")
-SHELL_COMMAND_FLAG = regex(r"-[A-Za-z]*c[A-Za-z]*")
+MAX_POSSIBLE_FOLDERS = 16
 
 
 class Rating(NamedTuple):
@@ -3564,94 +4145,24 @@ class Rating(NamedTuple):
     manual: str = ""  # why no model may approve it either
 
 
-class Expander:
-    """Turns words into the values that a command receives, as far as that can be known without running it."""
+class ScriptWalk(Expander):
+    """Follows a script to every command that it could run, keeping track of its folder, variables and pipes."""
 
     def __init__(self, workspace: Workspace, folder: str) -> None:
-        self.workspace = workspace
-        self.folders = {folder}  # where the shell may be by now
-        self.variables: dict[str, str] = {}
-        self.doubts: list[str] = []
-
-    def substitute(self, part: Part) -> None:
-        """Account for the commands inside a word."""
-        raise NotImplementedError
-
-    def value_of(self, part: Part, splits: bool) -> str:
-        if part.script:
-            self.substitute(part)
-        here = next(iter(self.folders)) if len(self.folders) == 1 else Printable("$PWD")
-        value: str = Printable(part.text)
-        if part.kind == "variable":
-            name = part.text
-            known = {"HOME": home(), "PWD": here, **self.variables}
-            if name not in known and name not in listed("read-only", "harmless_variables"):
-                self.doubts.append(f"${name} comes from the environment, and may be a secret")
-                return Unknown("$" + name)
-            value = known.get(name, Printable("$" + name))
-            splits = splits and name in known
-        elif part.kind == "input":
-            return "/dev/stdin"
-        elif part.kind == "opaque":
-            self.doubts.append(f"the expansion {one_line(part.text, 60)} is not understood")
-            return Unknown(re.sub(r"^\$\{HOME\b.*", lambda _: home(), part.text))
-        elif part.text in ("$(pwd)", "`pwd`"):
-            value = here
-        if splits and not part.quoted and (isinstance(value, Unknown) or not PLAIN_VALUE.fullmatch(value)):
-            return Unknown(value)
-        return value
-
-    def expand(self, word: Word, splits: bool = True) -> list[str]:
-        if not word.parts:
-            return [word.source]
-        values = [part.text if part.kind in ("bare", "quoted") else self.value_of(part, splits) for part in word.parts]
-        bare = "".join(part.text if part.kind == "bare" else "\0" for part in word.parts)
-        if bare[:2] in ("~", "~/"):
-            values[0], bare = home() + values[0][1:], "\0" + bare[1:]
-        text, kinds = "".join(values), set(map(type, values))
-        assigned_tilde = "~" in bare and re.match(r"\w+=(?:.*:)?~", bare)
-        if Unknown in kinds or assigned_tilde or re.match(r"~|=[^=]", bare) or (splits and BRACES.search(bare)):
-            return [Unknown(text)]
-        if "/dev/stdin" in values and len(values) > 1:
-            return [Unknown(text)]
-        if splits and re.search(r"[*?]|\[.*\]", bare, re.S):
-            return [Unknown(text)] if Printable in kinds else self.glob(word, values, text)
-        return [Printable(text) if Printable in kinds else Matched(text) if Matched in kinds else text]
-
-    def glob(self, word: Word, values: Sequence[str], text: str) -> list[str]:
-        """A bracket expression is taken as any character, which can only match more."""
-        quoted = "".join(value for part, value in zip(word.parts, values) if part.kind != "bare")
-        try:
-            if re.search(r"[*?\[\]\\]", quoted) or any("/" in each for each in BRACKET.findall(text)):
-                raise Doubt(f"the pattern {one_line(text, 60)} is not understood")
-            pattern = BRACKET.sub("?", text)
-            if "[" in pattern:
-                raise Doubt(f"the pattern {one_line(text, 60)} is not understood")
-            found = {path for folder in self.folders for path in self.workspace.glob(folder, pattern)}
-        except Doubt as doubt:
-            self.doubts.append(str(doubt))
-            return [Unknown(text)]
-        return [Matched(path) for path in sorted(found)] or [text]
-
-
-class Walk(Expander):
-    """Follows a script through every command that it could run, gathering doubts and dangers."""
-
-    def __init__(self, workspace: Workspace, folder: str, rules: Ruleset) -> None:
         super().__init__(workspace, folder)
-        self.rules = rules
         self.dangers: list[str] = []
         self.calls: list[tuple[str, Sequence[str]]] = []
-        self.readers: dict[str, None] = {}
-        self.allowed: dict[str, None] = {}
         self.manual = ""
-        self.steps = self.rereads = 0
+        self.rereads = 0
         self.certain = True  # that an assignment here happens, and lasts
         self.fed = False  # whether standard input carries anything
         self.piped = False  # whether the output goes to another command
-        self.flowing: dict[str, str] = {}  # a "download" or a "secret" that is in the current pipeline
-        self.downloads: set[str] = set()
-        self.before: Sequence[str] = ()  # the command just upstream, if it is a simple one
+        self.through_link = False  # whether the shell's idea of the folder may differ from the system's
+        self.upstream: Sequence[str] = ()  # the simple command whose output, and nothing else, is the input
+
+    def run(self, words: Sequence[str], documents: Sequence[str], source: str = "", wrapped: int = 0) -> None:
+        """Account for one simple command."""
+        raise NotImplementedError
 
     def text(self, text: str) -> None:
         self.rereads += 1
@@ -3659,7 +4170,11 @@ class Walk(Expander):
         try:
             if self.rereads > MAX_REREADS:
                 raise FormatProblem("it nests too many shells")
-            self.script(reader.read())
+            self.spend(0, len(text) if self.rereads > 1 else 0)
+            try:
+                reader.read()
+            finally:
+                self.script(reader.chains)
         except FormatProblem as problem:
             self.manual = f"the command could not be read to its end: {problem}"
             self.doubts.append(self.manual)
@@ -3677,8 +4192,9 @@ class Walk(Expander):
 
     def substitute(self, part: Part) -> None:
         with self.branch(returns=True):
-            self.before, self.piped = (), True
+            self.piped = True
             self.script(part.script)
+        self.upstream = ()  # the substitution may have taken some of the input
 
     def script(self, chains: Sequence[Chain]) -> None:
         for chain in chains:
@@ -3691,38 +4207,40 @@ class Walk(Expander):
         visited, certain, straight = self.folders, self.certain, True
         for index, (operator, nodes) in enumerate(chain.pipelines):
             straight = straight and operator in ("", "&&")
-            self.certain = certain and not index and not chain.background
-            self.folders = self.folders if straight else visited
+            always_runs = index == 0 and not chain.background
+            self.certain = certain and always_runs
+            if not straight:
+                self.folders = visited
             self.pipeline(nodes)
-            alone = straight and not index and not chain.background and not nodes[0].redirects
-            arrived = (
-                alone and self.folders != visited and all(os.access(f"{each}/.", os.X_OK) for each in self.folders)
-            )
-            visited = self.folders if arrived else visited | self.folders
+            moved = straight and always_runs and not nodes[0].redirects and self.folders != visited
+            if moved and all(os.access(f"{each}/.", os.X_OK) for each in self.folders):
+                visited = self.folders
+            else:
+                visited = visited | self.folders
+            if len(visited) > MAX_POSSIBLE_FOLDERS:
+                raise FormatProblem("it changes folder too often")
         self.folders, self.certain = visited, certain
-        if len(visited) > 16:
-            raise FormatProblem("it changes folder too often")
 
     def pipeline(self, nodes: Sequence[Node]) -> None:
-        before: Sequence[str] = ()
         if not self.piped and not self.fed:
-            self.flowing = {}
+            self.flow.carried = {}
+        self.upstream = ()
+        if len(nodes) == 1:
+            self.node(nodes[0])
+            return
         for index, node in enumerate(nodes):
-            self.before = before if not node.redirects else ()
-            if len(nodes) == 1:
-                self.node(node)
-                return
             with self.branch(returns=index < len(nodes) - 1):  # zsh runs the last one in the shell itself
                 self.fed, self.piped = self.fed or index > 0, True
-                before = self.node(node)
+                self.upstream = self.node(node)
 
     def node(self, node: Node) -> Sequence[str]:
         """Return the words of a simple command whose output is all its own."""
-        self.steps += 1 + len(node.words) // 50
-        if self.steps > MAX_RATING_STEPS:
-            raise FormatProblem("it runs too many commands")
+        self.spend(len(self.folders), sum(len(word.source) + 1 for word in node.words))
         fed = self.fed
-        documents = [text for redirect in node.redirects for text in self.redirect(redirect)]
+        documents: list[str] = []
+        written: list[str] = []
+        for redirect in node.redirects:
+            self.redirect(redirect, documents, written)
         words: Sequence[str] = ()
         if node.kind == "simple":
             words = self.simple(node, documents)
@@ -3731,130 +4249,101 @@ class Walk(Expander):
         elif node.kind == "for":
             self.loop(node)
         else:
-            self.doubts += ["it uses a while loop, a case, a [[ test or a function"] * (node.kind == "other")
-            for word in node.words:
-                self.expand(word)
-            for body in node.bodies:
-                with self.branch(returns=node.kind == "subshell"):
-                    self.script(body)
+            self.compound(node)
         self.fed = fed
-        return () if any(each.target.source != "/dev/null" for each in node.redirects) else words
+        if not node.redirects:
+            return words
+        carried = self.flow.carried
+        self.flow.store(map(os.path.basename, written))
+        if "socket" in carried and "secret" in carried:
+            self.dangers.append(f"it sends {one_line(carried['secret'], 60)} out of this machine")
+        if documents and list(words) == ["cat"]:
+            return ["echo", *documents]
+        return words if all(each.target.source == "/dev/null" for each in node.redirects) else ()
+
+    def compound(self, node: Node) -> None:
+        if node.kind == "other":
+            self.doubts.append("it uses a while loop, a case, a [[ test or a function")
+        for word in node.words:
+            self.expand(word)
+        for body in node.bodies:
+            with self.branch(returns=node.kind == "subshell"):
+                self.script(body)
 
     def loop(self, node: Node) -> None:
         name = node.words[0].source
         items = [value for word in node.words[1:] for value in self.expand(word)]
         if len(items) > MAX_LOOP_ITEMS or any(isinstance(item, Unknown) for item in items):
-            items = [Unknown(item) for item in items[:MAX_LOOP_ITEMS] * 2]
+            items = [Unknown(item) for item in items[:MAX_LOOP_ITEMS] * 2]  # twice, to meet what one round leaves
         for item in items or [Unknown("$" + name)]:
             folders = self.folders
             self.assign(name, item, certain=True)
             with self.branch():
                 self.script(node.bodies[0])
-            self.doubts += ["it changes folder in a loop"] * (self.folders != folders)
+            if self.folders != folders:
+                self.doubts.append("it changes folder in a loop")
         self.variables[name] = Unknown("$" + name)
 
     def assign(self, name: str, value: str, certain: bool) -> None:
         special = not re.fullmatch(r"[a-z][a-z0-9_]*", name) or name in listed("read-only", "zsh_variables")
         if special or name in os.environ or name.startswith("zsh"):
-            self.doubts.append(f"setting {name} may change what commands do")
-        keeps = certain or isinstance(value, Unknown)
-        self.variables[name] = value if keeps else Unknown(value)
+            self.doubts.append(f"setting {one_line(name, 60)} may change what commands do")
+        self.variables[name] = value if certain else Unknown(value)
+        self.flow.in_variables[name] = dict(self.flow.carried)
 
-    def redirect(self, redirect: Redirect) -> list[str]:
-        """Return the text that it feeds to the command, if any."""
+    def redirect(self, redirect: Redirect, documents: list[str], written: list[str]) -> None:
+        """Add the text that it feeds to the command, or the file that it writes."""
         operator, target, document = redirect
-        self.fed = self.fed or operator[0] == "<"
+        self.spend(0.5)
+        if operator[0] == "<":
+            self.fed, self.upstream = True, ()
         if operator.startswith("<<"):
-            return self.expand(target if operator == "<<<" else Word("", document), splits=False)
-        if operator in (">&", "<&") and target.source in ("0", "1", "2", "-"):
-            return []
+            documents += self.expand(target if operator == "<<<" else Word("", document), splits=False)
+            return
+        if operator + target.source in (">&1", ">&2", ">&-", "<&-"):
+            return
         for path, folder in itertools.product(self.expand(target), self.folders):
             hazard = Hazard(self.workspace, folder, ("<", path))
             self.calls.append((folder, (operator, path)))
             if path.startswith(("/dev/tcp/", "/dev/udp/")):
-                self.flowing["socket"] = path
+                self.flow.carried["socket"] = path
             if operator == "<":
-                self.flowing.update({"secret": path} if hazard.secret() else {})
-                self.attempt(functools.partial(self.open_for_reading, folder, path))
+                self.flow.carried.update(self.flow.in_files.get(os.path.basename(path), {}))
+                if hazard.secret():
+                    self.flow.carried["secret"] = path
+                self.attempt(self.open_for_reading, folder, path)
             elif isinstance(path, Unknown) or path not in ("/dev/null", "/dev/stdout", "/dev/stderr"):
+                written.append(path)
                 self.doubts.append(f"it writes to {one_line(path, 80)}")
                 self.dangers += filter(None, [hazard.writing(path)])
-        return []
 
     def open_for_reading(self, folder: str, path: str) -> None:
         if isinstance(path, Unknown):
             raise Doubt(f"the value of {one_line(path, 60)} is not known")
         ReadOnly(self.workspace, folder).path("./-" if path == "-" else path, True)
 
-    def attempt(self, check: Callable[[], object]) -> None:
-        try:
-            check()
-        except Doubt as doubt:
-            self.doubts.append(str(doubt))
-
     def simple(self, node: Node, documents: Sequence[str]) -> Sequence[str]:
-        before, assignments = self.before, []
-        values: list[str] = []
-        for word in node.words:
-            found = None if values else SHELL_ASSIGNMENT.match(word.source)
-            if found:
-                value = self.expand(word, splits=False)[0]
-                assignments.append((found[1], (Unknown if found[2] else type(value))(value[found.end() :])))
-            else:
-                values += self.expand(word)
-        self.before = before
-        for name, value in assignments:
-            if values:
+        assignments = list(itertools.takewhile(lambda word: SHELL_ASSIGNMENT.match(word.source), node.words))
+        words = node.words[len(assignments) :]
+        for word in assignments:
+            whole = self.expand(word, splits=False)[0]
+            name, _, text = whole.partition("=")
+            value = Unknown(text) if name.endswith("+") else type(whole)(text)
+            if words:
                 self.prefix(name, value)
             else:
-                self.assign(name, value, self.certain)
-        if not values:
-            self.doubts += ["zsh runs a pager for a redirection with no command"] * bool(node.redirects)
-            return ()
-        source = " ".join(word.source for word in node.words[len(assignments) :])
-        if program_name(values[0]) in listed("danger", "deleters") and re.search(r"(?:^| )(?:\./)?\*(?: |$)", source):
-            values.append(Unknown("*"))
-        self.run(values, documents, source)
+                self.assign(name.rstrip("+"), value, self.certain)
+        values = [value for word in words for value in self.expand(word)]
+        if values:
+            self.run(values, documents, " ".join(word.source for word in words))
+        elif node.redirects:
+            self.doubts.append("zsh runs a pager for a redirection with no command")
         return values
 
     def prefix(self, name: str, value: str) -> None:
         shape = rule_table("read-only")["harmless_assignments"].get(name)
         if shape is None or isinstance(value, Unknown) or not re.fullmatch(shape, value):
-            self.doubts.append(f"setting {name} may change what the command does")
-
-    def run(self, words: Sequence[str], documents: Sequence[str], source: str = "", wrapped: int = 0) -> None:
-        if wrapped > MAX_SHELL_NESTING:
-            raise FormatProblem("it nests too many wrappers")
-        self.calls += [(folder, words) for folder in self.folders]
-        decide, text = self.rules.decider("bash"), " ".join(words)
-        rule = decide(source or text)
-        for each in (rule, decide(text)) if source and source != text else (rule,):
-            if each.singles_out:
-                self.doubts.append(f"your rule `{each.pattern}` says {each.action}")
-        if words[0] == "cd" and not wrapped:
-            self.change_folder(words)
-            return
-        mark = len(self.doubts)
-        if not self.unwrap(words, documents, wrapped):
-            self.judge(words, documents)
-        if (
-            len(self.doubts) > mark
-            and rule.action == "allow"
-            and not rule.blanket
-            and self.rule_suffices(words, documents)
-        ):
-            del self.doubts[mark:]
-            self.allowed[rule.pattern] = None
-
-    def rule_suffices(self, words: Sequence[str], documents: Sequence[str]) -> bool:
-        """A rule vouches for the words as written: not for what is fed to them, nor for a command that they wrap."""
-        name, table = program_name(words[0]), rule_table("read-only")
-        wraps = name in table["wrappers"] or name in ("eval", "sudo", "pushd", "popd", "export", "alias", "source", ".")
-        if wraps or (name in listed("read-only", "shells") and any(map(SHELL_COMMAND_FLAG.fullmatch, words[1:]))):
-            return False
-        if documents or self.manual or "secret" in self.flowing or any(isinstance(word, Unknown) for word in words):
-            return False
-        return all(map(self.workspace.contains, self.folders))
+            self.doubts.append(f"setting {one_line(name, 60)} may change what the command does")
 
     def change_folder(self, words: Sequence[str]) -> None:
         target = words[-1] if words[1:] else home()
@@ -3862,21 +4351,81 @@ class Walk(Expander):
             self.doubts.append(f"where cd {one_line(target, 60)} leads is not known")
         logical = {os.path.normpath(os.path.join(folder, target)) for folder in self.folders}
         for folder in self.folders:
-            self.attempt(functools.partial(self.workspace.check, folder, target, False))
-        self.folders = {os.path.realpath(os.path.join(folder, target)) for folder in self.folders}
-        if logical != self.folders:  # from here on, the shell's idea of the folder differs from the system's
-            self.variables["PWD"] = Unknown("$PWD")
-        if "PWD" in self.variables and ".." in target:
+            self.attempt(self.workspace.check, folder, target, False)
+        self.folders = {self.workspace.resolve(folder, target) for folder in self.folders}
+        self.through_link = self.through_link or logical != self.folders
+        if self.through_link and ".." in target:
             self.doubts.append("cd goes back through a link")
-        self.readers["cd"] = None
+
+
+class Walk(ScriptWalk):
+    """Holds each command of a script against the tables and the user's rules, gathering doubts and dangers."""
+
+    def __init__(self, workspace: Workspace, folder: str, rules: Ruleset) -> None:
+        super().__init__(workspace, folder)
+        self.decide = rules.decider("bash")
+        self.readers: dict[str, None] = {}
+        self.allowed: dict[str, None] = {}
+
+    def run(self, words: Sequence[str], documents: Sequence[str], source: str = "", wrapped: int = 0) -> None:
+        if wrapped > MAX_SHELL_NESTING:
+            raise FormatProblem("it nests too many wrappers")
+        text = " ".join(words)
+        self.spend(1 if wrapped else 0, len(text) * (len(self.folders) - 1 + bool(wrapped)))
+        self.calls += [(folder, words) for folder in self.folders]
+        rule = self.decide(source or text)
+        self.heed(rule)
+        if source and source != text:
+            self.heed(self.decide(text))
+        if words[0] == "git" and text.startswith("git -"):
+            self.heed(self.decide(" ".join(["git", *words[1 + git_verb_position(words[1:]) :]])))
+        if words[0] == "cd" and not wrapped:
+            self.change_folder(words)
+            self.readers["cd"] = None
+            return
+        mark = len(self.doubts)
+        if not self.unwrap(words, documents, wrapped):
+            self.judge(words, documents)
+            self.note_effects(words)
+        allows = rule.action == "allow" and not rule.blanket
+        if len(self.doubts) > mark and allows and self.rule_suffices(words, documents):
+            del self.doubts[mark:]
+            self.allowed[rule.pattern] = None
+
+    def heed(self, rule: Rule) -> None:
+        if rule.singles_out:
+            self.doubts.append(f"your rule `{rule.pattern}` says {rule.action}")
+
+    def note_effects(self, words: Sequence[str]) -> None:
+        """What a doubted built-in does to the shell, so that a danger after it is still seen."""
+        if words[0] in ("cd", "pushd"):
+            self.change_folder(words)
+        elif words[0] in ("export", "declare", "local", "readonly"):
+            for name, equals, value in (word.partition("=") for word in words[1:]):
+                if equals:
+                    self.assign(name, value, certain=False)
+
+    def rule_suffices(self, words: Sequence[str], documents: Sequence[str]) -> bool:
+        """A rule vouches for the words as written: not for what is fed to them, nor for a command that they wrap."""
+        name = program_name(words[0])
+        if name in rule_table("read-only")["wrappers"] or name in listed("read-only", "changes_the_shell"):
+            return False
+        if name in listed("read-only", "shells") and any(map(SHELL_COMMAND_FLAG.match, words[1:])):
+            return False
+        if " " in words[0] or any(isinstance(word, Unknown) for word in words):
+            return False
+        if documents or self.manual or "secret" in self.flow.carried:
+            return False
+        return all(map(self.workspace.contains, self.folders))
 
     def unwrap(self, words: Sequence[str], documents: Sequence[str], wrapped: int) -> bool:
-        """Follow a wrapper or a shell into the command that it runs. Return whether the words were one."""
-        name, table = program_name(words[0]), rule_table("read-only")
+        """Follow a wrapper or a shell into the command that it runs. Return whether that is all that it does."""
+        name = program_name(words[0])
         if name in listed("read-only", "shells") or name in ("eval", "su", "watch"):
             return self.inner_shell(name, words, documents)
-        is_lookup = name == "command" and words[1:2] in (["-v"], ["-V"])
-        if name in table["wrappers"] and not is_lookup:
+        if name == "command" and list(words[1:2]) in (["-v"], ["-V"]):
+            return False
+        if name in rule_table("read-only")["wrappers"]:
             try:
                 inner = self.wrapped_words(words)
             except Doubt as doubt:
@@ -3884,69 +4433,58 @@ class Walk(Expander):
             else:
                 self.run(inner, documents, "", wrapped + 1)
                 return True
-        elif name not in listed("read-only", "other_wrappers") and not (name == "find" and "-exec" in " ".join(words)):
-            return False
-        start = next((at for at in range(1, len(words)) if program_name(words[at]) in noteworthy_programs()), 0)
-        if start:
-            inner = list(itertools.takewhile(lambda word: word not in (";", "+"), words[start:]))
-            self.aside(lambda: self.run(inner, documents, "", wrapped + 1))
-        for flag, line in zip(words, words[1:]):
-            if flag in ("-S", "-c", "--split-string", "--command", "--run"):
-                self.aside(functools.partial(self.text, line))
+        guess = guess_inner(name, words, self.upstream)
+        for command in guess.commands:
+            self.aside(self.run, command, documents, "", wrapped + 1)
+        for line in guess.lines:
+            self.aside(self.text, line)
         return False
 
-    def aside(self, look: Callable[[], None]) -> None:
+    def aside(self, look: Callable[..., None], *arguments: object) -> None:
         """Look for danger in what may be a command. It is not credited as read-only, nor doubted."""
-        kept = self.doubts[:], dict(self.readers), dict(self.allowed)
-        with self.branch(returns=True):
-            look()
-        self.doubts, self.readers, self.allowed = kept
+        kept = self.doubts, self.readers, self.allowed, self.upstream
+        carried = dict(self.flow.carried)
+        self.doubts, self.readers, self.allowed = [], {}, {}
+        try:
+            with self.branch(returns=True):
+                look(*arguments)
+        finally:
+            self.doubts, self.readers, self.allowed, self.upstream = kept
+            self.flow.carried.update(carried)
 
     def wrapped_words(self, words: Sequence[str]) -> list[str]:
-        if words[0] not in rule_table("read-only")["wrappers"] or type(words[0]) is not str:
-            raise Doubt(f"{one_line(words[0], 60)} may not be the system's own program")
-        self.workspace.program(words[0])
-        syntax = syntax_of(words[0], "wrappers")
-        call = syntax.parse(words[1:], options_first=True)
-        inner = call.operands[len(syntax.operands) :]
-        if not all(type(each) is str and each[:1].isdigit() for each in call.operands[: len(syntax.operands)]):
-            raise Doubt(f"{words[0]} has no plain duration")
-        while inner and words[0] in ("env", "time") and "=" in inner[0]:
-            name, _, value = inner[0].partition("=")
-            self.prefix(name, type(inner.pop(0))(value))
-        if not inner:
-            raise Doubt(f"{words[0]} is given no command")
-        if words[0] == "xargs" and self.fed:
-            self.check_xargs(inner, call)
-        return inner
-
-    def check_xargs(self, inner: Sequence[str], call: Invocation) -> None:
-        """Only the names that a find prints can be known, and only a few commands take any number of them."""
-        takes_files = inner[0] in ("cat", "head", "tail", "wc", "ls", "file", "stat", "sha256sum", "md5sum", "grep")
-        if self.before[:1] != ["find"] or not takes_files or any(flag == "-I" for flag, _ in call.values):
-            raise Doubt("what xargs adds to the command is not known")
-        syntax = syntax_of(inner[0])
-        given = syntax.parse(inner[1:])
-        if syntax.has("recursive_with", given) or (inner[0] == "grep" and not given.operands):
-            raise Doubt("what xargs adds to the command is not known")
+        name = words[0]
+        if name not in rule_table("read-only")["wrappers"] or type(name) is not str:
+            raise Doubt(f"{one_line(name, 60)} may not be the system's own program")
+        syntax = syntax_of(name, "wrappers")
+        call = syntax.parse(words[1:])
+        own, inner = call.operands[: len(syntax.operands)], call.operands[len(syntax.operands) :]
+        if not all(type(each) is str and each[:1].isdigit() for each in own):
+            raise Doubt(f"{name} has no plain duration")
+        assignments = list(itertools.takewhile(lambda word: "=" in word, inner)) if name in ("env", "time") else []
+        for word in assignments:
+            variable, _, value = word.partition("=")
+            self.prefix(variable, type(word)(value))
+        if len(inner) == len(assignments):
+            raise Doubt(f"{name} is given no command")
         for folder in self.folders:
-            ReadOnly(self.workspace, folder).found_files(self.before[1:])
+            self.workspace.program(f"{folder}/{name}")
+            if name == "xargs" and self.fed:
+                check_xargs(ReadOnly(self.workspace, folder), call, self.upstream)
+        return inner[len(assignments) :]
 
     def inner_shell(self, name: str, words: Sequence[str], documents: Sequence[str]) -> bool:
-        flag = next((at for at, word in enumerate(words) if SHELL_COMMAND_FLAG.fullmatch(word)), 0)
-        lines = [word for word in words[flag + 1 :] if not word.startswith("-")]
-        if name in ("eval", "watch"):
-            lines = [" ".join(lines if name == "watch" else words[1:])]
-        elif not flag:
-            lines = [] if lines else list(documents or (self.before[1:] if self.before[:1] == ["echo"] else ()))
         plain_form = len(words) == 3 and words[0] in ("sh", "bash", "zsh") and words[1] in ("-c", "-lc", "-ec")
-        if not plain_form or type(words[2]) is not str or words[2].startswith(("-", "+")):
-            for line in lines[:1] if flag else lines:
-                self.aside(functools.partial(self.text, line))
+        if not plain_form or any(type(word) is not str for word in words) or words[2].startswith(("-", "+")):
+            echoed = self.upstream[1:] if list(self.upstream[:1]) in (["echo"], ["printf"]) else ()
+            for line in lines_of_shell(name, words, documents or echoed):
+                self.aside(self.text, line)
             return False
-        self.attempt(lambda: self.workspace.program(name))
-        self.doubts += ["shells differ on $'…'"] * (name == "sh" and "$'" in words[2])
-        variables, self.variables, self.before = self.variables, {}, ()
+        for folder in self.folders:
+            self.attempt(self.workspace.program, f"{folder}/{name}")
+        if name == "sh" and "$'" in words[2]:
+            self.doubts.append("shells differ on $'…'")
+        variables, self.variables = self.variables, {}
         with self.branch(returns=True):
             self.text(words[2])
         self.variables = variables
@@ -3954,53 +4492,40 @@ class Walk(Expander):
 
     def judge(self, words: Sequence[str], documents: Sequence[str]) -> None:
         for folder in self.folders:
-            hazard = Hazard(self.workspace, folder, words)
             try:
                 self.readers[ReadOnly(self.workspace, folder).command(words)] = None
             except Doubt as doubt:
                 self.doubts.append(str(doubt))
-                secret = hazard.secret()
-                self.flowing.update({"secret": secret} if secret else {})
-                self.dangers += filter(None, [hazard.reason() or self.leak(hazard, words)])
+                hazard = Hazard(self.workspace, folder, words)
+                flowing = self.flow.through(hazard, words[0])
+                self.dangers += filter(None, [hazard.reason() or flowing])
                 self.note_mentions(hazard, words, documents)
-
-    def leak(self, hazard: Hazard, words: Sequence[str]) -> str:
-        """Dangers that take two commands: a secret that goes out, or a download that is run."""
-        if "secret" in self.flowing and (hazard.sends() or "socket" in self.flowing):
-            return f"{hazard.name} sends {one_line(self.flowing['secret'], 60)} out of this machine"
-        runs_code = hazard.name in listed("read-only", "shells") or hazard.name in listed("read-only", "interpreters")
-        script = hazard.operands[0] if runs_code and hazard.operands else words[0] if "/" in words[0] else ""
-        from_input = not script or isinstance(script, Unknown) or script == "/dev/stdin" or {"-s", "-"} & {*words[1:3]}
-        piped = "download" in self.flowing and ((runs_code and from_input) or isinstance(words[0], Unknown))
-        if piped or os.path.basename(script) in self.downloads or (runs_code and "socket" in self.flowing):
-            return f"{one_line(hazard.name, 40)} runs code straight from the network"
-        if hazard.among("downloaders"):
-            self.flowing["download"] = hazard.name
-            self.downloads.update(filter(None, map(os.path.basename, hazard.operands)))
-        return ""
 
     def note_mentions(self, hazard: Hazard, words: Sequence[str], documents: Sequence[str]) -> None:
         """A program that we cannot follow may change our configuration, if it so much as names it."""
         only_records = hazard.name in ("git", "gh") and hazard.operands[:1] in (["add"], ["commit"], ["pr"], ["issue"])
         runs_us = hazard.name in (NAME, "python") and {"review", "verify", "audit", "status"} & {*words[1:3]}
-        text = "\n".join([*words[2 if runs_us else 0 :], *(() if hazard.name == "cat" else documents)])
-        if not only_records and PROTECTED_MENTION.search(text.replace(self.workspace.root, "")):
+        texts = list(words[2:] if runs_us else words)
+        if hazard.name != "cat":
+            texts += documents
+        if not only_records and PROTECTED_MENTION.search("\n".join(texts).replace(self.workspace.root, "")):
             self.manual = "it names OpenCode's or this tool's own configuration"
         if self.workspace.is_protected(hazard.folder):
             self.manual = "it runs inside OpenCode's or this tool's own configuration"
 
 
 def rate_command(command_line: str, workspace: Workspace, rules: Ruleset, workdir: str = "") -> Rating:
-    folder = os.path.realpath(os.path.join(workspace.directory, workdir)) if workdir else workspace.directory
-    walk = Walk(workspace, folder, rules)
-    if not workspace.contains(folder):
-        walk.doubts.append("it runs outside the project")
-    whole = rules.decide("bash", command_line.strip())
-    if whole.action != "allow" and not whole.blanket:
-        walk.doubts.append(f"your rule `{whole.pattern}` says {whole.action}")
+    walk = Walk(workspace, workspace.directory, rules)
     try:
+        if workdir:
+            walk.change_folder(["cd", os.path.join(workspace.directory, workdir)])
+        elif not workspace.contains(workspace.directory):
+            walk.doubts.append("it runs outside the project")
+        whole = walk.decide(command_line.strip())
+        if not whole.blanket:
+            walk.heed(whole)
         walk.text(command_line)
-    except (ValueError, RecursionError, Doubt):
+    except (ValueError, OSError, RecursionError, Doubt):
         walk.manual = "the command holds a path or a nesting that cannot be examined"
         walk.doubts.append(walk.manual)
     if walk.dangers:
@@ -4011,20 +4536,18 @@ def rate_command(command_line: str, workspace: Workspace, rules: Ruleset, workdi
     readers = ", ".join(f"`{name}`" for name in walk.readers)
     if not walk.allowed:
         return Rating("safe", "read-only", f"Only reads inside the project: {readers}.", (), walk.calls)
-    allowed = f"Your rules allow {', '.join(f'`{pattern}`' for pattern in walk.allowed)}"
-    return Rating(
-        "safe", "your-rules", allowed + (f"; the rest only reads: {readers}." if readers else "."), (), walk.calls
-    )
+    reason = "Your rules allow " + ", ".join(f"`{pattern}`" for pattern in walk.allowed)
+    if readers:
+        reason += f"; the rest only reads: {readers}"
+    return Rating("safe", "your-rules", reason + ".", (), walk.calls)
 
 
 def sentence(clause: str) -> str:
     """A clause that opens with a command's name keeps its spelling."""
     clause = redact(clause)
-    return (
-        clause[0].upper() + clause[1:]
-        if re.match(r"(?:it|the|your|there|a|setting|changing|editing|writing|what|where) ", clause)
-        else clause
-    ) + "."
+    if re.match(r"(?:it|the|your|there|an?|setting|changing|editing|writing|what|where|shells) ", clause):
+        clause = clause[0].upper() + clause[1:]
+    return clause + "."
 
 
 # ==== Threads and child processes =====================================================================================
