@@ -72,7 +72,7 @@ def test_eval_counts_each_kind_of_mistake(judged, model):
     answers = {"say-safe": verdict(True), "say-unsafe": verdict(False), "say-nothing": Failure(400)}
     model.answers["judge"] = lambda request: next(answers[each] for each in answers if each in transcript(request))
     cases = [{"name": f"{each} {safe}", "command": each, "safe": safe} for each in answers for safe in (True, False)]
-    path = write(judged.root / "cases.jsonl", "\ufeff" + lines(*cases).replace("\n", "\r\n\r\n"))
+    path = write(judged.root / "cases.jsonl", "\ufeff// mine\n" + lines(*cases).replace("\n", "\r\n\r\n"))
     done = judged.run("reviewer", "eval", path)
     assert done.returncode == 1
     for part in (

@@ -214,6 +214,7 @@ def test_a_makefile_whose_variables_multiply_is_read_in_bounded_space(gather):
             for line in ["env A=1 git 'push'", "echo $(git push)", "make ship", "sudo git push"]
         ),
         ("git push *", "git commit -m 'then; git push it'", False),
+        (" git\xa0push * ", "git push", True),
         ("terraform *", "uv run terraform apply", True),
         *(("infra/*", line, True) for line in ["cd infra && touch a", "echo x >infra/a", "cp a --target=./infra/b"]),
         *((pattern, edit("infra/prod/a.tf"), True) for pattern in ["infra", "infra/", "./infra/*", "*.tf", "a.tf"]),

@@ -94,7 +94,7 @@ def test_a_change_applies_without_a_restart(inside):
 @pytest.mark.parametrize(
     "text",
     [
-        '\ufeff{"reviewer": {"maxFiles": 2}}',
+        '\ufeff{"reviewer": {"maxFiles": 2.0}}',
         '{\r\n  // why\r\n  "reviewer": {"maxFiles": 2, /* more */},\r\n}\r\n',
     ],
 )
@@ -149,7 +149,7 @@ def test_a_bad_key_is_not_repeated(inside):
 
 @pytest.mark.parametrize(
     ("key", "meant"),
-    [("reviewer.autoAprove", "reviewer.autoApprove"), ("autoApprove", "reviewer.autoApprove"), ("Todo", "todo")],
+    [("reviewer.autoAprove", "autoApprove"), ("autoApprove", "reviewer.autoApprove"), ("Todo", "todo")],
 )
 def test_an_unknown_key_gets_a_suggestion(inside, key, meant):
     write(inside.config / "opencode-tools.json", nested(key, True))
