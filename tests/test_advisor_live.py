@@ -206,7 +206,7 @@ def test_its_tools_withhold_secrets_and_old_results_are_evicted(live):
     write(live.project / "open.txt", "WORD=visible\n")
     looks = [Call("repo_read", {"path": ".env"}), Call("repo_grep", {"pattern": "WORD"})]
     live.model.answers["advisor"] = when(FIRST=looks)
-    session = live.start(shell("echo FIRST; cat .env"), STEP)
+    session = live.start([shell("echo FIRST"), shell("cat .env")], STEP)
     live.ended(session)
     calls = live.model.calls("advisor")
     assert "open.txt:1: WORD=visible" in transcript(calls[1])

@@ -61,7 +61,7 @@ class Desk:
 def shared_desk(major, tmp_path_factory):
     desk = Desk(tmp_path_factory.mktemp("desk"), major, installed=False)
     try:
-        desk.terminal.shows("Ask anything", 60)
+        desk.terminal.shows("Build · agent", 60)
         yield desk
     finally:
         desk.close()
@@ -158,7 +158,7 @@ def test_a_long_report_scrolls_and_a_failure_says_why(desk):
     long_report = verdict(False, "\n".join(f"- point {number}." for number in range(60)))
     desk.model.answers["judge"] = in_turn(long_report, "No idea.")
     path = desk.ask()
-    terminal.shows("Reviewer Unsafe")
+    terminal.shows("point 0.")
     terminal.press("C-o")
     terminal.shows("Reviewer: Report")
     terminal.press(*["NPage"] * 6)
@@ -241,7 +241,7 @@ def test_an_install_serves_a_plain_opencode_and_says_what_it_ignores(major, tmp_
     desk = Desk(tmp_path, major, installed=True)
     try:
         desk.terminal.shows("reviewer.apiKey", 60)
-        desk.terminal.shows("Ask anything")
+        desk.terminal.shows("Build · agent")
         desk.ask()
         desk.terminal.shows("Approving in ")
         assert desk.terminal.screen().count("Reviewer Safe") == 1
