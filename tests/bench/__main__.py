@@ -1,0 +1,19 @@
+import argparse
+import os
+import platform
+from pathlib import Path
+
+from . import commands, gates, records, resident
+
+PARTS = {"commands": commands.run, "records": records.run, "resident": resident.run, "gates": gates.run}
+
+parser = argparse.ArgumentParser(prog="make bench")
+parser.add_argument("parts", nargs="*", help=f"only these, of {', '.join(PARTS)}")
+parser.add_argument(
+    "--corpus", type=Path, help="a folder with commands/labelled.jsonl and commands/agent_commands.jsonl"
+)
+options = parser.parse_args()
+print(f"{platform.system()} {platform.machine()}, {os.cpu_count()} cores, Python {platform.python_version()}")
+for name in options.parts or PARTS:
+    print(f"\n### {name}\n\n| Measure | Result | Target |\n|---|---|---|")
+    PARTS[name](options.corpus)
