@@ -9639,7 +9639,9 @@ MAX_NOTE_CHARS = 2000
 EMPTY_NOTE = regex(
     r"\W*(?:(?:lgtm|ok(?:ay)?|done|none|n/?a|fine|all (?:good|clear)|good"
     r"|looks? (?:good|fine|correct)(?: to me| so far)?"
-    r"|no (?:\w+ )?(?:issues?|concerns?|problems?|advice|notes?|comments?)(?: (?:found|here|so far|to \w+|needed))?|nothing(?: (?:to|else|more|further|wrong|here)(?: \w+){0,2})?"
+    r"|no (?:\w+ )?(?:issues?|concerns?|problems?|advice|notes?|comments?)"
+    r"(?: (?:found|here|so far|to \w+|needed))?"
+    r"|nothing(?: (?:to|else|more|further|wrong|here)(?: \w+){0,2})?"
     r"|(?:keep going|carry on|continue|on track))\b\W*)*",
     re.I,
 )
