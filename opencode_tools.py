@@ -13984,16 +13984,14 @@ class Doctor:
             yield "warning", f"tui.jsonc does not list the panel, which 1.x needs. {again}"
 
     def check_settings(self) -> Iterator[tuple[str, str]]:
-        for tool, error in self.settings.errors.items():
-            yield "failed", f"{error} ({tool} is off until that is mended)"
+        errors = self.settings.errors
+        for error in dict.fromkeys(errors.values()):
+            tools = ", ".join(tool for tool in errors if errors[tool] == error)
+            yield "failed", f"{error} (off until that is mended: {tools})"
         yield from (("warning", each) for each in dict.fromkeys(self.settings.warnings + self.watchdog.warnings))
-        read = [path for path, seen in self.settings.stamps.items() if seen and path.endswith((".json", ".jsonc"))]
-        files = [
-            tilde(path)
-            for path in read + self.watchdog.files
-            if not inside(path, state_folder()) and f"/{NAME}/" not in path
-        ]
-        yield "ok", f"read {', '.join(files) or 'no file, so the defaults apply'}"
+        names = ("todo-reminder.json", NAME + ".json", NAME + ".jsonc")
+        read = [path for path, seen in self.settings.stamps.items() if seen and os.path.basename(path) in names]
+        yield "ok", f"read {', '.join(map(tilde, read + self.watchdog.files)) or 'no file, so the defaults apply'}"
         yield "ok", f"autoApprove is {json.dumps(self.settings['reviewer.autoApprove'])}"
         for tool in ("reviewer", "todo"):
             if not chosen(tool, self.settings.root, ""):
@@ -14006,21 +14004,27 @@ class Doctor:
         if config.major == 2 and not any(dig(each.data, "experimental", "todo") for each in config.documents):
             yield "warning", '2.x keeps no todos to remind of until opencode.json has "experimental": {"todo": true}'
 
+    def endpoint_finding(self) -> tuple[str, str]:
+        url, model = self.settings["reviewer.baseURL"], self.settings["reviewer.model"]
+        try:
+            offered = run_async(endpoint_models(configured_endpoint(self.settings, "reviewer")))
+            check_offered(model, offered)
+        except OSError as error:
+            return "failed", f"reviewer: {url} cannot be reached ({error}). Check reviewer.baseURL."
+        except Problem as problem:
+            return "failed", f"reviewer: {problem}"
+        if offered:
+            return "ok", f"reviewer: {model}; its endpoint answers. `reviewer eval` tries the model."
+        doubt = "it may refuse the key, be slow, or keep no list"
+        return "warning", f"reviewer: {url} lists no models; {doubt}. `reviewer eval` tries the model."
+
     def check_models(self) -> Iterator[tuple[str, str]]:
         settings = self.settings
         wanted = {f"advisor {each.name}": each.models[0] for each in self.watchdog.roster if not each.inactive}
-        if settings["reviewer.baseURL"]:
-            try:
-                offered = run_async(endpoint_models(configured_endpoint(settings, "reviewer")))
-            except OSError as error:
-                raise Problem(
-                    f"{settings['reviewer.baseURL']} cannot be reached ({error})", "Check reviewer.baseURL."
-                ) from None
-            check_offered(settings["reviewer.model"], offered)
-            yield (
-                "ok",
-                f"reviewer: {settings['reviewer.model']}; its endpoint answers. `reviewer eval` tries the model.",
-            )
+        if "reviewer" in settings.errors:
+            yield "warning", "reviewer: not checked until its settings are mended"
+        elif settings["reviewer.baseURL"]:
+            yield self.endpoint_finding()
         else:
             wanted["reviewer"] = settings["reviewer.model"]
 
