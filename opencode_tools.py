@@ -1399,8 +1399,9 @@ def option_schema(option: Option) -> Json:
     if option.kind == "choice":
         return {**schema, "enum": list(option.allowed)}
     if option.kind == "list":
-        items = {"enum": list(option.allowed)} if option.allowed else {"type": "string"}
-        return {**schema, "type": "array", "items": items}
+        if option.allowed:
+            return {**schema, "type": "array", "items": {"enum": list(option.allowed)}, "minItems": 1}
+        return {**schema, "type": "array", "items": {"type": "string"}}
     kind = "string" if option.kind in ("path", "url") else option.kind
     return {**schema, "type": kind, **dict(zip(("minimum", "maximum"), option.allowed))}
 
