@@ -2030,7 +2030,7 @@ AGENT_SECTIONS = ("agent", "mode", "agents")
 WITHOUT_PATTERNS_IN_1 = ("todowrite", "question", "webfetch", "websearch", "doom_loop")
 EDIT_ALIASES = ("write", "patch", "apply_patch")
 ONLY_IN_1 = " (1.x only)"  # marks a name that matches nothing in a list of rules
-SUBSTITUTION = regex(r"\{(env|file):([^}\n]+)\}")
+SUBSTITUTION = regex(r"\{(env|file):([^{}\n]+)\}")
 
 
 class Document(NamedTuple):
