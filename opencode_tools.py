@@ -11822,13 +11822,14 @@ def split_file(file: FileDiff, limit: int) -> Iterator[FileDiff]:
     size = number = 0
     for line in ("@@" + body).split("\n"):
         hunk = HUNK.match(line)
-        if len(lines) > 1 and size + len(line) > limit:
+        may_start = hunk or (number and line[:1] in ("+", "-", " "))
+        if may_start and len(lines) > 1 and size + len(line) > limit:
             yield file._replace(text="\n".join([header, *lines, ""]))
             lines = [] if hunk else [f"@@ -{number} +{number} @@ (continued)"]
             size = 0
         if hunk:
             number = max(1, int(hunk[1]))
-        elif line[:1] in ("+", " "):
+        elif number and line[:1] in ("+", " "):
             number += 1
         lines.append(line)
         size += len(line) + 1
@@ -11923,6 +11924,13 @@ class Checkout:
         remotes = self.git("for-each-ref", "--format=%(refname:lstrip=3)", "refs/remotes").split("\n")
         return bool(self.branch) and (self.branch in remotes or bool(self.commit("@{upstream}")))
 
+    def is_gone(self, name: str) -> bool:
+        """Deleted, or with a folder in its place, or with a link in its folder's place."""
+        path = os.path.join(os.path.realpath(self.root), name)
+        if not os.path.lexists(path) or os.path.realpath(os.path.dirname(path)) != os.path.dirname(path):
+            return True
+        return os.path.isdir(path) and not os.path.islink(path) and not os.path.lexists(path + "/.git")
+
     def reason_to_leave(self, name: str) -> str:
         path = os.path.join(self.root, name)
         if is_secret_name(name):
@@ -11943,9 +11951,11 @@ class Checkout:
         reasons = {name: self.reason_to_leave(name) for name in changed.split("\0")[:-1]}
         self.unsaved = [Skipped(name, reason) for name, reason in reasons.items() if reason]
         kept = [name for name, reason in reasons.items() if not reason]
-        kept.sort(key=lambda name: os.path.lexists(os.path.join(self.root, name)))  # a folder may replace a file
-        names = os.fsencode("".join(each + "\0" for each in kept))
-        self.git("update-index", "--add", "--remove", "--replace", "-z", "--stdin", stdin=names)
+        gone = set(filter(self.is_gone, kept))
+        for flags, names in ((["--force-remove"], gone), (["--add", "--remove", "--replace"], set(kept) - gone)):
+            if names:
+                listed = os.fsencode("".join(each + "\0" for each in sorted(names)))
+                self.git("update-index", *flags, "-z", "--stdin", stdin=listed)
         return self.git("write-tree")
 
     def diff(self, old: str, new: str) -> list[FileDiff]:
