@@ -13385,9 +13385,11 @@ async def serve_relay() -> None:
     loop, reader = asyncio.get_running_loop(), asyncio.StreamReader(limit=MAX_LINE_BYTES)
     await loop.connect_read_pipe(lambda: asyncio.StreamReaderProtocol(reader), sys.stdin)
     transport, _ = await loop.connect_write_pipe(asyncio.Protocol, sys.stdout)
-    relay = Relay(transport.write)
+    relay, hello = Relay(transport.write), await reader.readline()
+    if not hello:  # OpenCode has ended already
+        return
     try:
-        relay.start(json.loads(await reader.readline()))
+        relay.start(json.loads(hello))
     except Problem as problem:
         relay.link.send({"type": "refused", "text": str(problem)})
         raise
@@ -14165,7 +14167,7 @@ def dispatch(words: list[str]) -> int:
 def flush_output() -> None:
     """Here a failure can still be reported properly."""
     try:
-        if sys.stdout:
+        if sys.stdout and not sys.stdout.closed:  # the relay closes it
             sys.stdout.flush()
     except OSError:
         discard_output()
