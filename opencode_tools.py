@@ -12592,11 +12592,12 @@ def parse_claims(text: str) -> Claims:
             finding = read_finding({**entry, "severity": entry.get("severity") or "medium"})
         except FormatProblem as problem:
             raise FormatProblem(f"finding {number}: {problem}") from None
-        name, line = field_text(entry, "id") or f"F{number}", field_text(entry, "line")
+        name = field_text(entry, "id") or f"F{number}"
+        line = re.match(r"\d{1,9}(?!\d)", field_text(entry, "line"))
         if name in findings:
             raise FormatProblem(f"two findings have the id {one_line(name, 40)}")
         status = field_text(entry, "status").lower() or finding.status
-        findings[name] = finding._replace(id=name, status=status, line=int(line) if line.isdecimal() else None)
+        findings[name] = finding._replace(id=name, status=status, line=int(line[0]) if line else None)
     is_committed = dig(data, "scope_mode") in ("branch", "commit")
     commit = str(dig(data, "head_sha", default="")) if is_committed else ""
     degraded = dig(data, "degraded") is True or dig(data, "reviewed") is False
@@ -12677,7 +12678,7 @@ def load_checklists(settings: Settings) -> list[Checklist]:
     for rank, folder in enumerate(folders):
         for path in files_under(folder):
             name, extension = os.path.splitext(os.path.basename(path))
-            if extension == ".md" and name.lower() != "readme" and settings.found(path, rank == 0):
+            if extension.lower() == ".md" and name.lower() != "readme" and settings.found(path, rank == 0):
                 lists.append(parse_file(path, parse_checklist)._replace(rank=rank, name=name))
     return sorted(lists)
 
