@@ -6530,9 +6530,18 @@ def hold_owner_lock(stack: contextlib.AsyncExitStack) -> str:
     return owner
 
 
+def lay_boundary(git_dir: str) -> None:
+    """An empty repository. 1.x runs the plugins of each folder up to the nearest one, whatever it is told."""
+    for name in ("objects", "refs"):
+        os.makedirs(os.path.join(git_dir, name), exist_ok=True)
+    write_file(git_dir + "/HEAD", "ref: refs/heads/main\n")
+
+
 def start_private(stack: contextlib.AsyncExitStack, program: str, environment: Json, listing: Json | None) -> Child:
     for name in ("work", "config"):
         os.makedirs(private_folder(name), exist_ok=True)
+    if not os.path.exists(private_folder("work", ".git", "HEAD")):
+        lay_boundary(private_folder("work", ".git"))
     if listing is not None:
         file = stack.enter_context(tempfile.NamedTemporaryFile("w", prefix=NAME + "-", suffix=".json"))
         print(json.dumps(listing), file=file, flush=True)
