@@ -6475,6 +6475,9 @@ def private_environment(major: int, config: Json, password: str) -> dict[str, st
         OPENCODE_TEST_HOME=private_folder("work"),  # hides ~/.opencode
         PWD=private_folder("work"),
     )
+    git_program = find_program("git")
+    if git_program and not shutil.which("git"):  # without it, OpenCode sees no repository around its folder
+        environment["PATH"] = os.pathsep.join(filter(None, (os.environ.get("PATH"), os.path.dirname(git_program))))
     if major == 1:
         environment.update(XDG_CONFIG_HOME=private_folder(), OPENCODE_PURE="1", OPENCODE_DB=":memory:")
     else:  # its logins live in its database, so it keeps the real one, and we delete our sessions
