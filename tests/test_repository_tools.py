@@ -1,0 +1,112 @@
+"""read, grep and glob for models: what they find, and what they never give."""
+
+import asyncio
+import json
+import os
+
+import pytest
+from harness.sandbox import write
+
+import opencode_tools as tools
+
+TOKEN = "ghp_" + "a1" * 18
+
+
+@pytest.fixture
+def lookout(inside):
+    inside.commit({".gitignore": "build/\n", "src/app.py": "one\r\ntwo\r\nthree\r\n", "gone.py": "", "src/a/b.ts": ""})
+    (inside.project / "gone.py").unlink()
+    files = {"build/out.py": "two\n", "logo.png": b"\0two", "myapp.py": f"key = '{TOKEN}'\n"}
+    secrets = dict.fromkeys((".env", "certs/server.pem", ".ssh/config", ".git/note", "../outside.txt"), "hidden\n")
+    for name, content in {**files, **secrets, "../deps/lib.go": "two\n", "../deps/.netrc": "hidden\n"}.items():
+        write(inside.project / name, content)
+    for name, target in {"innocent.txt": ".env", "escape.txt": "../outside.txt", "up": ".."}.items():
+        (inside.project / name).symlink_to(target)
+    return tools.Lookout(str(inside.project), [str(inside.root / "deps")])
+
+
+@pytest.mark.parametrize(
+    ("tool", "arguments", "expected"),
+    [
+        ("read", {"path": "src/app.py"}, "1: one\n2: two\n3: three"),
+        ("read", {"path": "src/app.py", "offset": "2", "limit": 1}, "2: two\n[1 more lines]"),
+        ("read", {"path": "src"}, "src/a/b.ts\nsrc/app.py"),
+        ("read", {"path": "myapp.py"}, "1: key = '[REDACTED]'"),
+        ("read", {"path": "../deps/lib.go"}, "1: two"),
+        ("grep", {"pattern": "^two$"}, "src/app.py:2: two"),
+        ("grep", {"pattern": "two", "path": "build"}, "build/out.py:1: two"),
+        ("grep", {"pattern": "e", "path": ".", "include": "my*"}, "myapp.py:1: key = '[REDACTED]'"),
+        ("grep", {"pattern": "ghp_a"}, "Nothing found."),
+        ("grep", {"pattern": "hidden"}, "Nothing found."),
+        ("grep", {"pattern": "hidden", "path": "../deps"}, "Nothing found."),
+        ("glob", {"pattern": "*"}, ".gitignore\nlogo.png\nmyapp.py\nsrc/a/b.ts\nsrc/app.py"),
+        ("glob", {"pattern": "**/app.py"}, "src/app.py"),
+        ("glob", {"pattern": "./src/**/*.{py,ts}"}, "src/a/b.ts\nsrc/app.py"),
+        ("glob", {"pattern": "a/*.ts", "path": "src"}, "src/a/b.ts"),
+    ],
+)
+def test_what_a_tool_answers(lookout, tool, arguments, expected):
+    assert lookout.run(f"repo_{tool}", arguments) == expected
+
+
+@pytest.mark.parametrize("tool", tools.LOOKING_TOOLS)
+@pytest.mark.parametrize(
+    "path",
+    [
+        *(".env", "src/../.env", "certs/server.pem", ".ssh/config", ".git/note", ".git", "innocent.txt"),
+        *("escape.txt", "../outside.txt", "up/outside.txt", "..", "../deps/.netrc", "../deps/../outside.txt"),
+    ],
+)
+def test_no_tool_leaves_the_repository_or_opens_a_secret(lookout, tool, path):
+    answer = lookout.run(tool, {"path": path, "pattern": ""})
+    assert answer.startswith(f"Error: {path} is ") and "hidden" not in answer
+
+
+@pytest.mark.parametrize(
+    ("tool", "arguments"),
+    [
+        ("repo_read", {"path": "missing.py"}),
+        ("repo_read", {"path": "logo.png"}),
+        ("repo_read", {"path": "pipe"}),
+        ("repo_read", {"path": "a\0b"}),
+        ("repo_read", {"path": "src/app.py", "offset": "first"}),
+        ("repo_read", ["src/app.py"]),
+        ("repo_grep", {"pattern": "("}),
+        ("repo_grep", {"pattern": "x", "path": "missing"}),
+        ("repo_glob", {"pattern": "{a,b}" * 40}),
+        ("permitted", {}),
+    ],
+)
+def test_a_bad_call_is_answered_with_an_error(lookout, tool, arguments):
+    os.mkfifo("pipe")
+    assert lookout.run(tool, arguments).startswith("Error: ")
+
+
+def test_long_output_is_cut(lookout, inside):
+    write(inside.project / "long.txt", "match\n" * 50000)
+    answer = asyncio.run(lookout.look("repo_grep", {"pattern": "match"}))
+    assert answer.endswith("[cut here; ask for less]") and len(answer) < tools.MAX_TOOL_OUTPUT + 100
+
+
+def test_a_search_that_would_never_end_is_stopped(lookout, inside, monkeypatch):
+    write(inside.project / "slow.txt", "a" * 100 + "!")
+    monkeypatch.setattr(tools, "SEARCH_SECONDS", -4)  # the child's deadline is five seconds longer
+    assert asyncio.run(lookout.look("repo_grep", {"pattern": "^(a+)+$"})).startswith("Error: ")
+
+
+def test_the_mcp_server_lists_three_tools_and_outlives_bad_messages(sandbox):
+    write(sandbox.project / "a.txt", "text\n")
+    messages = [
+        {"id": 0, "method": "initialize", "params": {"protocolVersion": "2025-06-18"}},
+        {"method": "notifications/initialized"},
+        [1],
+        {"id": 1, "method": "tools/list"},
+        {"id": 2, "method": "resources/list"},
+        {"id": 3, "method": "tools/call", "params": {"name": "read", "arguments": {"path": "a.txt"}}},
+    ]
+    done = sandbox.run("mcp", sandbox.project, stdin="\n".join(["not JSON", *map(json.dumps, messages)]))
+    garbled, opened, listed, unknown, read = map(json.loads, done.stdout.splitlines())
+    assert (garbled["error"]["code"], unknown["error"]["code"]) == (-32700, -32601)
+    assert opened["result"]["protocolVersion"] == "2025-06-18"
+    assert [each["name"] for each in listed["result"]["tools"]] == ["read", "grep", "glob"]
+    assert read["result"]["content"] == [{"type": "text", "text": "1: text"}]

@@ -1,0 +1,113 @@
+"""A review that is interrupted, killed, or outlasts its caller."""
+
+import os
+import signal
+import threading
+from contextlib import closing
+
+import pytest
+from harness import CLI, until
+from harness.gates import finding, findings
+from harness.programs import Running, stand_in
+from harness.server import Server
+
+
+def start_stalled(gates, *arguments):
+    """A review whose two seats are waiting for their model."""
+    gates.plant_bug().says.update(swe=gates.model.hang, architect=gates.model.hang)
+    running = Running(gates.sandbox, [*CLI, "review", *arguments])
+    until(lambda: len(gates.model.requests) == 2, 90, running.output)
+    return closing(running)
+
+
+def all_ended(gates):
+    return until(lambda: not gates.processes(), what=gates.processes)
+
+
+def sessions_left(gates):
+    with closing(Server(gates.sandbox)) as server:
+        server.directory = gates.sandbox.state / "private/work"
+        return server.sessions()
+
+
+def test_ctrl_c_leaves_no_process_no_session_and_no_file(hosted_gates):
+    gates, temporary = hosted_gates, hosted_gates.sandbox.root / "tmp"
+    temporary.mkdir()
+    gates.sandbox.env["TMPDIR"] = str(temporary)
+    with start_stalled(gates) as running:
+        assert any("serve" in each for each in gates.processes())
+        os.killpg(running.process.pid, signal.SIGINT)
+        assert running.process.wait(60) == 130 and "Traceback" not in running.output()
+    assert all_ended(gates) and list(temporary.glob("opencode-tools-*")) == []
+    assert sessions_left(gates) == [] and not (gates.project / ".git/opencode-review").exists()
+
+
+def test_kill_9_leaves_no_process_and_the_next_review_clears_its_sessions(hosted_gates):
+    gates = hosted_gates
+    with start_stalled(gates) as running:
+        running.process.kill()
+        assert all_ended(gates)
+    gates.says.update(swe=findings(), architect=findings())
+    gates.review()
+    assert gates.stages() == ["architect", "swe"] and sessions_left(gates) == []
+
+
+def test_a_second_review_leaves_a_running_ones_sessions_alone(hosted_gates):
+    gates = hosted_gates
+    with start_stalled(gates) as running:
+        gates.says.update(reviewer=findings())
+        gates.review(MODEL="mock/backup")
+        assert running.process.poll() is None and "FAILED" not in running.output()
+
+
+def test_an_opencode_that_does_not_start_is_reported(gates):
+    stand_in(gates.sandbox, "opencode", "print('1.19.5' if '--version' in sys.argv else 'bad configuration')")
+    gates.plant_bug().sandbox.configure()
+    done = gates.run("review")
+    assert (done.returncode, done.stdout) == (1, "") and "did not start: bad configuration" in done.stderr
+
+
+@pytest.fixture
+def slow(gates):
+    """The engineer answers once `gates.go` is set."""
+    gates.go = threading.Event()
+    gates.plant_bug().says["swe"] = lambda _: gates.go.wait(120) and findings(finding())
+    yield gates
+    gates.go.set()
+    all_ended(gates)
+
+
+def test_within_goes_on_in_the_background_and_is_paid_for_once(slow):
+    command = ("review", "", "--fail-on", "high", "--within")
+    for _ in range(2):
+        waiting = slow.sandbox.run(*command, 0.1)
+        assert (waiting.returncode, waiting.stdout) == (75, "") and "Run the same command again" in waiting.stderr
+    slow.go.set()
+    done = slow.sandbox.run(*command, 100)
+    assert done.returncode == 4 and "F1 [high]" in done.stdout and "have changed" not in done.stderr
+    assert slow.stages() == ["architect", "chair", "factcheck", "swe"]
+    assert list((slow.sandbox.state / "jobs").iterdir()) == []
+
+
+def test_within_warns_of_edits_that_the_report_does_not_cover(slow):
+    slow.sandbox.run("review", "--within", 0)
+    until(lambda: slow.model.requests)
+    slow.write("later.py", "x = 1\n")
+    slow.go.set()
+    assert "files have changed since this run began" in slow.sandbox.run("review", "--within", 100).stderr
+
+
+def test_ctrl_c_ends_the_background_run_too(gates):
+    with start_stalled(gates, "--within", 100) as running:
+        os.killpg(running.process.pid, signal.SIGINT)
+        assert running.process.wait(60) == 130
+    assert all_ended(gates)
+
+
+def test_a_background_run_that_was_killed_starts_again(slow):
+    slow.sandbox.run("review", "--within", 0)
+    until(lambda: slow.model.requests)
+    os.killpg(int(next(slow.sandbox.state.glob("jobs/*/pid")).read_text()), signal.SIGKILL)
+    all_ended(slow)
+    slow.go.set()
+    assert "F1 [high]" in slow.sandbox.run("review", "--within", 100).stdout
