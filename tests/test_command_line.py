@@ -90,6 +90,12 @@ def test_a_bug_is_one_line_and_its_traceback_goes_to_the_log(inside, run, monkey
     assert "Traceback" in (inside.state / "faults.log").read_text()
 
 
+@pytest.mark.parametrize("hello", ["", '{"type": "hello", "version": "2.2.5", "directory": "/nowhere"}\n'])
+def test_the_relay_ends_quietly_with_its_input(sandbox, hello):
+    done = sandbox.run("relay", stdin=hello)
+    assert (done.returncode, done.stderr) == (0, "")
+
+
 def test_the_schema_is_valid_and_agrees_with_the_options(run):
     schema = json.loads(run("schema")[1])
     jsonschema.Draft202012Validator.check_schema(schema)

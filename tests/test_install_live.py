@@ -2,11 +2,13 @@
 
 import json
 import os
+import re
 import shutil
 import signal
 from contextlib import closing
 
 import pytest
+from conftest import need
 from harness import CLI, until
 from harness.bundle import copy_bundle
 from harness.live import Live
@@ -14,6 +16,7 @@ from harness.model import shell, verdict
 from harness.programs import is_alive, stand_in
 from harness.sandbox import write
 from harness.server import Server
+from harness.terminal import Terminal
 
 APPROVING = {"model": "mock/judge", "autoApprove": True, "autoApproveDelaySeconds": 0}
 
@@ -60,6 +63,26 @@ def test_the_users_install_outlives_its_source_and_wins_over_a_projects(live):
     details = [each["detail"] for each in report["checks"]]
     assert "reviewer: mock/judge" in details
     assert any(each.startswith("the last event came") for each in details)
+
+
+def test_the_tui_takes_both_installs_without_complaint_and_draws_one_panel(live):
+    need("tmux")
+    for flags in ((), ("--project",)):
+        live.sandbox.run("install", *flags)
+    live.model.answers["judge"] = verdict(False, "Only once.")
+    command = ["opencode", "--standalone"] if live.major == 2 else ["opencode"]
+    screens = set()
+
+    def shows(text):
+        screens.add(screen := terminal.screen())
+        return text in screen
+
+    with closing(Terminal(live.sandbox, command)) as terminal:
+        until(lambda: shows("Ask anything"), 90, terminal.screen)
+        terminal.enter(live.model.script(shell("touch one")))
+        until(lambda: shows("Only once."), 60, terminal.screen)
+        assert terminal.screen().count("Only once.") == 1
+    assert not [each for each in screens if re.search(r"(?i)plugin.*(fail|error)|(fail|error).*plugin|duplicate", each)]
 
 
 def test_a_cloned_projects_copy_approves_nothing_before_trust(live):

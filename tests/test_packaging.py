@@ -11,7 +11,7 @@ import zipfile
 from contextlib import closing
 
 import pytest
-from harness import MODULE, pythons
+from harness import CLI, MODULE, pythons
 from harness.bundle import BUNDLE, copy_bundle
 from harness.live import Live
 from harness.model import shell, verdict
@@ -96,7 +96,9 @@ def test_the_lone_file_audits_names_what_it_lacks_and_imports_nothing_beside_it(
     cli = copy_bundle(sandbox.project / "tools", ["opencode_tools.py"], python)
     for name in ("json", "argparse", "sqlite3"):
         write(sandbox.project / "tools" / f"{name}.py", "raise SystemExit(9)")
-    assert sandbox.json("audit", cli=cli) == sandbox.json("audit")
+    write(sandbox.project / "opencode.json", {"permission": {"bash": {"ls *": "ask", "*": "allow"}}})
+    lone, whole = ({**sandbox.json("audit", cli=each), "generatedAt": None} for each in (cli, CLI))
+    assert lone == whole
     for words, folder in (("install", "prompts/"), ("reviewer check --local ls", "rules/")):
         done = sandbox.run(*words.split(), cli=cli)
         assert done.returncode == 1

@@ -9,7 +9,7 @@ import pytest
 from harness import CLI, until
 from harness.live import ASKING, Live
 from harness.model import Call, shell, verdict
-from harness.programs import Running
+from harness.programs import HANG, Running, is_alive, stand_in
 from harness.sandbox import write
 from harness.server import PASSWORD, Server
 
@@ -64,6 +64,18 @@ def test_it_reviews_approves_logs_and_notifies_and_prints_as_it_goes(live, watch
         assert text in running.output()
     running.process.send_signal(signal.SIGINT)
     assert running.process.wait(30) == 0
+
+
+def test_a_hanging_helper_delays_no_permission(live, watch):
+    calls = stand_in(live.sandbox, "pager", HANG)
+    live.configure(reviewer=APPROVING, notifyCommand=["pager"])
+    running = watch()
+    live.ended(live.start(shell("touch a"), shell("touch b")))
+    until(lambda: len(calls()) == 3)
+    assert (live.project / "b").exists()
+    assert all(is_alive(call["pid"]) for call in calls())
+    running.close()
+    until(lambda: not any(is_alive(call["pid"]) for call in calls()))
 
 
 def test_it_reminds_of_todos(live, watch):
