@@ -125,5 +125,5 @@ def test_a_model_that_we_chose_runs_at_its_high_variant_behind_the_prefix(inside
 
 @pytest.mark.parametrize("named", [("home/big", "max"), ("home/big:max", "")])
 def test_a_variant_that_the_model_lacks_is_refused(inside, named):
-    with pytest.raises(tools.ModelProblem, match="no variant max. It has: low, high"):
+    with pytest.raises(tools.ModelProblem, match=r"no variant max\. It has: low, high"):
         tools.Stages(tools.load_settings("."), ".").choose(offered("home/big"), *named)
