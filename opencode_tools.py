@@ -8237,6 +8237,12 @@ KIND_SWITCHES = {"bash": "Bash", "edit": "Edits", "external_directory": "Externa
 MCP_RESOURCE_TOOLS = ("list_mcp_resources", "list_mcp_resource_templates", "read_mcp_resource")
 OUTCOMES = {"once": "Manually approved", "always": "Manually approved", "reject": "Rejected", "": "Cancelled"}
 ALLOW_KEY, CANCEL_KEY, REPORT_KEY = "ctrl+y", "ctrl+n", "ctrl+o"
+IDLE_VIEW = View(
+    [
+        [Span("Reviewer", bold=True)],
+        [Span("Idle: OpenCode asks about no command or edit. `doctor` says what to set.", "muted")],
+    ]
+)
 
 
 class Review:
@@ -8292,7 +8298,7 @@ class Reviews(dict[str, Review]):
     last: Review | None = None
 
 
-def approval_bar(review: Review, settings: Settings, stopped: str) -> str | None:
+def approval_bar(review: Review, settings: Settings, interrupted: bool) -> str | None:
     """Why this may not be approved now: None when it may, and no words when approval was never asked for."""
     verdict, mode = review.verdict, settings["reviewer.autoApprove"]
     if not verdict or not review.case or verdict.rating != "safe" or "reviewer" in settings.errors:
@@ -8304,7 +8310,7 @@ def approval_bar(review: Review, settings: Settings, stopped: str) -> str | None
     causes = (
         verdict.manual,
         never and f"it matches `{never}` in neverAutoApprove",
-        stopped if "interrupted" in stopped else "",
+        "you interrupted the agent" if interrupted else "",
         changed and f"{os.path.basename(changed)} has changed since it was reviewed",
     )
     return next((f"Left to you: {cause}." for cause in causes if cause), None)
@@ -8320,7 +8326,7 @@ class Reviewer(Tool[Reviews]):
         super().__init__(project)
         self.slots = asyncio.Semaphore(MODEL_CALLS_AT_ONCE)
         self.chats: set[Chat] = set()
-        self.warmed = False
+        self.warmed = self.sees_nothing = False
 
     def new_state(self) -> Reviews:
         return Reviews()
@@ -8332,10 +8338,15 @@ class Reviewer(Tool[Reviews]):
             self.project.want_hook("evaluate", bool(self.project.settings["reviewer.autoApprove"]))
             if not self.warmed:  # so that the first request does not wait for tables and rules
                 self.warmed = True
-                self.project.spawn(self.host.ruleset(""))
+                self.project.spawn(self.check_rules())
                 self.project.contain(
                     settle, shell_case("git log | sed -n 1p; true >&2", self.host.directory, Ruleset())
                 )
+
+    async def check_rules(self) -> None:
+        rules = await self.host.ruleset("build")
+        self.sees_nothing = not any(rule.action == "ask" for kind in ("bash", "edit") for rule in rules.about(kind))
+        self.project.panel.refresh()
 
     def begin(self, conversation: Conversation, blocker: Blocker) -> None:
         if blocker.request.permission != "doom_loop" and self.project.is_on("reviewer", conversation):
@@ -8477,7 +8488,7 @@ class Reviewer(Tool[Reviews]):
         self.chats.discard(chat)
 
     def is_barred(self, conversation: Conversation, review: Review) -> bool:
-        bar = approval_bar(review, self.project.settings, conversation.stopped)
+        bar = approval_bar(review, self.project.settings, conversation.root.interrupted)
         if bar is None and (
             not self.project.is_on("reviewer", conversation) or is_cancelled(conversation, review.blocker)
         ):
@@ -8597,7 +8608,8 @@ class Reviewer(Tool[Reviews]):
         self.project.changed(conversation)
 
     def view(self, conversation: Conversation) -> View:
-        return reviewer_view(self.state(conversation), conversation.queue())
+        view = reviewer_view(self.state(conversation), conversation.queue())
+        return IDLE_VIEW if self.sees_nothing and not view.sidebar else view
 
     async def close(self) -> None:
         await asyncio.gather(*(chat.forget() for chat in self.chats))

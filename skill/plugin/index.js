@@ -233,10 +233,14 @@ async function setup(ctx) {
     },
   })
   const aborter = new AbortController()
-  quietly(async () => {
+  const listen = async () => {
     for await (const event of ctx.event.subscribe({ signal: aborter.signal }))
       if ((event.location?.directory ?? directory) === directory || event.type === "session.moved") relay.event(event)
-  })
+  }
+  // Events are lost if the stream ends, so Python is restarted, and catches up.
+  const keepListening = () =>
+    quietly(listen).then(() => relay.stopped || (relay.child?.kill("SIGKILL"), setTimeout(keepListening, 200)))
+  keepListening()
   const context = async (request) => {
     const own = relay.own.get(request.sessionID)
     const ours = own || request.agent === NAME
