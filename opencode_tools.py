@@ -3519,6 +3519,8 @@ class ReadOnly:
             if prints and (revision.startswith(":(") or not SIMPLE_PATHSPEC.fullmatch(name)):
                 raise Doubt(f"{one_line(revision, 60)} may match a secret file")
         if prints and real and not (repository and inside(real, repository.top)):  # git diff then compares any files
+            if len(call.operands) > 2:
+                raise Doubt(f"{one_line(revision, 60)} is outside the repository")
             for each in call.operands:
                 self.search("git", call, each, True)
 
@@ -4245,7 +4247,7 @@ class ScriptWalk(Expander):
         words: Sequence[str] = ()
         if node.kind == "simple":
             words = self.simple(node, documents)
-        elif node.kind == "group":
+        elif node.kind == "group" and not node.redirects:  # one that fails would keep the group from running
             self.script(node.bodies[0])
         elif node.kind == "for":
             self.loop(node)
