@@ -9,8 +9,8 @@ from harness.sandbox import write
 import opencode_tools as tools
 
 SCALARS = [1, -2.5, True, None, "", "é", "// no", "/* no */", ",]", '"', "\\", "a\nb"]
-COMMENTS = ['// "a", }\n', "/* , ] \n // */", "/**/"]
-GAPS = ["", "", " ", "\n  ", "\r\n\t", *COMMENTS]
+COMMENTS = ['// "a", }', "/* , ] \n // */", "/**/"]
+GAPS = ["", "", " ", "\n  ", "\r\n\t", COMMENTS[0] + "\n", *COMMENTS[1:]]
 
 
 def random_value(pick, depth=0):

@@ -182,6 +182,7 @@ def test_a_faulty_file_is_refused_or_read_in_part_as_the_binary_does(inside, mod
         {"permission": {"bash": {"git *": "deny", "rm *": ["deny"]}, **denial}},
         {"permission": {"webfetch": {"src/*": "deny"}, **denial}},
         {"permission": {"bash": {"*": "deny", "7": "allow"}}},
+        {"permission": {"*": "ask", "bash": "deny"}, "tools": {"bash": False}},
         {"permission": None},
         {"permission": denial, "unknown": 1},
         {"permissions": [*listed, {"action": "shell"}]},
