@@ -100,7 +100,7 @@ def tui(tmp_path, major, model, dunst):
     def open_tui(*steps, **settings):
         sandbox.configure(notify=True, notifySound=False, **settings)
         opened.append(Terminal(sandbox, [*CLI, "start"]))
-        opened[0].shows("Ask anything", 90)
+        opened[0].shows("Build · agent", 90)
         opened[0].enter(model.script(*steps))
         return opened[0]
 

@@ -78,7 +78,7 @@ def test_the_tui_takes_both_installs_without_complaint_and_draws_one_panel(live)
         return text in screen
 
     with closing(Terminal(live.sandbox, command)) as terminal:
-        until(lambda: shows("Ask anything"), 90, terminal.screen)
+        until(lambda: shows("Build · agent"), 90, terminal.screen)
         terminal.enter(live.model.script(shell("touch one")))
         until(lambda: shows("Only once."), 60, terminal.screen)
         assert terminal.screen().count("Only once.") == 1
