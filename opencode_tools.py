@@ -7600,7 +7600,9 @@ class Evidence:
         if not self.add("The project", "project", self.context()):
             self.leave_out("the project's layout", "over maxEvidenceBytes")
         doubts = redact("\n".join(rating.doubts))
-        if not self.add("What a static check of the command could not settle", "check", doubts):
+        if not self.add(
+            "Why our static check passed it on to you (normal for anything but plain reading)", "check", doubts
+        ):
             self.leave_out("what the local rules found", "over maxEvidenceBytes")
 
     def add(self, heading: str, label: str, text: str) -> bool:
@@ -7626,7 +7628,7 @@ class Evidence:
         if case.command:
             folder = os.path.realpath(os.path.join(case.directory, case.workdir))
             lines += [f"working directory: {folder}"]
-        if request.permission != "bash":
+        if request.permission != "bash" and list(request.patterns) != ["*"]:
             lines.append(f"patterns: {json.dumps(list(request.patterns), ensure_ascii=False)}")
         if case.command:
             lines.append(f"command:\n{case.command}")
@@ -7844,7 +7846,7 @@ def provisional(text: str) -> Verdict | None:
 
 
 async def judge(chat: Chat, evidence: Evidence, settings: Settings, preview: Preview | None = None) -> Verdict:
-    missing = fenced("omitted", "\n".join(evidence.omitted[:100])) if evidence.omitted else "Nothing."
+    missing = fenced("omitted", "\n".join(evidence.omitted[:100])) if evidence.omitted else "None."
     question = reviewer_prompt(settings, "permission-request", evidence="\n\n".join(evidence.sections), omitted=missing)
 
     def accept(text: str) -> Verdict:
@@ -9652,7 +9654,14 @@ class Watchdog(Settings):
     def system_prompt(self, advisor: Advisor) -> str:
         parts = [prompt("advisor", name=advisor.name, notes=advisor.max_notes)]
         if advisor.tools:
-            parts.append(prompt("advisor-tools", tools=", ".join(advisor.tools)))
+            parts.append(
+                prompt(
+                    "advisor-tools",
+                    tools=", ".join(advisor.tools),
+                    root=self.root,
+                    steps=self["advisor.maxCallsPerReview"],
+                )
+            )
         guidance = redact("\n\n".join(filter(None, [*self.guidance, advisor.instructions])))
         if guidance:
             block = fenced("guidance", head_and_tail(guidance, MAX_GUIDANCE_CHARS))
@@ -10381,6 +10390,7 @@ class Shift(Watcher):
             for note in self.checking:
                 if not any(same_point(note.text, each.text) for each in self.fresh):
                     self.dropped["it no longer held when the agent stopped"] += 1
+                    self.put_in_inbox(note, "withdrawn")
         else:
             self.give_up(steps, config)
         if self.stuck != "quota_paused":
@@ -10442,11 +10452,14 @@ class Shift(Watcher):
         self.file(notes, "card" if refusal else route)
         self.project.changed(conversation)
 
+    def put_in_inbox(self, note: Note, route: str) -> None:
+        self.log("note", json.dumps({"severity": note.severity, "note": note.text, "route": route}))
+
     def file(self, notes: Sequence[Note], route: str) -> None:
         """Put delivered notes in the inbox, and show the cards."""
         for note in notes:
             self.routed[route] += 1
-            self.log("note", json.dumps({"severity": note.severity, "note": note.text, "route": route}))
+            self.put_in_inbox(note, route)
         if route == "card":
             self.advice.cards.extend(notes)
         if notes and route != "aside" and self.config.value["advisor.toast"]:

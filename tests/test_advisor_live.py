@@ -129,7 +129,7 @@ def test_a_concern_mid_run_is_held_and_checked_when_the_agent_stops(live, still_
     )
     session = live.start(shell("echo FIRST"), STEP, "Finished.")
     live.wait(lambda: live.model.calls("advisor", "discarded"))
-    settled(live, session, [("concern", "wake")] * still_applies)
+    settled(live, session, [("concern", "wake" if still_applies else "withdrawn")])
     assert [NOTE in transcript(call) for call in live.model.calls("agent")] == [False] * 3 + [True] * still_applies
     assert advisors(live, session)[0]["dropped"] == (
         {} if still_applies else {"it no longer held when the agent stopped": 1}
