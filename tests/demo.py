@@ -15,7 +15,8 @@ VERDICTS = {
     "permission: edit": verdict(True, "Changes one line of `greet.sh`, **as you asked**."),
     "sh check.sh": verdict(
         True,
-        "Runs the project's check, as you asked.\n\n- It runs `greet.sh`, which only prints.\n- It writes `result.txt`.",
+        "Runs the project's check, as you asked.\n\n"
+        "- It runs `greet.sh`, which only prints.\n- It writes `result.txt`.",
     ),
     "git tag": verdict(False, "Tags a release, which **you did not ask for**."),
 }

@@ -1,7 +1,8 @@
 """What an advisor may say, where a note goes, and what the advisor is shown."""
 
-import opencode_tools as tools
 import pytest
+
+import opencode_tools as tools
 from opencode_tools import Message, Moment, ToolCall
 
 MID_RUN, FINAL_IDLE, FINAL_BUSY, MID_RUN_IDLE = (

@@ -151,7 +151,8 @@ def test_after_the_human_stops_it_a_blocker_is_a_card(live, how):
 
 
 def test_two_advisors_and_a_todo_nudge_are_one_wake_up(live):
-    roster = "advisors:\n- name: One\n  reviewMode: agent-end\n- name: Two\n  model: mock/backup:high\n  reviewMode: agent-end\n"
+    roster = "advisors:\n- name: One\n  reviewMode: agent-end\n"
+    roster += "- name: Two\n  model: mock/backup:high\n  reviewMode: agent-end\n"
     watchdog(live, roster)
     live.model.answers["advisor"] = in_turn(advise("concern"), "OK")
     live.model.answers["backup"] = in_turn(advise("blocker", "The key is written to the log."), "OK")

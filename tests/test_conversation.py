@@ -1,7 +1,8 @@
 """Decisions that are pure functions of a conversation's events."""
 
-import opencode_tools as tools
 import pytest
+
+import opencode_tools as tools
 from opencode_tools import Event, Request, Rule, Ruleset, SessionInfo
 
 ANSWERED = [Event("prompt", "root", text="Go."), Event("started", "root"), Event("stepped", "root", text="stop")]

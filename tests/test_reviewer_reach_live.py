@@ -17,7 +17,8 @@ export default {
   setup: async (ctx) => void (await ctx.tool?.transform((tools) => tools.add({
     ...about, name: "stamp", input: { type: "object", properties }, options: { codemode: false },
     execute: async (_, { sessionID, messageID, id }) => {
-      await ctx.permission.assert({ sessionID, action: "stamp", resources: ["*"], source: { type: "tool", messageID, id } })
+      const source = { type: "tool", messageID, id }
+      await ctx.permission.assert({ sessionID, action: "stamp", resources: ["*"], source })
       return { content: "stamped" }
     },
   }))),

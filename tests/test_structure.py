@@ -5,8 +5,9 @@ import bisect
 import re
 from collections import Counter
 
-import opencode_tools as tools
 from harness import MODULE, ROOT
+
+import opencode_tools as tools
 
 SOURCE = MODULE.read_text(encoding="utf-8")
 TREE = ast.parse(SOURCE)

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from harness import MODULE, ROOT
 from harness.sandbox import Sandbox
 
-PYTHON = os.path.realpath(sys.executable)
+PYTHON = sys.executable  # the virtual environment's, which imports nothing of its own at start
 # A child inherits its parent's peak memory, so a small process in between starts and measures it.
 MEASURE = (
     "import os, sys, time; t = time.perf_counter(); p = os.posix_spawnp(sys.argv[1], sys.argv[1:], os.environ); "

@@ -6,8 +6,9 @@ import shutil
 import sqlite3
 from contextlib import closing
 
-import opencode_tools as tools
 from harness.sandbox import write
+
+import opencode_tools as tools
 
 from . import compare, installed, ms, row, run_once, scratch_sandbox
 
@@ -80,7 +81,8 @@ def fill_store(sandbox, each_day):
             "INSERT INTO reports (id, at, project, root, session, body) VALUES (?, ?, ?, ?, ?, ?)", reports
         )
         connection.executemany(
-            "INSERT INTO conversations (root, at, project, owner, title, state, why, since) VALUES (?, ?, ?, ?, 't', 'ended', '', 1)",
+            "INSERT INTO conversations (root, at, project, owner, title, state, why, since) "
+            "VALUES (?, ?, ?, ?, 't', 'ended', '', 1)",
             ((root, at, project, "live" if at > len(roots) - 20 else "gone") for at, root in enumerate(roots)),
         )
         names = ("reviews", "safe", "input", "output", "cost")

@@ -11,12 +11,13 @@ import threading
 import time
 from pathlib import Path
 
-import opencode_tools as tools
 from harness import CLI, until
 from harness.live import Live
 from harness.model import shell, text_of
 from harness.sandbox import write
 from harness.server import PASSWORD, Server
+
+import opencode_tools as tools
 
 from . import PYTHON, installed, ms, percentile, row, scratch_sandbox
 
