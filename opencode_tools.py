@@ -286,11 +286,12 @@ USUAL_PROGRAM_FOLDERS = ("~/.opencode/bin", "~/.local/bin", "/opt/homebrew/bin",
 
 
 def home() -> str:
-    return os.path.expanduser("~")
+    return os.environ.get("HOME", "").rstrip("/") or os.path.expanduser("~")
 
 
 def xdg(kind: str, *parts: str) -> str:
-    return os.path.join(os.environ.get(f"XDG_{kind.upper()}_HOME") or os.path.join(home(), XDG[kind]), *parts)
+    base = os.environ.get(f"XDG_{kind.upper()}_HOME") or f"{home()}/{XDG[kind]}"
+    return "/".join((base.rstrip("/"), *parts))
 
 
 def user_folder(*parts: str) -> str:
@@ -1619,6 +1620,7 @@ def switch_tool(tool: str, options: argparse.Namespace, on: bool) -> None:
 # ==== Store ===========================================================================================================
 
 STORE_VERSION = 1
+GATHER_SECONDS = 0.05  # a commit costs far more than a row
 MAX_UNWRITTEN = 10000
 STORE_RETRY_SECONDS = 2
 DAY_MS = 86400000
@@ -1748,6 +1750,7 @@ class Recorder:
     def __init__(self) -> None:
         self.waiting: queue.SimpleQueue[tuple[str, Sequence[object]] | threading.Event] = queue.SimpleQueue()
         self.failure = ""
+        self.urgent = threading.Event()
         threading.Thread(target=self.drain, daemon=True).start()
 
     def run(self, statement: str, *values: object) -> None:
@@ -1771,6 +1774,7 @@ class Recorder:
     def flush(self, seconds: float = 3) -> None:
         done = threading.Event()
         self.waiting.put(done)
+        self.urgent.set()
         done.wait(seconds)
 
     def drain(self) -> None:
@@ -1780,6 +1784,8 @@ class Recorder:
             batch = []
             with contextlib.suppress(queue.Empty):
                 batch.append(self.waiting.get(timeout=STORE_RETRY_SECONDS if unwritten else None))
+            self.urgent.wait(GATHER_SECONDS)
+            self.urgent.clear()
             batch += [self.waiting.get() for _ in range(min(self.waiting.qsize(), 500))]
             unwritten.extend(each for each in batch if isinstance(each, tuple))
             try:
@@ -4568,8 +4574,31 @@ def own_command(*arguments: str) -> list[str]:
     return [sys.executable, "-I", "-S", "-B", "-c", BOOTSTRAP, MODULE, *arguments]
 
 
+class Workers:
+    """Threads that are used again and, unlike an executor's, never keep the process alive."""
+
+    def __init__(self) -> None:
+        self.idle: list[queue.SimpleQueue[Callable[[], None]]] = []
+
+    def run(self, job: Callable[[], None]) -> None:
+        if self.idle:
+            self.idle.pop().put(job)
+        else:
+            threading.Thread(target=self.serve, args=([job],), daemon=True).start()
+
+    def serve(self, first: list[Callable[[], None]]) -> None:
+        inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        first.pop()()  # a list, so that the thread does not keep the job's data alive
+        while len(self.idle) < IDLE_THREADS:
+            self.idle.append(inbox)
+            inbox.get()()
+
+
+IDLE_THREADS = 4
+WORKERS = Workers()
+
+
 def in_thread(work: Callable[..., T], *arguments: Any) -> asyncio.Future[T]:
-    """Unlike an executor's, this thread never keeps the process alive."""
     loop = asyncio.get_running_loop()
     future: asyncio.Future[T] = loop.create_future()
 
@@ -4586,7 +4615,7 @@ def in_thread(work: Callable[..., T], *arguments: Any) -> asyncio.Future[T]:
         with contextlib.suppress(RuntimeError):  # the loop has closed
             loop.call_soon_threadsafe(settle, *outcome)
 
-    threading.Thread(target=run, daemon=True).start()
+    WORKERS.run(run)
     return future
 
 
@@ -5120,7 +5149,9 @@ class Host:
 
     major = 0
     event_paths = ("", "")  # for one directory, and for all
-    delta_event = ""
+    # What the relay need not pass on. `streamed`: only for a session of ours that shows its text as it comes.
+    # `unless`: not with these values. `gist`: only if these fields changed since the last event with the same `key`.
+    filters: Mapping[str, Json] = {}
     openers: Sequence[str] = ()  # events that show a directory to be in use
     form_titles: Sequence[str] = ()  # of OpenCode's own always and reject forms
     handlers: Mapping[str, Callable[[Any, Json, str], Iterable[Event]]] = {}
@@ -5247,7 +5278,17 @@ class Host:
 class HostOne(Host):
     major = 1
     event_paths = ("/event", "/global/event")
-    delta_event = "message.part.delta"
+    filters = {
+        "message.part.delta": {"streamed": True},
+        "session.status": {"key": "sessionID", "gist": ["status"]},
+        "session.updated": {"key": "info.id", "gist": ["info.title", "info.agent", "info.model", "info.permission"]},
+        "message.updated": {"key": "info.id", "gist": ["info.time.completed"]},
+        "message.part.updated": {
+            "unless": [("part.type", "step-start"), ("part.type", "step-finish"), ("part.state.status", "pending")],
+            "key": "part.id",
+            "gist": ["part.state.status", "part.state.input"],
+        },
+    }
     openers = ("session.created", "session.updated", "session.status", "permission.asked")
     form_titles = ("Always allow", "Reject permission")
 
@@ -5381,7 +5422,7 @@ class HostOne(Host):
         "session.compacted": lambda _, data, session: [Event("compacting", session)],
         "message.updated": on_message,
         "message.part.updated": on_part,
-        delta_event: on_delta,
+        "message.part.delta": on_delta,
         "todo.updated": lambda _, data, session: [Event("todos", session, todos=read_todos(data["todos"]))],
         "permission.asked": on_asked,
         "permission.replied": lambda _, data, session: [Event("replied", session, data["requestID"], data["reply"])],
@@ -5510,7 +5551,7 @@ ROUTES_IN_2 = {
 class HostTwo(Host):
     major = 2
     event_paths = ("/api/event", "/api/event")
-    delta_event = "session.text.delta"
+    filters = {"session.text.delta": {"streamed": True}}
     openers = ("session.inbox.enqueued", "session.step.started", "permission.asked")
     form_titles = ("Reject permission",)
 
@@ -5624,7 +5665,7 @@ class HostTwo(Host):
         "session.step.ended": lambda _, data, session: [
             Event("stepped", session, text=data.get("finish") or "", usage=read_usage(data))
         ],
-        delta_event: lambda _, data, session: [Event("delta", session, text=data["delta"])],
+        "session.text.delta": lambda _, data, session: [Event("delta", session, text=data["delta"])],
         "session.tool.input.started": on_tool_named,
         "session.tool.called": on_tool_called,
         "session.tool.success": on_tool_success,
@@ -6326,12 +6367,12 @@ class HostChat(Chat):
         self.steps = 0
         self.reasoning = ""  # behind the last answer
 
-    async def open(self) -> str:
+    async def open(self, streams: bool) -> str:
         brief = self.brief
         session = await self.host.open_session(self.parent, brief.title, self.model, brief.tools)
         self.host.listeners[session] = self.hear
         self.host.tool_runners[session] = self.run_tool
-        own = {"system": brief.system, "tools": list(brief.tools), "stale": brief.stale_result}
+        own = {"system": brief.system, "tools": list(brief.tools), "stale": brief.stale_result, "streams": streams}
         self.host.link.send({"type": "own", "session": session, "own": own})
         return session
 
@@ -6366,7 +6407,7 @@ class HostChat(Chat):
         try:
             # On 1.x a system prompt goes with each message; on 2.x it is the opening of the first.
             system = "" if self.host.link.relayed or (self.opening and self.host.major == 2) else self.brief.system
-            self.opening = self.opening or asyncio.ensure_future(self.open())
+            self.opening = self.opening or asyncio.ensure_future(self.open(preview is not None))
             session = await asyncio.shield(self.opening)
             self.events, self.steps = asyncio.Queue(), 0
             await self.host.prompt(session, text, self.model, system)
@@ -7086,6 +7127,7 @@ class Project:
         self.waiters: dict[asyncio.Future[bool], Callable[[], object]] = {}
         self.closed: dict[str, bool] = {}  # recent requests, which a slow list may still show
         self.last_sweeping: Blocker | None = None
+        self.unsettled: set[Conversation] = set()
         self.hooks: dict[str, bool] = {}
         self.told: set[str] = set()
         self.tools = [kind(self) for kind in kinds]
@@ -7217,6 +7259,13 @@ class Project:
             self.changed(conversation)
 
     def changed(self, conversation: Conversation) -> None:
+        """Changes come in bursts, and are looked at once the burst is over."""
+        if conversation not in self.unsettled:
+            self.unsettled.add(conversation)
+            asyncio.get_running_loop().call_soon(self.contain, self.settle, conversation)
+
+    def settle(self, conversation: Conversation) -> None:
+        self.unsettled.discard(conversation)
         for tool in self.tools:
             self.contain(tool.on_change, conversation)
         for future, condition in self.waiters.items():
@@ -10280,7 +10329,7 @@ class Advice:
         self.cards: deque[Note] = deque(maxlen=3)
         self.was_off = self.paused = False
         self.reset: object = None
-        self.saved = "[]"
+        self.saved: list[Json] = []
 
     def watching(self, session: str) -> list[Shift]:
         return [shift for (key, _), shift in self.shifts.items() if key == session]
@@ -10336,6 +10385,12 @@ class Shift(Watcher):
         await self.project.until(lambda: not self.task, ADVISOR_HOLD_SECONDS)
         self.conversation.holds.discard(self.hold)
         self.project.changed(self.conversation)
+
+    @property
+    def nears_limit(self) -> bool:
+        """Two steps ahead, as the agent may take one before the relay hears that we want its hook."""
+        limit = self.advisor.backlog
+        return limit != "off" and (limit == "strict" or self.queued + self.reviewing + 2 >= int(limit))
 
     def is_behind(self, patience_left: bool) -> bool:
         """Whether syncBacklog makes the agent wait. A failure, a pause or an interrupt ends the wait."""
@@ -10548,7 +10603,7 @@ class Advisors(Tool[Advice]):
 
     def on_change(self, conversation: Conversation) -> None:
         state = self.state(conversation)
-        has_work = any(state.asides.values()) or any(each.advisor.backlog != "off" for each in state.shifts.values())
+        has_work = any(state.asides.values()) or any(each.nears_limit for each in state.shifts.values())
         if has_work and conversation.busy:
             self.hooked.add(conversation.id)
         else:
@@ -10557,10 +10612,10 @@ class Advisors(Tool[Advice]):
         if state.shifts and conversation.id in self.project.conversations.by_root:
             for key in [key for key in state.shifts if key[0] not in conversation.sessions]:
                 state.shifts.pop(key).stop()
-            rows = json.dumps([shift.status(state.paused) for shift in state.shifts.values()])
+            rows = [shift.status(state.paused) for shift in state.shifts.values()]
             if rows != state.saved:
                 state.saved = rows
-                self.project.save(conversation, advisors=rows)
+                self.project.save(conversation, advisors=json.dumps(rows))
 
     async def on_hook(self, conversation: Conversation, name: str, data: Json) -> object:
         """Before each model call: wait for the advisor if syncBacklog asks, and hand over the asides."""
@@ -13391,7 +13446,7 @@ class Relay:
     def start(self, hello: Json) -> None:
         host = host_class(hello["version"])(self.link, hello["directory"], become_owner()[0])
         self.project = project = Project(host, self.recorder, RELAYED_TOOLS)
-        self.link.send({"type": "ready", "events": list(host.handlers), "deltas": host.delta_event})
+        self.link.send({"type": "ready", "events": {name: host.filters.get(name, {}) for name in host.handlers}})
         project.want_hook("evaluate", bool(project.settings["reviewer.autoApprove"]))
         project.panel.welcome()
         project.spawn(project.catch_up()).add_done_callback(lambda _: project.spawn(project.reconcile()))

@@ -57,7 +57,7 @@ class Relay {
     for (const waiter of this.waiting?.values() ?? []) waiter.settle()
     clearTimeout(this.watchdog)
     Object.assign(this, { child: undefined, events: undefined, watchdog: undefined, stalled: false })
-    Object.assign(this, { hooks: {}, own: new Map(), waiting: new Map(), early: [] })
+    Object.assign(this, { hooks: {}, gists: new Map(), own: new Map(), waiting: new Map(), early: [] })
   }
 
   async start() {
@@ -107,7 +107,7 @@ class Relay {
     this.watchdog = undefined
     this.stalled = false
     const { type, id } = message
-    if (type === "ready") Object.assign(this, { events: new Set(message.events), deltas: message.deltas })
+    if (type === "ready") this.events = message.events
     else if (type === "hooks") this.hooks = message.hooks
     else if (type === "own") message.own ? this.own.set(message.session, message.own) : this.own.delete(message.session)
     else if (type === "answer") this.waiting.get(id)?.settle(message.value)
@@ -125,10 +125,21 @@ class Relay {
     }
   }
 
+  // Apply Python's filter for this type of event.
+  wanted(filter, data) {
+    if (!filter) return false
+    const at = (path) => path.split(".").reduce((value, key) => value?.[key], data)
+    const own = this.own.get(data?.sessionID)
+    if (filter.streamed && !own?.streams) return false
+    if (filter.unless?.some(([path, value]) => at(path) === value)) return false
+    if (!filter.gist) return true
+    const [key, gist] = [filter.key + at(filter.key), JSON.stringify(filter.gist.map(at))]
+    if (this.gists.size > 2000) this.gists.clear()
+    return this.gists.get(key) !== gist && !!this.gists.set(key, gist)
+  }
+
   event(event) {
-    const { type } = event
-    if (this.events && !this.events.has(type)) return
-    if (type === this.deltas && !this.own.has((event.properties ?? event.data).sessionID)) return
+    if (this.events && !this.wanted(this.events[event.type], event.properties ?? event.data)) return
     const message = { type: "event", at: Date.now(), event }
     if (this.child) this.write(message)
     else if (!this.failures && this.early.length < 1000) this.early.push(message)

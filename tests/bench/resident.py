@@ -22,6 +22,7 @@ import opencode_tools as tools
 from . import PYTHON, installed, ms, percentile, row, scratch_sandbox
 
 STEPS = 200
+ADVISOR = "modelRoles: {advisor: mock/advisor}\n"
 
 
 def cpu_seconds(process):
@@ -111,7 +112,7 @@ def through_the_relay(major):
         before = cpu_seconds(process)
         run_steps(live, STEPS)
         row(f"{major}.x: our CPU for a step with one approval, no advisor", ms((cpu_seconds(process) - before) / STEPS))
-        write(live.sandbox.config / "WATCHDOG.yml", "modelRoles: {advisor: mock/advisor}\nadvisor: {syncBacklog: 5}\n")
+        write(live.sandbox.config / "WATCHDOG.yml", ADVISOR + "advisor: {syncBacklog: 5}")
         live.model.answers["advisor"] = "OK"
         take("hook")
         before = cpu_seconds(process)
@@ -121,12 +122,10 @@ def through_the_relay(major):
         row(f"{major}.x: our CPU for a step, all tools on", measured, "3 ms")
         sizes = [f"{statistics.median(each):.0f}" for each in (updates[1:21], updates[-21:-1])]
         row(f"{major}.x: bytes added for a review, first and last twenty", " and ".join(sizes), "flat")
-        hooks = take("hook")  # the advisor's own calls pass the hook too, and never wait: they are the quickest
-        row(
-            f"{major}.x: a hook holds the agent, `syncBacklog: 5`, median",
-            ms(statistics.median(sorted(hooks)[len(updates) :])),
-            "2 ms",
-        )
+        row(f"{major}.x: a hook holds the agent, `syncBacklog: 5`, median", ms(statistics.median(take("hook"))), "2 ms")
+        write(live.sandbox.config / "WATCHDOG.yml", ADVISOR + "advisor: {syncBacklog: strict, reviewMode: agent-end}")
+        run_steps(live, STEPS)
+        row(f"{major}.x: the same when each call asks Python (`strict`)", ms(statistics.median(take("hook"))), "2 ms")
         time.sleep(12)  # past the last alert, and the relay's ping after it
         before = cpu_seconds(process)
         time.sleep(15)
@@ -178,7 +177,8 @@ def after_many_events():
         sandbox.configure()
         directory = str(sandbox.project)
         command = [PYTHON, "-S", installed(sandbox)[1], "relay"]
-        child = subprocess.Popen(command, env=sandbox.env, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+        child = subprocess.Popen(command, env=sandbox.env, text=True, **pipes)
 
         def send(**message):
             child.stdin.write(json.dumps(message) + "\n")

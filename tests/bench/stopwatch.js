@@ -4,7 +4,9 @@ import { appendFileSync } from "node:fs"
 const timed = (name, work) => async (...args) => {
   const began = performance.now()
   const result = await work(...args)
-  appendFileSync(process.env.BENCH_TIMES, `${name} ${(performance.now() - began) / 1000}\n`)
+  const seconds = (performance.now() - began) / 1000
+  const agent = args[0]?.agent ?? args[1]?.messages?.[0].info.agent
+  if (agent !== "opencode-tools") appendFileSync(process.env.BENCH_TIMES, `${name} ${seconds}\n`)
   return result
 }
 const load = async () => (await import(process.env.BENCH_RELAY)).default
