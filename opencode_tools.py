@@ -5151,6 +5151,7 @@ class Host:
     event_paths = ("", "")  # for one directory, and for all
     # What the relay need not pass on. `streamed`: only for a session of ours that shows its text as it comes.
     # `unless`: not with these values. `gist`: only if these fields changed since the last event with the same `key`.
+    # `urgent`: pass it on at once.
     filters: Mapping[str, Json] = {}
     openers: Sequence[str] = ()  # events that show a directory to be in use
     form_titles: Sequence[str] = ()  # of OpenCode's own always and reject forms
@@ -5190,7 +5191,7 @@ class Host:
         future = self.known.get(key)
         if not future or (future.done() and (future.cancelled() or future.exception())):
             future = self.known[key] = asyncio.ensure_future(read())
-        return cast(T, await asyncio.shield(future))
+        return cast(T, future.result() if future.done() else await asyncio.shield(future))
 
     async def fresh(self, key: str, read: Callable[[], Awaitable[T]]) -> T:
         """A read that starts after this call. Callers in one turn of the loop share it."""
@@ -5279,6 +5280,7 @@ class HostOne(Host):
     major = 1
     event_paths = ("/event", "/global/event")
     filters = {
+        "permission.asked": {"urgent": True},
         "message.part.delta": {"streamed": True},
         "session.status": {"key": "sessionID", "gist": ["status"]},
         "session.updated": {"key": "info.id", "gist": ["info.title", "info.agent", "info.model", "info.permission"]},
@@ -5551,7 +5553,7 @@ ROUTES_IN_2 = {
 class HostTwo(Host):
     major = 2
     event_paths = ("/api/event", "/api/event")
-    filters = {"session.text.delta": {"streamed": True}}
+    filters = {"permission.asked": {"urgent": True}, "session.text.delta": {"streamed": True}}
     openers = ("session.inbox.enqueued", "session.step.started", "permission.asked")
     form_titles = ("Reject permission",)
 

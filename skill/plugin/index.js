@@ -14,6 +14,7 @@ const BOOTSTRAP =
   "import sys, importlib.util as u; s = u.spec_from_file_location('opencode_tools', sys.argv.pop(1)); " +
   "m = sys.modules[s.name] = u.module_from_spec(s); s.loader.exec_module(m); m.main()"
 const HOOK_MS = 1000
+const GATHER_MS = 15
 const TOOL_MS = 30000
 const HUNG_MS = 8000
 const MAX_BUFFERED = 64 << 20
@@ -57,7 +58,7 @@ class Relay {
     for (const waiter of this.waiting?.values() ?? []) waiter.settle()
     clearTimeout(this.watchdog)
     Object.assign(this, { child: undefined, events: undefined, watchdog: undefined, stalled: false })
-    Object.assign(this, { hooks: {}, gists: new Map(), own: new Map(), waiting: new Map(), early: [] })
+    Object.assign(this, { hooks: {}, gists: new Map(), own: new Map(), waiting: new Map(), early: [], lines: "" })
   }
 
   async start() {
@@ -90,12 +91,21 @@ class Relay {
     for (const message of this.early.splice(0)) this.write(message)
   }
 
+  // Lines keep their order. One that nobody waits for is held a moment, so that Python wakes once for several.
+  write(message, urgent = true) {
+    this.lines += JSON.stringify(message) + "\n"
+    if (urgent) this.flush()
+    else this.gathering ??= setTimeout(() => this.flush(), GATHER_MS)
+  }
+
   // Silence after a line is met with a ping, and silence after that with a restart. An idle relay sets no timer.
-  write(message) {
-    const child = this.child
-    if (!child?.stdin) return
+  flush() {
+    const { child, lines } = this
+    clearTimeout(this.gathering)
+    Object.assign(this, { lines: "", gathering: undefined })
+    if (!child?.stdin || !lines) return
     if (child.stdin.writableLength > MAX_BUFFERED) return child.kill("SIGKILL")
-    child.stdin.write(JSON.stringify(message) + "\n")
+    child.stdin.write(lines)
     this.watchdog ??= setTimeout(() => {
       child.stdin.write('{"type":"ping"}\n')
       this.watchdog = setTimeout(() => child.kill("SIGKILL"), HUNG_MS)
@@ -141,7 +151,7 @@ class Relay {
   event(event) {
     if (this.events && !this.wanted(this.events[event.type], event.properties ?? event.data)) return
     const message = { type: "event", at: Date.now(), event }
-    if (this.child) this.write(message)
+    if (this.child) this.write(message, !!this.events?.[event.type].urgent)
     else if (!this.failures && this.early.length < 1000) this.early.push(message)
   }
 
