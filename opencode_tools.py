@@ -7129,6 +7129,7 @@ class Project:
         self.waiters: dict[asyncio.Future[bool], Callable[[], object]] = {}
         self.closed: dict[str, bool] = {}  # recent requests, which a slow list may still show
         self.last_sweeping: Blocker | None = None
+        self.loop = asyncio.get_running_loop()
         self.unsettled: set[Conversation] = set()
         self.hooks: dict[str, bool] = {}
         self.told: set[str] = set()
@@ -7264,7 +7265,7 @@ class Project:
         """Changes come in bursts, and are looked at once the burst is over."""
         if conversation not in self.unsettled:
             self.unsettled.add(conversation)
-            asyncio.get_running_loop().call_soon(self.contain, self.settle, conversation)
+            self.loop.call_soon(self.contain, self.settle, conversation)
 
     def settle(self, conversation: Conversation) -> None:
         self.unsettled.discard(conversation)
@@ -7721,7 +7722,8 @@ class Evidence:
         self.texts[path] = ""
         name = one_line(redact(path.removeprefix(self.workspace.root + "/")))
         if not self.stamps.exists(path):
-            self.leave_out(name, "it does not exist yet")
+            if os.path.isdir(os.path.dirname(path)):  # else it is likely no path, but a word such as s/a/b/
+                self.leave_out(name, "it does not exist yet")
         elif is_secret_file(path):
             self.leave_out(name, "a secret file")
         elif not os.path.isdir(path) and (why := self.show_file(path, name)):
@@ -13451,7 +13453,8 @@ class Relay:
         self.link.send({"type": "ready", "events": {name: host.filters.get(name, {}) for name in host.handlers}})
         project.want_hook("evaluate", bool(project.settings["reviewer.autoApprove"]))
         project.panel.welcome()
-        project.spawn(project.catch_up()).add_done_callback(lambda _: project.spawn(project.reconcile()))
+        project.spawn(project.catch_up())
+        project.spawn(project.reconcile())
         note_major(host.major)
 
     def handle(self, message: Json) -> None:
