@@ -7129,12 +7129,11 @@ class Project:
         self.waiters: dict[asyncio.Future[bool], Callable[[], object]] = {}
         self.closed: dict[str, bool] = {}  # recent requests, which a slow list may still show
         self.last_sweeping: Blocker | None = None
-        self.loop = asyncio.get_running_loop()
         self.unsettled: set[Conversation] = set()
         self.hooks: dict[str, bool] = {}
         self.told: set[str] = set()
         self.tools = [kind(self) for kind in kinds]
-        self.spawn(self.run())
+        self.loop = self.spawn(self.run()).get_loop()
 
     @property
     def settings(self) -> Settings:
