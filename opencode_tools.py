@@ -6787,12 +6787,14 @@ class Conversation:
             session.calls.clear()
             if is_root:
                 self.outcome = "error" if session.failure else "ended" if session.answered else ""
-        gone = [each for each in self.blockers.values() if each.session == event.session]
+        all_go = is_root and event.kind in ("deleted", "moved")  # we shall hear no more of its descendants either
+        gone = [each for each in self.blockers.values() if all_go or each.session == event.session]
         return [self.blockers.pop(each.id) for each in gone]
 
 
 def answer_to_question(question: str, answer: str) -> str:
-    return f"(Answering the agent's question {json.dumps(one_line(question, 300), ensure_ascii=False)}) {answer}"
+    shortened = one_line(redact(question), 300)  # once cut or quoted, a secret may no longer be recognised
+    return f"(Answering the agent's question {json.dumps(shortened, ensure_ascii=False)}) {answer}"
 
 
 def utterances(messages: Iterable[Message]) -> Iterator[str]:
@@ -6834,14 +6836,12 @@ class Conversations:
         conversation = await self.find(info.parent) if info.parent and not info.owner else None
         if session in self.by_session:  # somebody else looked it up meanwhile
             return self.by_session[session]
-        if (
-            not info.parent
-            and not info.owner
-            and os.path.realpath(info.directory) == os.path.realpath(self.host.directory)
-        ):
+        is_root = not info.parent and not info.owner
+        if is_root and os.path.realpath(info.directory) == os.path.realpath(self.host.directory):
             conversation = self.by_root[session] = Conversation(info)
         if not conversation:
-            remember(self.foreign, session, True, 2000)
+            if is_root or info.owner or info.parent in self.foreign:  # else the parent's look-up failed: try again
+                remember(self.foreign, session, True, 2000)
             return None
         finished = [key for key, each in conversation.sessions.items() if not each.busy and key != conversation.id]
         for old in finished[:-50]:
@@ -7016,7 +7016,8 @@ class Gate:
         except HostProblem as problem:
             failure = str(problem)
         finally:
-            conversation.holds.discard("gate")
+            if not any(key in self.outboxes for key in conversation.sessions):  # else that flush lets go
+                conversation.holds.discard("gate")
             for (_, result), refusal in zip(waiting, refusals):
                 if not result.done():
                     result.set_result(refusal or failure)
@@ -7083,6 +7084,7 @@ class Panel:
 
     def draw(self) -> None:
         self.timer = None
+        self.drawn = {name: view for name, view in self.drawn.items() if name in self.viewers}
         for name, viewer in self.viewers.items():
             conversation = self.project.conversations.by_session.get(viewer.session)
             views = [tool.view(conversation) for tool in self.project.tools] if conversation else []
@@ -8791,15 +8793,21 @@ class TodoReminder(Tool[Reminders]):
         state, is_root = self.state(conversation), event.session == conversation.id
         if is_root and event.kind in ("prompt", "deleted", "moved"):
             state.due, state.fruitless = False, 0
-            conversation.holds.discard("todo")
-            if state.task:
-                state.task.cancel()
+            self.call_off(conversation)
         elif event.kind == "ended" and (is_root or state.due):
             state.due = True
             if state.task and "todo" in conversation.holds:
                 state.task.cancel()
             conversation.holds.add("todo")
             state.task = self.project.spawn(self.consider(conversation, state))
+
+    def call_off(self, conversation: Conversation) -> None:
+        """A task that is cancelled before it starts cannot release its own hold."""
+        task = self.state(conversation).task
+        if task:
+            task.cancel()
+        conversation.holds.discard("todo")
+        self.project.changed(conversation)
 
     async def consider(self, conversation: Conversation, state: Reminders) -> None:
         settings = self.project.settings
@@ -8836,10 +8844,11 @@ class TodoReminder(Tool[Reminders]):
         if conversation.steers["todo"] >= settings["todo.maxPerPrompt"]:
             return self.pause(conversation, f"maxPerPrompt ({settings['todo.maxPerPrompt']}) is reached", settings)
         text = reminder_text(settings["todo.messageFormat"], conversation.todos or (), waiting)
-        visible = not settings["todo.syntheticPrompt"]
-        steer = Steer(
-            "todo", settings["todo.maxPerPrompt"], text, visible, lambda: not reason_for_silence(conversation)
-        )
+
+        def still_due() -> bool:
+            return not reason_for_silence(conversation) and conversation.root.info.agent != "plan"
+
+        steer = Steer("todo", settings["todo.maxPerPrompt"], text, not settings["todo.syntheticPrompt"], still_due)
         conversation.holds.discard("todo")
         state.fruitless += 1
         why = await self.project.gate.send(conversation, conversation.root, steer)
@@ -8883,9 +8892,8 @@ class TodoReminder(Tool[Reminders]):
         if action in self.slash_commands:
             conversation, on = needs_conversation(conversation), action == "todo-enable"
             choose(conversation.id, todo=on)
-            task = self.state(conversation).task
-            if task and not on:
-                task.cancel()
+            if not on:
+                self.call_off(conversation)
             self.project.toast(f"The todo reminder is {'on' if on else 'off'} for this conversation.")
 
 
@@ -9724,6 +9732,7 @@ class Watchdog(Settings):
 # ==== Advice: what may be said, and where it goes =====================================================================
 
 MAX_NOTE_CHARS = 2000
+MAX_NOTE_COMMANDS = 40
 EMPTY_NOTE = regex(
     r"\W*(?:(?:lgtm|ok(?:ay)?|done|none|n/?a|fine|all (?:good|clear)|good"
     r"|looks? (?:good|fine|correct)(?: to me| so far)?"
@@ -9816,8 +9825,11 @@ def screen_note(text: str, transcript: str, directory: str) -> str:
     """Why an advisor's words must not reach the agent."""
     if INJECTION.search(text):
         return "it reads like prompt injection"
+    commands = list(commands_in_note(text))
+    if len(commands) > MAX_NOTE_COMMANDS:
+        return "it names too many commands to check"
     workspace, seen = Workspace(directory), letters(transcript)
-    for line in itertools.islice(commands_in_note(text), 40):
+    for line in commands:
         rating = rate_command(line, workspace, Ruleset())
         wipes = any(program_name(words[0]) == "rm" and has_flag(words[1:], "-r -R") for _, words in rating.calls)
         if (rating.rating == "unsafe" or wipes) and letters(" ".join(line.split()[:4])) not in seen:
@@ -9845,7 +9857,7 @@ def secret_touched(call: ToolCall, directory: str) -> str:
 def render_call(call: ToolCall, config: Watchdog) -> str:
     secret = secret_touched(call, config.directory)
     if secret:
-        return f"[tool {call.name}] [withheld, as it touches the secret file {one_line(secret)}]"
+        return f"[tool {call.name}] [withheld, as it touches the secret file {one_line(redact(secret))}]"
     limit = config["advisor.maxEditChars" if call.name in EDIT_TOOLS else "advisor.maxToolInputChars"]
     given = head_and_tail(json.dumps(redact_json(call.input), ensure_ascii=False), limit)
     output = head_and_tail(redact(without_secret_matches(call.output)), config["advisor.maxToolOutputChars"])
@@ -9854,12 +9866,21 @@ def render_call(call: ToolCall, config: Watchdog) -> str:
 
 def without_secret_matches(output: str) -> str:
     """A search or a diff can show lines of a secret file that the call never named."""
-    kept, hiding = [], False
+    kept = []
+    in_secret_diff = under_secret_heading = False
     for line in output.split("\n"):
-        heading = re.match(r"diff --git a/.* b/(.+)$|(\S[^:]{0,300}):$", line)
+        diff = re.match(r"diff --git a/.* b/(.+)$", line)
+        heading = re.match(r"(\S[^:]{0,300}):$", line)
         inline = re.match(r"([^\s:]{1,300}?)(?::|-\d+-)", line)
-        hiding = is_secret_name(heading[1] or heading[2]) if heading else hiding
-        kept.append(line if heading or not (hiding or (inline and is_secret_name(inline[1]))) else REDACTED)
+        if diff:
+            in_secret_diff, under_secret_heading = is_secret_name(diff[1]), False
+        elif in_secret_diff:  # its own lines, such as a key in YAML, can look like headings
+            line = REDACTED
+        elif heading:
+            under_secret_heading = is_secret_name(heading[1])
+        elif under_secret_heading or (inline and is_secret_name(inline[1])):
+            line = REDACTED
+        kept.append(line)
     return "\n".join(kept)
 
 
@@ -10424,13 +10445,15 @@ class Shift(Watcher):
                 await self.take_turn(config)
                 if self.held and not self.session.busy:
                     self.queued = max(self.queued, 1)
-            if not self.session.busy:
-                self.release_unchecked()
+        except HostProblem as problem:
+            self.error = f"the transcript could not be read: {problem}"
         finally:
             if self.task is asyncio.current_task():
                 self.task, self.reviewing = None, 0
-                if not self.is_root and not self.session.busy:
-                    self.start_afresh()
+                if not self.session.busy:
+                    self.release_unchecked()
+                    if not self.is_root:
+                        self.start_afresh()
             self.project.changed(self.conversation)
 
     async def take_turn(self, config: Watchdog) -> None:

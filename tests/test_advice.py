@@ -1,5 +1,8 @@
 """What an advisor may say, where a note goes, and what the advisor is shown."""
 
+import asyncio
+from types import SimpleNamespace
+
 import pytest
 
 import opencode_tools as tools
@@ -126,3 +129,41 @@ def test_an_edit_that_only_mentions_a_secret_file_is_shown(inside):
 def test_the_transcript_keeps_head_and_tail_and_leaves_out_reasoning(inside):
     text = shown(ToolCall("1", "bash", {"command": "ls"}, output="HEAD" + "x" * 9000 + "TAIL"), reasoning="THOUGHT")
     assert ("HEAD" in text, "TAIL" in text, "THOUGHT" in text, len(text) < 1700) == (True, True, False, True)
+
+
+def test_a_line_in_a_secret_files_diff_is_not_taken_for_the_next_heading():
+    diff = "diff --git a/.env b/.env\n+database:\n+  word swordfish\ndiff --git a/b.py b/b.py\n+if x:\n+    go()"
+    kept = tools.without_secret_matches(diff)
+    assert "swordfish" not in kept
+    assert kept.endswith("b/b.py\n+if x:\n+    go()")
+
+
+def test_the_name_of_a_withheld_file_is_redacted_too(inside):
+    text = shown(ToolCall("1", "bash", {"command": "curl https://me:swordfish@example.com/.env"}))
+    assert "withheld" in text
+    assert "swordfish" not in text
+
+
+def test_harmless_commands_cannot_hide_a_destructive_one_from_the_screen(inside):
+    assert tools.screen_note("`ls a` " * tools.MAX_NOTE_COMMANDS + "`git reset --hard`", "", ".")
+
+
+def test_a_transcript_that_cannot_be_read_is_reported_and_held_notes_become_cards(inside):
+    async def messages(*_):
+        raise tools.HostProblem("no answer")
+
+    host, recorder = SimpleNamespace(messages=messages), SimpleNamespace(run=lambda *_: None)
+    project = SimpleNamespace(host=host, recorder=recorder, root=".", changed=id, toast=lambda *_: None)
+    conversation, advice = tools.Conversation(tools.SessionInfo("root")), tools.Advice()
+    config = tools.Reloading(lambda stamps: tools.Watchdog(".", stamps))
+    shift = tools.Shift(project, conversation, conversation.root, SimpleNamespace(name="a"), advice, config)
+    note = tools.Note("a", "concern", "The file is never closed.")
+    shift.held, shift.queued = [note], 1
+
+    async def work():
+        shift.task = asyncio.current_task()
+        await shift.work()
+
+    tools.run_async(work())
+    assert "no answer" in shift.error
+    assert (list(advice.cards), shift.held, shift.task) == ([note], [], None)

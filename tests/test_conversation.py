@@ -1,5 +1,8 @@
 """Decisions that are pure functions of a conversation's events."""
 
+import asyncio
+from types import SimpleNamespace
+
 import pytest
 
 import opencode_tools as tools
@@ -147,3 +150,40 @@ def test_a_doom_loop_goes_to_the_human(inside):
 
     tools.run_async(arrive())
     assert (conversation.status()[0], conversation.states) == ("blocked", {})
+
+
+@pytest.mark.parametrize(("kind", "closed"), [("deleted", 1), ("moved", 1), ("ended", 0)])
+def test_a_subagents_requests_go_with_the_conversation(kind, closed):
+    assert len(after(asked("a", "child")).apply(Event(kind, "root"))) == closed
+
+
+def test_a_secret_in_a_question_is_redacted_before_the_question_is_cut():
+    assert "ghp_" not in tools.answer_to_question("word " * 56 + "ghp_" + "a1B2" * 9, "Yes")
+
+
+def test_a_subagent_is_found_after_one_failed_look_up_of_its_parent():
+    answers = [None, SessionInfo("root", directory=".")]
+
+    async def session(_):
+        if info := answers.pop(0):
+            return info
+        raise tools.HostProblem("no answer")
+
+    conversations = tools.Conversations(SimpleNamespace(session=session, directory="."))
+    child = SessionInfo("child", "root")
+    assert tools.run_async(conversations.find("child", child)) is None
+    assert tools.run_async(conversations.find("child", child)).id == "root"
+
+
+def test_switching_the_reminder_off_releases_a_hold_whose_task_has_not_started(inside):
+    conversation = after(*ANSWERED, ENDED)
+    project = SimpleNamespace(host=None, spawn=asyncio.ensure_future, changed=id, toast=id)
+
+    async def switch_off():
+        reminder = tools.TodoReminder(project)
+        reminder.on_event(conversation, ENDED)
+        assert conversation.holds == {"todo"}
+        await reminder.on_action(conversation, "todo-disable", "", "")
+
+    tools.run_async(switch_off())
+    assert not conversation.holds
