@@ -4905,9 +4905,12 @@ class Catalog(NamedTuple):
         return Model(provider, model, variant if variant in self.offers[name].variants else "")
 
     def find_or_usual(self, name: str, conversations: Model | None = None) -> Model:
-        """With no name: the small model, else the conversation's own."""
-        small = self.small if self.small in self.offers and name != "inherit" else ""
-        return self.find(name if name not in ("", "inherit") else small or str(conversations or self.default))
+        """With no name: the small model, else the conversation's own. `inherit` is always the latter."""
+        if name not in ("", "inherit"):
+            return self.find(name)
+        if not name and self.small in self.offers:
+            return self.find(self.small)
+        return self.find(str(conversations or self.default))
 
     def estimate(self, model: str, usage: Usage) -> float | None:
         prices = [offer.prices for name, offer in self.offers.items() if f"/{name}".endswith("/" + model)]
@@ -4968,6 +4971,7 @@ class Event(NamedTuple):
     agent, model), stepped (text: how it finished, usage), ended, interrupted, failed (text, flag: over quota),
     retrying (the same), compacting (flag), goal (flag), delta (text), call (call), result (call), todos (todos),
     asked (request), replied (id, text), question (id, text), answered (id, text), panel (text), reconfigured.
+    Only a chat of ours hears lost (text: why the server is gone) and spent (its steps are used up).
     """
 
     kind: str
@@ -5313,10 +5317,15 @@ class HostOne(Host):
         return [Rule(each["permission"], each["pattern"], each["action"]) for each in records or ()]
 
     def read_session(self, info: Json) -> SessionInfo:
-        texts = [info.get(key) or "" for key in ("parentID", "title", "directory", "agent")]
-        owner, rules = dig(info, "metadata", NAME, default=""), self.read_rules(info.get("permission"))
         return SessionInfo(
-            info["id"], texts[0], texts[1], texts[2], texts[3], read_model(info.get("model")), owner, rules
+            info["id"],
+            info.get("parentID") or "",
+            info.get("title") or "",
+            info.get("directory") or "",
+            info.get("agent") or "",
+            read_model(info.get("model")),
+            dig(info, "metadata", NAME, default=""),
+            self.read_rules(info.get("permission")),
         )
 
     @staticmethod
@@ -5331,19 +5340,15 @@ class HostOne(Host):
     @staticmethod
     def role_of(part: Json) -> str:
         """Who wrote a text part of a user message."""
-        return (
-            "ours"
-            if dig(part, "metadata", NAME)
-            else "host"
-            if part.get("synthetic") or part.get("ignored")
-            else "user"
-        )
+        if dig(part, "metadata", NAME):
+            return "ours"
+        return "host" if part.get("synthetic") or part.get("ignored") else "user"
 
     def read_message(self, record: Json) -> Message:
         info, parts = record["info"], record["parts"]
         texts = [part for part in parts if part["type"] == "text"]
         if info["role"] == "user":
-            role = max(map(self.role_of, texts), default="host")
+            role = max(map(self.role_of, texts), default="host", key=("host", "ours", "user").index)
             return Message(info["id"], role, "\n".join(part["text"] for part in texts if self.role_of(part) == role))
         return Message(
             info["id"],
@@ -5616,7 +5621,8 @@ class HostTwo(Host):
     def on_failed(self, data: Json, session: str, kind: str = "failed") -> Iterator[Event]:
         event = failure_event(kind, session, dig(data, "error", "message", default="an error"))
         yield event._replace(flag=event.flag or dig(data, "error", "type") == "provider.quota")
-        yield from [Event("ended", session)] * (kind == "failed")
+        if kind == "failed":
+            yield Event("ended", session)
 
     def on_tool_named(self, data: Json, _session: str) -> Sequence[Event]:
         remember(self.tool_names, data["id"], neutral_name(data["name"]), 2000)
@@ -6433,20 +6439,20 @@ class HostChat(Chat):
                 text = text + event.text if event.kind == "delta" else ""
                 if preview:
                     preview(text)
-            retries += event.kind == "retrying"
-            if event.kind in ("failed", "lost") or (
-                event.kind == "retrying" and (event.flag or retries > TRANSPORT_RETRIES)
-            ):
+            hopeless = event.kind == "retrying" and (event.flag or retries >= TRANSPORT_RETRIES)
+            if hopeless or event.kind in ("failed", "lost"):
                 cause = f"{self.model} failed: {one_line(redact(event.text))}"
                 raise ModelProblem("quota" if event.flag else "provider", cause)
-            self.retries += event.kind == "retrying"
+            if event.kind == "retrying":
+                retries += 1
+                self.retries += 1
             at_limit = event.kind == "stepped" and event.text == "tool-calls" and self.steps >= self.brief.max_calls
             if (at_limit or event.kind == "spent") and not spent:
                 spent = True
                 await self.host.interrupt(session)
-            if began and event.kind == "ended" and spent:
-                raise ModelProblem("limit", f"{self.model} used all {self.brief.max_calls} steps without answering")
             if began and event.kind == "ended":
+                if spent:
+                    raise ModelProblem("limit", f"{self.model} used all {self.brief.max_calls} steps without answering")
                 return
             if began and event.kind in ("interrupted", "deleted") and not spent:
                 raise ModelProblem("provider", f"the call to {self.model} was interrupted")
@@ -6706,9 +6712,12 @@ class Conversation:
         front = next(iter(self.queue()), None)
         if front:
             return ("blocked", front.subject) if front.alert else ("working", f"reviewing {front.subject}")
+        if self.root.busy:
+            if self.root.retrying:
+                return "working", "retrying"
+            return "working", "compacting" if self.root.compacting else self.root.info.agent
         if self.busy or self.holds:
-            doing = "retrying" if self.root.retrying else "compacting" if self.root.compacting else self.root.info.agent
-            return "working", doing if self.root.busy else "a subagent works" if self.busy else "may be woken"
+            return "working", "a subagent works" if self.busy else "may be woken"
         if self.root.failure:
             return "ended", "error: " + one_line(redact(self.root.failure))
         return "ended", self.notice or ("" if self.root.answered else self.stopped) or "finished"
@@ -6741,15 +6750,19 @@ class Conversation:
             )
         elif kind in ("step", "agent"):
             session.info = info._replace(agent=event.text or info.agent, model=event.model or info.model)
-            session.failure, session.retrying = "" if kind == "step" else session.failure, False
+            session.retrying = False
+            if kind == "step":
+                session.failure = ""
         elif kind == "title":
             session.info = info._replace(title=event.text)
         elif kind == "stepped":
             session.finish, session.retrying, session.compacting = event.text or "stop", False, False
         elif kind == "failed":
             session.failure = event.text
-        elif kind in ("retrying", "compacting"):
-            setattr(session, kind, kind == "retrying" or event.flag)
+        elif kind == "retrying":
+            session.retrying = True
+        elif kind == "compacting":
+            session.compacting = event.flag
         elif event.call and kind == "call":
             remember(session.calls, event.call.id, event.call, 500)
         elif event.call:
@@ -6776,12 +6789,14 @@ class Conversation:
         if event.kind == "started":
             if not session.busy:
                 session.busy, session.interrupted, session.finish, session.failure = True, False, "", ""
-                self.outcome = "" if is_root else self.outcome
                 self.turn_started = self.turn_started or event.at or time.time()
+                if is_root:
+                    self.outcome = ""
             return []
         if event.kind == "interrupted":
             session.interrupted = True
-            self.stopped = self.stopped if not is_root or self.stopped else "you interrupted it"
+            if is_root and not self.stopped:
+                self.stopped = "you interrupted it"
         else:
             session.busy = session.retrying = session.compacting = False
             session.calls.clear()
@@ -6799,7 +6814,8 @@ def answer_to_question(question: str, answer: str) -> str:
 
 def utterances(messages: Iterable[Message]) -> Iterator[str]:
     for message in messages:
-        yield from [message.text] * (message.role == "user")
+        if message.role == "user":
+            yield message.text
         for call in message.calls:
             if call.name == "question" and call.metadata.get("answers"):
                 asked = " ".join(str(dig(each, "question")) for each in dig(call.input, "questions", default=()))
@@ -7276,17 +7292,18 @@ class Project:
             if not future.done() and condition():
                 future.set_result(True)
         self.panel.refresh()
-        if (
-            conversation.recorded or conversation.busy or conversation.blockers
-        ) and conversation.id in self.conversations.by_root:
+        has_been_live = conversation.recorded or conversation.busy or conversation.blockers
+        if has_been_live and conversation.id in self.conversations.by_root:
             self.record(conversation)
 
     def record(self, conversation: Conversation) -> None:
         """Keep the row that `status` reads."""
-        (state, why), title, now = conversation.status(), conversation.root.info.title, now_ms()
-        if conversation.recorded != (state, why, title, now // 30000):
+        state, why = conversation.status()
+        title, now = conversation.root.info.title, now_ms()
+        row = (state, why, title, now // 30000)  # an unchanged one is written again at most twice a minute
+        if conversation.recorded != row:
             since = {} if conversation.recorded[:1] == (state,) else {"since": now}
-            conversation.recorded = (state, why, title, now // 30000)
+            conversation.recorded = row
             about = {"major": self.host.major, "owner": self.host.owner, "title": redact(title)}
             self.save(conversation, state=state, why=why, **about, **since)
 
@@ -7305,8 +7322,10 @@ class Project:
         self.inbox.put_nowait(lambda: turn.set_result(None))  # behind the events that came before it
         await turn
         conversation = await self.conversations.find(data["sessionID"])
-        for tool in self.tools if conversation else ():
-            answer = await tool.on_hook(cast(Conversation, conversation), name, data)
+        if not conversation:
+            return None
+        for tool in self.tools:
+            answer = await tool.on_hook(conversation, name, data)
             if answer:
                 return answer
         return None
@@ -8208,15 +8227,8 @@ def statistics_text(figures: Json) -> str:
 
 
 def latest_conversation(store: Store, project: str) -> str:
-    return cast(
-        str,
-        dig(
-            store.rows("SELECT root FROM conversations WHERE project = ? ORDER BY at DESC LIMIT 1", project),
-            0,
-            0,
-            default="",
-        ),
-    )
+    rows = store.rows("SELECT root FROM conversations WHERE project = ? ORDER BY at DESC LIMIT 1", project)
+    return str(rows[0][0]) if rows else ""
 
 
 @command(
@@ -8268,7 +8280,8 @@ class Records(Tool[None]):
         reports = saved_reports(Store(), self.project.root, root, 2, skip)
         if not reports:
             return text_lines("No report is saved yet.", "muted"), {}
-        older, newer = f"reviewer-history {skip + 1}" * bool(reports[1:]), f"reviewer-history {skip - 1}" * bool(skip)
+        older = f"reviewer-history {skip + 1}" if len(reports) > 1 else ""
+        newer = f"reviewer-history {skip - 1}" if skip else ""
         buttons = [
             Span(text, "accent" if action else "muted", action=action)
             for text, action in (("← Older  ", older), ("Newer →", newer))
@@ -8515,7 +8528,10 @@ class Reviewer(Tool[Reviews]):
 
         def preview(text: str) -> None:
             review.preview = provisional(text)
-            review.seconds["rating"] = review.seconds["rating"] or time.monotonic() - started if review.preview else 0
+            if not review.preview:
+                review.seconds["rating"] = 0
+            elif not review.seconds["rating"]:
+                review.seconds["rating"] = time.monotonic() - started
             self.project.panel.refresh()
 
         self.chats.add(chat)
@@ -8593,9 +8609,9 @@ class Reviewer(Tool[Reviews]):
         review = Review(Blocker(self.host.receive(raw, data["at"])[0]))
         blocker = review.blocker
         blocker.agent = data.get("agent") or ""
-        rating = (
-            await self.look_locally(conversation, review, settings) if blocker.request.permission == "bash" else None
-        )
+        if blocker.request.permission != "bash":
+            return None
+        rating = await self.look_locally(conversation, review, settings)
         review.verdict = Verdict.of(rating) if rating else None
         if self.is_barred(conversation, review) or time.time() - data["at"] > EARLY_ANSWER_SECONDS:
             return None
@@ -8838,7 +8854,8 @@ class TodoReminder(Tool[Reminders]):
         if why:
             return why
         progress_now = (tuple(conversation.todos or ()), conversation.edits)
-        state.fruitless, state.progress = state.fruitless if progress_now == state.progress else 0, progress_now
+        if progress_now != state.progress:
+            state.fruitless, state.progress = 0, progress_now
         if state.fruitless >= settings["todo.maxAutoSubmitsPerTodo"]:
             return self.pause(conversation, f"{counted(state.fruitless, 'reminder')} brought no progress", settings)
         if conversation.steers["todo"] >= settings["todo.maxPerPrompt"]:
@@ -8862,9 +8879,9 @@ class TodoReminder(Tool[Reminders]):
         if not may_edit(info.agent, Ruleset([*(await self.host.ruleset(info.agent)).rules, *info.rules])):
             return f"the {info.agent} agent may not edit"
         last = [message for message in await self.host.messages(conversation.id, 4) if message.role == "agent"]
-        return (
-            "the agent asked you something, or said that it is blocked" if last and asks_the_user(last[-1].text) else ""
-        )
+        if last and asks_the_user(last[-1].text):
+            return "the agent asked you something, or said that it is blocked"
+        return ""
 
     def pause(self, conversation: Conversation, why: str, settings: Settings) -> str:
         conversation.notice = f"Todos are still open, and reminders are paused: {why}"
@@ -9812,7 +9829,9 @@ def same_point(new: str, old: str) -> bool:
 def commands_in_note(text: str) -> Iterator[str]:
     """Its code spans, and the prose from each word that starts a command."""
     for found in CODE_IN_NOTE.finditer(text):
-        yield from [found[1] or found[2]] * (" " in (found[1] or found[2] or "").strip())
+        code = found[1] or found[2] or ""
+        if " " in code.strip():
+            yield code
     prose = re.sub(r"""['"()]""", "", CODE_IN_NOTE.sub("\n", text))
     for clause in re.split(r"[.,;:!?](?:\s|$)|\n| (?:to|and|then|so|before|after|because|if|which) ", prose):
         words = clause.split()
@@ -9842,7 +9861,9 @@ def advice_text(notes: Sequence[Note], explain_it: bool) -> str:
     pieces = [
         prompt("advice", advisor=one_line(note.advisor, 60), severity=note.severity, note=note.text) for note in notes
     ]
-    return "\f".join([prompt("advice-preamble")] * explain_it + pieces)
+    if explain_it:
+        pieces.insert(0, prompt("advice-preamble"))
+    return "\f".join(pieces)
 
 
 def secret_touched(call: ToolCall, directory: str) -> str:
@@ -9886,9 +9907,9 @@ def without_secret_matches(output: str) -> str:
 
 def render_message(message: Message, config: Watchdog) -> str:
     def text(label: str, content: str) -> list[str]:
-        return [f"[{label}] {head_and_tail(redact(content), config['advisor.maxMessageChars'])}"] * bool(
-            content.strip()
-        )
+        if not content.strip():
+            return []
+        return [f"[{label}] {head_and_tail(redact(content), config['advisor.maxMessageChars'])}"]
 
     labels = {"user": "user", "agent": "agent", "ours": "reminder or advice, already delivered", "host": "OpenCode"}
     reasoning = text("agent's reasoning", message.reasoning) if config["advisor.includeReasoning"] else []
@@ -9899,12 +9920,15 @@ def render_message(message: Message, config: Watchdog) -> str:
 def newest_that_fit(texts: Sequence[str], limit: int) -> list[str]:
     sizes = itertools.accumulate(map(len, reversed(texts)))
     kept = max(1, sum(size <= limit for size in sizes))
-    return [f"[{counted(len(texts) - kept, 'earlier message')} left out]"] * (len(texts) > kept) + list(texts[-kept:])
+    if kept >= len(texts):
+        return list(texts)
+    return [f"[{counted(len(texts) - kept, 'earlier message')} left out]", *texts[-kept:]]
 
 
 # ==== One advisor, watching one session ===============================================================================
 
 REVIEW_RETRIES = 3
+REJECTIONS_IN_A_ROW = 2  # by the screen, after which the advisor starts afresh
 KEPT_NOTES = 200
 
 
@@ -9925,7 +9949,7 @@ class Watcher:
         self.advisor = advisor
         self.task: asyncio.Task[None] | None = None
         self.chat: HostChat | None = None
-        self.stuck = self.error = ""  # halted, quota_paused or budget_spent, and the last failure
+        self.stuck = self.error = ""  # halted or quota_paused, and the last failure
         self.cursor = ""
         self.ticks = self.unseen = self.queued = self.reviewing = 0
         self.from_now = False  # leave out what happened while it was off
@@ -9984,7 +10008,8 @@ class Watcher:
     async def read(self, config: Watchdog, steps: int) -> Batch | None:
         """None when the agent has done nothing since the last review."""
         limit = config["advisor.fetchLimit"]
-        for size in dict.fromkeys([min(limit, 2 * steps + 4)] * bool(self.chat) + [limit]):
+        likely = 2 * steps + 4  # enough to reach back to the cursor, as a rule
+        for size in (likely, limit) if self.chat and likely < limit else (limit,):
             recent = await self.project.host.messages(self.session.info.id, size)
             if any(message.id == self.cursor for message in recent):
                 break
@@ -9997,11 +10022,9 @@ class Watcher:
         return Batch(messages, first) if first < len(messages) else None
 
     def update_text(self, batch: Batch, config: Watchdog, priming: bool) -> str:
-        start = (
-            min(batch.first_new, max(0, len(batch.messages) - config["advisor.primeMessages"]))
-            if priming
-            else batch.first_new
-        )
+        start = batch.first_new
+        if priming:
+            start = min(start, max(0, len(batch.messages) - config["advisor.primeMessages"]))
         texts = [text for message in batch.messages[start:] if (text := render_message(message, config))]
         texts = newest_that_fit(texts, config["advisor.primeChars"])
         if priming and self.conversation.said and not any(text.startswith("[user]") for text in texts):
@@ -10023,7 +10046,10 @@ class Watcher:
         note = Note(self.advisor.name, severity if severity in SEVERITIES else "nit", text)
         self.log("said", f"[advise {note.severity}] {text}")
         unsafe = await in_thread(screen_note, text, self.transcript, self.project.host.directory)
-        self.rejections = self.rejections + 1 if unsafe else 0 if self.rejections < 2 else self.rejections
+        if unsafe:
+            self.rejections += 1
+        elif self.rejections < REJECTIONS_IN_A_ROW:
+            self.rejections = 0
         reason = unsafe or self.guard(note)
         if reason:
             self.made[note.severity] += 1
@@ -10103,14 +10129,14 @@ class Watcher:
                     self.start_afresh()
                     if self.rest(name, kind == "quota", config):
                         continue
-                    if self.stuck or retries == REVIEW_RETRIES * config["retry.enabled"]:
+                    if self.stuck or not config["retry.enabled"] or retries == REVIEW_RETRIES:
                         return False
                     self.project.changed(self.conversation)
                     await asyncio.sleep(min(0.5 * 2**retries, config["retry.maxDelayMs"] / 1000))
                     retries += 1
                     continue
             self.failures, self.error = 0, ""
-            if self.rejections >= 2:
+            if self.rejections >= REJECTIONS_IN_A_ROW:
                 self.start_afresh()
             return True
 
