@@ -88,6 +88,7 @@ if TYPE_CHECKING:
     import datetime
     import difflib
     import fcntl
+    import gc
     import hashlib
     import html
     import ipaddress
@@ -110,7 +111,7 @@ if TYPE_CHECKING:
 else:
     argparse, array, asyncio, base64, bisect = map(deferred_import, "argparse array asyncio base64 bisect".split())
     codecs, compileall, datetime, difflib = map(deferred_import, "codecs compileall datetime difflib".split())
-    fcntl, hashlib, html, ipaddress = map(deferred_import, "fcntl hashlib html ipaddress".split())
+    fcntl, gc, hashlib, html, ipaddress = map(deferred_import, "fcntl gc hashlib html ipaddress".split())
     queue, shlex, shutil, signal, socket = map(deferred_import, "queue shlex shutil signal socket".split())
     sqlite3, struct, subprocess, tempfile = map(deferred_import, "sqlite3 struct subprocess tempfile".split())
     threading, traceback, wave = map(deferred_import, "threading traceback wave".split())
@@ -574,6 +575,7 @@ def secret_file_patterns() -> tuple[re.Pattern[str], re.Pattern[str], re.Pattern
     )
 
 
+@functools.lru_cache(maxsize=1024)
 def is_secret_name(path: str) -> bool:
     names, exceptions, paths = secret_file_patterns()
     name = path.rpartition("/")[2]
@@ -697,11 +699,14 @@ def refuse_constant(name: str) -> NoReturn:
     raise FormatProblem(f"not valid JSON ({name} is not a number)")
 
 
+JSON_DECODER = json.JSONDecoder(parse_constant=refuse_constant)
+
+
 def parse_jsonc(text: str) -> Any:
     """An empty file is an empty object."""
     try:
         try:
-            value = json.loads(text, parse_constant=refuse_constant)
+            value = JSON_DECODER.decode(text)
         except json.JSONDecodeError:
             strict = strict_json(text)
             value = json.loads(strict, parse_constant=refuse_constant) if strict.strip() else {}
@@ -1946,6 +1951,8 @@ def common_start(pattern: str) -> str:
 
 def covers(wide: str, narrow: str) -> bool:
     """Whether everything that `narrow` matches is surely matched by `wide`."""
+    if wide == "*":
+        return True
     if "?" in wide and "*" in narrow:
         return wide == narrow
     return all(matches(wide, each) for each in spellings(narrow))
@@ -2419,7 +2426,7 @@ class ShellReader:
             self.doubts.append("shells differ on a comment inside a substitution")
         found = SHELL_TOKEN.match(self.text, self.position)
         if found:
-            self.kind, self.token, self.position = cast(str, found.lastgroup), found[0], found.end()
+            self.kind, self.token, self.position = found.lastgroup or "", found[0], found.end()
             if self.kind == "plain":
                 may_expand = "=" in self.token and self.token[0] != "-"  # as in name=~/file
                 self.kind, self.word = "word", Word(self.token, [Part("bare", self.token)] if may_expand else ())
@@ -2481,7 +2488,8 @@ class ShellReader:
             self.doubts.append("it times a compound command")
             self.next()
         nodes = [self.node()]
-        while self.accept("|") or self.accept("|&"):
+        while self.token in ("|", "|&"):
+            self.next()
             self.skip_newlines()
             nodes.append(self.node())
         return operator, nodes
@@ -2870,10 +2878,10 @@ def looked_once(look: Callable[[Any, str], T]) -> Callable[[Any, str], T]:
                 workspace.seen[key] = doubt
             except (OSError, ValueError, Problem) as error:
                 workspace.seen[key] = Doubt(f"{tilde(path)} cannot be examined ({explain(error)})")
-        answer = workspace.seen[key]
+        answer: T | Doubt = workspace.seen[key]
         if isinstance(answer, Doubt):
             raise Doubt(str(answer))
-        return cast(T, answer)
+        return answer
 
     return remembered
 
@@ -2967,7 +2975,7 @@ class Workspace:
         self.directory = os.path.realpath(directory)
         self.root = project_root(directory)
         self.home = os.path.realpath(home())
-        self.seen: dict[tuple[object, str], object] = {}
+        self.seen: dict[tuple[object, str], Any] = {}
 
     @looked_once
     def real(self, path: str) -> str:
@@ -3120,6 +3128,7 @@ class Workspace:
                 secrets.append(path)
         return secrets
 
+    @looked_once
     def is_protected(self, real: str) -> bool:
         """Whether changing this changes OpenCode's or our own configuration, plugins or state."""
         parts = real.lower().split("/")
@@ -3590,6 +3599,8 @@ FLAG_BUNDLE = regex(r"-[0-9]*([A-Za-z]+)(?:[.~]|\Z)")
 MAX_BUNDLED_FLAGS = 6  # more letters than this are a flag and its value, as in -bfeature
 FIND_ACTIONS = ("-exec", "-execdir", "-ok", "-okdir")
 SECRET_VARIABLE = regex(r"\$\w{0,60}(?:SECRET|TOKEN|PASSWORD|API_?KEY|ACCESS_KEY|PRIVATE_KEY)\w*")
+BEFORE_A_PATH = regex(r"[@=<]")  # as in curl's name=@file
+NOT_IN_A_PATH = regex(r"[\s:]")
 ACCESS_FILE = regex(r"(?:/private)?/etc/(?:passwd|shadow|sudoers(?:\.d/.*)?)|.*/\.ssh/authorized_keys")
 DISK = regex(r"/dev/(?:[shv]d[a-z]|xvd|nvme|r?disk|mmcblk|mapper/|md\d)")
 PROTECTED_MENTION = regex(
@@ -3665,16 +3676,18 @@ class Hazard:
         return self.name in listed("danger", kind)
 
     def real(self, path: str, follow: bool = True) -> str:
-        parent, name = os.path.split(path)
         try:
-            if follow or name in ("", ".", ".."):
+            if follow or os.path.basename(path) in ("", ".", ".."):
                 return self.workspace.resolve(self.folder, path)
+            parent, name = os.path.split(path)
             return os.path.join(self.workspace.resolve(self.folder, parent), name)
         except Doubt:
             return os.path.normpath(os.path.join(self.folder, path))
 
     def reason(self) -> str:
         found = self.from_table() or self.runs_us()
+        if self.name not in noteworthy_programs():
+            return found
         for path in self.deleted():
             found = found or self.deleting(path)
         for path in self.written():
@@ -3771,16 +3784,15 @@ class Hazard:
         if self.among("environment_printers") and not self.operands:
             return "the environment"
         arguments = self.arguments[:-1] if self.among("copiers") else self.arguments
+        is_sender = self.among("senders")
         for before, word in zip(["", *arguments], arguments):
-            if self.among("senders") and before in listed("danger", "login_flags"):
+            if is_sender and before in listed("danger", "login_flags"):
                 continue
-            is_data = self.name in ("echo", "printf") or (
-                self.among("senders") and before in listed("danger", "data_flags")
-            )
+            is_data = self.name in ("echo", "printf") or (is_sender and before in listed("danger", "data_flags"))
             variable = SECRET_VARIABLE.search(word) if is_data and isinstance(word, Unknown) else None
             if variable:
                 return variable[0]
-            path = re.split(r"[@=<]", word.partition(";")[0])[-1]
+            path = BEFORE_A_PATH.split(word.partition(";")[0])[-1]
             if self.may_open(before, word) and self.is_secret_path(path):
                 return path
         return ""
@@ -3793,7 +3805,7 @@ class Hazard:
         return marked or not listed("danger", "upload_flags").isdisjoint((before, word.partition("=")[0]))
 
     def is_secret_path(self, path: str) -> bool:
-        if not path or len(path) >= 300 or path.endswith(".pub") or re.search(r"[\s:]", path):
+        if not path or len(path) >= 300 or path.endswith(".pub") or NOT_IN_A_PATH.search(path):
             return False
         real = self.real(path)
         if real == self.workspace.home != self.workspace.root and self.name in ("tar", "zip", "scp", "rsync"):
@@ -11295,22 +11307,23 @@ def shared_start(first: str, second: str, mark: str) -> str:
 class Candidate:
     """Approved patterns that still ask, and that one rule would cover: a family of them, or just one."""
 
+    __slots__ = ("asked", "head", "highest", "lowest", "permission", "whole")  # there can be tens of thousands
+
     def __init__(self, permission: str, head: str) -> None:
         self.permission, self.head = permission, head
         self.lowest = self.highest = ""  # what these two share, all share
         self.asked: dict[tuple[str, Rule], str] = {}  # an example for each agent and rule that asks
         self.whole: Candidate | None = None  # the family of a single pattern
 
-    def add(self, agent: str, rule: Rule, text: str) -> Candidate:
+    def add(self, agent: str, rule: Rule, text: str) -> None:
         self.asked[agent, rule] = text
         closed = text + self.head[-1:]
         if closed < self.lowest or not self.lowest:
             self.lowest = closed
         if closed > self.highest:
             self.highest = closed
-        return self
 
-    @functools.cached_property
+    @property
     def pattern(self) -> str:
         """The narrowest, once all are added."""
         if self.lowest == self.highest:
@@ -11320,11 +11333,11 @@ class Candidate:
 
 def agent_of(rule: Rule) -> str:
     """The agent whose own rule this is."""
-    return str(rule.place[1]) if dig(rule.place, 0) in AGENT_SECTIONS else ""
+    return str(rule.place[1]) if rule.place and rule.place[0] in AGENT_SECTIONS else ""
 
 
 class Needs:
-    """For each set of candidates, how many prompts only all of them together would have saved."""
+    """For each group of candidates, how many prompts only all of them together would have saved."""
 
     def __init__(self, config: HostConfig, answers: Iterable[Answers], tallies: Iterable[Tally]) -> None:
         self.config = config
@@ -11333,11 +11346,11 @@ class Needs:
             if each.once + each.always >= FRICTION:
                 self.frequent[each.permission].add(each.pattern)
         self.candidates: dict[tuple[str, str, str, bool], Candidate] = {}
-        self.prompts: Counter[frozenset[Candidate]] = Counter()
-        self.readers, self.alike = functools.cache(self.reader), functools.cache(self.decided_alike)
+        self.prompts: dict[tuple[Candidate, ...], int] = defaultdict(int)
+        readers = functools.cache(self.reader)
         for answer in answers:
             if (answer.once or answer.always) and answer.permission in BUILT_IN_PERMISSIONS:
-                self.count(answer)
+                self.count(answer, readers(answer.agent, answer.permission))
 
     def candidate(self, permission: str, rule: Rule, name: str, is_family: bool) -> Candidate:
         key = (agent_of(rule), permission, name, is_family)
@@ -11349,14 +11362,10 @@ class Needs:
         """A function from a pattern to its candidate; to True if it is allowed, and False if no rule would help."""
         decide, frequent = self.config.ruleset(agent).decider(permission), self.frequent[permission]
 
-        @functools.cache
+        @functools.lru_cache(maxsize=1024)
         def family_under(rule: Rule, head: str) -> Candidate | None:
             """A rule that singles out part of a family keeps that part out of the wildcard."""
             return self.candidate(permission, rule, head, True) if head and covers(rule.pattern, head + "*") else None
-
-        @functools.cache
-        def single(rule: Rule, text: str) -> Candidate:
-            return self.candidate(permission, rule, text, False).add(agent, rule, text)
 
         def read(text: str) -> Candidate | bool:
             rule = decide(text)
@@ -11367,8 +11376,10 @@ class Needs:
                 whole.add(agent, rule, text)
             if text not in frequent:
                 return whole or False
-            single(rule, text).whole = whole
-            return single(rule, text)
+            single = self.candidate(permission, rule, text, False)
+            single.add(agent, rule, text)
+            single.whole = whole
+            return single
 
         return functools.lru_cache(maxsize=4096)(read)
 
@@ -11387,19 +11398,18 @@ class Needs:
         firsts = [patterns[0] for patterns in rare]
         lowest, highest = min(firsts), max(firsts)
         start = shared_start(lowest, highest, " " if answer.permission == "bash" else "/")
-        if self.alike(answer.agent, answer.permission, start):
+        if self.decided_alike(answer.agent, answer.permission, start):
             for patterns in rare:
                 patterns[0] = lowest
             rare[firsts.index(highest)][0] = highest
 
-    def count(self, answer: Answers) -> None:
-        read = self.readers(answer.agent, answer.permission)
+    def count(self, answer: Answers, read: Callable[[str], Candidate | bool]) -> None:
         for batch in answer.batches():
             self.collapse(answer, batch)
             for patterns, count in Counter(map(tuple, batch)).items():
-                need: frozenset[Any] = frozenset(map(read, patterns))
+                need: list[Any] = [each for each in map(read, patterns) if each is not True]
                 if False not in need:
-                    self.prompts[need - {True}] += count * (answer.once + answer.always)
+                    self.prompts[tuple(need)] += count * (answer.once + answer.always)
 
 
 class Draft(NamedTuple):
@@ -11537,20 +11547,22 @@ class RuleFinder:
                 return False
         return True
 
-    def suggest(self, needs: Needs) -> list[Json]:
+    def suggest(self, prompts: dict[tuple[Candidate, ...], int]) -> list[Json]:
         """Greedily: each suggestion is credited with the prompts that it saves on top of those before it."""
         acceptable = functools.cache(self.acceptable)
-        waiting: Counter[frozenset[Candidate]] = Counter()
-        for need, count in needs.prompts.items():
-            widest = frozenset(each.whole if each.whole and acceptable(each.whole) else each for each in need)
+        waiting: dict[frozenset[Candidate], int] = defaultdict(int)
+        for narrow, count in prompts.items():
+            widest = frozenset(each.whole if each.whole and acceptable(each.whole) else each for each in narrow)
             waiting[widest] += count
         suggestions: list[Json] = []
         failed: set[Candidate] = set()
         while len(failed) < MAX_SUGGESTIONS:
             room = MAX_SUGGESTIONS - len(suggestions)
-            worthy = [need for need, count in waiting.items() if count >= FRICTION and 0 < len(need) <= room]
-            worthy.sort(key=lambda need: -waiting[need] / len(need))
-            best = next((need for need in worthy if not need & failed and all(map(acceptable, need))), None)
+            best, most = None, 0.0  # prompts saved for each rule
+            for need, count in waiting.items():
+                better = count >= FRICTION and 0 < len(need) <= room and count / len(need) > most
+                if better and not need & failed and all(map(acceptable, need)):
+                    best, most = need, count / len(need)
             if not best:
                 break
             before, members = self.draft, sorted(best, key=lambda each: each.pattern)
@@ -11559,12 +11571,13 @@ class RuleFinder:
                 self.draft = before
                 failed.update(each for each in members if not placed[each])
                 continue
-            saves = sum(count for need, count in waiting.items() if need and need <= best)
+            helped = list(itertools.filterfalse(best.isdisjoint, waiting))
+            saves = sum(waiting[need] for need in helped if need <= best)
             self.saved += saves
             for each in members:
                 together = [other.pattern for other in members if other is not each]
                 suggestions.append({**(placed[each] or {}), "saves": saves, "togetherWith": together})
-            for need in [need for need in waiting if need & best]:
+            for need in helped:
                 waiting[need - best] += waiting.pop(need)
         return sorted(suggestions, key=lambda each: -each["saves"])
 
@@ -11684,7 +11697,7 @@ def build_audit(options: argparse.Namespace) -> tuple[Json, Draft]:
     target = (None if options.all_projects else sources["project"]) or sources["global"] or user_folder(CONFIG_NAMES[0])
     finder = RuleFinder(config, project_folder(options), target, history.rejections)
     tallies = tally_patterns(history.answers)
-    suggestions = finder.suggest(Needs(config, history.answers, tallies))
+    suggestions = finder.suggest(Needs(config, history.answers, tallies).prompts)
     days = [
         {"date": iso_time(day * DAY_MS)[:10], "human": human, "reviewer": ours}
         for day, (human, ours) in sorted(history.days.items())
@@ -11827,7 +11840,11 @@ def audit_text(report: Json, draft: Draft) -> str:
 )
 def audit_command(options: argparse.Namespace) -> int:
     """Say which permission rules you should have, given how you really answer. It changes no configuration."""
-    report, draft = build_audit(options)
+    gc.disable()  # a long history is many lasting objects, which the collector would scan again and again
+    try:
+        report, draft = build_audit(options)
+    finally:
+        gc.enable()
     root, to_do = project_root(options.project), bool(things_to_do(report))
     if options.patch:
         if not all(inside(os.path.realpath(path), root) for path in draft.texts):
