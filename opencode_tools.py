@@ -3073,6 +3073,10 @@ class Workspace:
         return found
 
     @looked_once
+    def is_file(self, real: str) -> bool:
+        return os.path.isfile(real)
+
+    @looked_once
     def listing(self, real: str) -> list[str]:
         return os.listdir(real) if os.path.isdir(real) else []
 
@@ -3810,7 +3814,7 @@ class Hazard:
         real = self.real(path)
         if real == self.workspace.home != self.workspace.root and self.name in ("tar", "zip", "scp", "rsync"):
             return True
-        looks_like_file = "." in path or "/" in path or os.path.isfile(real)
+        looks_like_file = "." in path or "/" in path or self.workspace.is_file(real)
         return looks_like_file and (is_secret_name(path) or is_secret_name(real.removeprefix(self.workspace.root)))
 
     def sends(self) -> bool:
