@@ -5574,7 +5574,11 @@ ROUTES_IN_2 = {
 class HostTwo(Host):
     major = 2
     event_paths = ("/api/event", "/api/event")
-    filters = {"permission.asked": {"urgent": True}, "session.text.delta": {"streamed": True}}
+    filters = {
+        "permission.asked": {"urgent": True},
+        "session.inbox.enqueued": {"urgent": True},
+        "session.text.delta": {"streamed": True},
+    }
     openers = ("session.inbox.enqueued", "session.step.started", "permission.asked")
     form_titles = ("Reject permission",)
 
@@ -6665,6 +6669,7 @@ class Session:
     def __init__(self, info: SessionInfo) -> None:
         self.info = info
         self.busy = self.retrying = self.compacting = self.interrupted = False
+        self.runs = 0
         self.finish = self.failure = ""  # of this run's last step
         self.calls: dict[str, ToolCall] = {}  # those that are running
 
@@ -6804,6 +6809,7 @@ class Conversation:
         is_root = session is self.root
         if event.kind == "started":
             if not session.busy:
+                session.runs += 1
                 session.busy, session.interrupted, session.finish, session.failure = True, False, "", ""
                 self.turn_started = self.turn_started or event.at or time.time()
                 if is_root:
@@ -7038,13 +7044,13 @@ class Gate:
         waiting = [(steer, result) for steer, result in self.outboxes.pop(session.info.id) if not result.done()]
         refusals = [self.refusal(conversation, steer) for steer, _ in waiting]
         due = [steer for (steer, _), refusal in zip(waiting, refusals) if not refusal]
-        failure = ""
+        failure, runs = "", session.runs
         try:
             if due:
                 conversation.steers.update({steer.source for steer in due})
                 text = "\n\n".join(dict.fromkeys(piece for steer in due for piece in steer.text.split("\f")))
                 await self.project.host.steer(session.info, text, any(steer.visible for steer in due))
-                await self.project.until(lambda: session.busy or not conversation.outcome, 2)
+                await self.project.until(lambda: session.busy or session.runs > runs, 2)
         except HostProblem as problem:
             failure = str(problem)
         finally:
@@ -7163,6 +7169,7 @@ class Project:
         self.waiters: dict[asyncio.Future[bool], Callable[[], object]] = {}
         self.closed: dict[str, bool] = {}  # recent requests, which a slow list may still show
         self.last_sweeping: Blocker | None = None
+        self.overtaken: set[str] | None = None  # runs and requests that end while we catch up
         self.unsettled: set[Conversation] = set()
         self.hooks: dict[str, bool] = {}
         self.told: set[str] = set()
@@ -7235,6 +7242,8 @@ class Project:
     def receive(self, raw: Json, at: float) -> None:
         def translate() -> None:
             for event in self.host.receive(raw, at):
+                if self.overtaken is not None and event.kind in ("ended", "replied", "answered"):
+                    self.overtaken.add(event.id or event.session)
                 self.inbox.put_nowait(event)
 
         self.contain(translate)
@@ -7308,7 +7317,7 @@ class Project:
             if not future.done() and condition():
                 future.set_result(True)
         self.panel.refresh()
-        has_been_live = conversation.recorded or conversation.busy or conversation.blockers
+        has_been_live = conversation.root.runs or conversation.busy or conversation.blockers or conversation.recorded
         if has_been_live and conversation.id in self.conversations.by_root:
             self.record(conversation)
 
@@ -7350,7 +7359,12 @@ class Project:
         """Events are hints: on connecting, read what is really going on."""
         known = [(each, list(each.blockers.values())) for each in self.conversations.by_root.values()]
         working = [key for each, _ in known for key, session in each.sessions.items() if session.busy]
-        events = await self.host.catch_up()
+        self.overtaken = overtaken = set()
+        try:
+            found = await self.host.catch_up()
+        finally:
+            self.overtaken = None
+        events = [each for each in found if each.info or overtaken.isdisjoint((each.id, each.session))]
         current = {(event.kind, event.id or event.session) for event in events}
         for blocker in (each for _, blockers in known for each in blockers):
             if not current & {("asked", blocker.id), ("question", blocker.id)}:
@@ -10649,6 +10663,7 @@ class Advisors(Tool[Advice]):
         is_root = session is conversation.root
         if event.kind == "prompt" and is_root:
             state.cards.clear()
+            self.refresh(conversation, session)
             self.project.warn_of(self.config.get().warnings)
         elif event.kind in ("deleted", "moved") or (event.kind == "compacting" and not event.flag):
             for shift in state.shifts.values() if is_root else state.watching(event.session):
@@ -10672,7 +10687,7 @@ class Advisors(Tool[Advice]):
     def on_change(self, conversation: Conversation) -> None:
         state = self.state(conversation)
         has_work = any(state.asides.values()) or any(each.nears_limit for each in state.shifts.values())
-        if has_work and conversation.busy:
+        if has_work and conversation.id in self.project.conversations.by_root:
             self.hooked.add(conversation.id)
         else:
             self.hooked.discard(conversation.id)

@@ -153,7 +153,7 @@ def test_only_the_front_blocker_notifies_and_only_after_its_review(live):
     live.model.answers["small"] = lambda _request: gate.wait(30) and verdict(False, "It does **harm**.")
     session = live.start([shell("touch a"), shell("touch b")])
     live.wait(lambda: len(live.model.calls("small", "touch")) == 2)
-    assert live.row(session)["state"] == "working"
+    assert live.wait(lambda: live.row(session).get("state")) == "working"
     assert not live.alerts(session)
     gate.set()
     assert alert_types(live, session, 1) == ["unsafe"]
