@@ -7359,7 +7359,8 @@ class Project:
         """Events are hints: on connecting, read what is really going on."""
         known = [(each, list(each.blockers.values())) for each in self.conversations.by_root.values()]
         working = [key for each, _ in known for key, session in each.sessions.items() if session.busy]
-        self.overtaken = overtaken = set()
+        overtaken: set[str] = set()
+        self.overtaken = overtaken
         try:
             found = await self.host.catch_up()
         finally:
