@@ -5174,6 +5174,7 @@ class Host:
     # `urgent`: pass it on at once.
     filters: Mapping[str, Json] = {}
     openers: Sequence[str] = ()  # events that show a directory to be in use
+    hook_overtakes_step = False  # whether the hook of the next model call can come before the last step's end
     form_titles: Sequence[str] = ()  # of OpenCode's own always and reject forms
     handlers: Mapping[str, Callable[[Any, Json, str], Iterable[Event]]] = {}
 
@@ -5577,9 +5578,11 @@ class HostTwo(Host):
     filters = {
         "permission.asked": {"urgent": True},
         "session.inbox.enqueued": {"urgent": True},
+        "session.step.ended": {"urgent": True},
         "session.text.delta": {"streamed": True},
     }
     openers = ("session.inbox.enqueued", "session.step.started", "permission.asked")
+    hook_overtakes_step = True
     form_titles = ("Reject permission",)
 
     def __init__(self, link: Link, directory: str, owner: str = NAME) -> None:
@@ -6670,6 +6673,7 @@ class Session:
         self.info = info
         self.busy = self.retrying = self.compacting = self.interrupted = False
         self.runs = 0
+        self.in_step = False
         self.finish = self.failure = ""  # of this run's last step
         self.calls: dict[str, ToolCall] = {}  # those that are running
 
@@ -6746,6 +6750,8 @@ class Conversation:
     def apply(self, event: Event) -> list[Blocker]:
         """Take in one event, and return the blockers that it closes."""
         session, kind = self.sessions[event.session], event.kind
+        if kind in ("step", "stepped", "retrying", "ended"):
+            session.in_step = kind == "step"
         if kind in ("asked", "question"):
             self.blockers[event.id] = blocker = Blocker(event)
             blocker.agent = session.info.agent
@@ -10710,6 +10716,9 @@ class Advisors(Tool[Advice]):
         def caught_up() -> bool:
             return not any(shift.is_behind(time.monotonic() < deadline) for shift in state.watching(session))
 
+        if self.host.hook_overtakes_step and any(shift.nears_limit for shift in state.watching(session)):
+            watched = conversation.sessions[session]
+            await self.project.until(lambda: not watched.in_step, 0.2)
         state.waiting.add(session)
         try:
             while not await self.project.until(caught_up, 0.4):
