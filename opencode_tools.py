@@ -9966,7 +9966,6 @@ def newest_that_fit(texts: Sequence[str], limit: int) -> list[str]:
 # ==== One advisor, watching one session ===============================================================================
 
 REVIEW_RETRIES = 3
-INLINE_CHARACTERS = 4000  # so little is redacted sooner than a thread wakes
 REJECTIONS_IN_A_ROW = 2  # by the screen, after which the advisor starts afresh
 KEPT_NOTES = 200
 
@@ -9974,10 +9973,6 @@ KEPT_NOTES = 200
 class Batch(NamedTuple):
     messages: Sequence[Message]  # recent and finished
     first_new: int
-
-    @property
-    def new_characters(self) -> int:
-        return len(repr(self.messages[self.first_new :]))
 
     @property
     def mid_run(self) -> bool:
@@ -10141,11 +10136,7 @@ class Watcher:
             old = "DELETE FROM advice WHERE root = ? AND kind != 'note' AND advisor = ?"
             self.project.recorder.run(old, self.conversation.id, self.label)
             self.log("raw", f"[system] {brief.system}\n[tools] {', '.join(tools)}")
-        if priming or batch.new_characters > INLINE_CHARACTERS:
-            update = await in_thread(self.update_text, batch, config, priming)
-        else:
-            update = self.update_text(batch, config, priming)
-        advised = self.calls_to_advise
+        update, advised = await in_thread(self.update_text, batch, config, priming), self.calls_to_advise
         self.log("said", f"[update] {update}")
         try:
             answer = await with_deadline(chat.send(update), config["advisor.reviewTimeoutMs"] / 1000)
