@@ -6,44 +6,18 @@ import sys
 from contextlib import closing
 from pathlib import Path
 
-import attr
+import jsonschema
 import pytest
-import sarif_om
 import yaml
 from harness import ROOT
+from harness.binaries import SARIF_SCHEMA
 from harness.gates import QUOTE, finding, findings, ruling
 from harness.programs import Running
-
-SARIF_PARTS = {
-    "runs": sarif_om.Run,
-    "tool": sarif_om.Tool,
-    "driver": sarif_om.ToolComponent,
-    "rules": sarif_om.ReportingDescriptor,
-    "shortDescription": sarif_om.MultiformatMessageString,
-    "invocations": sarif_om.Invocation,
-    "toolExecutionNotifications": sarif_om.Notification,
-    "results": sarif_om.Result,
-    "message": sarif_om.Message,
-    "locations": sarif_om.Location,
-    "physicalLocation": sarif_om.PhysicalLocation,
-    "artifactLocation": sarif_om.ArtifactLocation,
-    "region": sarif_om.Region,
-}
 
 
 @pytest.fixture(autouse=True)
 def bug(gates):
     gates.plant_bug()
-
-
-def build_sarif(kind, data):
-    """These classes are generated from the 2.1.0 schema: an unknown or a missing property raises."""
-    names = {field.metadata["schema_property_name"]: field.name for field in attr.fields(kind)}
-    for key, value in data.items():
-        if isinstance(value, (dict, list)) and key != "properties":
-            for each in value if isinstance(value, list) else [value]:
-                build_sarif(SARIF_PARTS[key], each)
-    return kind(**{names[key]: value for key, value in data.items()})
 
 
 def test_the_report_stands_between_markers_and_progress_goes_to_stderr(gates):
@@ -110,7 +84,9 @@ def test_sarif_holds_the_standing_findings_and_says_that_a_run_was_degraded(gate
     others = ruling(severity="medium", path="a b#.py", quote="odd_name"), ruling(quote="nowhere")
     gates.says.update(architect="", chair=findings(ruling("swe-1"), *others, ruling(status="rejected")))
     log = json.loads(gates.run("review", "--format", "sarif").stdout)
-    assert build_sarif(sarif_om.SarifLog, log).version == "2.1.0"
+    if not SARIF_SCHEMA.exists():
+        pytest.skip("needs the SARIF schema, which `make test` fetches")
+    jsonschema.validate(log, json.loads(SARIF_SCHEMA.read_text(encoding="utf-8")))
     (run,) = log["runs"]
     places = [place["physicalLocation"] for each in run["results"] for place in each["locations"]]
     assert [each["level"] for each in run["results"]] == ["error", "warning", "note"]
