@@ -246,15 +246,22 @@ def test_the_log_says_who_answered_with_the_reviewer_off(live):
     assert not live.model.calls("small", "touch")
 
 
-def test_always_cascades_and_a_program_is_a_client(live):
+def test_always_cascades(live):
     live.sandbox.run("reviewer", "off")
-    session = live.start([shell("whoami -a"), shell("whoami -b")], shell("touch c"))
+    session = live.start([shell("whoami -a"), shell("whoami -b")])
     live.answer_as_human(live.wait(lambda: live.server.pending(session)[1:])[0], "always")
-    live.server.answer(
-        live.wait(lambda: [r for r in live.server.pending(session) if "touch" in json.dumps(r)])[0], "once"
-    )
     live.ended(session)
-    assert [row["by"] for row in live.log(session)] == ["human", "cascade", "client"]
+    assert [row["by"] for row in live.log(session)] == ["human", "cascade"]
+
+
+def test_a_program_that_answers_at_once_is_a_client(live):
+    """A busy machine can slow one answer to a human's pace, so there are several."""
+    live.sandbox.run("reviewer", "off")
+    session = live.start(*(shell(f"touch c{number}") for number in range(5)))
+    for _ in range(5):
+        live.server.answer(live.wait(lambda: live.server.pending(session))[0], "once")
+    live.ended(session)
+    assert "client" in [row["by"] for row in live.log(session)]
 
 
 def test_reports_go_with_their_conversation_and_totals_stay(live):

@@ -97,6 +97,7 @@ def test_it_stays_silent(live, agent, last, reason):
 
 @pytest.mark.parametrize("how", ["interrupted", "rejected"])
 def test_it_is_silent_after_the_human_stops_it_until_they_speak(live, how):
+    live.model.answers["small"] = live.model.hang
     session = live.start(todos("pending"), shell("touch x"))
     request = live.wait(lambda: live.server.pending(session))[0]
     live.server.interrupt(session) if how == "interrupted" else live.server.answer(request, "reject")
@@ -105,7 +106,7 @@ def test_it_is_silent_after_the_human_stops_it_until_they_speak(live, how):
     live.server.say(session, live.model.script("Stopping.", todos("completed")))
     decided(live, session, "nothing is open")
     assert reminders(live, session) == 1
-    assert alert_types(live, session, 1) == ["ended"]  # none for the stop, and none for the quickly answered request
+    assert alert_types(live, session, 1) == ["ended"]  # none for the stop, and none for a request under review
 
 
 def test_a_subagent_is_not_nudged_and_does_not_end_the_conversation(live):
