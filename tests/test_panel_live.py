@@ -121,7 +121,7 @@ def test_opening_a_native_form_cancels(desk):
     task = Call("task", {"description": "d", "prompt": inner, "subagent_type": "general"})
     terminal.enter(desk.model.script(task, "Parent is finished."))
     terminal.shows("Approving in ")
-    terminal.shows("$ mkdir by-child")
+    terminal.shows("Allow once")
     terminal.press(*["Right"] * desk.sandbox.major, "Enter")
     terminal.shows("Cancelled.")
     terminal.press("Enter")
