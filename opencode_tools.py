@@ -1452,9 +1452,13 @@ def choose(scope: str, **changes: object) -> None:
     write_file(choices_file(scope), json.dumps({**read_choices(scope), **changes, "scope": scope}), 0o600)
 
 
+def choices_in_force(root: str, conversation: str) -> Json:
+    """A conversation's own choices, over its project's."""
+    return {**read_choices(root), **(read_choices(conversation) if conversation else {})}
+
+
 def chosen(name: str, root: str, conversation: str, default: Any = True) -> Any:
-    """A conversation's own choice, else its project's."""
-    return {**read_choices(root), **(read_choices(conversation) if conversation else {})}.get(name, default)
+    return choices_in_force(root, conversation).get(name, default)
 
 
 class Settings:
@@ -1616,10 +1620,20 @@ def limit_approval(settings: Settings) -> None:
         settings.warnings.append(f"this repository's copy approves nothing until you run `{invocation()} trust`")
 
 
-def switch_tool(tool: str, options: argparse.Namespace, on: bool) -> None:
-    root = project_root(".")
-    choose(options.session or root, **{tool: on})
-    print(plain(f"{tool} is {'on' if on else 'off'} for {options.session or tilde(root)}"))
+def declare_switches(tool: str, subject: str) -> None:
+    """The commands `TOOL on` and `TOOL off`."""
+
+    def declare(state: str, wording: str) -> None:
+        def run(options: argparse.Namespace) -> None:
+            root = project_root(".")
+            choose(options.session or root, **{tool: state == "on"})
+            print(plain(f"{tool} is {state} for {options.session or tilde(root)}"))
+
+        run.__doc__ = f"Switch {subject} {wording}, for this project or one conversation."
+        command(f"{tool} {state}", f"{tool} {state}", SESSION)(run)
+
+    declare("on", "on again")
+    declare("off", "off")
 
 
 # ==== Store ===========================================================================================================
@@ -8759,16 +8773,7 @@ def reviewer_view(reviews: Reviews, waiting: Sequence[Blocker]) -> View:
     )
 
 
-@command("reviewer on", "reviewer on", SESSION)
-def reviewer_on_command(options: argparse.Namespace) -> None:
-    """Switch reviewing on again, for this project or one conversation."""
-    switch_tool("reviewer", options, True)
-
-
-@command("reviewer off", "reviewer off", SESSION)
-def reviewer_off_command(options: argparse.Namespace) -> None:
-    """Switch reviewing off, for this project or one conversation."""
-    switch_tool("reviewer", options, False)
+declare_switches("reviewer", "reviewing")
 
 
 # ==== The todo reminder ===============================================================================================
@@ -8973,16 +8978,7 @@ def todo_status_command(options: argparse.Namespace) -> None:
     show(options, rows, render)
 
 
-@command("todo on", "todo on", SESSION)
-def todo_on_command(options: argparse.Namespace) -> None:
-    """Switch the reminder on again, for this project or one conversation."""
-    switch_tool("todo", options, True)
-
-
-@command("todo off", "todo off", SESSION)
-def todo_off_command(options: argparse.Namespace) -> None:
-    """Switch the reminder off, for this project or one conversation."""
-    switch_tool("todo", options, False)
+declare_switches("todo", "the reminder")
 
 
 # ==== Sounds ==========================================================================================================
@@ -10646,7 +10642,7 @@ class Advisors(Tool[Advice]):
         state, wanted = self.state(conversation), self.roster(conversation, session)
         if not wanted and not state.shifts:
             return []
-        choices = {**read_choices(self.project.root), **read_choices(conversation.id)}
+        choices = choices_in_force(self.project.root, conversation.id)
         on, state.paused = choices.get("advisor", True), choices.get("advisorPaused", False)
         for (watched, name), shift in list(state.shifts.items()):
             advisor = wanted.get(name) if watched == session.info.id else shift.advisor
