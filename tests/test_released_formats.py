@@ -1,0 +1,120 @@
+"""What release 0.1.0 left on its users' disks must open whole. The files come from real use: see their README."""
+
+import hashlib
+import json
+import shutil
+import sqlite3
+from contextlib import closing
+
+import pytest
+from harness import ROOT
+from harness.gates import MENDED, Gates, verdicts
+from harness.sandbox import write
+
+import opencode_tools as tools
+
+RELEASED = ROOT / "tests/fixtures/released-0.1.0"
+OLD_ROOT = "/tmp/example"
+PRINTED = json.loads((RELEASED / "expected.json").read_text(encoding="utf-8"))
+CHOICES = {path.name: path.read_text(encoding="utf-8") for path in (RELEASED / "choices").iterdir()}
+
+
+def moved(text, sandbox):
+    return text.replace(OLD_ROOT, str(sandbox.root))
+
+
+def restore_store(sandbox):
+    """With plain SQL, so that today's code is the first of ours to open it."""
+    path = write(sandbox.state / "state.db", (RELEASED / "state.db").read_bytes())
+    with closing(sqlite3.connect(path)) as connection, connection:
+        for table in ("requests", "answers", "days", "reports", "conversations", "advice"):
+            connection.execute(f"UPDATE {table} SET project = replace(project, ?, ?)", (OLD_ROOT, str(sandbox.root)))
+
+
+def choices_name(scope):
+    return hashlib.sha256(scope.encode()).hexdigest()[:32] + ".json"
+
+
+def restore_choices(sandbox):
+    for name, text in CHOICES.items():
+        scope = json.loads(text)["scope"]
+        assert name == choices_name(scope)
+        write(sandbox.state / "choices" / choices_name(moved(scope, sandbox)), moved(text, sandbox))
+    write(sandbox.project / ".opencode/opencode-tools.json", (RELEASED / "project-settings.json").read_bytes())
+
+
+@pytest.fixture
+def upgraded(inside):
+    restore_store(inside)
+    restore_choices(inside)
+    return inside
+
+
+def known_part(new, old):
+    """A later release may print further keys."""
+    if isinstance(new, dict) and isinstance(old, dict):
+        return {key: known_part(value, old[key]) for key, value in new.items() if key in old}
+    if isinstance(new, list) and isinstance(old, list) and len(new) == len(old):
+        return list(map(known_part, new, old))
+    return new
+
+
+def conversation_with(tool, state):
+    choices = map(json.loads, CHOICES.values())
+    return next(each["scope"] for each in choices if each.get(tool) is state and each["scope"].startswith("ses_"))
+
+
+@pytest.mark.parametrize("command", PRINTED)
+def test_a_command_prints_the_same_data(upgraded, command):
+    expected = json.loads(moved(json.dumps(PRINTED[command]), upgraded))
+    for _ in ("the run that may upgrade the store", "the next"):
+        assert known_part(upgraded.json(*command.split()), expected) == expected
+    assert not list(upgraded.state.glob("state.db.damaged-*"))
+
+
+def test_the_audit_counts_the_old_answers(upgraded, audit):
+    report = audit()
+    assert [(day["human"], day["reviewer"]) for day in report["promptsPerDay"]] == [(3, 2)]
+    assert [each["pattern"] for each in report["denials"]] == ["touch other.txt"]
+
+
+def test_the_switches_hold(upgraded):
+    root = str(upgraded.project)
+    assert tools.chosen("reviewer", root, "ses_new") is False
+    assert tools.chosen("reviewer", root, conversation_with("reviewer", True)) is True
+    for tool in ("todo", "advisor"):
+        assert tools.chosen(tool, root, conversation_with(tool, False)) is False
+        assert tools.chosen(tool, root, "ses_new") is True
+
+
+def test_trust_holds_until_the_file_changes(upgraded):
+    assert tools.load_settings(str(upgraded.project))["reviewer.model"] == "mock/backup"
+    write(upgraded.project / ".opencode/opencode-tools.json", {"reviewer": {"model": "mock/other"}})
+    assert not tools.load_settings(str(upgraded.project))["reviewer.model"]
+
+
+def test_a_new_switch_keeps_the_old_choices(upgraded):
+    assert upgraded.run("todo", "off").returncode == 0
+    root = str(upgraded.project)
+    assert [tools.chosen(tool, root, "") for tool in ("reviewer", "todo")] == [False, False]
+    assert tools.load_settings(root)["reviewer.model"] == "mock/backup"
+
+
+def test_verify_uses_the_saved_review(sandbox, model):
+    gates = Gates(sandbox, model)
+    gates.git("fetch", "-q", "--update-head-ok", str(RELEASED / "project.bundle"), "+refs/heads/*:refs/heads/*")
+    gates.git("checkout", "-qf", "feature")
+    shutil.copytree(RELEASED / "opencode-review", gates.project / ".git/opencode-review")
+    gates.write("stats.py", MENDED)
+    gates.write("report.py", "def last(rows):\n    return rows[-1]\n")
+    gates.says["verify"] = verdicts(F1="fixed", F2="fixed")
+    report = gates.verify()
+    run = (RELEASED / "opencode-review/latest").read_text().strip().removeprefix("runs/")
+    assert (report["source"], report["notes"], report["degraded"]) == (f"saved review {run}", [], False)
+    assert [(each["id"], each["severity"], each["path"], each["line"]) for each in report["verdicts"]] == [
+        ("F1", "high", "stats.py", 3),
+        ("F2", "medium", "report.py", 2),
+    ]
+    assert gates.stages() == ["verify"]
+    # report.py was never committed, so only the saved objects hold its old line.
+    assert "-    return rows[len(rows)]\n+    return rows[-1]\n" in gates.shown("verify")
