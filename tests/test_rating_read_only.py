@@ -29,6 +29,7 @@ READ_ONLY = {
         rg TODO config
         rg -g '*.py' TODO
         rg --files --hidden
+        rg -e '->' src; rg -- --force src
         find . -name '*.py' -not -path './build/*'
         find src -name '*.py' 2>/dev/null | xargs wc -l 2>/dev/null
         git ls-files | xargs wc -l
@@ -43,6 +44,8 @@ READ_ONLY = {
         git branch -a --sort -committerdate
         git tag --list 'v*'
         git config --get user.name
+        git config --show-origin user.email
+        git log -n 3 --author Test --since '2 days ago' -S signature
         git diff-index --cached HEAD
     """,
     "shell syntax": r"""
@@ -98,6 +101,37 @@ NOT_SETTLED = {
         git symbolic-ref HEAD refs/heads/x
         git reflog delete HEAD
         hostname x
+    """,
+    "flags that are read as operands": r"""
+        git config user.email --show-origin
+        git config user.email --get
+        git config user.email --
+        sed 'w x' -ep
+        sed 'w x' -nep
+        sed 'w x' --expression=p
+    """,
+    "values that are read as flags": r"""
+        rg -T py -T --hidden x config
+        rg -t py -t --pre=./x a src
+        fd -e py -e -Xtouch
+    """,
+    "values that git reads as flags": r"""
+        git log -pn --output=x
+        git log --grep --source --author --output=x
+        git show -sn --output=x
+        git whatchanged -pn --output=x
+        git rev-list -gn --output=x
+        git reflog -gn --output=x
+        git reflog show -gn --output=x
+        git stash list -n --source -n --output=x
+        git diff -G --no-index -G . config src
+    """,
+    "signatures, which git checks with another program": r"""
+        git branch --sort=signature
+        git tag --sort -signature:grade
+        git for-each-ref --format='%(*signature)'
+        git log --format=%+G?
+        git log '--format=% GS'
     """,
     "programs inside arguments": r"""
         sed -n 'w x' README.md
@@ -291,3 +325,9 @@ def test_a_variable_that_changes_a_command_unsettles_it(project, monkeypatch, va
 def test_a_project_that_is_the_home_folder_leaves_out_its_hidden_files(inside, monkeypatch):
     monkeypatch.chdir(inside.home)
     assert [rate(line).rating for line in ("cat notes.txt", "cat .bashrc", "rg x")] == ["safe", "unknown", "unknown"]
+
+
+def test_a_stash_may_be_shown_as_a_patch_without_a_flag(inside):
+    """The setting stash.showPatch does that."""
+    inside.commit({".env": "x"})
+    assert [rate(line).rating for line in ("git stash show", "git stash show --stat")] == ["unknown", "safe"]
