@@ -11,10 +11,17 @@ USAGE = {"prompt_tokens": 100, "completion_tokens": 20, "total_tokens": 120}
 
 
 class Call(NamedTuple):
-    """A reply that calls a tool. A list of them calls several at once."""
+    """A reply that calls a tool. A list of them calls several at once.
+
+    Unless `id` is given, calls are numbered afresh in each answer, as Kimi does, so ids repeat in a conversation.
+    """
 
     name: str
     arguments: dict
+    id: str = ""
+
+    def with_id(self, call_id):
+        return self._replace(id=call_id)
 
 
 class Failure(NamedTuple):
@@ -98,7 +105,7 @@ class Handler(BaseHTTPRequestHandler):
     @staticmethod
     def wire_call(request, index, call):
         """Scripts name tools as 1.x does; use whatever name this request offers for the same tool."""
-        name, arguments = call
+        name, arguments = call.name, call.arguments
         offered = tool_names(request)
         if name == "bash" and "shell" in offered:
             name = "shell"
@@ -109,7 +116,7 @@ class Handler(BaseHTTPRequestHandler):
         if "shell" in offered and "filePath" in arguments:
             arguments = {("path" if key == "filePath" else key): value for key, value in arguments.items()}
         function = {"name": name, "arguments": json.dumps(arguments)}
-        return {"index": index, "id": "call_" + uuid.uuid4().hex[:12], "type": "function", "function": function}
+        return {"index": index, "id": call.id or f"call_{index}", "type": "function", "function": function}
 
 
 class Server(ThreadingHTTPServer):

@@ -12,6 +12,7 @@ from . import CLI, binaries
 MODELS = ("agent", "small", "judge", "advisor", "backup", "seat", "chair", "checker")
 OFFLINE = ("MODELS_FETCH", "AUTOUPDATE", "LSP_DOWNLOAD", "DEFAULT_PLUGINS", "FREE_MODELS")
 POLLERS = ["-opencode.provider.ollama", "-opencode.provider.lmstudio", "-opencode.provider.vllm"]
+FOREIGN_PLUGIN = Path(__file__).with_name("foreign.js")
 
 
 def write(path, content):
@@ -36,6 +37,7 @@ class Sandbox:
         (self.bin / "python3").symlink_to(os.path.realpath(sys.executable))
         if major:
             (self.bin / "opencode").symlink_to(binaries.location(major))
+            write(self.config / "plugins" / FOREIGN_PLUGIN.name, FOREIGN_PLUGIN.read_text())
         for program in ("rg", "git", "tmux"):
             if shutil.which(program):
                 (self.bin / program).symlink_to(shutil.which(program))
