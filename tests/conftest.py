@@ -4,6 +4,7 @@ import shutil
 
 import pytest
 from harness import binaries
+from harness.faults import Faults
 from harness.gates import Gates
 from harness.live import Live
 from harness.model import ScriptedModel
@@ -23,6 +24,29 @@ def pytest_sessionfinish(session):
     reporter = session.config.pluginmanager.get_plugin("terminalreporter")
     if os.environ.get("FAIL_ON_SKIP") and reporter and reporter.stats.get("skipped"):
         session.exitstatus = pytest.ExitCode.TESTS_FAILED
+
+
+def fail_on_faults():
+    found = [f"{faults.home}: {each}" for faults in Faults.watched for each in faults.take_unexpected()]
+    if found:
+        advice = "If the test provokes this on purpose, say so with sandbox.faults.expect(pattern)."
+        pytest.fail("\n".join([*found, advice]), pytrace=False)
+
+
+@pytest.fixture(autouse=True)
+def no_faults():
+    """Being automatic, it is set up before the test's own fixtures, and so checks after they have closed."""
+    yield
+    fail_on_faults()
+
+
+@pytest.fixture(autouse=True, scope="module")
+def no_faults_as_shared_fixtures_close():
+    yield
+    try:
+        fail_on_faults()
+    finally:
+        Faults.watched.clear()
 
 
 @pytest.fixture(scope="module", params=[pytest.param(n, id=f"{n}.x", marks=pytest.mark.host) for n in (1, 2)])
@@ -93,7 +117,4 @@ def shared_live(request, major, tmp_path_factory):
 @pytest.fixture
 def live(shared_live):
     shared_live.reset()
-    yield shared_live
-    faults = shared_live.faults()
-    (shared_live.sandbox.state / "faults.log").unlink(missing_ok=True)
-    assert not faults
+    return shared_live

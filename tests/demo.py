@@ -61,18 +61,20 @@ def prepare(root, major, model):
     sandbox = Sandbox(root, major)
     sandbox.commit(FILES)
     sandbox.configure_opencode(model, permission={"bash": "ask", "edit": "ask"})
-    sandbox.configure(reviewer={"model": "mock/judge", "autoApprove": True, "autoApproveDelaySeconds": 5})
+    reviewer = {"model": "mock/judge", "autoApprove": True, "autoApproveDelaySeconds": 5}
+    sandbox.configure(notify=True, reviewer=reviewer)
     write(sandbox.config / "WATCHDOG.yml", "modelRoles:\n  advisor: mock/advisor\n")
     return sandbox, [*CLI, "start", "--", "--prompt", PROMPT]
 
 
-def main(major):
+def main(major, folder=None):
+    """Given a folder, it plays there and leaves its files behind."""
     model = ScriptedModel()
-    with tempfile.TemporaryDirectory() as root:
-        sandbox, command = prepare(root, major, model)
+    with tempfile.TemporaryDirectory() as scratch:
+        sandbox, command = prepare(folder or scratch, major, model)
         terminal = {name: os.environ[name] for name in ("TERM", "COLORTERM", "TMUX") if name in os.environ}
         return subprocess.run(command, cwd=sandbox.project, env={**sandbox.env, **terminal}).returncode
 
 
 if __name__ == "__main__":
-    sys.exit(main(int(sys.argv[1])))
+    sys.exit(main(int(sys.argv[1]), *sys.argv[2:]))

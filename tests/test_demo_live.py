@@ -4,13 +4,16 @@ import sys
 
 from conftest import need
 from harness import ROOT
+from harness.faults import Faults
 from harness.sandbox import Sandbox
 from harness.terminal import Terminal
 
 
 def test_the_demo_plays_through(major, tmp_path):
     need("tmux")
-    terminal = Terminal(Sandbox(tmp_path), [sys.executable, ROOT / "tests" / "demo.py", major])
+    folder = tmp_path / "demo"
+    Faults(folder / "home")
+    terminal = Terminal(Sandbox(tmp_path), [sys.executable, ROOT / "tests" / "demo.py", major, folder])
     try:
         for explanation in ("Changes one line", "Runs the project's check"):
             terminal.shows(explanation, 90)

@@ -4,8 +4,10 @@ from contextlib import closing
 
 import pytest
 from harness import until
+from harness.faults import Faults
 from harness.live import Live
 from harness.model import shell
+from harness.sandbox import write
 
 
 @pytest.fixture(scope="module")
@@ -54,3 +56,14 @@ def test_the_foreign_plugin_alters_a_call(live, command, made):
 def test_only_on_2_x_can_it_alter_a_command_as_the_shell_is_created(live):
     play(live, shell("ls # late-rewrite: touch late"))
     assert (live.project / "late").exists() == (live.major == 2)
+
+
+def test_a_fault_counts_once_unless_it_is_expected(tmp_path):
+    faults = Faults(tmp_path)
+    meant, stray = "2027-01-01T00:00:00Z Traceback\n  meant\n", "2027-01-01T00:00:01Z stray\n"
+    uncaught = 'level=ERROR message="uncaught exception"'
+    write(faults.ours, meant + stray)
+    write(faults.host_logs / "opencode.log", f"level=INFO\n{uncaught}\n")
+    assert faults.expect("meant") == [meant]
+    assert faults.take_unexpected() == [stray, uncaught]
+    assert faults.take_unexpected() == []

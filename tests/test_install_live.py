@@ -28,7 +28,6 @@ def live(major, tmp_path):
         made.configure(reviewer=APPROVING)
         made.model.answers["judge"] = verdict(True)
         yield made
-        assert not made.faults()
 
 
 def approved(live, name, server=None):
@@ -69,6 +68,7 @@ def test_the_tui_takes_both_installs_without_complaint_and_draws_one_panel(live)
     need("tmux")
     for flags in ((), ("--project",)):
         live.sandbox.run("install", *flags)
+    live.sandbox.configure(notify=True, reviewer=APPROVING)
     live.model.answers["judge"] = verdict(False, "Only once.")
     command = ["opencode", "--standalone"] if live.major == 2 else ["opencode"]
     screens = set()

@@ -111,5 +111,4 @@ class Live:
         return int(self.row(session)["owner"].partition("x")[0])
 
     def faults(self):
-        path = self.sandbox.state / "faults.log"
-        return path.read_text() if path.exists() else ""
+        return "\n".join(self.sandbox.faults.new())

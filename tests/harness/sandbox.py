@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 from . import CLI, binaries
+from .faults import Faults
 
 MODELS = ("agent", "small", "judge", "advisor", "backup", "seat", "chair", "checker")
 OFFLINE = ("MODELS_FETCH", "AUTOUPDATE", "LSP_DOWNLOAD", "DEFAULT_PLUGINS", "FREE_MODELS")
@@ -25,6 +26,8 @@ def write(path, content):
 
 
 class Sandbox:
+    """Given a major, it has that OpenCode, with a foreign plugin loaded, and any fault in it fails the test."""
+
     def __init__(self, root, major=None):
         self.root = Path(root).resolve()
         self.major = major
@@ -38,6 +41,7 @@ class Sandbox:
         if major:
             (self.bin / "opencode").symlink_to(binaries.location(major))
             write(self.config / "plugins" / FOREIGN_PLUGIN.name, FOREIGN_PLUGIN.read_text())
+            self.faults = Faults(self.home)
         for program in ("rg", "git", "tmux"):
             if shutil.which(program):
                 (self.bin / program).symlink_to(shutil.which(program))
