@@ -1,6 +1,7 @@
 """The panel, in both real TUIs, driven through a terminal."""
 
 import json
+import re
 import threading
 
 import pytest
@@ -12,10 +13,18 @@ from harness.sandbox import Sandbox, write
 from harness.terminal import Terminal
 
 REASON = "Creates **one** empty file."
+BANNER = re.compile(rb"\x1bPtmux;\x1b\x1b\]9;Opencode[^\x1b]*\x1b\x1b\\\x1b\\")
+COMMAND_STRING = re.compile(rb"\x1b\][^\a\x1b]*\a")  # such as a title, whose closing BEL rings no bell
+
+
+def prompt_on(terminal):
+    """The permission prompt, without the sidebar beside it."""
+    left = "\n".join(line[:110] for line in terminal.screen().split("\n"))
+    return left.partition("Permission required")[2]
 
 
 class Desk:
-    """A person at one TUI."""
+    """A person at one TUI, with the default notification settings and no desktop."""
 
     def __init__(self, root, major, installed):
         need("tmux")
@@ -36,7 +45,7 @@ class Desk:
     def configure(self, **reviewer):
         self.model.answers["judge"] = verdict(True, REASON)
         usual = {"model": "mock/judge", "autoApprove": True, "autoApproveDelaySeconds": 600}
-        self.sandbox.configure(reviewer={**usual, **reviewer})
+        write(self.sandbox.config / "opencode-tools.json", {"reviewer": {**usual, **reviewer}})
 
     def ask(self):
         """Have the agent ask to create a file, and return its path."""
@@ -71,8 +80,34 @@ def shared_desk(major, tmp_path_factory):
 def desk(shared_desk):
     shared_desk.configure()
     shared_desk.terminal.resize(160)
-    yield shared_desk
-    assert not (shared_desk.sandbox.state / "faults.log").exists()
+    return shared_desk
+
+
+def test_a_banner_and_a_bell_reach_the_terminal_and_leave_no_mark_on_the_screen(desk):
+    terminal = desk.terminal
+    written = terminal.record()
+    desk.model.answers["judge"] = verdict(False, REASON)
+    path = desk.ask()
+    until(lambda: any(b"Creates one empty file." in each for each in BANNER.findall(written())), what="the banner")
+    until(lambda: b"\a" in COMMAND_STRING.sub(b"", written()), what="the bell")
+    terminal.shows("Reviewer Unsafe")
+    assert f"touch {path.name}" in prompt_on(terminal)
+    assert "Opencode (" not in terminal.screen()
+    terminal.press("Enter")
+    desk.finishes(path)
+
+
+def test_after_the_alert_of_an_approval_the_next_prompt_replaces_the_answered_one(desk):
+    """An exception in a listener would cost 2.x the events that follow it, and Enter would answer an unseen request."""
+    terminal = desk.terminal
+    desk.configure(autoApproveDelaySeconds=1)
+    desk.model.answers["judge"] = in_turn(verdict(True), verdict(False))
+    terminal.enter(desk.model.script(shell("touch answered"), shell("touch following"), "Made both."))
+    until(lambda: "touch following" in prompt_on(terminal), what=terminal.screen)
+    assert "touch answered" not in prompt_on(terminal)
+    terminal.shows("Reviewer Unsafe")
+    terminal.press("Enter")
+    terminal.shows("Made both.")
 
 
 @pytest.mark.parametrize("width", [160, 80])

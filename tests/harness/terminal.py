@@ -4,6 +4,7 @@ import os
 import shlex
 import subprocess
 import tempfile
+from pathlib import Path
 
 from . import until
 
@@ -25,6 +26,13 @@ class Terminal:
 
     def screen(self, colours=False):
         return self.run("capture-pane", "-p", *(["-e"] if colours else []))
+
+    def record(self):
+        """Return a function that gives the bytes which the program has written since."""
+        handle, name = tempfile.mkstemp(dir=self.folder.name)
+        os.close(handle)
+        self.run("pipe-pane", f"cat > {shlex.quote(name)}")
+        return Path(name).read_bytes
 
     def shows(self, text, timeout=30):
         until(lambda: text in self.screen(), timeout, lambda: f"{text!r} in\n{self.screen()}")
