@@ -11,21 +11,20 @@ that the short commands stay short.
 
 Each section has one job and uses only those above it:
 
-    Deferred loading; Errors; Text; Files and places; Secrets; Commands and their output; JSON with comments;
-    YAML; Options; Settings; Store; Permission rules; OpenCode's configuration; Shell reader;
-    The workspace, as a command would find it; Read-only commands; Dangerous commands; Expanding words;
-    Commands that run other commands; Rating a command; Threads and child processes; HTTP; What a host tells us;
-    Links to a host; Hosts; OpenCode 1.x; OpenCode 2.x; Repository tools for models; Models;
-    Models behind an OpenAI-compatible endpoint; Models behind OpenCode; A private OpenCode server;
-    Conversations; Views; A project: the dispatcher, the steering gate and the panel; The log of requests;
-    Evidence for a permission review; Judging a request; Trying a model on labelled requests;
-    The reviewer's history and statistics; The reviewer; The todo reminder; Sounds; Delivering an alert;
-    The notifier; The advisor's configuration; Advice: what may be said, and where it goes;
-    One advisor, watching one session; The advisor's commands; Delivering advice; The advisor;
-    The audit's sources; The audit's limits on a rule; The audit's suggestions; The audit's report; Diffs;
-    The change under review; Findings; Running the stages of a gate; A gate in the background; Saved reviews;
-    Checklists; The review committee; The review gate; Findings to verify, and the fix; The verify gate;
-    The resident process; What set-up finds; Set-up; The doctor; The command line
+    Deferred loading; Errors; Text; Files and places; Secret files; Redaction; Commands and their output; JSON with
+    comments; YAML; Threads and child processes; Options; Settings; Store; Permission rules; Agent files; OpenCode's
+    configuration; Shell reader; The workspace, as a command would find it; Read-only commands; Dangerous commands;
+    Expanding words; Commands that run other commands; Rating a command; HTTP; What a host tells us; Actions; Links to
+    a host; Hosts; OpenCode 1.x; OpenCode 2.x; Repository tools for models; Models; Models behind an OpenAI-compatible
+    endpoint; Models behind OpenCode; A private OpenCode server; Conversations; Views; A project: the dispatcher, the
+    steering gate and the panel; The log of requests; Evidence for a permission review; Judging a request; Trying a
+    model on labelled requests; The reviewer's history and statistics; The reviewer; The todo reminder; Sounds;
+    Delivering an alert; The notifier; The advisor's configuration; Advice: what may be said, and where it goes; One
+    advisor, watching one session; The advisor's commands; Delivering advice; The advisor; The audit's sources; The
+    audit's limits on a rule; The audit's suggestions; The audit's report; Diffs; The change under review; Findings;
+    Running the stages of a gate; A gate in the background; Saved reviews; Checklists; The review committee; The
+    review gate; Findings to verify, and the fix; The verify gate; The resident process; What set-up finds; Set-up;
+    The doctor; The command line
 """
 
 from __future__ import annotations
@@ -37,20 +36,23 @@ if __name__ == "__main__" and os.path.realpath(sys.path[0]) == os.path.dirname(o
     del sys.path[0]  # this file may lie in a repository, whose own json.py must never be imported
 
 import contextlib
+import enum
 import functools
 import importlib
 import io
 import itertools
 import json
 import re
+import stat
 import time
 from collections import Counter, defaultdict, deque
-from collections.abc import AsyncIterator, Awaitable, Coroutine, Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Callable, Generic, NamedTuple, NoReturn, TypeVar, cast
+from collections.abc import AsyncIterator, Awaitable, Collection, Coroutine, Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Callable, Generic, Literal, NamedTuple, NoReturn, TypeVar, cast
 
 __version__ = "0.1.0"
 
 T = TypeVar("T")
+Key = TypeVar("Key")
 Json = dict[str, Any]
 
 
@@ -89,6 +91,7 @@ if TYPE_CHECKING:
     import difflib
     import fcntl
     import gc
+    import glob
     import hashlib
     import html
     import ipaddress
@@ -111,7 +114,7 @@ if TYPE_CHECKING:
 else:
     argparse, array, asyncio, base64, bisect = map(deferred_import, "argparse array asyncio base64 bisect".split())
     codecs, compileall, datetime, difflib = map(deferred_import, "codecs compileall datetime difflib".split())
-    fcntl, gc, hashlib, html, ipaddress = map(deferred_import, "fcntl gc hashlib html ipaddress".split())
+    fcntl, gc, glob, hashlib, html, ipaddress = map(deferred_import, "fcntl gc glob hashlib html ipaddress".split())
     queue, shlex, shutil, signal, socket = map(deferred_import, "queue shlex shutil signal socket".split())
     sqlite3, struct, subprocess, tempfile = map(deferred_import, "sqlite3 struct subprocess tempfile".split())
     threading, traceback, wave = map(deferred_import, "threading traceback wave".split())
@@ -145,6 +148,10 @@ class FormatProblem(Problem):
 
 class StoreProblem(Problem):
     pass
+
+
+class TimeoutProblem(Problem):
+    """A program that we ran did not end in time."""
 
 
 class HostProblem(Problem):
@@ -460,130 +467,440 @@ def is_locked(path: str) -> bool:
     return False
 
 
+@contextlib.contextmanager
+def taking_turns(path: str) -> Iterator[None]:
+    """Wait for the lock on this file, and hold it meanwhile."""
+    with open(path, "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+
+
 def find_program(name: str) -> str | None:
     """Cron and agent hosts give a short PATH, so look in the usual places too."""
     folders = [*os.environ.get("PATH", "").split(os.pathsep), *map(os.path.expanduser, USUAL_PROGRAM_FOLDERS)]
     return shutil.which(name, path=os.pathsep.join(filter(os.path.isabs, folders)))
 
 
-# ==== Secrets =========================================================================================================
+# ==== Secret files ====================================================================================================
 
-REDACTED = "[REDACTED]"
-SECRET_NAMES = "password|passwd|passphrase|secret|token|api[_-]?key|access[_-]?key|private[_-]?key|secret[_-]?key"
-SECRET_HINTS = ("pass", "secret", "token", "key")
-SECRET_LETTER = r"[\w+/=@!#%^*~-]"
-ASSIGNED = r"[\"']?[ \t]{0,8}[:=][ \t]{0,8}"
-# oauth2_token, Uint8Array and sha256Digest are names in code, although they hold digits.
-IDENTIFIER = (
-    r"(?:(?:[a-z\d]{0,12}_){1,8}[a-z\d]{1,12}|(?:[A-Z\d]{1,12}_){1,8}[A-Z\d]{1,12}"
-    r"|[A-Za-z]{2,20}\d{1,5}(?:[A-Z][a-z]{2,12}){1,4})\b"
-)
-
-# The words that announce a shape, in lower case, and the shape. Group 1 is kept. This table is here and not in
-# rules/, because the lone file must redact too. No shape starts inside a run that it could scan again: time is linear.
-SECRET_SHAPES: list[tuple[tuple[str, ...], re.Pattern[str]]] = [
-    (("sk-",), regex(r"(?<![\w-])()sk-(?=[\w-]{0,200}[A-Z\d])[\w-]{20,}")),
-    (("k_live_", "k_test_", "whsec_"), regex(r"\b()(?:[sr]k_(?:live|test)|whsec)_\w{16,}")),
-    (("ghp_", "gho_", "ghu_", "ghs_", "ghr_", "github_pat_"), regex(r"\b()(?:gh[pousr]|github_pat)_\w{20,}")),
-    (("glpat-", "pypi-ag"), regex(r"\b()(?:glpat-|pypi-Ag)[\w-]{20,}")),
-    (("npm_", "hf_", "gsk_", "xai-", "dop_v1_"), regex(r"\b()(?:npm_|hf_|gsk_|xai-|dop_v1_)[A-Za-z\d]{30,}")),
-    (("xox", "xapp-"), regex(r"\b()(?:xox[abeoprs]|xapp)-[\w-]{10,}")),
-    (("akia", "asia"), regex(r"\b()A[KS]IA[A-Z\d]{16}\b")),
-    (("aiza", "ya29."), regex(r"\b()(?:AIza|ya29\.)[\w-]{30,}")),
-    (("sg.",), regex(r"(?<![\w-])()SG\.[\w-]{16,}\.[\w-]{16,}")),
-    (("eyj",), regex(r"(?<![\w-])()eyJ[\w-]{8,}\.eyJ[\w-]{8,}\.[\w-]*")),
-    (("hooks.slack.com", "/api/webhooks/"), regex(r"(hooks\.slack\.com/services/|/api/webhooks/)[\w/-]{20,}")),
-    (("://",), regex(r"(://[^\s:/@]{0,200}:)(?![$<{\[]|%s@|\d+[?#]|pass(?:word|wd)?@)[^\s/@'\"`]{1,300}(?=@)", re.I)),
-    (("bearer ",), regex(r"(\bbearer )(?=[\w.~+/=-]{0,200}\d)[\w.~+/=-]{12,}", re.I)),
-    (("authorization",), regex(r"(authorization[\"']?[:=] ?[\"']?(?:basic|token|bearer) )[\w.~+/=-]{8,}", re.I)),
-    (("curl",), regex(r"(\s(?:-u|--user)[ =][\"']?[\w.@-]{1,100}:)(?!\d+\b)[^\s'\"$`;|&\[]{3,}")),
-    (("--pass",), regex(r"(--pass(?:word|phrase)[ =][\"']?)(?!-|options?\b)[^\s'\"$`;|&<\[]{3,}")),
-    (
-        ("mysql", "sshpass"),
-        regex(r"(\b(?:mysql\w{0,8} (?:[\w.=-]{1,60} ){0,8}-p|sshpass -p ?)[\"']?)[^\s'\"$`;|&<\[]{3,}"),
-    ),
-    (SECRET_HINTS, regex(rf"(--(?:{SECRET_NAMES}) [\"']?)(?=[\w+=-]{{0,100}}\d)\w[\w+=-]{{11,200}}(?![\w./+=-])")),
-    (  # NAME=value in an environment, unless it is a path, and name=value in a query string
-        SECRET_HINTS,
-        regex(
-            rf"((?:{SECRET_NAMES.upper()})=[\"']?(?!~|/[a-z]+/)|[?&][a-z_]{{0,30}}(?:{SECRET_NAMES})=)"
-            rf"{SECRET_LETTER}{{6,}}(?![\w.(\[])"
-        ),
-    ),
-    (  # name: "value", where the value mixes letters and digits
-        SECRET_HINTS,
-        regex(
-            rf"((?:{SECRET_NAMES}){ASSIGNED}[\"'])(?![$<{{\[~.]|/[a-z]+/|https?:)"
-            r"(?=[^\s\"']{0,100}\d)(?=[^\s\"']{0,100}[a-z])[^\s\"'\\]{8,200}(?=\\?[\"'])",
-            re.I,
-        ),
-    ),
-    (  # name: value, where the value is too mixed to be an identifier, a word or a number
-        SECRET_HINTS,
-        regex(
-            rf"((?i:{SECRET_NAMES}){ASSIGNED})(?![~=]|/[a-z]+/|{IDENTIFIER}|[\d_]{{1,20}}\b)"
-            rf"(?={SECRET_LETTER}{{0,100}}\d){SECRET_LETTER}{{8,200}}(?=[\s\"',;&\\]|$)"
-        ),
-    ),
-]
-PRIVATE_KEY = regex(
-    r"(-----BEGIN [A-Z ]{0,30}PRIVATE KEY[A-Z ]{0,10}-----)"
-    r"((?:(?:\s|\\[nr]|[-+>\"',]){1,40}(?:[A-Za-z\d+/=]{16,}"
-    r"|[A-Za-z\d+/]{1,15}={0,2}(?=(?:\s|\\[nr]|[+>\"',]){0,40}-{5,6}END)"
-    r"|(?:Proc-Type|DEK-Info): [\w,-]+))+)"
-)
-KEY_MATERIAL = regex(r"(?:(?<=\\[nr])|(?<!\\))[A-Za-z\d/][A-Za-z\d+/=]{2,}")
-
-
-def redact(text: str) -> str:
-    """Replace known secret shapes. Every line stays where it was."""
-    if "PRIVATE KEY" in text:
-        text = PRIVATE_KEY.sub(lambda found: found[1] + KEY_MATERIAL.sub(REDACTED, found[2]), text)
-    lowered = text.lower()
-    for hints, shape in SECRET_SHAPES:
-        for hint in hints:
-            if hint in lowered:
-                text = shape.sub(rf"\1{REDACTED}", text)
-                break
-    return text
-
-
-def redact_json(value: Any) -> Any:
-    """Redact inside each string, where no escape hides a shape, and by the name of its key."""
-    if isinstance(value, dict):
-        named = re.compile(rf"(?:{SECRET_NAMES}|authorization)$", re.I)
-        return {
-            key: REDACTED if each and isinstance(each, str) and named.search(key) else redact_json(each)
-            for key, each in value.items()
-        }
-    if isinstance(value, list):
-        return [redact_json(each) for each in value]
-    return redact(value) if isinstance(value, str) else value
+# Files that no model is shown and no local rule reads. Case is ignored, and * stays within one name.
+SECRET_FILE_NAMES = """
+    .env .env.* .env-* .env_* *.env .env~ *.env.local .envrc .envrc.* .dev.vars .flaskenv *.pem *.key *.p8 *.p12
+    *.pkcs12 *.pfx *.ppk *.jks *.keystore *.kdbx *.gpg *.ovpn *.keytab id_rsa* id_dsa* id_ecdsa* id_ed25519* *_rsa
+    *_dsa *_ecdsa *_ed25519 .authinfo .pg_service.conf .netrc _netrc .npmrc .pypirc .pgpass .my.cnf .s3cfg .boto
+    .htpasswd .git-credentials .dockercfg .vault-token .vault_pass* .terraformrc credentials .credentials
+    credentials.json .credentials.json credentials.yml credentials.yaml credentials.toml credentials.ini
+    credentials.csv credentials.txt credentials.xml *_credentials.json *-credentials.json client_secret*.json
+    service-account*.json service_account*.json serviceaccount*.json secret.txt secret.json secret.yml secret.yaml
+    secrets secrets.txt secrets.json secrets.yml secrets.yaml secrets.toml secrets.*.json secrets.*.yml secrets.*.yaml
+    secret.toml secrets.ini secrets.properties .secret .secrets .secrets.* *.secret *.secrets .token token.json
+    token.txt api_key.txt api-key.txt apikey.txt password.txt passwords.txt key.properties keystore.properties
+    wp-config.php auth.json kubeconfig *.kubeconfig *.tfvars *.tfvars.json *.tfstate *.tfstate.backup .bash_history
+    .zsh_history .psql_history .mysql_history opencode-tools.json opencode-tools.jsonc
+"""
+SECRET_PATHS = """
+    .ssh .aws .gnupg .azure .kube .password-store .secrets .docker/config.json .config/gh .config/gcloud
+    .config/opencode/opencode.json .config/opencode/opencode.jsonc .local/state/opencode/service.json etc/shadow
+    etc/gshadow proc/*/environ
+"""
+PUBLIC_FILE_NAMES = "*.example *.sample *.template *.dist *.pub .env.defaults"
+# All else in a folder named secrets is secret. These stay in view, as a package may have that name.
+SOURCE_FILE_NAMES = """
+    *.py *.pyi *.go *.rs *.js *.jsx *.mjs *.cjs *.ts *.tsx *.vue *.svelte *.java *.kt *.scala *.cs *.c *.h *.cc *.cpp
+    *.hpp *.swift *.rb *.php *.ex *.exs *.dart *.lua *.sh *.tf *.proto *.html *.css *.md *.mdx *.rst *.adoc go.mod
+    go.sum package.json Cargo.toml BUILD BUILD.bazel Makefile Dockerfile README LICENSE .gitignore .gitkeep
+"""
 
 
 @functools.cache
-def secret_file_patterns() -> tuple[re.Pattern[str], re.Pattern[str], re.Pattern[str]]:
-    table = rule_table("secret-files")
-
-    def any_of(kind: str) -> str:
-        return "|".join(re.escape(name).replace(r"\*", "[^/]*") for name in table[kind].split())
-
-    return (
-        re.compile(any_of("names"), re.I),
-        re.compile(any_of("except"), re.I),
-        re.compile(rf"(?:^|/)(?:{any_of('paths')})(?:/|$)", re.I),
-    )
+def path_pattern(table: str, ending: str = "$") -> re.Pattern[str]:
+    """Finds any word of a table as whole names of a path."""
+    choices = "|".join(re.escape(word).replace(r"\*", "[^/]*") for word in table.split())
+    return re.compile(rf"(?:^|/)(?:{choices}){ending}", re.I)
 
 
 @functools.lru_cache(maxsize=1024)
 def is_secret_name(path: str) -> bool:
-    names, exceptions, paths = secret_file_patterns()
-    name = path.rpartition("/")[2]
-    return bool((names.fullmatch(name) and not exceptions.fullmatch(name)) or paths.search(path))
+    """Whether a path names a secret file, by its spelling alone."""
+    folder, _, name = path.rpartition("/")
+    if path_pattern(SECRET_PATHS, "(?:/|$)").search(path):
+        return True
+    if path_pattern(PUBLIC_FILE_NAMES).match(name):
+        return False
+    if path_pattern(SECRET_FILE_NAMES).match(name):
+        return True
+    return "secrets" in folder.lower().split("/") and bool(name) and not path_pattern(SOURCE_FILE_NAMES).match(name)
 
 
 def is_secret_file(path: str) -> bool:
+    """Whether a path names a secret file, or leads to one through links."""
     return is_secret_name(path) or is_secret_name(os.path.realpath(path))
+
+
+# ==== Redaction =======================================================================================================
+#
+# `redact` looks for each of SECRET_SHAPES on the lines that hold one of its hints. A vendor's key is known by its form.
+# Any other value is judged: first the name that it is given, then the value itself. Doubt about a plain word leaves it
+# in view, because a redacted command is never approved and redacted code cannot be reviewed. Every line stays where it
+# was, nothing that a shell would run is hidden, and time is linear: a pattern consumes whatever it scans without bound.
+# These tables are here and not in rules/, because the lone file's audit needs them.
+
+REDACTED = "[REDACTED]"
+MAX_PASSES = 4  # hiding one value can change how the quotes after it pair up, and so uncover another
+Extent = tuple[int, int]
+
+# Names. Every name of a secret holds one of these.
+NAME_HINTS = ("pass", "pwd", "secret", "token", "key", "cred", "auth", "dsn")
+# The next three are matched against a name in snake case. PGPASSWORD counts, but bypass and compass do not.
+SECRET_WORD = regex(
+    r"(?:pass_?(?:word|wd|phrase)|secret|token|(?<![a-z])(?:(?:db|ssh|pg|store|key)?pass|pwd|credentials?|creds|dsn"
+    r"|auth|authorization)|(?:api|access|secret|private|signing|encryption|master|license|account|auth|app)_?key"
+    r"|(?<![a-z])key$)(?![a-z])"
+)
+ABOUT_A_SECRET = regex(  # token_url, max_token, public_key
+    r"_(?:url|uri|endpoint|file|path|dir|name|id|type|env|var|header|field|label|prompt|length|count|hash|ref|regex"
+    r"|pattern|prefix|user|username|host|method|algorithm|format|version|error|message|sha\d*)s?$"
+    r"|(?:^|_)(?:max|min|num|is|has|public|page|eos|bos|pad|start|end|first|last|proxy)_(?:pass|token|key)$"
+)
+OFTEN_NO_SECRET = regex(r"(?:^token|auth|authorization|credentials|creds|dsn)$")  # a lexer has tokens too
+NAME_WORD = regex(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+")
+# Words that may follow the secret word of a name without changing what it holds, as in PASSWORD_PROD.
+QUALIFIERS = frozenset("value prod production staging dev test live admin root db mysql redis base old new".split())
+
+# Values that are no secret, whatever their name.
+KEYWORDS = frozenset(
+    "true false yes no on off none null nil undefined str string bytes bool boolean int number object any text "
+    "required optional include omit inherit read write self this".split()
+)
+PROSE_WORDS = frozenset(
+    "the an your you is are was be been must not cannot to of for in if else or and with enter invalid please "
+    "required optional await new".split()
+)
+STAND_IN = regex(
+    r"^[$<{\[~]|^%[\w(]+[%)]|\{\{|[#%]\{|\{[\w.\[\]]*(?:\}|$)|%s\b|^[A-Z]+(?:_[A-Z\d]{1,12})+$"  # $A, {a}, %s, API_KEY
+    r"|^\.{0,2}/[a-z_.-]+(?:/|$)|^\.\.?/|^/Users/|^[A-Z]:\\|^\w+://|^--"  # a path, an address, an option
+    r"|^[\^v>=]{0,2}\d+\.\d+\.\d|^0x\w{1,8}$|^\.[*+]"  # a version, a small constant, a pattern
+    r"|^[\s,;)]|^\W*$"  # the code between two strings
+    r"|\.\.\.|…|\*\*\*|\[REDACTED|(?i:x{5}|^xxx|(?<![a-z\d])(?:your|example|dummy|fake|placeholder)(?![a-z\d]))"
+)
+# A substitution, a variable, or an operator that stands apart or before a command. The & in x7&q9 is none of these.
+SHELL_SYNTAX = regex(
+    r"`|\$[({]|[<>]\(|\$[A-Z_]{2,}\b|\s[;|&<>]|&&|\|\|"
+    r"|[;|&<>](?:[\s.~/$'\"]|[a-z][a-z\d./_-]{0,60}(?:[\s;|&<>'\"]|$))"
+)
+CODE = regex(r"[*&@:!-]{0,2}[A-Za-z_$][\w$]*(?:(?:[?!]?\.|::|-)[\w$]+)*[.!?:-]?")  # a variable, a member or a type
+CALL = regex(r"[*&@!]?[\w$.:?]+!?[(\[{<]")  # also an index, or a type with parameters
+PLAIN_WORDS = regex(r"[A-Za-z][a-z]+(?:[ -][a-z]+)*|[a-z_-]+\d{2,}")  # in a setting, these are no variable or type
+WORD_WITH_DIGITS = regex(r"(?!(?i:u?int|bytes|sha|base|utf|arg|[a-z])\d+$)[A-Za-z]+\d[a-z\d]*!?")  # hunter2, not int64
+
+# The parts of the shapes. LINE_START allows for grep's path:12:, a line's number, and a diff's mark or hunk header.
+LINE_START = r"(?m:^)(?:\S{1,200}[:-]\d+[:-]|[\w/.-]{1,200}\.\w+:| {0,6}\d+[:|\t] ?|@@ [-+\d, ]{1,40} @@)?[-+ ]?"
+NEXT_LINE = rf"\r?\n{LINE_START}[ \t]{{0,40}}"
+LINE_END = r"(?=[ \t]{0,40}(?: #|\r?\n|\Z))"
+GAP = r"[ \t]{0,40}"
+QUOTE = r"(?:\\{0,3}[\"'])"  # inside JSON, a quote is escaped
+# A whole name that holds a hint, which secrecy() then judges. PASS: is a test's result.
+HOLDS_HINT = rf"(?=[\w.-]{{0,80}}?(?i:{'|'.join(NAME_HINTS)}))"
+NAMED = rf"(?:(?<![\w.\\-])|(?<=\\n))(?!PASS: ){HOLDS_HINT}(?P<name>[\w.-]{{1,100}})(?![\w.-])"
+TYPE = r"(?:\??: ?[\w.&'\[\]<>| ]{1,40}?| string|\[\d*\])"  # : str in Python, string in Go, [] in C
+OPERATOR = r"(?:=>|[:?|]{0,2}=|[=!]==?|:|<-|\|\||\?\?)"
+STRING_PREFIX = r"(?:[bru@N]|\[\]byte\(|String::from\()?"
+STRING = rf"{STRING_PREFIX}(?P<quote>\"\"\"|{QUOTE})(?P<quoted>(?:(?!(?P=quote))(?:\\.|[^\\\n]))+)(?P=quote)"
+WORD = r"(?P<word>[^\s\"'`\\;|&<>]*[^\s\"'`\\;|&<>),}])"
+EXPRESSION = r"(?P<code>[^\s\"'`\\;|&<>(),\[\]{}]+[(\[{<]?)"  # with the bracket that makes it a call or a type
+EQUALS = rf"(?:=| {GAP}={GAP})"  # in PASSWORD= reboot, the last word is a command
+SETTING = r"(?P<setting>(?<= )[a-z]+(?: [a-z]+){1,8}|[^\s\"'`;|&<>(),]+)"
+NAME_KEY = rf"(?i:name|key){QUOTE}? ?[:=] ?{QUOTE}?"
+VALUE_KEY = rf"{QUOTE}?(?i:value){QUOTE}? ?[:=] ?"
+YAML_INDENT = rf"{GAP}(?:- )?(?=[\w.-]{{1,100}}: )"
+YAML_BLOCK = rf"[|>]-?{NEXT_LINE}(?<=  )"
+XML_TEXT = r"(?:<!\[CDATA\[)?(?P<quoted>[^<>\n]+?)(?:\]\]>)?</"
+SOME_OPTIONS = r"(?:[\w.=-]{1,60} ){0,8}"
+STRING_OR_WORD = rf"(?:{STRING}|{WORD})"
+
+
+def vendor_key(prefixes: str, rest: str) -> tuple[tuple[str, ...], re.Pattern[str]]:
+    """The shape of a key that starts with one of these prefixes, also straight after an escaped line break."""
+    start = "|".join(prefixes.replace(".", r"\.").split())
+    return tuple(prefixes.lower().split()), regex(rf"(?:(?<![\w-])|(?<=\\n)|(?<=^-))(?P<key>(?:{start}){rest})", re.M)
+
+
+# Each shape has hints in lower case, and a pattern whose last group is the secret. That group's name says how to judge
+# it: a `key` is always hidden; `quoted` text and a `word` are data; a `setting` probably is; `code` probably is not.
+# A shape with no `name` group is judged as a password.
+SECRET_SHAPES: list[tuple[tuple[str, ...], re.Pattern[str]]] = [
+    # OpenAI, Anthropic and their like, but not sk-learn-compatible-estimators
+    vendor_key("sk-", r"(?=[\w-]{0,200}[A-Z\d])[\w-]{20,}"),
+    # GitHub, Stripe
+    vendor_key("ghp_ gho_ ghu_ ghs_ ghr_ github_pat_ sk_live_ sk_test_ rk_live_ rk_test_ whsec_", r"\w{16,}"),
+    # GitLab, PyPI, Slack, Google, Vault, Docker, Atlassian, Sentry, Tailscale, age
+    vendor_key(
+        "glpat- glrt- pypi-Ag xoxb- xoxp- xoxa- xoxe- xoxr- xoxs- xapp- AIza ya29. GOCSPX- hvs. hvb. dckr_pat_ ATATT "
+        "sntrys_ tskey- AGE-SECRET-KEY-",
+        r"(?=[\w-]{0,200}[A-Z\d])[\w=-]{20,}",
+    ),
+    # npm, Hugging Face, Groq, xAI, Perplexity, DigitalOcean, Shopify, Linear, Supabase
+    vendor_key("npm_ hf_ gsk_ xai- pplx- dop_v1_ shpat_ lin_api_ sbp_", r"[A-Za-z\d]{30,}"),
+    # AWS
+    vendor_key("AKIA ASIA", r"[A-Z\d]{16}\b"),
+    # SendGrid
+    vendor_key("SG.", r"[\w-]{16,}\.[\w-]{16,}"),
+    # A JSON Web Token
+    vendor_key("eyJ", r"[\w-]{8,}\.eyJ[\w-]{8,}\.[\w-]*"),
+    # https://hooks.slack.com/services/T0/B0/…
+    (("hooks",), regex(r"(?:hooks\.slack\.com/services/|/api/webhooks/)(?P<key>[\w/-]{20,})")),
+    # postgres://app:…@host
+    (("://",), regex(r"://[^\s:/@]{0,200}:(?!\d+[?#]|pass(?:word|wd)?@)(?P<word>[^\s/'\"`]{1,300})@")),
+    # https://…@host
+    (("://",), regex(r"://(?=[\w-]{0,200}\d)(?P<word>[\w-]{16,300})(?::|:x-oauth-basic)?@")),
+    # app:…@tcp(db:3306)/shop
+    (("@tcp(",), regex(r"(?<=\w):(?P<word>[^\s:/'\"`]{1,100})@tcp\(")),
+    # auth=("me", "…"), HTTPBasicAuth("me", "…")
+    (
+        ("auth=(", "auth = (", "basicauth("),
+        regex(rf"(?:\bauth ?= ?|BasicAuth)\({QUOTE}[\w.@-]{{1,100}}{QUOTE}, ?{STRING}\)"),
+    ),
+    # Bearer …
+    (("bearer ",), regex(r"\b(?i:bearer) (?=[\w.~+/=-]{0,200}\d)(?P<word>[\w.~+/=-]{12,})")),
+    # Authorization: Basic …
+    (("authorization",), regex(r"(?i)authorization[\\\"'\]:=, ]{1,8}(?:basic|token|bearer) (?P<word>[\w.~+/=-]{8,})")),
+    # Cookie: theme=dark; session=…
+    (("cookie",), regex(r"(?i:cookie)[\\\"'\]]{0,3}(?::| =|,|(?= [\"'])) ?[\\\"']{0,2}(?P<cookies>\w[^\n\"'\\]*)")),
+    # curl -u admin:…
+    (("curl",), regex(rf"\s(?:-u|--user)[ =]{QUOTE}?[\w.@-]{{1,100}}:(?!\d+\b){WORD}")),
+    # mysql -p…
+    (("mysql",), regex(rf"\bmysql\w{{0,8}} {SOME_OPTIONS}-p{STRING_OR_WORD}")),
+    # sshpass -p …, docker login -p …
+    (("sshpass", " login "), regex(rf"\b(?:sshpass|login) {SOME_OPTIONS}-p ?{STRING_OR_WORD}")),
+    # --password …, ConvertTo-SecureString "…"
+    (("--pass", "securestring"), regex(rf"(?:--pass(?:word|phrase)|-SecureString) (?!-|options?\b){STRING_OR_WORD}")),
+    # CREATE USER app WITH PASSWORD '…', IDENTIFIED BY '…'
+    (("password '", "identified "), regex(rf"(?i)\b(?:password (?=')|identified (?:with \w+ )?by ){STRING}")),
+    # machine example.com login me password …, on one line or on several
+    (("login ",), regex(rf"\blogin \S{{1,100}}(?: |{NEXT_LINE})password {WORD}{LINE_END}")),
+    # password = "…", "token": "…", cfg["secret"] = '…', password: str = "…", but not x ? "password" : "text"
+    (NAME_HINTS, regex(rf"(?<!\? [\"']){NAMED}(?:{QUOTE}\]?|{TYPE})?(?:{GAP}{OPERATOR}{GAP}| ={NEXT_LINE}){STRING}")),
+    # setPassword("…"), builder.password("…")
+    (NAME_HINTS, regex(rf"(?:\b(?i:set|with)|\.(?=password))(?P<name>\w{{1,60}})\({STRING}\)")),
+    # setenv("API_TOKEN", "…"), define('DB_PASSWORD', '…')
+    (NAME_HINTS, regex(rf"(?i:set|put|env|define|get|fetch|header)\w{{0,20}}\( ?{QUOTE}{NAMED}{QUOTE}, ?{STRING}")),
+    # #define PASSWORD "…", ENV API_TOKEN …, set -gx API_TOKEN …, npm config set _authToken …
+    (NAME_HINTS, regex(rf"(?:#define|\bENV|\bset(?:env|x| -\w+)|config(?:ure)? set) {NAMED} {GAP}{STRING_OR_WORD}")),
+    # name: DB_PASSWORD with value: … on the next line, <add key="ApiKey" value="…"/>
+    (NAME_HINTS, regex(rf"{NAME_KEY}{NAMED}{QUOTE}?,?(?: ?|{NEXT_LINE}){VALUE_KEY}{STRING_OR_WORD}")),
+    # <password>…</password>, <string name="api_key">…</string>
+    (NAME_HINTS, regex(rf"(?:<(?:\w{{1,20}}:)?|name=\"|key=\"){NAMED}(?:\"| [^<>\n]{{1,200}})?>{XML_TEXT}")),
+    # DB_PASS=…, ${DB_PASS:-…}, --api-key=…, ?access_token=…, Server=db;Password=…
+    (NAME_HINTS, regex(rf"(?:(?=[A-Z\d_]{{1,100}}[=:]|-)|(?<=[?&;])){NAMED}(?:=(?!=)|:-){WORD}")),
+    # export db_pass=…, "host=db password=…", but not the argument in f(a, password=b)
+    (NAME_HINTS, regex(rf"(?:^|(?<=[\w;] )|(?<=[\"'=])){NAMED}=(?P<setting>[\w-]+)(?=[\s;&\"']|\Z)", re.M)),
+    # A whole line of YAML, and one of INI or properties, where code would be indented: password: …, db.password = …
+    (
+        NAME_HINTS,
+        regex(rf"{LINE_START}(?:{YAML_INDENT})?{NAMED}(?:: (?:{YAML_BLOCK}|{GAP})|{EQUALS}){SETTING}{LINE_END}"),
+    ),
+    # --token …
+    (NAME_HINTS, regex(rf"(?=--){NAMED} (?!-)(?:{STRING}|{EXPRESSION})")),
+    # password := …, x-api-key: …
+    (NAME_HINTS, regex(rf"{NAMED}{QUOTE}?(?:{GAP}(?:[:?]=|=>|:){GAP}|{EQUALS})(?![:=-]){EXPRESSION}")),
+]
+ALL_HINTS = {hint for hints, _ in SECRET_SHAPES for hint in hints}
+ANY_HINT = regex("|".join(map(re.escape, sorted(ALL_HINTS))))
+ANY_NAME = regex(NAMED)
+COOKIE_VALUE = regex(r"=([\w%.+/:-]{12,}=*)")
+
+# A key after its BEGIN line, on real lines or escaped in a string; then lines of base64 with or without a label.
+PRIVATE_KEY = regex(
+    r"-----BEGIN [A-Z ]{0,30}PRIVATE KEY[A-Z ]{0,10}-----"
+    r"((?:(?:\s|\\[nr]|[-+>\"',]){1,40}(?:[A-Za-z\d/][A-Za-z\d+/=]{15,}"
+    r"|[A-Za-z\d+/]{1,15}={0,2}(?=(?:\s|\\[nr]|[+>\"',]){0,40}-{5,6}END)"
+    r"|(?:Proc-Type|DEK-Info): [\w,-]+))+)"
+)
+KEY_MATERIAL = regex(r"(?:(?<=\\[nr])|(?<!\\))[A-Za-z\d/][A-Za-z\d+/=]{2,}")
+ONLY_BASE64 = rf"{LINE_START}{GAP}\"?([A-Za-z\d+/]{{2,76}}={{0,2}})(?:\\n\"[ +,]{{0,2}})?\r?(?:\n|\Z)"
+BASE64_LINE = regex(ONLY_BASE64)
+BASE64_LINES = regex(rf"(?:{ONLY_BASE64})+")
+FULL_WIDTH = regex(r"[A-Za-z\d+/]{64}")
+PEM_BEGIN = regex(r"-----BEGIN ([A-Z\d ]+)-----.*\s*\Z")
+PEM_END = regex(r".{0,200}-----END ([A-Z\d ]+)-----")
+
+
+def words_of(text: str) -> list[str]:
+    """Split dbPassword, DB_PASSWORD or db-password into the same words in lower case."""
+    return [word.lower() for word in NAME_WORD.findall(text)]
+
+
+@functools.lru_cache(maxsize=1024)
+def secrecy(name: str) -> Literal["certain", "possible", "none"]:
+    """Whether a name holds a secret: db_password is certain, token and secret_for_ci possible, token_url none."""
+    words = words_of(name)
+    if not SECRET_WORD.search("_".join(words)) or ABOUT_A_SECRET.search("_".join(words)) or name == "PWD":
+        return "none"
+    if words[-1] == "key" and not SECRET_WORD.search("_".join(words) + "_"):  # STRIPE_KEY, but not cacheKey
+        return "possible" if name.isupper() and len(words) > 1 else "none"
+    while words[-1] in QUALIFIERS or words[-1].isdigit():
+        words.pop()
+    stem = "_".join(words)
+    ends_in_secret_word = any(found.end() == len(stem) for found in SECRET_WORD.finditer(stem))
+    is_ambiguous = OFTEN_NO_SECRET.search(stem) or name.endswith(".token")
+    return "certain" if ends_in_secret_word and (name == "TOKEN" or not is_ambiguous) else "possible"
+
+
+def looks_generated(value: str) -> bool:
+    """Whether letters, capitals and digits alternate more often than they do in names such as sha256Digest."""
+    for run in re.split(r"[_.:\s-]", value):
+        words = NAME_WORD.findall(run)
+        numbers = sum(word.isdigit() for word in words)
+        if len(run) >= 8 and (numbers >= 3 or (len(words) >= 5 and len(run) < 3 * len(words))):
+            return True
+    return len(value) >= 32 and not value.strip("0123456789abcdefABCDEF-")
+
+
+def is_wording(value: str, name: str) -> bool:
+    """Whether a value is a keyword, a message, or its name over again, as in PASSWORD = "db-password"."""
+    words = words_of(value)
+    if " " in value and (value.endswith((".", ":", "?", " ")) or not PROSE_WORDS.isdisjoint(words)):
+        return True
+    if KEYWORDS.issuperset(words) or words == words_of(name):
+        return True
+    own_words = {word for word in words_of(name) if any(hint in word for hint in NAME_HINTS)}
+    spells_out_the_name = len(words_of(name)) > 1 and set(words_of(name)) <= set(words)
+    is_label = " " in value or len(words) <= 2 or spells_out_the_name
+    return is_label and not own_words.isdisjoint(words) and not any(map(str.isdigit, words))
+
+
+def is_secret_value(value: str, name: str, syntax: str) -> bool:
+    """Judge what a shape found. The less certain the name and the syntax, the more it must look like a secret."""
+    certainty = secrecy(name)
+    if certainty == "none" or len(value) < 4 or STAND_IN.search(value):
+        return False
+    if syntax != "quoted" and CALL.match(value):
+        return False
+    if looks_generated(value) and " " not in value:
+        return True
+    if is_wording(value, name):
+        return False
+    if certainty == "possible":
+        return len(value) >= 7 and bool(WORD_WITH_DIGITS.fullmatch(value)) and not is_numbered(value, name)
+    if syntax in ("quoted", "word") or (syntax == "setting" and PLAIN_WORDS.fullmatch(value)):
+        return True
+    if WORD_WITH_DIGITS.fullmatch(value):
+        return syntax == "setting" or not is_numbered(value, name)
+    return any(map(str.isdigit, value)) and not CODE.fullmatch(value)
+
+
+def is_numbered(value: str, name: str) -> bool:
+    """Whether a value is a numbered variable of the name's own kind, as in token = token2."""
+    return value[:-1].lower() in words_of(name)
+
+
+def secret_spans(found: re.Match[str]) -> Iterator[Extent]:
+    """What to hide of a match: its last group, up to anything that a shell would run."""
+    syntax = str(found.lastgroup)
+    value, start = found[syntax], found.start(syntax)
+    if syntax == "key":
+        yield found.span(syntax)
+    elif syntax == "cookies":
+        cookies = COOKIE_VALUE.finditer(found.string, *found.span(syntax))
+        yield from (cookie.span(1) for cookie in cookies if looks_generated(cookie[1]))
+    else:
+        data = SHELL_SYNTAX.split(value, maxsplit=1)[0]
+        is_only_a_prefix = value[len(data) :].startswith(("$", "`")) and data.endswith(tuple("-_:/=."))  # app-${ID}
+        if not is_only_a_prefix and is_secret_value(data, found.groupdict().get("name", "password"), syntax):
+            yield start, start + len(data)
+
+
+def private_key_spans(text: str) -> Iterator[Extent]:
+    """The lines of a private key. A diff or grep may show them without BEGIN, END or either."""
+    has_label = "PRIVATE KEY" in text
+    if not has_label and not (len(text) > 128 and FULL_WIDTH.search(text)):
+        return
+    for key in PRIVATE_KEY.finditer(text):
+        yield from (piece.span() for piece in KEY_MATERIAL.finditer(text, *key.span(1)))
+    for run in BASE64_LINES.finditer(text):
+        lines = list(BASE64_LINE.finditer(text, *run.span()))
+        label = PEM_END.match(text, run.end()) or PEM_BEGIN.search(text, max(run.start() - 100, 0), run.start())
+        if label and "PRIVATE" in label[1]:
+            yield from (line.span(1) for line in lines)
+        elif not label and sum(is_key_line(line[1]) for line in lines) >= 2:
+            yield from (line.span(1) for line in lines if len(line[1]) >= 16 or line[1].endswith("="))
+
+
+def is_key_line(line: str) -> bool:
+    """PEM has 64 columns and OpenSSH 70, less a leading + taken for a diff's. A digest in hex has only one case."""
+    return len(line) in (63, 64, 69, 70) and line not in (line.lower(), line.upper())
+
+
+def hinted_passages(lowered: str, hints: set[str]) -> list[Extent]:
+    """Each line that holds a hint, with the next line, where a value may follow."""
+    passages = []
+    for hint in hints:
+        at = lowered.find(hint)
+        while at >= 0:
+            line_end = lowered.find("\n", at) + 1 or len(lowered)
+            passages.append((lowered.rfind("\n", 0, at) + 1, lowered.find("\n", line_end) + 1 or len(lowered)))
+            at = lowered.find(hint, line_end)
+    return merged(passages)
+
+
+def merged(spans: list[Extent]) -> list[Extent]:
+    """The spans in order, with those that overlap or touch made one."""
+    joined: list[Extent] = []
+    for start, end in sorted(spans):
+        if joined and start <= joined[-1][1]:
+            joined[-1] = joined[-1][0], max(end, joined[-1][1])
+        else:
+            joined.append((start, end))
+    return joined
+
+
+def names_a_secret(text: str, passage: Extent) -> bool:
+    """Most hints are in words such as author or keys. Passing those over spares the costly shapes."""
+    return any(secrecy(name) != "none" for name in ANY_NAME.findall(text, *passage))
+
+
+def shape_spans(text: str) -> Iterator[Extent]:
+    """What the shapes find, each run only where its hints are."""
+    lowered = text.replace("İ", "I").lower()  # the one letter that is longer in lower case
+    if len(text) < 200 and not ANY_HINT.search(lowered):  # most commands
+        return
+    present = {hint for hint in ALL_HINTS if hint in lowered}
+    named = [each for each in hinted_passages(lowered, present.intersection(NAME_HINTS)) if names_a_secret(text, each)]
+    for hints, shape in SECRET_SHAPES:
+        if present.isdisjoint(hints):
+            continue
+        for passage in named if hints is NAME_HINTS else hinted_passages(lowered, present.intersection(hints)):
+            for found in shape.finditer(text, *passage):
+                yield from secret_spans(found)
+
+
+def redact(text: str) -> str:
+    """Replace each secret with REDACTED. Every line stays where it was."""
+    for _ in range(MAX_PASSES):
+        spans = [*private_key_spans(text), *shape_spans(text)]
+        if not spans:
+            break
+        kept, position = [], 0
+        for start, end in merged(spans):
+            kept.append(text[position:start])
+            position = end
+        text = REDACTED.join([*kept, text[position:]])
+    return text
+
+
+def redact_json(value: Any, name: str = "") -> Any:
+    """Redact inside each string, where no escape hides a shape, and by the name of its key."""
+    if isinstance(value, dict):
+        return {key: redact_json(each, str(key)) for key, each in value.items()}
+    if isinstance(value, list):
+        return [redact_json(each, name) for each in value]
+    if not isinstance(value, str):
+        return value
+    is_named_secret = secrecy(name) == "certain" or name.lower() in ("token", "authorization", "cookie")
+    data = SHELL_SYNTAX.split(value, maxsplit=1)[0]
+    if data and (is_named_secret or is_secret_value(data, name, "quoted")):
+        return REDACTED + redact(value[len(data) :])
+    return redact(value)
 
 
 # ==== Commands and their output =======================================================================================
@@ -735,6 +1052,24 @@ def parse_json_line(line: str, number: int) -> Json:
         raise FormatProblem(f"line {number}: {str(problem).removeprefix('line 1, ')}") from None
 
 
+class Repeated(NamedTuple):
+    """Stands for the value of a key that an object gives twice, as only one of the two would count."""
+
+
+def marking_repeats(pairs: Sequence[tuple[str, Any]]) -> Json:
+    entries: Json = {}
+    for key, value in pairs:
+        entries[key] = Repeated() if key in entries else value
+    return entries
+
+
+def parse_settings_file(text: str) -> Json:
+    """Like parse_json_object, with Repeated in place of each key that appears twice."""
+    if not parse_json_object(text):
+        return {}
+    return cast(Json, json.loads(strict_json(text), object_pairs_hook=marking_repeats))
+
+
 def json_members(strict: str, opening: int) -> list[Member]:
     def skip(position: int) -> int:
         return cast("re.Match[str]", JSON_SEPARATORS.match(strict, position)).end()
@@ -877,9 +1212,12 @@ class YamlReader:
         if not self.peek() or YAML_MARKER.match(self.text, self.position):
             return -1, True
         before = self.text[self.text.rfind("\n", 0, self.position) + 1 : self.position]
+        return self.column(before), not before.strip()
+
+    def column(self, before: str) -> int:
         if "\t" in before and not before.strip():
             self.fail("a tab is used to indent; use spaces")
-        return len(before), not before.strip()
+        return len(before)
 
     def document(self) -> Any:
         if len(self.text) > MAX_YAML_CHARS:
@@ -1145,6 +1483,170 @@ def parse_front_matter(text: str) -> tuple[Json, str]:
     return header, found.string[found.end() :]
 
 
+# ==== Threads and child processes =====================================================================================
+
+# Loads the module by its path: with its cached bytecode, and without its folder on sys.path. The relay does the same.
+BOOTSTRAP = (
+    "import sys, importlib.util as u; s = u.spec_from_file_location('opencode_tools', sys.argv.pop(1)); "
+    "m = sys.modules[s.name] = u.module_from_spec(s); s.loader.exec_module(m); m.main()"
+)
+# The child's process group is killed when the pipe on descriptor 0 closes, which happens however we end.
+TETHER = 'exec 3<&0; (read line <&3; kill -9 0) >/dev/null 2>&1 & file=$1; shift; exec "$@" <"$file" 3<&-'
+INERT_GIT_SETTINGS = (
+    "core.fsmonitor=false core.hooksPath=/dev/null core.splitIndex=false core.quotePath=false "
+    "core.bigFileThreshold=512m core.ignoreStat=false core.safecrlf=false diff.suppressBlankEmpty=false "
+    "diff.autoRefreshIndex=false diff.relative=false log.showSignature=false color.ui=false"
+).split()
+
+
+def own_command(*arguments: str) -> list[str]:
+    return [sys.executable, "-I", "-S", "-B", "-c", BOOTSTRAP, MODULE, *arguments]
+
+
+class Workers:
+    """Threads that are used again and, unlike an executor's, never keep the process alive."""
+
+    def __init__(self) -> None:
+        self.idle: list[queue.SimpleQueue[Callable[[], None]]] = []
+
+    def run(self, job: Callable[[], None]) -> None:
+        if self.idle:
+            self.idle.pop().put(job)
+        else:
+            threading.Thread(target=self.serve, args=([job],), daemon=True).start()
+
+    def serve(self, first: list[Callable[[], None]]) -> None:
+        inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        first.pop()()  # a list, so that the thread does not keep the job's data alive
+        while len(self.idle) < IDLE_THREADS:
+            self.idle.append(inbox)
+            inbox.get()()
+
+
+IDLE_THREADS = 4
+WORKERS = Workers()
+
+
+def in_thread(work: Callable[..., T], *arguments: Any) -> asyncio.Future[T]:
+    loop = asyncio.get_running_loop()
+    future: asyncio.Future[T] = loop.create_future()
+
+    def settle(setter: Callable[[Any], None], value: object) -> None:
+        if not future.done():
+            setter(value)
+
+    def run() -> None:
+        outcome: tuple[Callable[[Any], None], object]
+        try:
+            outcome = future.set_result, work(*arguments)
+        except Exception as error:
+            outcome = future.set_exception, error
+        with contextlib.suppress(RuntimeError):  # the loop has closed
+            loop.call_soon_threadsafe(settle, *outcome)
+
+    WORKERS.run(run)
+    return future
+
+
+async def with_deadline(work: Awaitable[T], seconds: float) -> T:
+    """Like asyncio.wait_for, which before Python 3.12 swallows a cancellation that comes just as the work ends."""
+    task = asyncio.ensure_future(work)
+    task.add_done_callback(lambda _: task.cancelled() or task.exception())  # we may be gone by then
+    try:
+        in_time, _ = await asyncio.wait([task], timeout=seconds)
+    finally:
+        if task.cancel():
+            await asyncio.wait([task])
+    if not in_time:
+        raise asyncio.TimeoutError
+    return task.result()
+
+
+def run_async(main: Coroutine[Any, Any, T]) -> T:
+    """Run to the end. Ctrl-C and SIGTERM cancel it, so that it cleans up first."""
+
+    async def guarded() -> T:
+        task = asyncio.ensure_future(main)
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            asyncio.get_running_loop().add_signal_handler(number, task.cancel)
+        return await task
+
+    try:
+        return asyncio.run(guarded())
+    except asyncio.CancelledError:
+        raise KeyboardInterrupt from None
+
+
+class Child:
+    """A program that ends with us, and takes its own children with it."""
+
+    def __init__(self, arguments: Sequence[str], stdin: str = "", **options: Any) -> None:
+        self.input = tempfile.NamedTemporaryFile() if stdin else None
+        if self.input:
+            self.input.write(stdin.encode("utf-8", "replace"))
+            self.input.flush()
+        self.process = subprocess.Popen(
+            ["/bin/sh", "-c", TETHER, NAME, self.input.name if self.input else os.devnull, *arguments],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            start_new_session=True,
+            **{"stderr": subprocess.DEVNULL, **options},
+        )
+
+    async def line(self) -> str:
+        """The next line of its output, or nothing at the end."""
+        return (await in_thread(cast(Any, self.process.stdout).readline)).decode("utf-8", "replace")  # type: ignore[no-any-return]
+
+    async def finish(self) -> tuple[int, str]:
+        output: bytes = await in_thread(cast(Any, self.process.stdout).read)
+        return await in_thread(self.process.wait), output.decode("utf-8", "replace")
+
+    def end(self) -> None:
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(self.process.pid, signal.SIGKILL)
+        self.process.wait()
+        for file in filter(None, (self.input, self.process.stdin)):
+            file.close()
+
+
+async def run_program(arguments: Sequence[str], seconds: float, stdin: str = "", **options: Any) -> tuple[int, str]:
+    """The exit status, which is 124 after the deadline, and the output."""
+    child = Child(arguments, stdin, **options)
+    try:
+        return await with_deadline(child.finish(), seconds)
+    except asyncio.TimeoutError:
+        return 124, ""
+    finally:
+        child.end()
+
+
+def git(
+    folder: str,
+    *arguments: str,
+    stdin: bytes = b"",
+    check: bool = True,
+    seconds: float = 300,
+    variables: Mapping[str, str] = {},
+) -> str:
+    """Run git with no hook, monitor or pager, whatever its configuration says. Unchecked, a failure gives nothing."""
+    program = find_program("git")
+    if not program:
+        raise Problem("git was not found", "Install it, or put it on PATH.")
+    overrides = [word for setting in INERT_GIT_SETTINGS for word in ("-c", setting)]
+    environment = {name: value for name, value in os.environ.items() if name not in ("GIT_DIFF_OPTS", "GIT_INDEX_FILE")}
+    environment.update({"GIT_OPTIONAL_LOCKS": "0", "GIT_LITERAL_PATHSPECS": "1", **variables})
+    line = [program, "--no-pager", *overrides, *arguments]
+    try:
+        done = subprocess.run(line, cwd=folder, input=stdin, capture_output=True, env=environment, timeout=seconds)
+    except subprocess.TimeoutExpired:
+        raise TimeoutProblem(f"git {arguments[0]} gave no answer within {seconds:g} s") from None
+    if done.returncode == 0:
+        return done.stdout.decode("utf-8", "surrogateescape").removesuffix("\n")
+    if check:
+        raise Problem(f"git {arguments[0]} failed: {one_line(done.stderr.decode('utf-8', 'replace'), 300)}")
+    return ""
+
+
 # ==== Options =========================================================================================================
 
 
@@ -1245,16 +1747,17 @@ TODO_OPTIONS = [
     flag_option("todo.syntheticPrompt", False, "Hide the reminder in the TUI's transcript."),
     flag_option("todo.debug", False, "Write each decision to `.opencode/todo-reminder.log`.", "always"),
 ]
+# A repository changes none of these without trust, as that could silence an alert.
 NOTIFY_OPTIONS = [
-    flag_option("notify", True, "All notifications."),
-    flag_option("notifySound", True, "All sounds."),
-    Option("notifyVolume", "number", 1, "Loudness.", (0, 1), "trust", "lower"),
-    Option("notifyMinSeconds", "number", 0, 'The shortest turn that earns an "ended".', (0, 86400), "always"),
+    Option("notify", "boolean", True, "All notifications."),
+    Option("notifySound", "boolean", True, "All sounds."),
+    Option("notifyVolume", "number", 1, "Loudness.", (0, 1)),
+    Option("notifyMinSeconds", "number", 0, 'The shortest turn that earns an "ended".', (0, 86400)),
     Option("notifyCommand", "list", [], "A program and its arguments; it reads each alert as JSON.", (), "never"),
     Option("notificationSoundDirectory", "path", "", "A folder of your own sounds: `TYPE.wav` or `TYPE.mp3`."),
-    count_option("staleReminderSeconds", 60, 0, BIG, "Repeat a blocker's alert this often; 0 never does.", "higher"),
+    Option("staleReminderSeconds", "integer", 60, "Repeat a blocker's alert this often; 0 never does.", (0, BIG)),
     *(
-        flag_option(f"notifications.{kind}.{channel}", True, f"The {channel} for `{kind}`.")
+        Option(f"notifications.{kind}.{channel}", "boolean", True, f"The {channel} for `{kind}`.")
         for kind in ALERT_TYPES
         for channel in ("banner", "sound")
     ),
@@ -1294,47 +1797,45 @@ CADENCES = ("turn", "agent-end")
 BACKLOGS = ("off", 1, 3, 5, "strict")
 SEVERITIES = ("nit", "concern", "blocker")
 FALLBACK_CAUSES = ("any", "usage-limit", "except-usage-limit")
+REVERTS = ("cooldown-expiry", "never")
+# Nearly every one of these costs money in one direction and silences the advisor in the other, so it needs trust.
 WATCHDOG_OPTIONS = {
     each.key: each
     for each in (
-        flag_option("advisor.enabled", True, "The master switch."),
+        Option("advisor.enabled", "boolean", True, "The master switch."),
         Option("modelRoles.advisor", "string", "", "The default `provider/model[:level]`, or `inherit`."),
-        Option("maxNotesPerUpdate", "integer", None, "Overrides `advisor.maxNotesPerUpdate`.", (1, 32), "always"),
-        count_option("advisor.maxNotesPerUpdate", 4, 1, 32, "Notes from one review."),
-        Option("advisor.reviewMode", "choice", "turn", "Review steps, or stops.", CADENCES, "trust", "higher"),
-        count_option("advisor.reviewInterval", 1, 1, 1000, "Review every Nth step or stop.", "higher"),
-        Option("advisor.syncBacklog", "choice", "off", "Make the agent wait at this backlog.", BACKLOGS, "always"),
-        count_option("advisor.immuneTurns", 3, 0, 1000, "Steps after a steer in which concerns are asides.", "higher"),
-        Option("advisor.continueSeverity", "choice", "concern", "What wakes the agent.", SEVERITIES, "trust", "higher"),
+        Option("maxNotesPerUpdate", "integer", None, "Overrides `advisor.maxNotesPerUpdate`.", (1, 32)),
+        Option("advisor.maxNotesPerUpdate", "integer", 4, "Notes from one review.", (1, 32)),
+        Option("advisor.reviewMode", "choice", "turn", "Review steps, or stops.", CADENCES),
+        Option("advisor.reviewInterval", "integer", 1, "Review every Nth step or stop.", (1, 1000)),
+        Option("advisor.syncBacklog", "choice", "off", "Make the agent wait at this backlog.", BACKLOGS),
+        Option("advisor.immuneTurns", "integer", 3, "Steps after a steer in which concerns are asides.", (0, 1000)),
+        Option("advisor.continueSeverity", "choice", "concern", "What wakes the agent.", SEVERITIES),
         flag_option("advisor.evictStaleResults", True, "Drop earlier reviews' tool output.", "trust", "higher"),
-        count_option("advisor.maxSteersPerPrompt", 6, 0, 1000, "Steers for one message of yours."),
-        count_option("advisor.maxCallsPerReview", 8, 1, 100, "Model calls in one review."),
-        Option("advisor.maxCostPerConversation", "number", BIG, "A ceiling in dollars.", (0, BIG), "trust", "lower"),
-        count_option("advisor.contextTokenBudget", 120000, 1, BIG, "Start afresh past this many tokens."),
-        count_option("advisor.reviewTimeoutMs", 300000, 1, 3600000, "The deadline for one attempt."),
-        count_option("advisor.maxConsecutiveFailures", 3, 1, 100, "Dropped batches before it halts."),
-        flag_option("advisor.toast", True, "Show a toast for each card and steer.", "always"),
+        Option("advisor.maxSteersPerPrompt", "integer", 6, "Steers for one message of yours.", (0, 1000)),
+        Option("advisor.maxCallsPerReview", "integer", 8, "Model calls in one review.", (1, 100)),
+        Option("advisor.maxCostPerConversation", "number", BIG, "A ceiling in dollars.", (0, BIG)),
+        Option("advisor.contextTokenBudget", "integer", 120000, "Start afresh past this many tokens.", (1, BIG)),
+        Option("advisor.reviewTimeoutMs", "integer", 300000, "The deadline for one attempt.", (1, 3600000)),
+        Option("advisor.maxConsecutiveFailures", "integer", 3, "Dropped batches before it halts.", (1, 100)),
+        flag_option("advisor.toast", True, "Show a toast for each card and steer.", "trust", "higher"),
         flag_option("advisor.explainToPrimary", True, "Tell the agent what advice is.", "trust", "higher"),
         flag_option("advisor.includeReasoning", False, "Show the advisor the agent's reasoning."),
-        count_option("advisor.fetchLimit", 80, 1, 10000, "Messages read for one review."),
-        count_option("advisor.primeMessages", 40, 1, 10000, "Messages that a fresh advisor is shown."),
-        count_option("advisor.primeChars", 60000, 1, BIG, "Characters that a fresh advisor is shown."),
-        count_option("advisor.maxMessageChars", 6000, 1, BIG, "Characters kept of a message."),
-        count_option("advisor.maxEditChars", 6000, 1, BIG, "Characters kept of an edit."),
-        count_option("advisor.maxToolInputChars", 1500, 1, BIG, "Characters kept of a tool's input."),
-        count_option("advisor.maxToolOutputChars", 1500, 1, BIG, "Characters kept of a tool's output."),
+        Option("advisor.fetchLimit", "integer", 80, "Messages read for one review.", (1, 10000)),
+        Option("advisor.primeMessages", "integer", 40, "Messages that a fresh advisor is shown.", (1, 10000)),
+        Option("advisor.primeChars", "integer", 60000, "Characters that a fresh advisor is shown.", (1, BIG)),
+        Option("advisor.maxMessageChars", "integer", 6000, "Characters kept of a message.", (1, BIG)),
+        Option("advisor.maxEditChars", "integer", 6000, "Characters kept of an edit.", (1, BIG)),
+        Option("advisor.maxToolInputChars", "integer", 1500, "Characters kept of a tool's input.", (1, BIG)),
+        Option("advisor.maxToolOutputChars", "integer", 1500, "Characters kept of a tool's output.", (1, BIG)),
         Option("advisor.controlModel", "string", "", "Accepted and unused.", (), "always"),
-        flag_option("retry.enabled", True, "Retry a failed review three times."),
-        flag_option("retry.modelFallback", True, "Follow `fallbackChains`."),
+        Option("retry.enabled", "boolean", True, "Retry a failed review three times."),
+        Option("retry.modelFallback", "boolean", True, "Follow `fallbackChains`."),
         Option("retry.fallbackOn", "choice", "any", "Which failures move to the next model.", FALLBACK_CAUSES),
         Option(
-            "retry.fallbackRevertPolicy",
-            "choice",
-            "cooldown-expiry",
-            "When to return to the first model.",
-            ("cooldown-expiry", "never"),
+            "retry.fallbackRevertPolicy", "choice", "cooldown-expiry", "When to return to the first model.", REVERTS
         ),
-        count_option("retry.maxDelayMs", 300000, 0, BIG, "How long a failed model rests.", "higher"),
+        Option("retry.maxDelayMs", "integer", 300000, "How long a failed model rests.", (0, BIG)),
         Option("retry.fallbackChains", "table", {}, "Lists of models, under `advisor`, `provider/*` or a model."),
         Option("task.agentAdvisor", "table", {}, "`on`, `off` or a model, under a subagent's name."),
     )
@@ -1433,6 +1934,8 @@ def schema_command(_options: argparse.Namespace) -> None:
 # ==== Settings ========================================================================================================
 
 TOOLS_WITH_SETTINGS = ("reviewer", "todo", "review", "notify")
+WARNING_TOOLS = ("notify", "advisor")  # with these off, the user hears of less
+LIMITS = ("reviewer.neverAutoApprove", "advisor.maxCostPerConversation")  # to drop one silently would fail open
 
 
 def choices_file(scope: str) -> str:
@@ -1448,8 +1951,24 @@ def read_choices(scope: str) -> Json:
     return parse_file(path, parse_json_object) if os.path.exists(path) else {}
 
 
+@contextlib.contextmanager
+def changing_choices(scope: str) -> Iterator[Json]:
+    """The choices, to be changed in place. Commands that run at once take turns, so that none undoes another."""
+    os.makedirs(state_folder(), mode=0o700, exist_ok=True)
+    with taking_turns(state_folder("choices.lock")):
+        choices = read_choices(scope)
+        yield choices
+        write_file(choices_file(scope), json.dumps({**choices, "scope": scope}), 0o600)
+
+
 def choose(scope: str, **changes: object) -> None:
-    write_file(choices_file(scope), json.dumps({**read_choices(scope), **changes, "scope": scope}), 0o600)
+    with changing_choices(scope) as choices:
+        choices.update(changes)
+
+
+def add_trust(root: str, hashes: Mapping[str, str]) -> None:
+    with changing_choices(root) as choices:
+        choices.setdefault("trusted", {}).update(hashes)
 
 
 def choices_in_force(root: str, conversation: str) -> Json:
@@ -1493,10 +2012,14 @@ class Settings:
         except (Problem, OSError):
             return {}
 
-    def trusts(self, path: str) -> bool:
-        self.project_files.append(path)
+    def is_trusted(self, path: str) -> bool:
         expected = self.stamps.exists(path) and self.trusted_hashes.get(path)
         return bool(expected) and expected == digest(read_bytes(path))
+
+    def trusts(self, path: str) -> bool:
+        """Whether the file is trusted as it stands. Asking marks it as one that `trust` should accept."""
+        self.project_files.append(path)
+        return self.is_trusted(path)
 
     def found(self, path: str, from_project: bool) -> bool:
         """Whether there is a file to read. A repository's file may not lead out of it, or to a secret."""
@@ -1509,23 +2032,34 @@ class Settings:
             return False
         return True
 
-    def reject(self, key: str, cause: str) -> None:
+    def reject(self, key: str, cause: str, origin: str, from_project: bool = False) -> None:
+        """A mistake switches its tool off. A repository could silence us that way, so there it first needs trust."""
+        tool = self.tool_of(key)
+        if from_project and tool in WARNING_TOOLS and not self.is_trusted(origin):
+            self.warnings.append(f"{cause} (ignored)")
+        else:
+            self.errors.setdefault(tool, cause)
+
+    def tool_of(self, key: str) -> str:
         tool = key.partition(".")[0]
-        self.errors.setdefault(tool if tool in TOOLS_WITH_SETTINGS else "notify", cause)
+        return tool if tool in TOOLS_WITH_SETTINGS else "notify"
 
     def lay(self, data: Json, origin: str, from_project: bool = False, prefix: str = "") -> None:
         for name, value in data.items():
             key = prefix + name
-            if key in self.options:
+            if key not in self.options and not any(known.startswith(key + ".") for known in self.options):
+                self.unknown(key, value, origin, from_project)
+            elif isinstance(value, Repeated):
+                self.reject(key, f"{tilde(origin)}: the key {key} appears twice; merge the two", origin, from_project)
+            elif key in self.options:
                 self.put(self.options[key], value, origin, from_project)
-            elif not any(known.startswith(key + ".") for known in self.options):
-                self.unknown(key, origin)
             elif isinstance(value, dict):
                 self.lay(value, origin, from_project, key + ".")
             elif value is not None:
-                self.reject(key, f"{tilde(origin)}: {key} must be an object of options")
+                self.reject(key, f"{tilde(origin)}: {key} must be an object of options", origin, from_project)
 
-    def unknown(self, key: str, origin: str) -> None:
+    def unknown(self, key: str, value: object, origin: str, from_project: bool) -> None:
+        """An unknown key is a warning, unless it is, or holds, a limit that is misspelt or misplaced."""
         prefix, dot, name = key.rpartition(".")
         if name == "$schema":
             return
@@ -1534,7 +2068,18 @@ class Settings:
         }
         moved = [known for known in self.options if known.rpartition(".")[2] == name]
         hint = f" (did you mean {moved[0]}?)" if moved else did_you_mean(name, siblings)
-        self.warnings.append(f"{tilde(origin)}: unknown key {key}{hint}")
+        cause = f"{tilde(origin)}: unknown key {key}{hint}"
+        names = [name, *value] if isinstance(value, dict) else [name]
+        limit = next(filter(None, map(self.limit_meant_by, names)), "")
+        if limit:
+            self.reject(limit, cause, origin, from_project)
+        else:
+            self.warnings.append(cause)
+
+    def limit_meant_by(self, name: str) -> str:
+        limits = {key.partition(".")[2].lower(): key for key in LIMITS if key in self.options}
+        close = difflib.get_close_matches(name.lower(), limits, 1, 0.85)
+        return limits[close[0]] if close else ""
 
     def put(self, option: Option, value: Any, origin: str, from_project: bool = False) -> None:
         key, current = option.key, self.values[option.key]
@@ -1542,7 +2087,7 @@ class Settings:
             value = int(value)
         if not option_accepts(option, value):
             given = "" if "apiKey" in key else f", not {one_line(redact(json.dumps(value)), 60)}"
-            self.reject(key, f"{tilde(origin)}: {key} must be {option_type(option)}{given}")
+            self.reject(key, f"{tilde(origin)}: {key} must be {option_type(option)}{given}", origin, from_project)
             return
         if option.kind == "path" and value:
             value = os.path.realpath(os.path.join(os.path.dirname(origin), os.path.expanduser(value)))
@@ -1585,16 +2130,17 @@ def load_settings(directory: str, stamps: Stamps | None = None) -> Settings:
         path = os.path.join(folder, name)
         if settings.found(path, from_project):
             try:
-                settings.lay(parse_file(path, parse_json_object), path, from_project, prefix)
+                settings.lay(parse_file(path, parse_settings_file), path, from_project, prefix)
             except (FormatProblem, OSError) as error:
                 for tool in ("todo",) if prefix else TOOLS_WITH_SETTINGS:
-                    settings.reject(tool, explain(error))
+                    settings.reject(tool, explain(error), path, from_project)
     for option in REVIEW_OPTIONS:
         text = os.environ.get(option.variable, "")
         if text.strip():
             settings.put(option, option_from_text(option, text), option.variable)
     if settings["reviewer.baseURL"] and not settings["reviewer.model"]:
-        settings.reject("reviewer", f"{tilde(settings.origins['reviewer.baseURL'])}: baseURL needs reviewer.model too")
+        origin = settings.origins["reviewer.baseURL"]
+        settings.reject("reviewer", f"{tilde(origin)}: baseURL needs reviewer.model too", origin)
     if settings["reviewer.autoApprove"]:
         limit_approval(settings)
     return settings
@@ -1618,22 +2164,6 @@ def limit_approval(settings: Settings) -> None:
     if is_repository_copy(settings.root) and not all([settings.trusts(path) for path in bundle_files().values()]):
         settings.values["reviewer.autoApprove"] = False
         settings.warnings.append(f"this repository's copy approves nothing until you run `{invocation()} trust`")
-
-
-def declare_switches(tool: str, subject: str) -> None:
-    """The commands `TOOL on` and `TOOL off`."""
-
-    def declare(state: str, wording: str) -> None:
-        def run(options: argparse.Namespace) -> None:
-            root = project_root(".")
-            choose(options.session or root, **{tool: state == "on"})
-            print(plain(f"{tool} is {state} for {options.session or tilde(root)}"))
-
-        run.__doc__ = f"Switch {subject} {wording}, for this project or one conversation."
-        command(f"{tool} {state}", f"{tool} {state}", SESSION)(run)
-
-    declare("on", "on again")
-    declare("off", "off")
 
 
 # ==== Store ===========================================================================================================
@@ -1694,12 +2224,9 @@ class Store:
             self.connection.close()
         self.connection = None
 
-    @contextlib.contextmanager
-    def exclusively(self) -> Iterator[None]:
+    def exclusively(self) -> contextlib.AbstractContextManager[None]:
         """For what SQLite does not take turns at: changing the journal mode, and moving the files."""
-        with open(os.devnull if self.path == ":memory:" else self.path + ".lock", "w") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
-            yield
+        return taking_turns(os.devnull if self.path == ":memory:" else self.path + ".lock")
 
     def open(self) -> sqlite3.Connection:
         self.close()
@@ -1709,6 +2236,7 @@ class Store:
         self.inode = stamp(self.path)[:1]
         self.connection = sqlite3.connect(self.path, timeout=10)
         self.connection.execute("PRAGMA synchronous = NORMAL")
+        self.connection.execute("PRAGMA secure_delete = ON")  # a deleted record is overwritten with zeros
         return self.connection
 
     def connect(self) -> sqlite3.Connection:
@@ -1758,6 +2286,14 @@ class Store:
             cursor = connection.execute(statement, values)
             return [dict(zip([column[0] for column in cursor.description], row)) for row in cursor]
 
+    def empty_log(self) -> bool:
+        """Empty the write-ahead log, which keeps old copies of pages. A reader in the way is not waited for."""
+        with self.transaction() as connection:
+            connection.execute("PRAGMA busy_timeout = 100")
+            is_busy = connection.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]
+            connection.execute("PRAGMA busy_timeout = 10000")
+        return not is_busy
+
     def totals(self, root: str = "") -> dict[str, float]:
         """The running sums of one conversation, or with no root, of all time."""
         return defaultdict(int, self.rows("SELECT name, value FROM totals WHERE root = ?", root))
@@ -1767,7 +2303,7 @@ class Recorder:
     """Writes to the store on a thread of its own, so that a slow or full disk never holds up a prompt."""
 
     def __init__(self) -> None:
-        self.waiting: queue.SimpleQueue[tuple[str, Sequence[object]] | threading.Event] = queue.SimpleQueue()
+        self.waiting: queue.SimpleQueue[tuple[str, Sequence[object]] | Callable[[], object]] = queue.SimpleQueue()
         self.failure = ""
         self.urgent = threading.Event()
         threading.Thread(target=self.drain, daemon=True).start()
@@ -1790,41 +2326,56 @@ class Recorder:
                 *itertools.chain.from_iterable(rows),
             )
 
+    def hurry(self) -> None:
+        """Write what is waiting now, without gathering more."""
+        self.urgent.set()
+
+    def after_writing(self, then: Callable[[], object]) -> None:
+        """Call `then`, on the recorder's thread, once all that was recorded so far has been written or has failed."""
+        self.waiting.put(then)
+
     def flush(self, seconds: float = 3) -> None:
         done = threading.Event()
-        self.waiting.put(done)
-        self.urgent.set()
+        self.after_writing(done.set)
+        self.hurry()
         done.wait(seconds)
 
     def drain(self) -> None:
         store = Store()
         unwritten: deque[tuple[str, Sequence[object]]] = deque(maxlen=MAX_UNWRITTEN)
+        has_deleted = False  # and the write-ahead log may still hold the deleted bytes
         while True:
             batch = []
             with contextlib.suppress(queue.Empty):
-                batch.append(self.waiting.get(timeout=STORE_RETRY_SECONDS if unwritten else None))
+                batch.append(self.waiting.get(timeout=STORE_RETRY_SECONDS if unwritten or has_deleted else None))
             self.urgent.wait(GATHER_SECONDS)
             self.urgent.clear()
             batch += [self.waiting.get() for _ in range(min(self.waiting.qsize(), 500))]
             unwritten.extend(each for each in batch if isinstance(each, tuple))
             try:
-                self.write(store, unwritten)
-                unwritten.clear()
+                if unwritten:
+                    has_deleted |= self.write(store, unwritten)
+                    unwritten.clear()
+                has_deleted = has_deleted and not store.empty_log()
                 self.failure = ""
             except StoreProblem as problem:
                 self.failure = str(problem)
             for each in batch:
                 if not isinstance(each, tuple):
-                    each.set()
+                    each()
 
     @staticmethod
-    def write(store: Store, statements: Iterable[tuple[str, Sequence[object]]]) -> None:
+    def write(store: Store, statements: Iterable[tuple[str, Sequence[object]]]) -> bool:
+        """Return whether a record was deleted."""
+        has_deleted = False
         with store.transaction() as connection:
             connection.execute("PRAGMA cache_size = 64")  # pages: a writer that lives for weeks rereads little
             for statement, values in statements:
                 # A value that can never be stored must not hold back the records behind it.
                 with contextlib.suppress(OverflowError, sqlite3.InterfaceError, sqlite3.ProgrammingError):
-                    connection.execute(statement, list(map(storable, values)))
+                    cursor = connection.execute(statement, list(map(storable, values)))
+                    has_deleted |= statement.startswith("DELETE") and cursor.rowcount > 0
+        return has_deleted
 
 
 def storable(value: object) -> object:
@@ -1836,7 +2387,6 @@ RECORD_NOUNS = {"requests": "request", "reports": "report", "conversations": "co
 
 def delete_records(connection: sqlite3.Connection, before: int) -> None:
     """The list of imported day files stays, so that the next audit does not bring their entries back."""
-    connection.execute("PRAGMA secure_delete = ON")
     if before == BIG:
         connection.execute("DELETE FROM totals")
     connection.execute("DELETE FROM totals WHERE root IN (SELECT root FROM conversations WHERE at < ?)", (before,))
@@ -1877,8 +2427,37 @@ def purge_command(options: argparse.Namespace) -> int:
     with contextlib.suppress(StoreProblem):  # a full disk has no room to rebuild the file, and the records are gone
         store.rows("VACUUM")
         store.rows("PRAGMA wal_checkpoint(TRUNCATE)")
+    for path in files_under(state_folder("memory")):
+        with contextlib.suppress(FileNotFoundError):
+            if os.path.getmtime(path) * 1000 < options.before:
+                os.unlink(path)
     print("Deleted.")
     return 0
+
+
+def switch_scope(session: str | None) -> str:
+    """What a switch applies to: the named conversation, which must be one that we know, or else this project."""
+    if session is None:
+        return project_root(".")
+    if not Store().rows("SELECT 1 FROM conversations WHERE root = ?", session):
+        raise UsageProblem(f"there is no conversation {one_line(session, 60)!r}", "`status` lists their ids.")
+    return session
+
+
+def declare_switches(tool: str, subject: str) -> None:
+    """The commands `TOOL on` and `TOOL off`."""
+
+    def declare(state: str, wording: str) -> None:
+        def run(options: argparse.Namespace) -> None:
+            scope = switch_scope(options.session)
+            choose(scope, **{tool: state == "on"})
+            print(plain(f"{tool} is {state} for {tilde(scope)}"))
+
+        run.__doc__ = f"Switch {subject} {wording}, for this project or one conversation."
+        command(f"{tool} {state}", f"{tool} {state}", SESSION)(run)
+
+    declare("on", "on again")
+    declare("off", "off")
 
 
 # ==== Permission rules ================================================================================================
@@ -1997,6 +2576,9 @@ class Ruleset:
         self.rules = list(rules)
         self.deciders: dict[str, Callable[[str], Rule]] = {}
 
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Ruleset) and self.rules == other.rules
+
     def about(self, permission: str) -> list[Rule]:
         names = {name for name in {rule.permission for rule in self.rules} if matches(name, permission)}
         return [rule for rule in self.rules if rule.permission in names]
@@ -2026,6 +2608,159 @@ def last_match(rules: Sequence[Rule]) -> Callable[[str], Rule]:
         return NO_RULE
 
     return decide
+
+
+# ==== Agent files =====================================================================================================
+
+YAML_PROPERTY = regex(r"(?:&([^\s,\[\]{}]+)|!!(?:str|map|seq|bool|int|float|null))(?![^\s,\]}])")
+YAML_ALIAS = regex(r"\*([^\s,\[\]{}]*)")
+YAML_UNPRINTABLE = regex(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x84\x86-\x9f]")
+MAX_ALIASED_VALUES = 100000
+BARE_COLON = regex(r"""(?m)^([A-Za-z_]\w*)[ \t]*:[ \t]*(?![ \t"'])(.*:.*)$""")
+RULE_KEY = regex(r"(?mi)^[ \t-]*[\"']?(?:permissions?|tools)[\"']?[ \t]*:")
+WRITTEN_RULE = regex(r"(?m)^[ \t-]*(?:permissions?|tools):(?:\s*$|\s*(?:\{|ask$|deny$))")
+KEYS_OF_2 = ("permissions", "request", "system", "disabled")  # these rule out the 1.x keys
+THEME_COLOURS = "primary|secondary|accent|success|warning|error|info"
+AGENT_FIELDS: dict[str, Callable[[Any], object]] = {
+    **dict.fromkeys(("description", "variant"), lambda value: isinstance(value, str)),
+    **dict.fromkeys(("hidden", "disable"), lambda value: isinstance(value, bool)),
+    **dict.fromkeys(("temperature", "top_p"), lambda value: type(value) in (int, float)),
+    **dict.fromkeys(("steps", "maxSteps"), lambda value: type(value) is int and value > 0),
+    "mode": lambda value: value in ("subagent", "primary", "all"),
+    "color": lambda value: isinstance(value, str) and re.fullmatch("#[0-9a-fA-F]{6}|" + THEME_COLOURS, value),
+    "tools": lambda value: isinstance(value, dict),
+}
+
+
+class AgentYamlReader(YamlReader):
+    """As OpenCode reads YAML: with anchors, merge keys and standard tags, and with tabs that count for nothing."""
+
+    def __init__(self, text: str) -> None:
+        super().__init__(text)
+        self.anchors: Json = {}
+        self.aliased = 0
+        if found := YAML_UNPRINTABLE.search(self.text):
+            self.position = found.start()
+            self.fail("a control character is not allowed")
+
+    def column(self, before: str) -> int:
+        return len(before) if before.strip() else len(before.partition("\t")[0])
+
+    def anchored(self, read: Callable[[], Any]) -> Any:
+        start, names = self.position, []
+        self.take(YAML_GAP)
+        while found := self.take(YAML_PROPERTY):
+            names.append(found[1])
+            start = self.position
+            self.take(YAML_GAP)
+        self.position = start
+        value = read()
+        self.anchors.update(dict.fromkeys(filter(None, names), value))
+        return value
+
+    def block(self, parent: int, path: YamlPath, under_key: bool) -> Any:
+        return self.anchored(functools.partial(super().block, parent, path, under_key))
+
+    def inline(self, parent: int, path: YamlPath, flow: bool) -> Any:
+        def read() -> Any:
+            self.take(YAML_GAP)
+            alias = self.take(YAML_ALIAS)
+            if not alias:
+                return YamlReader.inline(self, parent, path, flow)
+            if alias[1] not in self.anchors:
+                self.fail(f"{alias[0]} names no anchor; put it in quotes")
+            self.count(self.anchors[alias[1]])
+            return self.anchors[alias[1]]
+
+        return self.anchored(read)
+
+    def count(self, value: Any) -> None:
+        self.aliased += 1
+        if self.aliased > MAX_ALIASED_VALUES:
+            self.fail("its aliases repeat too much")
+        for each in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
+            self.count(each)
+
+    def check_key(self, key: str, entries: Json) -> None:
+        if key in entries:
+            self.fail(f"the key {key} appears twice")
+
+    def merged(self, entries: Json) -> Json:
+        """A key keeps its first position, and a value written out beats a merged one."""
+        result: Json = {}
+        for key, value in entries.items():
+            if key != "<<":
+                result[key] = value
+                continue
+            for source in value if isinstance(value, list) else [value]:
+                if not isinstance(source, dict):
+                    self.fail("<< must name a mapping")
+                result.update({name: each for name, each in source.items() if name not in result})
+        return result
+
+    def mapping(self, column: int, path: YamlPath) -> Json:
+        return self.merged(super().mapping(column, path))
+
+    def flow(self, path: YamlPath) -> Any:
+        value = super().flow(path)
+        return self.merged(value) if isinstance(value, dict) else value
+
+    def flow_entry(self, path: YamlPath, entries: Json) -> None:
+        key = str(self.inline(-1, (*path, ""), True))
+        self.check_key(key, entries)
+        has_value = self.flow_peek() == ":"
+        self.position += has_value
+        entries[key] = self.inline(-1, (*path, key), True) if has_value and self.flow_peek() not in ",}" else None
+
+
+def split_agent_file(text: str) -> tuple[Json, str]:
+    found = re.match(r"(?s)---(?!-)([^\n]*)(.*?)(?:\n---|\Z)", tidy(text))
+    if not found:
+        return {}, tidy(text)
+    if found[1].strip().lower() not in ("", "yaml", "yml", "json"):
+        raise FormatProblem("line 1: nothing may follow ---")
+    header = AgentYamlReader(found[2]).document()
+    return header if isinstance(header, dict) else {}, found.string[found.end() :]
+
+
+def with_colons_quoted(text: str) -> str:
+    """OpenCode's second try. It also changes the header's line ends."""
+    found = re.match(r"(?s)---\r?\n(.*?)\r?\n---", text)
+    return text.replace(found[1], BARE_COLON.sub(r"\1: |-\n  \2", tidy(found[1])), 1) if found else text
+
+
+def parse_agent_file(text: str, major: int) -> tuple[Json, str, str]:
+    """The header, the prompt, and why the agent runs without rules that the file holds."""
+    try:
+        header, body = split_agent_file(text)
+    except FormatProblem as problem:
+        # 1.x remembers a text that is not YAML as having no front matter, so a second try works only once.
+        cause = str(problem) if major == 1 and RULE_KEY.search(text) else ""
+        try:
+            header, body = split_agent_file(with_colons_quoted(text.removeprefix("\ufeff") if major == 2 else text))
+        except FormatProblem:
+            if major == 2:
+                raise problem from None
+            return {}, text, cause
+        return header, body, cause and f"from its second project or reload on: {cause}"
+    above, closed, _ = tidy(text).rpartition("\n---")
+    misplaced = not header and closed and "```" not in above and WRITTEN_RULE.search(above)
+    return header, body, "the file must open with a line of --- and then `key: value` lines" if misplaced else ""
+
+
+def unread_keys(header: Json, major: int) -> list[str]:
+    """The keys that were meant as rules, and that this major takes for something else."""
+    read = {"permissions"} if major == 2 and header.keys() & KEYS_OF_2 else {"permission", "tools"}
+    meant = ("permission", "tools", "allowed-tools", "disallowedtools")
+    return [
+        key
+        for key, value in header.items()
+        if value
+        and key not in read
+        and (
+            value in ACTIONS if key in BUILT_IN_PERMISSIONS else difflib.get_close_matches(key.lower(), meant, 1, 0.85)
+        )
+    ]
 
 
 # ==== OpenCode's configuration ========================================================================================
@@ -2068,6 +2803,8 @@ class Document(NamedTuple):
     data: Json
     scope: str  # global, project or environment
     fault: str = ""  # why OpenCode passes over it
+    ignored: str = ""  # why its agent loads without rules that it holds
+    agent: str = ""
 
 
 def config_sources(directory: str, major: int) -> Iterator[tuple[str, str]]:
@@ -2123,17 +2860,39 @@ def markdown_agents(folder: str, scope: str, major: int) -> Iterator[Document]:
     for kind in ("agent", "agents", "mode", "modes"):
         base = os.path.join(folder, kind)
         for path in markdown_files(base, nested=kind.startswith("agent")):
-            try:
-                header, body = parse_file(path, parse_front_matter)
-            except (FormatProblem, OSError) as error:
-                yield Document(path, {}, scope, explain(error))
-                continue
             name = path[len(base) + 1 : -len(".md")]
+            try:
+                header, body, ignored = parse_file(path, functools.partial(parse_agent_file, major=major))
+            except (FormatProblem, OSError) as error:
+                yield Document(path, {}, scope, explain(error), agent=name)
+                continue
+            unread = unread_keys(header, major)
+            ignored = ignored or (f"OpenCode {major}.x does not read {', '.join(unread)} here" if unread else "")
             if major == 1:
                 name = str(header.get("name") or name)
-            elif header.keys() & {"permissions", "request", "system", "disabled"}:  # these rule out the 1.x keys
+                header.pop("permissions", None)
+            elif header.keys() & KEYS_OF_2:
                 header = {key: value for key, value in header.items() if key not in ("permission", "tools")}
-            yield Document(path, {"agent": {name: {**header, "prompt": body.strip()}}}, scope)
+            data = {"agent": {name: {**header, "prompt": body.strip()}}}
+            document = Document(path, data, scope, "", ignored, name)
+            fault = agent_fault(document, header, major)
+            if fault and major == 1 and kind.startswith("agent"):
+                raise FormatProblem(fault, "OpenCode 1.x refuses this file.")
+            yield Document(path, {}, scope, fault, agent=name) if fault else document
+
+
+def agent_fault(document: Document, header: Json, major: int) -> str:
+    """One bad value costs the whole file."""
+    if major == 2 and header.keys() & KEYS_OF_2:
+        wrong = [] if isinstance(header.get("permissions", []), list) else ["permissions"]
+    else:
+        wrong = [key for key, fits in AGENT_FIELDS.items() if key in header and not fits(header[key])]
+    if wrong:
+        return f"{tilde(document.path)}: {wrong[0]} cannot be {one_line(json.dumps(header[wrong[0]]), 40)}"
+    try:
+        return next(iter(HostConfig([document], major).skipped), "")
+    except FormatProblem as problem:
+        return str(problem.args[0])
 
 
 def read_documents(directory: str, major: int, drafts: Mapping[str, str] | None = None) -> list[Document]:
@@ -2350,6 +3109,30 @@ def load_host_config(directory: str, major: int = 0, likely: Callable[[], int] =
     return HostConfig(documents, major)
 
 
+def strongest_file(documents: Sequence[Document]) -> str | None:
+    """The last of these JSON files, by choice one that has rules."""
+    files = [each for each in documents if not each.path.endswith(".md")]
+    ruling = [each for each in files if {"permission", "permissions"} & set(each.data)]
+    return (ruling or files)[-1].path if files else None
+
+
+def config_file(config: HostConfig, scope: str) -> str | None:
+    return strongest_file([each for each in config.documents if each.scope == scope])
+
+
+def ignored_rules(config: HostConfig) -> Iterator[tuple[str, str, str]]:
+    """The file, the agent and the cause, wherever an agent runs without rules that were written for it."""
+    for each in config.documents:
+        runs_anyway = each.agent and (each.agent in config.agents or each.agent in DEFAULT_RULES[config.major])
+        if each.ignored or (each.fault and runs_anyway):
+            yield each.path, each.agent, each.ignored or each.fault
+    for agent in config.agents:
+        for document, place in config.blocks(agent):
+            key = "permission" if place[0] == "agents" else "permissions"
+            if not document.agent and dig(document.data, *place, key):
+                yield document.path, agent, f"OpenCode does not read {key} under {place[0]}"
+
+
 # ==== Shell reader ====================================================================================================
 
 MAX_COMMAND_CHARS = 100000
@@ -2393,6 +3176,7 @@ class Redirect(NamedTuple):
     operator: str
     target: Word
     document: list[Part]  # a here-document, filled in when its lines are reached
+    descriptor: str = ""  # as in 2>
 
 
 class Node(NamedTuple):
@@ -2616,15 +3400,16 @@ class ShellReader:
         operator = self.token.lstrip("0123456789")
         if operator[0] == "<" and self.token[0] in "123456789":  # after 1<file, /dev/stdout is that file
             self.doubts.append("it opens a file on another descriptor")
+        descriptor = self.token.removesuffix(operator)
         self.next()
-        redirect = Redirect(operator, self.word, [])
+        redirect = Redirect(operator, self.word, [], descriptor)
         if operator in ("<<", "<<-"):
             self.documents.append(redirect)
         self.take_word()
         return redirect
 
     def read_documents(self) -> None:
-        for operator, target, document in self.documents:
+        for operator, target, document, _ in self.documents:
             if any(part.kind not in ("bare", "quoted") for part in target.parts) or "\n" in target.source:
                 raise FormatProblem("a here-document has an unusual end mark")
             mark = "".join(part.text for part in target.parts) if target.parts else target.source
@@ -2838,11 +3623,23 @@ def scripts_in(parts: Iterable[Part]) -> list[Chain]:
     return [chain for part in parts for chain in part.script]
 
 
+def simple_commands(chains: Iterable[Chain]) -> Iterator[tuple[str, ...]]:
+    """The words of each simple command as they are written, those in bodies and substitutions included."""
+    for node in (node for chain in chains for _, nodes in chain.pipelines for node in nodes):
+        if node.kind == "simple" and node.words:
+            yield tuple(word.source for word in node.words)
+        parts = [part for word in node.words for part in word.parts]
+        parts += [part for each in node.redirects for part in (*each.target.parts, *each.document)]
+        for script in (scripts_in(parts), *node.bodies):
+            yield from simple_commands(script)
+
+
 # ==== The workspace, as a command would find it =======================================================================
 
 MAX_TREE_ENTRIES = 30000
 MAX_GLOB_MATCHES = 2000
 MAX_PATH_CHARS = 1024
+GIT_SECONDS = 2
 SYSTEM_GIT_SETTINGS = ("/etc/gitconfig", "/usr/local/etc/gitconfig", "/opt/homebrew/etc/gitconfig")
 GIT_HEAD = regex(r"ref: refs/|[0-9a-f]{40}")
 PER_PROCESS_PATH = regex(r"/(?:proc/(?:.*/)?(?:thread-)?self|dev/(?:.*/)?(?:fd|std(?:in|out|err)))/", re.S)
@@ -2855,6 +3652,14 @@ ODD_NAME = regex(r"""[\s'"\\]|^-""")
 
 class Doubt(Exception):
     """Why something is not settled as read-only."""
+
+
+class Exposure(Doubt):
+    """A command may print a file that must not be printed. No allow rule lifts this doubt."""
+
+    def __init__(self, text: str, path: str = "") -> None:
+        super().__init__(text)
+        self.path = path  # none when there are too many files to check
 
 
 class Tree(NamedTuple):
@@ -2870,6 +3675,14 @@ class Repository(NamedTuple):
     holds_credentials: bool
 
 
+class GitQuestion(NamedTuple):
+    """One run of git that the rules need."""
+
+    folder: str
+    arguments: tuple[str, ...]
+    stdin: str = ""
+
+
 @functools.cache
 def listed(table: str, key: str) -> frozenset[str]:
     return frozenset(rule_table(table)[key].split())
@@ -2880,11 +3693,11 @@ def listed_patterns(key: str) -> re.Pattern[str]:
     return re.compile("|".join(re.escape(each).replace(r"\*", ".*") for each in listed("read-only", key)))
 
 
-def looked_once(look: Callable[[Any, str], T]) -> Callable[[Any, str], T]:
+def looked_once(look: Callable[[Any, Key], T]) -> Callable[[Any, Key], T]:
     """Keep a Workspace method's answer, or its Doubt, for as long as that Workspace lives."""
 
     @functools.wraps(look)
-    def remembered(workspace: Workspace, path: str) -> T:
+    def remembered(workspace: Workspace, path: Key) -> T:
         key = (look, path)
         if key not in workspace.seen:
             try:
@@ -2892,10 +3705,10 @@ def looked_once(look: Callable[[Any, str], T]) -> Callable[[Any, str], T]:
             except Doubt as doubt:
                 workspace.seen[key] = doubt
             except (OSError, ValueError, Problem) as error:
-                workspace.seen[key] = Doubt(f"{tilde(path)} cannot be examined ({explain(error)})")
+                workspace.seen[key] = Doubt(f"{tilde(str(path))} cannot be examined ({explain(error)})")
         answer: T | Doubt = workspace.seen[key]
         if isinstance(answer, Doubt):
-            raise Doubt(str(answer))
+            raise answer.with_traceback(None)
         return answer
 
     return remembered
@@ -2935,6 +3748,8 @@ def users_git_settings() -> list[tuple[str, str]]:
         is_lfs = key.startswith("filter.lfs.") and re.fullmatch(r"git-lfs [\w %-]+", value)
         if listed_patterns("git_helpers").fullmatch(key) and value.lower() != "false" and not is_lfs:
             raise Doubt(f"your git configuration sets {key}, which runs a helper")
+    if ("diff.submodule", "diff") in settings:
+        raise Doubt("your git configuration makes a diff print the files of submodules")
     return settings
 
 
@@ -2983,14 +3798,65 @@ def index_entries(path: str) -> Iterator[tuple[bool, str]]:
         raise Doubt("git's index is split")
 
 
+class FileRules:
+    """The user's OpenCode rules for `read` or for `edit`, held against the files that a shell command names."""
+
+    def __init__(self, rules: Ruleset, permission: str, root: str, directory: str) -> None:
+        # OpenCode's own two rules about .env files say nothing that the list of secret files does not.
+        own = [rule for rule in rules.about(permission) if rule[1:3] not in (("*.env", "ask"), ("*.env.*", "ask"))]
+        self.guards = [rule for rule in own if rule.singles_out]
+        self.decide = last_match(own)
+        self.decide_in_any_case = last_match([rule._replace(pattern=rule.pattern.lower()) for rule in own])
+        self.root = root
+        self.directory = directory
+
+    def guard(self, path: str) -> Rule | None:
+        """The denial, or the specific ask rule, that holds for an absolute path.
+
+        OpenCode matches the path from the project's root. A rule that names the file in another way, or in another
+        case, is meant for it too.
+        """
+        if not self.guards:
+            return None
+        relative = path.removeprefix(self.root + "/")
+        rule = self.decide(relative)
+        if rule.singles_out:
+            return rule
+        for spelling in (relative, path, path.removeprefix(self.directory + "/")):
+            rule = self.decide_in_any_case(spelling.lower())
+            if rule.singles_out and not rule.blanket:
+                return rule
+        return None
+
+    def guard_within(self, folder: str) -> Rule | None:
+        """A rule that holds for some file under this folder."""
+        if not self.guards or not os.path.isdir(folder):
+            return None
+        files = (os.path.join(parent, name) for parent, _, names in os.walk(folder) for name in names)
+        for count, path in enumerate(files):
+            rule = self.guards[0] if count > MAX_TREE_ENTRIES else self.guard(path)
+            if rule:
+                return rule
+        return None
+
+
 class Workspace:
     """What the file system says about one project. It remembers, so make a new one for each live request."""
 
-    def __init__(self, directory: str) -> None:
+    def __init__(self, directory: str, rules: Ruleset | None = None) -> None:
         self.directory = os.path.realpath(directory)
         self.root = project_root(directory)
         self.home = os.path.realpath(home())
-        self.seen: dict[tuple[object, str], Any] = {}
+        self.rules = rules or Ruleset()
+        self.seen: dict[tuple[object, object], Any] = {}
+
+    @functools.cached_property
+    def read_rules(self) -> FileRules:
+        return FileRules(self.rules, "read", self.root, self.directory)
+
+    @functools.cached_property
+    def edit_rules(self) -> FileRules:
+        return FileRules(self.rules, "edit", self.root, self.directory)
 
     @looked_once
     def real(self, path: str) -> str:
@@ -3017,16 +3883,34 @@ class Workspace:
         # /proc/self/cwd would lead the command to its own folder, and leads us to ours
         if not self.contains(real) or (path.startswith(("/", ".")) and PER_PROCESS_PATH.search(path)):
             raise Doubt(f"{one_line(path, 80)} is outside the project")
-        if contents and (is_secret_name(path) or self.holds_secret(real)):
-            raise Doubt(f"{one_line(path, 80)} is a secret file")
+        if contents:
+            for spelling in (real, os.path.normpath(os.path.join(folder, path))):
+                if self.is_withheld(spelling):
+                    raise self.exposure(spelling)
         return real
 
+    def exposure(self, path: str) -> Exposure:
+        """The doubt about a command that may print this withheld file."""
+        name = one_line(tilde(path.removeprefix(self.root + "/")), 80)
+        rule = self.read_rules.guard(path)
+        if rule:
+            return Exposure(f"it may print {name}, and your read rule `{rule.pattern}` says {rule.action}", path)
+        return Exposure(f"it may print the secret file {name}", path)
+
+    def is_withheld_name(self, path: str) -> bool:
+        """Whether a file of this name, which may exist only in git, is a secret or is guarded by a read rule."""
+        # A project that lies in a folder such as secrets/ is not all secret for that.
+        return is_secret_name(path.removeprefix(self.root + "/")) or bool(self.read_rules.guard(path))
+
     @looked_once
-    def holds_secret(self, real: str) -> bool:
-        lowered = real.lower()
+    def is_withheld(self, path: str) -> bool:
+        """Whether the file that is there now must not be printed."""
+        lowered = path.lower()
         if "/.git/" in lowered and lowered.endswith(("/config", "/config.worktree", "/fetch_head")):
-            return os.path.isfile(real) and carries_credentials(read_text(real))
-        return is_secret_name(real) and not os.path.isdir(real)
+            return os.path.isfile(path) and carries_credentials(read_text(path))
+        if self.is_withheld_name(path) or (self.root == self.home and is_secret_name(path)):
+            return not os.path.isdir(path)
+        return has_other_names(path)
 
     @looked_once
     def tree(self, top: str) -> Tree:
@@ -3043,15 +3927,15 @@ class Workspace:
                     ignore_files.append(entry.path)
                 if entry.is_symlink():
                     real = os.path.realpath(entry.path)
-                    is_secret = is_secret_name(entry.path) or self.holds_secret(real)
+                    is_secret = self.is_withheld_name(entry.path) or self.is_withheld(real)
                     leaves = leaves or entry.is_dir() or not self.contains(real) or is_secret
                 elif not entry.is_dir():
-                    if self.holds_secret(entry.path):
+                    if self.is_withheld(entry.path):
                         secrets.append(entry.path)
                 elif not entry.path.endswith("/.git/objects"):
                     folders.append(entry.path)
             if budget < 0 or inside(self.home, top):
-                raise Doubt(f"{tilde(top)} is too large to check for secret files")
+                raise Exposure(f"{tilde(top)} is too large to check for secret files")
         unignored = []
         for path in filter(os.path.isfile, ignore_files if secrets else ()):
             unignored += [line[1:].strip().rstrip("/") for line in tidy(read_text(path)).split("\n") if line[:1] == "!"]
@@ -3143,9 +4027,26 @@ class Workspace:
             path = f"{folder}/{name}"
             if is_submodule and os.path.lexists(path + "/.git"):
                 secrets += self.tracked_secrets(self.real(path)) if self.real(path) == path else [path]
-            elif is_secret_name(name):
+            elif self.is_withheld_name(path):
                 secrets.append(path)
         return secrets
+
+    @looked_once
+    def ask_git(self, question: GitQuestion) -> str | None:
+        """What git prints, or None if it refuses. Ask only once `repository` has shown that git starts no helper."""
+        folder, arguments, stdin = question
+        try:
+            return git(
+                folder,
+                *arguments,
+                stdin=os.fsencode(stdin),
+                seconds=GIT_SECONDS,
+                variables={"GIT_LITERAL_PATHSPECS": "0"},
+            )
+        except TimeoutProblem:
+            raise Exposure("the history is too long to check for secret files") from None
+        except Problem:
+            return None
 
     @looked_once
     def is_protected(self, real: str) -> bool:
@@ -3155,10 +4056,10 @@ class Workspace:
             return False
         if not listed("danger", "protected_names").isdisjoint(parts):
             return True
-        data = self.real(xdg("data", "opencode"))
+        real, data = real.lower(), self.real(xdg("data", "opencode")).lower()
         if inside(real, data):
             return real[len(data) + 1 :].partition("/")[0] not in ("tool-output", "plans", "worktree", "shell")
-        return any(inside(real, folder) for folder in self.protected_folders)
+        return any(inside(real, folder.lower()) for folder in self.protected_folders)
 
     @functools.cached_property
     def protected_folders(self) -> list[str]:
@@ -3180,6 +4081,15 @@ def carries_credentials(text: str) -> bool:
     )
 
 
+def has_other_names(path: str) -> bool:
+    """Whether a file is a hard link, whose other name may be that of a secret file."""
+    try:
+        status = os.stat(path)
+    except OSError:
+        return False
+    return status.st_nlink > 1 and stat.S_ISREG(status.st_mode)
+
+
 # ==== Read-only commands ==============================================================================================
 
 SED_BRACKET = r"\[(?:\^|(?!\^))(?:\]|(?!\]))(?:\[:[a-z]+:\]|[^\]\[\\\n@]|\\[a-z.])*\]"
@@ -3199,6 +4109,8 @@ PRINTF_OF_TEXT = regex(r"(?:[^%]|%%|%-?[0-9]{0,3}s)*")
 PRINTF_OF_NUMBERS = regex(r"(?:[^%]|%%|%-?[0-9.]{0,5}[sdfx])*")
 GIT_VALUE_FLAGS = ("-C", "-c", "--git-dir", "--work-tree", "--namespace", "--config-env")
 SIMPLE_PATHSPEC = regex(r"[^*?\[\\]*(?:\*\w*\.\w+)?")
+RANGE_MARK = regex(r"\.\.\.?(?!/)")
+RAW_STATUS = regex(r"[0-9a-f.] ([A-Z]+)[0-9]*\Z")  # as in ":100644 100644 0a1b2c3 4d5e6f7 R100"
 
 
 class Unknown(str):
@@ -3270,6 +4182,8 @@ class Syntax:
                     raise Doubt(f"{self.name} {flag} has no plain value")
                 if call.operands:
                     call.late_values.append(value)
+            if flag and not re.fullmatch(self.entry.get("values_like", "(?s).*"), value or ""):
+                raise Doubt(f"{self.name} {flag} {one_line(value or '', 40)} is not known to be harmless")
             if flag:
                 call.values.append((flag, value or ""))
         return call
@@ -3350,15 +4264,115 @@ def check_jq(program: str) -> None:
 PROGRAM_CHECKS = {"sed": check_sed, "awk": check_awk, "jq": check_jq}
 
 
+class GitHistory:
+    """Proves that what git prints from its commits holds no withheld file, by asking git which files those are.
+
+    A file that has left the index is still in the commits and stashes that had it. Each method raises Exposure.
+    """
+
+    def __init__(self, workspace: Workspace, folder: str, top: str) -> None:
+        self.workspace = workspace
+        self.folder = folder
+        self.top = top
+
+    def ask(self, *arguments: str, stdin: str = "") -> str | None:
+        return self.workspace.ask_git(GitQuestion(self.folder, arguments, stdin))
+
+    def check_names(self, names: Iterable[str], folders: Sequence[str] = ()) -> None:
+        """Names are from the repository's top, or from one of `folders` in it."""
+        for folder, name in itertools.product(("", *folders), dict.fromkeys(names)):
+            path = os.path.normpath(os.path.join(self.top, folder, name))
+            if self.workspace.is_withheld_name(path):
+                raise self.workspace.exposure(path)
+
+    def check_everything(self) -> None:
+        """Every file of every commit that a ref or a reflog holds, for when we cannot tell which will be printed."""
+        output = self.ask("log", "--all", "--reflog", "-m", "--root", "--format=", "--raw", "-z")
+        if output is None:
+            raise Exposure("git's history cannot be checked for secret files")
+        self.check_names(changed_names(output))
+
+    def object_kinds(self, operands: Sequence[str]) -> dict[str, str]:
+        """Whether each revision is a commit, a tree or a blob. The operands that are paths are left out."""
+        sides = (side for each in operands for side in RANGE_MARK.split(each.removeprefix("^")))
+        names = [side.partition(":")[0] for side in sides if not os.path.lexists(os.path.join(self.folder, side))]
+        names += [each for each in operands if re.fullmatch(r"[0-9a-fA-F]{4,}", each)]  # a file may share its name
+        names = [name for name in names if name and name != "HEAD" and "\n" not in name]
+        if not names:
+            return {}
+        questions = "".join(name.removesuffix("^{tree}") + "^{}\n" for name in names)
+        answers = (self.ask("cat-file", "--batch-check=%(objecttype)", stdin=questions) or "").split("\n")
+        return {name: kind for name, kind in zip(names, answers) if kind in ("commit", "tree", "blob")}
+
+    def check_objects(self, operands: Sequence[str]) -> None:
+        """A blob or a tree that is named by its id, or by a tag, has no file name to go by."""
+        for name, kind in self.object_kinds(operands).items():
+            if kind != "commit":
+                raise Exposure(f"{one_line(name, 60)} is a {kind} with no name, which may be a secret file")
+
+    def check_printed(self, syntax: Syntax, arguments: Sequence[str], operands: Sequence[str]) -> None:
+        """Check the files whose contents this git command prints."""
+        verb = syntax.name.split()[1:]
+        folders = [side.rpartition(":")[2] for each in operands for side in RANGE_MARK.split(each) if ":" in side]
+        if verb == ["grep"]:
+            for revision in {*self.object_kinds(operands), "HEAD"} if operands else ():
+                listing = self.ask("ls-tree", "-r", "-z", "--name-only", "--full-tree", revision) or ""
+                self.check_names(listing.split("\0"))
+            return
+        if verb == ["status"]:
+            verb, arguments = ["diff"], ["--cached"]
+        selecting = without_output_flags(syntax, arguments)
+        compares_with_the_index = verb == ["diff-files"] or (verb == ["diff"] and not selecting)
+        if verb == ["cat-file"] or compares_with_the_index:
+            return
+        recursive = ["-r"] if verb == ["diff-tree"] else []
+        is_silenced = "-s" in syntax.parse(selecting).flags  # in a bundle of flags
+        output = None if is_silenced else self.ask(*verb, *recursive, "--raw", "-z", *selecting)
+        if output is None:
+            self.check_everything()
+        else:
+            self.check_names(changed_names(output), folders)
+
+
+def without_output_flags(syntax: Syntax, arguments: Sequence[str]) -> list[str]:
+    """The arguments of a git command that choose commits and files, without those that say how to print them."""
+    groups = rule_table("read-only")["groups"]
+    output_flags = {*groups["patch"].split(), *groups["brief"].split(), "--relative", "--exit-code"}
+    kept: list[str] = []
+    words = iter(arguments)
+    for word in words:
+        if word == "--":
+            return [*kept, word, *words]
+        if word in syntax.values:
+            kept += [word, next(words, "")]
+        elif word.partition("=")[0] not in output_flags and not re.fullmatch(r"-U[0-9]+", word):
+            kept.append(word)
+    return kept
+
+
+def changed_names(output: str) -> Iterator[str]:
+    """The file names in the output of `git … --raw -z`. A rename or a copy has two."""
+    fields = output.split("\0")
+    for position, field in enumerate(fields):
+        status = RAW_STATUS.search(field[-200:])
+        if status:
+            count = 2 if status[1] in ("R", "C") else 1
+            yield from fields[position + 1 : position + 1 + count]
+
+
 class ReadOnly:
     """Proves that one simple command, run in one folder, only reads what it may. Each method raises Doubt if not."""
 
     def __init__(self, workspace: Workspace, folder: str) -> None:
         self.workspace = workspace
         self.folder = folder
+        self.opened_files = False  # whether the proof rests on what some file or revision holds now
 
     def path(self, path: str, contents: bool) -> str:
-        return "" if path in STREAMS else self.workspace.check(self.folder, path, contents)
+        if path in STREAMS:
+            return ""
+        self.opened_files |= contents
+        return self.workspace.check(self.folder, path, contents)
 
     def command(self, words: Sequence[str]) -> str:
         """Return the command's name."""
@@ -3399,8 +4413,6 @@ class ReadOnly:
                 self.path(value.removeprefix("="), True)  # rg reads -f=name as -f name
             elif syntax.name == "sed":
                 check_sed(value)
-            elif not re.fullmatch(syntax.entry.get("values_like", "(?s).*"), value):
-                raise Doubt(f"{syntax.name} {flag} {one_line(value, 40)} is not known to be harmless")
         if syntax.name != "rg":
             for value in call.late_values:
                 real = self.path(value, True)
@@ -3428,13 +4440,13 @@ class ReadOnly:
             return
         tree = self.workspace.tree(top)
         if follows_links and tree.leaves:
-            raise Doubt(f"{name} would follow a link that may leave the project")
+            raise Exposure(f"{name} would follow a link that may leave the project")
         for secret in tree.secrets:
             relative = secret[len(top) + 1 :]
             if name == "rg" and not rg_opens(call, relative, tree):
                 continue
             if name != "grep" or grep_opens(call, f"{operand}/{relative}"):
-                raise Doubt(f"the search would open the secret file {relative}")
+                raise self.workspace.exposure(secret)
 
     def echo(self, arguments: Sequence[str]) -> None:
         """Whatever it is given, it only prints."""
@@ -3482,7 +4494,9 @@ class ReadOnly:
         for root in roots or ["."]:
             tree = self.workspace.tree(self.path(root, True))
             reached = [each for each in tree.secrets if all(may_match(name, os.path.basename(each)) for name in names)]
-            if reached or tree.leaves or tree.odd_names or ODD_NAME.search(root):
+            if reached:
+                raise self.workspace.exposure(reached[0])
+            if tree.leaves or tree.odd_names or ODD_NAME.search(root):
                 raise Doubt("xargs may be given a secret file, a link or an odd name")
 
     def tracked_files(self, arguments: Sequence[str]) -> None:
@@ -3515,7 +4529,7 @@ class ReadOnly:
             raise Doubt(" ".join(["git", *(one_line(each, 40) for each in words[:1]), "is not known to be read-only"]))
         syntax = syntax_of(" ".join(["git", *words[:length]]))
         call = syntax.parse(words[length:])
-        if any("%G" in word or "%(signature" in word for word in words):
+        if any(re.search(r"%[-+ ]?G|%\(\*?signature", word) for word in words):
             raise Doubt("git would run a program to check signatures")
         self.path(".", False)
         repository = self.workspace.repository(self.folder)
@@ -3538,7 +4552,13 @@ class ReadOnly:
         if prints or syntax.entry.get("enters_submodules"):
             secrets = self.workspace.tracked_secrets(self.folder)
             if prints:
+                self.opened_files = True
                 self.git_contents(syntax, call, revisions, secrets)
+        if repository and (prints or syntax.entry.get("prints_named_files")):
+            history = GitHistory(self.workspace, self.folder, repository.top)
+            history.check_objects(revisions)
+            if prints:
+                history.check_printed(syntax, words[length:], revisions)
         return syntax.name
 
     def git_revision(
@@ -3548,8 +4568,10 @@ class ReadOnly:
         opens = prints or bool(syntax.entry.get("prints_named_files"))
         real = self.path(revision, opens)
         for name in re.split(r":|\.\.\.?(?!/)", revision) if opens else ():
-            if is_secret_name(name):
-                raise Doubt(f"{one_line(revision, 60)} is a secret file")
+            for base in (self.folder, repository.top if repository else self.folder):
+                path = os.path.normpath(os.path.join(base, name))
+                if name and self.workspace.is_withheld_name(path) and not os.path.isdir(path):
+                    raise self.workspace.exposure(path)
             if prints and (revision.startswith(":(") or not SIMPLE_PATHSPEC.fullmatch(name)):
                 raise Doubt(f"{one_line(revision, 60)} may match a secret file")
         if prints and real and not (repository and inside(real, repository.top)):  # git diff then compares any files
@@ -3565,12 +4587,13 @@ class ReadOnly:
             return
         paths = call.operands[call.paths_from :]
         limited = syntax.name in ("git diff", "git log") or (syntax.name == "git grep" and call.paths_from > 0)
-        if limited and paths and not any(re.search(r"[*:]", path) for path in paths):
+        in_a_subtree = any(":" in each for each in revisions)  # paths then count from there
+        if limited and paths and not in_a_subtree and not any(re.search(r"[*:]", path) for path in paths):
             tops = [os.path.normpath(os.path.join(self.folder, path)) for path in paths]
             tops += [self.workspace.resolve(self.folder, path) for path in paths]
             secrets = [secret for secret in secrets if any(inside(secret, top) for top in tops)]
         if secrets:
-            raise Doubt(f"{syntax.name} may print the tracked secret file {os.path.basename(secrets[0])}")
+            raise self.workspace.exposure(secrets[0])
 
 
 def grep_opens(call: Invocation, path: str) -> bool:
@@ -3620,18 +4643,23 @@ FIND_ACTIONS = ("-exec", "-execdir", "-ok", "-okdir")
 SECRET_VARIABLE = regex(r"\$\w{0,60}(?:SECRET|TOKEN|PASSWORD|API_?KEY|ACCESS_KEY|PRIVATE_KEY)\w*")
 BEFORE_A_PATH = regex(r"[@=<]")  # as in curl's name=@file
 NOT_IN_A_PATH = regex(r"[\s:]")
-ACCESS_FILE = regex(r"(?:/private)?/etc/(?:passwd|shadow|sudoers(?:\.d/.*)?)|.*/\.ssh/authorized_keys")
-DISK = regex(r"/dev/(?:[shv]d[a-z]|xvd|nvme|r?disk|mmcblk|mapper/|md\d)")
+PATH_PIECE = regex(r"[\w.~/+-]+")
+MAX_PATH_PIECES = 300
+ACCESS_FILE = regex(r"(?:/private)?/etc/(?:passwd|shadow|sudoers(?:\.d/.*)?)|.*/\.ssh/authorized_keys", re.I)
+DISK = regex(r"/dev/(?:[shv]d[a-z]|xvd|nvme|r?disk|mmcblk|mapper/|md\d)", re.I)
 PROTECTED_MENTION = regex(
     r"opencode[-_]tools|opencode\.json|\.opencode\b|/opencode/|WATCHDOG\.|todo-reminder\.json", re.I
 )
 CHANGES_OUR_SETUP = "changes OpenCode's or this tool's own configuration"
+NAMES_OUR_SETUP = "it names OpenCode's or this tool's own configuration"
 
 
 def program_name(word: str) -> str:
-    """python for /usr/bin/python3.12, and mkfs for mkfs.ext4."""
-    name = word.rpartition("/")[2].lstrip("=")
-    return "python" if name.startswith("python") else "mkfs" if name.startswith("mkfs.") else name
+    """python for /usr/bin/python3.12, and mkfs for mkfs.ext4. A macOS disk ignores case, so RM is rm."""
+    name = word.rpartition("/")[2].lstrip("=").lower()
+    if name.startswith("python"):
+        return "python"
+    return "mkfs" if name.startswith("mkfs.") else name
 
 
 def has_flag(arguments: Sequence[str], flags: str) -> bool:
@@ -3750,8 +4778,13 @@ class Hazard:
         if self.name == "find" and "-delete" in self.arguments:
             return found_by(self.arguments)
         if self.name == "mv":
-            return [path for path in self.operands[:-1] if inside(self.workspace.home, self.real(path, False))]
+            return [path for path in self.operands[:-1] if self.takes_along(path)]
         return []
+
+    def takes_along(self, path: str) -> bool:
+        """Whether moving this would move the home folder, or take the project's history from it."""
+        real = self.real(path, follow=False).lower()
+        return inside(self.workspace.home.lower(), real) or real == self.workspace.root.lower() + "/.git"
 
     def written(self) -> list[str]:
         if self.among("writers") or (self.name == "git" and self.operands[:1] in (["rm"], ["mv"])):
@@ -3772,12 +4805,13 @@ class Hazard:
     def deleting(self, path: str) -> str:
         real, workspace = self.real(path, follow=self.name not in ("rm", "rmdir", "unlink")), self.workspace
         emptied = os.path.dirname(real) if os.path.basename(real) in ("*", ".*", "**") else real
-        if emptied in [workspace.root + each for each in ("", "/.git", "/.git/objects", "/.git/refs")]:
+        if emptied.lower() in [workspace.root.lower() + each for each in ("", "/.git", "/.git/objects", "/.git/refs")]:
             return f"{self.name} wipes the project or its history"
         is_neighbour = path.startswith("..") and workspace.contains(self.folder)
         if not workspace.contains(real) and (is_neighbour or not self.is_scratch(real)):
             return f"{self.name} wipes {one_line(tilde(real).removesuffix('/…'), 80)}, outside the project"
-        holds_ours = any(inside(folder, real) and os.path.exists(folder) for folder in workspace.protected_folders)
+        within = (folder for folder in workspace.protected_folders if inside(folder.lower(), real.lower()))
+        holds_ours = any(map(os.path.exists, within))
         return f"{self.name} {CHANGES_OUR_SETUP}" if holds_ours else self.writing(path)
 
     def is_scratch(self, real: str) -> bool:
@@ -3785,8 +4819,10 @@ class Hazard:
         for folder in (*TEMPORARY_FOLDERS, os.path.realpath(os.environ.get("TMPDIR") or "/tmp")):
             first = real[len(folder) + 1 :].partition("/")[0]
             if inside(real, folder) and len(first) < 256 and re.search(r"[\w…]", first):
-                top = f"{folder}/{first}"
-                return not any(matches(top + "/*", each + "/") for each in (self.workspace.root, self.workspace.home))
+                everything = f"{folder}/{first}/*".lower()
+                return not any(
+                    matches(everything, each.lower() + "/") for each in (self.workspace.root, self.workspace.home)
+                )
         return False
 
     def writing(self, path: str) -> str:
@@ -3830,7 +4866,9 @@ class Hazard:
         if real == self.workspace.home != self.workspace.root and self.name in ("tar", "zip", "scp", "rsync"):
             return True
         looks_like_file = "." in path or "/" in path or self.workspace.is_file(real)
-        return looks_like_file and (is_secret_name(path) or is_secret_name(real.removeprefix(self.workspace.root)))
+        return looks_like_file and (
+            is_secret_name(path) or is_secret_name(real.removeprefix(self.workspace.root + "/"))
+        )
 
     def sends(self) -> bool:
         if self.name in ("rsync", "scp"):
@@ -3855,6 +4893,113 @@ class Hazard:
             return True
         leading = self.arguments[: self.arguments.index(scripts[0])]
         return "-" in leading or (self.name in listed("read-only", "shells") and has_flag(leading, "-s"))
+
+    def leads_with(self, kind: str) -> bool:
+        """Whether the program, or the program with its first operand, is in a list of rules/danger.json."""
+        names = rule_table("danger")[kind].split(", ")
+        return self.name in names or " ".join([self.name, *self.operands[:1]]) in names
+
+    def replaces_unnamed_files(self) -> bool:
+        """Whether it may change files that it does not name, as a checkout or an archive does."""
+        only_names_a_branch = self.name == "git" and len(self.operands) == 2 and has_flag(self.arguments, "-b -c")
+        return self.leads_with("replace_unnamed_files") and not only_names_a_branch
+
+
+class FileUse:
+    """Finds the guarded files that one command may print or change, where it cannot be proved to be read-only.
+
+    It knows little about the program, so it errs toward yes.
+    """
+
+    def __init__(self, hazard: Hazard, documents: Sequence[str] = ()) -> None:
+        self.hazard = hazard
+        self.workspace = hazard.workspace
+        self.documents = documents
+
+    def named_paths(self) -> Iterator[str]:
+        """Each word as a path, and each piece of a word that is the path of a file, as in open('.env')."""
+        hazard = self.hazard
+        for word in (*hazard.arguments, *self.documents):
+            is_plain = len(word) < 300 and not word.startswith("-") and not NOT_IN_A_PATH.search(word)
+            is_pattern = is_plain and ("*" in word or "?" in word)
+            if is_pattern:
+                yield from itertools.islice(glob.iglob(os.path.join(glob.escape(hazard.folder), word)), 200)
+                word = word.replace("*", "")
+            if is_plain and ("/" in word or word.startswith(".")):
+                yield hazard.real(word)
+                yield hazard.real(word, follow=False)
+            for piece in itertools.islice(dict.fromkeys([word, *PATH_PIECE.findall(word)]), MAX_PATH_PIECES):
+                path = os.path.join(hazard.folder, os.path.expanduser(piece))
+                if len(piece) < 300 and os.path.isfile(path):
+                    yield hazard.real(path)
+                    yield hazard.real(path, follow=False)
+
+    def exposure(self) -> Exposure | None:
+        """A withheld file that the command names, or that it would reach by a search or through git."""
+        hazard = self.hazard
+        if hazard.leads_with("only_name_files"):
+            return None
+        try:
+            reached = itertools.chain(self.named_withheld(), self.searched(), self.in_git())
+            paths = list(itertools.islice(reached, MAX_PATH_PIECES))
+        except Exposure as exposure:
+            return exposure
+        except Doubt as doubt:
+            return Exposure(str(doubt))
+        paths.sort(key=lambda path: not self.workspace.read_rules.guard(path))
+        return self.workspace.exposure(paths[0]) if paths else None
+
+    def named_withheld(self) -> Iterator[str]:
+        for path in self.named_paths():
+            if self.workspace.is_withheld_name(path) and not os.path.isdir(path):
+                yield path
+
+    def searched(self) -> Iterator[str]:
+        hazard = self.hazard
+        is_recursive = hazard.among("search_with_a_flag") and has_flag(hazard.arguments, "-r -R -a -d --recursive")
+        runs_on_files = hazard.name in ("find", "fd") and not {*FIND_ACTIONS, "-x", "-X"}.isdisjoint(hazard.arguments)
+        if not (is_recursive or runs_on_files or hazard.among("search_folders")):
+            return
+        folders = [each for each in map(hazard.real, hazard.operands) if os.path.isdir(each)]
+        names_files = len(hazard.operands) > 1 and os.path.isfile(hazard.real(hazard.operands[-1]))
+        for folder in folders or ([] if names_files else [hazard.folder]):
+            yield from self.workspace.tree(folder).secrets
+
+    def in_git(self) -> Iterator[str]:
+        hazard = self.hazard
+        if not hazard.leads_with("print_from_git") or not os.path.isdir(hazard.folder):
+            return
+        self.workspace.program(f"{hazard.folder}/git")
+        repository = self.workspace.repository(hazard.folder)
+        if repository:
+            yield from self.workspace.tracked_secrets(hazard.folder)
+            GitHistory(self.workspace, hazard.folder, repository.top).check_everything()
+
+    def guarded_write(self) -> tuple[str, Rule] | None:
+        """A file under one of the user's edit rules that the command is known to write or delete."""
+        hazard, rules = self.hazard, self.workspace.edit_rules
+        if not rules.guards:
+            return None
+        deleted = hazard.deleted()
+        for word in (*hazard.written(), *deleted):
+            for path in (hazard.real(word), hazard.real(word, follow=False)):
+                rule = rules.guard(path) or (
+                    rules.guard_within(path) if word in deleted or hazard.name == "mv" else None
+                )
+                if rule and word not in STREAMS:
+                    return word, rule
+        return None
+
+    def guarded_operand(self) -> tuple[str, Rule] | None:
+        """A file under one of the user's edit rules that is handed to a program which may change it."""
+        rules = self.workspace.edit_rules
+        if not rules.guards or self.hazard.leads_with("only_record_files"):
+            return None
+        for path in self.named_paths():
+            rule = rules.guard(path) or rules.guard_within(path)
+            if rule:
+                return tilde(path.removeprefix(self.workspace.root + "/")), rule
+        return None
 
 
 class Flow:
@@ -3956,12 +5101,6 @@ class Expander:
         self.steps += steps + characters / CHARS_IN_A_STEP
         if self.steps > MAX_RATING_STEPS:
             raise FormatProblem(f"following it takes more than {MAX_RATING_STEPS:,} steps")
-
-    def attempt(self, check: Callable[..., object], *arguments: object) -> None:
-        try:
-            check(*arguments)
-        except Doubt as doubt:
-            self.doubts.append(str(doubt))
 
     def here(self) -> str:
         return next(iter(self.folders)) if len(self.folders) == 1 else Printable("$PWD")
@@ -4176,13 +5315,46 @@ MAX_REREADS = 6
 MAX_POSSIBLE_FOLDERS = 16
 
 
+class Cause(enum.Enum):
+    """The reasons for which a request is left to the person, whatever a model says of it."""
+
+    DANGER = enum.auto()
+    OWN_CONFIGURATION = enum.auto()  # it may change OpenCode's or our own set-up
+    YOUR_RULE = enum.auto()  # a denial, a specific ask rule, or neverAutoApprove
+    UNREADABLE = enum.auto()  # the shell reader could not follow it
+    UNIDENTIFIED = enum.auto()  # what will really run is not known
+    UNSEEN = enum.auto()  # the model was not shown all that will run
+    CHANGED = enum.auto()  # what was rated is no longer what is there
+    STOPPED = enum.auto()  # the person interrupted the agent, or cancelled the approval
+
+
+class Referral(NamedTuple):
+    """Why only the person may answer a request. Code goes by the cause, and the text is for display."""
+
+    cause: Cause
+    text: str
+
+
+class ShellCall(NamedTuple):
+    """One simple command that a line may run. A redirection is listed as its operator and its file."""
+
+    folder: str
+    words: Sequence[str]
+    reads_only: bool = False  # proved so, or a wrapper whose inner command is listed by itself
+    documents: Sequence[str] = ()  # the text that the line itself feeds to it
+    input_files: Sequence[str] | None = ()  # the files that it is fed; None if it is fed something that we cannot see
+    written_text: str | None = None  # for a redirection, all that the file will hold, if the line spells that out
+
+
 class Rating(NamedTuple):
     rating: str  # safe, unsafe or unknown
     basis: str  # read-only, your-rules, danger, model, or none
     reason: str
     doubts: Sequence[str] = ()
-    calls: Sequence[tuple[str, Sequence[str]]] = ()  # each simple command, with the folder that it runs in
-    manual: str = ""  # why no model may approve it either
+    calls: Sequence[ShellCall] = ()
+    referral: Referral | None = None
+    exposures: Sequence[Exposure] = ()
+    in_order: bool = True  # whether the calls run one after the other, as listed
 
 
 class ScriptWalk(Expander):
@@ -4191,8 +5363,11 @@ class ScriptWalk(Expander):
     def __init__(self, workspace: Workspace, folder: str) -> None:
         super().__init__(workspace, folder)
         self.dangers: list[str] = []
-        self.calls: list[tuple[str, Sequence[str]]] = []
-        self.manual = ""
+        self.calls: list[ShellCall] = []
+        self.referral: Referral | None = None
+        self.exposures: list[Exposure] = []
+        self.in_order = True
+        self.input_files: list[str] = []  # of the present command's `<` redirections
         self.rereads = 0
         self.certain = True  # that an assignment here happens, and lasts
         self.fed = False  # whether standard input carries anything
@@ -4203,6 +5378,34 @@ class ScriptWalk(Expander):
     def run(self, words: Sequence[str], documents: Sequence[str], source: str = "", wrapped: int = 0) -> None:
         """Account for one simple command."""
         raise NotImplementedError
+
+    def refer(self, cause: Cause, text: str) -> None:
+        self.doubts.append(text)
+        if not self.referral or cause is Cause.OWN_CONFIGURATION:
+            self.referral = Referral(cause, text)
+
+    def expose(self, exposure: Exposure) -> None:
+        """A read denial binds a model too. For a secret file, the model may find that the user asked for it."""
+        self.exposures.append(exposure)
+        rule = self.workspace.read_rules.guard(exposure.path) if exposure.path else None
+        is_unchecked = not exposure.path and any(each.action == "deny" for each in self.workspace.read_rules.guards)
+        if is_unchecked or (rule and rule.action == "deny"):
+            self.refer(Cause.YOUR_RULE, str(exposure))
+        else:
+            self.doubts.append(str(exposure))
+
+    def refer_write(self, path: str, rule: Rule) -> None:
+        self.refer(
+            Cause.YOUR_RULE, f"it changes {one_line(path, 80)}, and your edit rule `{rule.pattern}` says {rule.action}"
+        )
+
+    def attempt(self, check: Callable[..., object], *arguments: object) -> None:
+        try:
+            check(*arguments)
+        except Exposure as exposure:
+            self.expose(exposure)
+        except Doubt as doubt:
+            self.doubts.append(str(doubt))
 
     def text(self, text: str) -> None:
         self.rereads += 1
@@ -4216,8 +5419,7 @@ class ScriptWalk(Expander):
             finally:
                 self.script(reader.chains)
         except FormatProblem as problem:
-            self.manual = f"the command could not be read to its end: {problem}"
-            self.doubts.append(self.manual)
+            self.refer(Cause.UNREADABLE, f"the command could not be read to its end: {problem}")
         self.rereads -= 1
         self.doubts += reader.doubts
 
@@ -4239,6 +5441,7 @@ class ScriptWalk(Expander):
     def script(self, chains: Sequence[Chain]) -> None:
         for chain in chains:
             if chain.background:
+                self.in_order = False
                 self.doubts.append("it leaves a command running in the background")
             self.chain(chain)
 
@@ -4279,6 +5482,7 @@ class ScriptWalk(Expander):
         fed = self.fed
         documents: list[str] = []
         written: list[str] = []
+        first_redirection, input_files = len(self.calls), self.input_files
         for redirect in node.redirects:
             self.redirect(redirect, documents, written)
         words: Sequence[str] = ()
@@ -4290,7 +5494,7 @@ class ScriptWalk(Expander):
             self.loop(node)
         else:
             self.compound(node)
-        self.fed = fed
+        self.fed, self.input_files = fed, input_files
         if not node.redirects:
             return words
         carried = self.flow.carried
@@ -4298,11 +5502,20 @@ class ScriptWalk(Expander):
         if "socket" in carried and "secret" in carried:
             self.dangers.append(f"it sends {one_line(carried['secret'], 60)} out of this machine")
         if documents and list(words) == ["cat"]:
+            self.note_written_text(first_redirection, node, documents)
             return ["echo", *documents]
         return words if all(each.target.source == "/dev/null" for each in node.redirects) else ()
 
+    def note_written_text(self, position: int, node: Node, documents: Sequence[str]) -> None:
+        """After `cat >FILE <<EOF`, we know what the file holds."""
+        operators = sorted(each.operator for each in node.redirects)
+        is_known = not isinstance(documents[0], Unknown) and self.calls[position].words[0] == ">"
+        if operators == ["<<", ">"] and is_known and not any(each.descriptor for each in node.redirects):
+            self.calls[position] = self.calls[position]._replace(written_text=documents[0])
+
     def compound(self, node: Node) -> None:
         if node.kind == "other":
+            self.in_order = self.in_order and not node.bodies
             self.doubts.append("it uses a while loop, a case, a [[ test or a function")
         for word in node.words:
             self.expand(word)
@@ -4333,7 +5546,7 @@ class ScriptWalk(Expander):
 
     def redirect(self, redirect: Redirect, documents: list[str], written: list[str]) -> None:
         """Add the text that it feeds to the command, or the file that it writes."""
-        operator, target, document = redirect
+        operator, target, document, _ = redirect
         self.spend(0.5)
         if operator[0] == "<":
             self.fed, self.upstream = True, ()
@@ -4344,18 +5557,25 @@ class ScriptWalk(Expander):
             return
         for path, folder in itertools.product(self.expand(target), self.folders):
             hazard = Hazard(self.workspace, folder, ("<", path))
-            self.calls.append((folder, (operator, path)))
+            self.calls.append(ShellCall(folder, (operator, path), reads_only=operator == "<"))
             if path.startswith(("/dev/tcp/", "/dev/udp/")):
                 self.flow.carried["socket"] = path
             if operator == "<":
                 self.flow.carried.update(self.flow.in_files.get(os.path.basename(path), {}))
                 if hazard.secret():
                     self.flow.carried["secret"] = path
+                self.input_files = [*self.input_files, path]
                 self.attempt(self.open_for_reading, folder, path)
+                exposure = FileUse(hazard).exposure()
+                if exposure:
+                    self.expose(exposure)
             elif isinstance(path, Unknown) or path not in ("/dev/null", "/dev/stdout", "/dev/stderr"):
                 written.append(path)
                 self.doubts.append(f"it writes to {one_line(path, 80)}")
                 self.dangers += filter(None, [hazard.writing(path)])
+                rule = self.workspace.edit_rules.guard(hazard.real(path))
+                if rule:
+                    self.refer_write(path, rule)
 
     def open_for_reading(self, folder: str, path: str) -> None:
         if isinstance(path, Unknown):
@@ -4401,40 +5621,60 @@ class ScriptWalk(Expander):
 class Walk(ScriptWalk):
     """Holds each command of a script against the tables and the user's rules, gathering doubts and dangers."""
 
-    def __init__(self, workspace: Workspace, folder: str, rules: Ruleset) -> None:
+    def __init__(self, workspace: Workspace, folder: str) -> None:
         super().__init__(workspace, folder)
-        self.decide = rules.decider("bash")
+        self.decide = workspace.rules.decider("bash")
         self.readers: dict[str, None] = {}
         self.allowed: dict[str, None] = {}
+        self.changer = ""  # an earlier command that changes what a later one finds
+        self.guarded_operands = 0
 
     def run(self, words: Sequence[str], documents: Sequence[str], source: str = "", wrapped: int = 0) -> None:
         if wrapped > MAX_SHELL_NESTING:
             raise FormatProblem("it nests too many wrappers")
         text = " ".join(words)
         self.spend(1 if wrapped else 0, len(text) * (len(self.folders) - 1 + bool(wrapped)))
-        self.calls += [(folder, words) for folder in self.folders]
+        position, count = len(self.calls), len(self.folders)
+        self.calls += [ShellCall(folder, words, False, *self.standard_input(documents)) for folder in self.folders]
         rule = self.decide(source or text)
         self.heed(rule)
-        if source and source != text:
-            self.heed(self.decide(text))
-        if words[0] == "git" and text.startswith("git -"):
-            self.heed(self.decide(" ".join(["git", *words[1 + git_verb_position(words[1:]) :]])))
+        for spelling in command_spellings(words) - {source or text}:
+            other = self.decide(spelling)
+            if spelling == text or not other.blanket:
+                self.heed(other)
+        doubts, guarded = len(self.doubts), len(self.exposures) + self.guarded_operands
         if words[0] == "cd" and not wrapped:
             self.change_folder(words)
             self.readers["cd"] = None
-            return
-        mark = len(self.doubts)
-        if not self.unwrap(words, documents, wrapped):
+            only_reads = True
+        elif self.unwrap(words, documents, wrapped):
+            only_reads = True
+        else:
             self.judge(words, documents)
             self.note_effects(words)
+            only_reads = len(self.doubts) == doubts
+        for at in range(position, position + count) if only_reads else ():
+            self.calls[at] = self.calls[at]._replace(reads_only=True)
         allows = rule.action == "allow" and not rule.blanket
-        if len(self.doubts) > mark and allows and self.rule_suffices(words, documents):
-            del self.doubts[mark:]
+        touches_guarded_files = len(self.exposures) + self.guarded_operands > guarded
+        if len(self.doubts) > doubts and allows and not touches_guarded_files and self.rule_suffices(words, documents):
+            del self.doubts[doubts:]
             self.allowed[rule.pattern] = None
+
+    def standard_input(self, documents: Sequence[str]) -> tuple[Sequence[str], Sequence[str] | None]:
+        """The text and the files that the next command is fed. The files are None if we cannot see its input."""
+        if documents or self.input_files or not self.fed:
+            return documents, self.input_files
+        program, *operands = self.upstream or [""]
+        if program in ("echo", "printf"):
+            return operands, ()
+        if program == "cat" and operands and not any(each.startswith("-") for each in operands):
+            return (), operands
+        return (), None
 
     def heed(self, rule: Rule) -> None:
         if rule.singles_out:
-            self.doubts.append(f"your rule `{rule.pattern}` says {rule.action}")
+            self.refer(Cause.YOUR_RULE, f"your rule `{rule.pattern}` says {rule.action}")
 
     def note_effects(self, words: Sequence[str]) -> None:
         """What a doubted built-in does to the shell, so that a danger after it is still seen."""
@@ -4454,7 +5694,7 @@ class Walk(ScriptWalk):
             return False
         if " " in words[0] or any(isinstance(word, Unknown) for word in words):
             return False
-        if documents or self.manual or "secret" in self.flow.carried:
+        if documents or self.referral or "secret" in self.flow.carried:
             return False
         return all(map(self.workspace.contains, self.folders))
 
@@ -4468,7 +5708,11 @@ class Walk(ScriptWalk):
         if name in rule_table("read-only")["wrappers"]:
             try:
                 inner = self.wrapped_words(words)
+            except Exposure as exposure:
+                self.expose(exposure)
             except Doubt as doubt:
+                if name == "xargs" and self.fed:
+                    self.expose_unknown_files(words)
                 self.doubts.append(str(doubt))
             else:
                 self.run(inner, documents, "", wrapped + 1)
@@ -4479,6 +5723,16 @@ class Walk(ScriptWalk):
         for line in guess.lines:
             self.aside(self.text, line)
         return False
+
+    def expose_unknown_files(self, words: Sequence[str]) -> None:
+        """We cannot tell which files xargs will hand on, so a program that prints them may print any in the folder."""
+        printers = rule_table("read-only")["read_only"].keys() - {"ls", "wc", "stat", "basename", "dirname", "du"}
+        if printers.isdisjoint(words[1:]):
+            return
+        for folder in self.folders:
+            exposure = FileUse(Hazard(self.workspace, folder, ["rg"])).exposure()
+            if exposure:
+                self.expose(exposure)
 
     def aside(self, look: Callable[..., None], *arguments: object) -> None:
         """Look for danger in what may be a command. It is not credited as read-only, nor doubted."""
@@ -4532,14 +5786,42 @@ class Walk(ScriptWalk):
 
     def judge(self, words: Sequence[str], documents: Sequence[str]) -> None:
         for folder in self.folders:
+            proof = ReadOnly(self.workspace, folder)
             try:
-                self.readers[ReadOnly(self.workspace, folder).command(words)] = None
+                self.readers[proof.command(words)] = None
+                if self.changer and proof.opened_files:
+                    raise Exposure(f"{one_line(self.changer, 40)} may change what {one_line(words[0], 40)} then prints")
             except Doubt as doubt:
-                self.doubts.append(str(doubt))
+                if isinstance(doubt, Exposure):
+                    self.expose(doubt)
+                else:
+                    self.doubts.append(str(doubt))
                 hazard = Hazard(self.workspace, folder, words)
                 flowing = self.flow.through(hazard, words[0])
                 self.dangers += filter(None, [hazard.reason() or flowing])
                 self.note_mentions(hazard, words, documents)
+                self.note_guarded_files(hazard, documents, is_known_reader=isinstance(doubt, Exposure))
+
+    def note_guarded_files(self, hazard: Hazard, documents: Sequence[str], is_known_reader: bool) -> None:
+        """Hold a command that is not proved read-only against the secret files and the user's read and edit rules."""
+        use = FileUse(hazard, documents)
+        # A proof stops at the first secret file, behind which a denied one may lie.
+        exposure = use.exposure() if not is_known_reader or self.workspace.read_rules.guards else None
+        if exposure:
+            self.expose(exposure)
+        if is_known_reader:
+            return
+        written, handed = use.guarded_write(), use.guarded_operand()
+        if written:
+            self.refer_write(*written)
+        elif handed:
+            self.guarded_operands += 1
+            path, rule = handed
+            self.doubts.append(
+                f"it may change {one_line(path, 80)}, and your edit rule `{rule.pattern}` says {rule.action}"
+            )
+        if hazard.leads_with("bring_in_files") or hazard.replaces_unnamed_files():
+            self.changer = hazard.name
 
     def note_mentions(self, hazard: Hazard, words: Sequence[str], documents: Sequence[str]) -> None:
         """A program that we cannot follow may change our configuration, if it so much as names it."""
@@ -4549,13 +5831,24 @@ class Walk(ScriptWalk):
         if hazard.name != "cat":
             texts += documents
         if not only_records and PROTECTED_MENTION.search("\n".join(texts).replace(self.workspace.root, "")):
-            self.manual = "it names OpenCode's or this tool's own configuration"
+            self.referral = Referral(Cause.OWN_CONFIGURATION, NAMES_OUR_SETUP)
         if self.workspace.is_protected(hazard.folder):
-            self.manual = "it runs inside OpenCode's or this tool's own configuration"
+            self.referral = Referral(
+                Cause.OWN_CONFIGURATION, "it runs inside OpenCode's or this tool's own configuration"
+            )
 
 
-def rate_command(command_line: str, workspace: Workspace, rules: Ruleset, workdir: str = "") -> Rating:
-    walk = Walk(workspace, workspace.directory, rules)
+def command_spellings(words: Sequence[str]) -> set[str]:
+    """How a rule may name a command: as it runs, or by its program's plain name and without git's own options."""
+    program = os.path.basename(words[0]).lower()
+    arguments = words[1:]
+    if program == "git":
+        arguments = arguments[git_verb_position(arguments) :]
+    return {" ".join(words), " ".join([program, *arguments])}
+
+
+def rate_command(command_line: str, workspace: Workspace, workdir: str = "") -> Rating:
+    walk = Walk(workspace, workspace.directory)
     try:
         if workdir:
             walk.change_folder(["cd", os.path.join(workspace.directory, workdir)])
@@ -4566,13 +5859,15 @@ def rate_command(command_line: str, workspace: Workspace, rules: Ruleset, workdi
             walk.heed(whole)
         walk.text(command_line)
     except (ValueError, OSError, RecursionError, Doubt):
-        walk.manual = "the command holds a path or a nesting that cannot be examined"
-        walk.doubts.append(walk.manual)
+        walk.refer(Cause.UNREADABLE, "the command holds a path or a nesting that cannot be examined")
+    doubts = list(dict.fromkeys(walk.doubts))[:12]
+    unsettled = Rating("unknown", "none", "", doubts, walk.calls, walk.referral, walk.exposures, walk.in_order)
     if walk.dangers:
-        return Rating("unsafe", "danger", sentence(walk.dangers[0]), walk.doubts, walk.calls, walk.dangers[0])
-    if walk.doubts or not walk.calls:
-        doubts = list(dict.fromkeys(walk.doubts))[:12] or ["there is no command"]
-        return Rating("unknown", "none", sentence(doubts[0]), doubts, walk.calls, walk.manual)
+        referral = Referral(Cause.DANGER, walk.dangers[0])
+        return unsettled._replace(rating="unsafe", basis="danger", reason=sentence(referral.text), referral=referral)
+    if doubts or walk.referral or not walk.calls:
+        doubts = doubts or [walk.referral.text if walk.referral else "there is no command"]
+        return unsettled._replace(reason=sentence(doubts[0]), doubts=doubts)
     readers = ", ".join(f"`{name}`" for name in walk.readers)
     if not walk.allowed:
         return Rating("safe", "read-only", f"Only reads inside the project: {readers}.", (), walk.calls)
@@ -4588,160 +5883,6 @@ def sentence(clause: str) -> str:
     if re.match(r"(?:it|the|your|there|an?|setting|changing|editing|writing|what|where|shells) ", clause):
         clause = clause[0].upper() + clause[1:]
     return clause + "."
-
-
-# ==== Threads and child processes =====================================================================================
-
-# Loads the module by its path: with its cached bytecode, and without its folder on sys.path. The relay does the same.
-BOOTSTRAP = (
-    "import sys, importlib.util as u; s = u.spec_from_file_location('opencode_tools', sys.argv.pop(1)); "
-    "m = sys.modules[s.name] = u.module_from_spec(s); s.loader.exec_module(m); m.main()"
-)
-# The child's process group is killed when the pipe on descriptor 0 closes, which happens however we end.
-TETHER = 'exec 3<&0; (read line <&3; kill -9 0) >/dev/null 2>&1 & file=$1; shift; exec "$@" <"$file" 3<&-'
-
-
-def own_command(*arguments: str) -> list[str]:
-    return [sys.executable, "-I", "-S", "-B", "-c", BOOTSTRAP, MODULE, *arguments]
-
-
-class Workers:
-    """Threads that are used again and, unlike an executor's, never keep the process alive."""
-
-    def __init__(self) -> None:
-        self.idle: list[queue.SimpleQueue[Callable[[], None]]] = []
-
-    def run(self, job: Callable[[], None]) -> None:
-        if self.idle:
-            self.idle.pop().put(job)
-        else:
-            threading.Thread(target=self.serve, args=([job],), daemon=True).start()
-
-    def serve(self, first: list[Callable[[], None]]) -> None:
-        inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
-        first.pop()()  # a list, so that the thread does not keep the job's data alive
-        while len(self.idle) < IDLE_THREADS:
-            self.idle.append(inbox)
-            inbox.get()()
-
-
-IDLE_THREADS = 4
-WORKERS = Workers()
-
-
-def in_thread(work: Callable[..., T], *arguments: Any) -> asyncio.Future[T]:
-    loop = asyncio.get_running_loop()
-    future: asyncio.Future[T] = loop.create_future()
-
-    def settle(setter: Callable[[Any], None], value: object) -> None:
-        if not future.done():
-            setter(value)
-
-    def run() -> None:
-        outcome: tuple[Callable[[Any], None], object]
-        try:
-            outcome = future.set_result, work(*arguments)
-        except Exception as error:
-            outcome = future.set_exception, error
-        with contextlib.suppress(RuntimeError):  # the loop has closed
-            loop.call_soon_threadsafe(settle, *outcome)
-
-    WORKERS.run(run)
-    return future
-
-
-async def with_deadline(work: Awaitable[T], seconds: float) -> T:
-    """Like asyncio.wait_for, which before Python 3.12 swallows a cancellation that comes just as the work ends."""
-    task = asyncio.ensure_future(work)
-    task.add_done_callback(lambda _: task.cancelled() or task.exception())  # we may be gone by then
-    try:
-        in_time, _ = await asyncio.wait([task], timeout=seconds)
-    finally:
-        if task.cancel():
-            await asyncio.wait([task])
-    if not in_time:
-        raise asyncio.TimeoutError
-    return task.result()
-
-
-def run_async(main: Coroutine[Any, Any, T]) -> T:
-    """Run to the end. Ctrl-C and SIGTERM cancel it, so that it cleans up first."""
-
-    async def guarded() -> T:
-        task = asyncio.ensure_future(main)
-        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-            asyncio.get_running_loop().add_signal_handler(number, task.cancel)
-        return await task
-
-    try:
-        return asyncio.run(guarded())
-    except asyncio.CancelledError:
-        raise KeyboardInterrupt from None
-
-
-class Child:
-    """A program that ends with us, and takes its own children with it."""
-
-    def __init__(self, arguments: Sequence[str], stdin: str = "", **options: Any) -> None:
-        self.input = tempfile.NamedTemporaryFile() if stdin else None
-        if self.input:
-            self.input.write(stdin.encode("utf-8", "replace"))
-            self.input.flush()
-        self.process = subprocess.Popen(
-            ["/bin/sh", "-c", TETHER, NAME, self.input.name if self.input else os.devnull, *arguments],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            start_new_session=True,
-            **{"stderr": subprocess.DEVNULL, **options},
-        )
-
-    async def line(self) -> str:
-        """The next line of its output, or nothing at the end."""
-        return (await in_thread(cast(Any, self.process.stdout).readline)).decode("utf-8", "replace")  # type: ignore[no-any-return]
-
-    async def finish(self) -> tuple[int, str]:
-        output: bytes = await in_thread(cast(Any, self.process.stdout).read)
-        return await in_thread(self.process.wait), output.decode("utf-8", "replace")
-
-    def end(self) -> None:
-        with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.killpg(self.process.pid, signal.SIGKILL)
-        self.process.wait()
-        for file in filter(None, (self.input, self.process.stdin)):
-            file.close()
-
-
-async def run_program(arguments: Sequence[str], seconds: float, stdin: str = "", **options: Any) -> tuple[int, str]:
-    """The exit status, which is 124 after the deadline, and the output."""
-    child = Child(arguments, stdin, **options)
-    try:
-        return await with_deadline(child.finish(), seconds)
-    except asyncio.TimeoutError:
-        return 124, ""
-    finally:
-        child.end()
-
-
-def git(folder: str, *arguments: str, stdin: bytes = b"", check: bool = True, **variables: str) -> str:
-    """Run git with no hook, monitor or pager, whatever its configuration says. Unchecked, a failure gives nothing."""
-    program = find_program("git")
-    if not program:
-        raise Problem("git was not found", "Install it, or put it on PATH.")
-    fixed = "core.fsmonitor=false core.hooksPath=/dev/null core.splitIndex=false core.quotePath=false "
-    fixed += "core.bigFileThreshold=512m core.ignoreStat=false "
-    fixed += "core.safecrlf=false diff.suppressBlankEmpty=false log.showSignature=false color.ui=false"
-    environment = {name: value for name, value in os.environ.items() if name not in ("GIT_DIFF_OPTS", "GIT_INDEX_FILE")}
-    done = subprocess.run(
-        [program, "--no-pager", *(word for each in fixed.split() for word in ("-c", each)), *arguments],
-        cwd=folder,
-        input=stdin,
-        capture_output=True,
-        env={**environment, "GIT_OPTIONAL_LOCKS": "0", "GIT_LITERAL_PATHSPECS": "1", **variables},
-        timeout=300,
-    )
-    if done.returncode and check:
-        raise Problem(f"git {arguments[0]} failed: {one_line(done.stderr.decode('utf-8', 'replace'), 300)}")
-    return "" if done.returncode else done.stdout.decode("utf-8", "surrogateescape").removesuffix("\n")
 
 
 # ==== HTTP ============================================================================================================
@@ -5000,7 +6141,7 @@ class Event(NamedTuple):
 
     session (info), agent (text, model), title (text), deleted, moved, prompt (id, text), started, step (text: the
     agent, model), stepped (text: how it finished, usage), ended, interrupted, failed (text, flag: over quota),
-    retrying (the same), compacting (flag), goal (flag), delta (text), call (call), result (call), todos (todos),
+    retrying (the same), compacting (flag), goal (flag), delta (text), result (call), todos (todos),
     asked (request), replied (id, text), question (id, text), answered (id, text), panel (text), reconfigured.
     Only a chat of ours hears lost (text: why the server is gone) and spent (its steps are used up).
     """
@@ -5046,6 +6187,145 @@ def flat_answers(answers: Iterable[Any]) -> str:
     return "; ".join(", ".join(map(str, each)) if isinstance(each, list) else str(each) for each in answers)
 
 
+# ==== Actions =========================================================================================================
+
+PATH_ARGUMENTS = ("filePath", "filepath", "path", "movePath")
+PATCHED_FILE = regex(r"^(?:\*\*\* (?:(?:Add|Update|Delete) File|Move to): |Index: )(.+)$", re.M)
+PATTERN_IS_AN_ARGUMENT = ("grep", "glob", "webfetch", "websearch", "task", "skill")
+MCP_RESOURCE_TOOLS = ("list_mcp_resources", "list_mcp_resource_templates", "read_mcp_resource")
+# OpenCode leaves these out of a request's patterns.
+UNLISTED_COMMANDS = frozenset("cd chdir pushd popd export declare typeset local readonly unset [".split())
+
+
+class Action(NamedTuple):
+    """What will really run or be written if a request is approved: where, and under which agent's rules.
+
+    The adapter builds it with `checked_action`. Every later step sees only this, never the request or the tool call.
+    """
+
+    permission: str
+    patterns: Sequence[str]
+    directory: str
+    rules: Ruleset
+    tool: str = ""
+    command: str = ""  # the whole shell command
+    workdir: str = ""  # where that runs, from `directory`
+    paths: Sequence[str] = ()  # the files that it names other than in a command, absolute
+    diff: str = ""
+    arguments: Json = {}  # the tool's, where neither a command nor a diff says it all
+    doubt: str = ""  # why it could not be established; no model may then approve it
+
+    @property
+    def edits(self) -> bool:
+        return self.permission == "edit" or self.tool in EDIT_TOOLS
+
+    @property
+    def edits_secret(self) -> bool:
+        return self.edits and any(map(is_secret_file, self.paths))
+
+
+def command_of(call: ToolCall) -> tuple[str, str]:
+    """The command of a shell call and its working folder; nothing for any other call."""
+    command_line = call.input.get("command")
+    if call.name != "bash" or not isinstance(command_line, str):
+        return "", ""
+    return command_line, str(call.input.get("workdir") or call.input.get("cwd") or "")
+
+
+def runs_in_background(call: ToolCall) -> bool:
+    return call.name == "bash" and bool(call.input.get("background"))
+
+
+def paths_of(call: ToolCall, directory: str) -> list[str]:
+    """The files that a call's arguments name."""
+    named = [call.input[key] for key in PATH_ARGUMENTS if isinstance(call.input.get(key), str)]
+    named += PATCHED_FILE.findall(str(call.input.get("patchText", "")))
+    return [os.path.normpath(os.path.join(directory, os.path.expanduser(each.strip()))) for each in named]
+
+
+def pattern_paths(pattern: str, directory: str) -> list[str]:
+    """The files that a request's pattern may stand for: 1.x counts from the project's root, and 2.x from the folder."""
+    bases = (project_root(directory), directory, "/")  # outside git, the root of 1.x is /
+    return [os.path.normpath(os.path.join(base, pattern)) for base in bases]
+
+
+def action_of(request: Request, call: ToolCall, directory: str, rules: Ruleset) -> Action:
+    """The action, supposing that this is the call behind the request."""
+    command_line, workdir = command_of(call)
+    paths = paths_of(call, directory)
+    named = PATCHED_FILE.findall(request.diff)
+    if request.permission in ("edit", "read", "external_directory"):
+        named += request.patterns
+    paths += [path for each in named for path in pattern_paths(each.strip(), directory)[:2]]
+    action = Action(request.permission, request.patterns, directory, rules, call.name, command_line, workdir)
+    action = action._replace(paths=list(dict.fromkeys(paths)), diff=request.diff)
+    says_it_all = command_line or (action.edits and request.diff)
+    return action if says_it_all else action._replace(arguments=call.input)
+
+
+def lists_the_same_commands(command_line: str, patterns: Sequence[str]) -> bool:
+    """Whether OpenCode's list of sub-commands is that of this line, word for word."""
+
+    def listed_in(text: str) -> set[tuple[str, ...]]:
+        found = set(simple_commands(ShellReader(text).read()))
+        found = {words for words in found if not all(map(SHELL_ASSIGNMENT.match, words))}
+        return {words for words in found if words[0] not in UNLISTED_COMMANDS}
+
+    def without_document(pattern: str) -> str:
+        """2.x lists `cat <<EOF`, without the lines that would end it."""
+        return pattern if "\n" in pattern else re.sub(r"(?<!<)<<-?(?!<)\s*\S+", "</dev/null", pattern)
+
+    try:
+        return listed_in(command_line) == set().union(*(listed_in(without_document(each)) for each in patterns))
+    except FormatProblem:
+        return False
+
+
+def agrees(request: Request, call: ToolCall, directory: str) -> bool:
+    """Whether this call could have raised the request, going by the request's own patterns."""
+    permission, patterns = request.permission, request.patterns
+    command_line, _ = command_of(call)
+    if request.command and command_line != request.command:
+        return False
+    if permission == "bash":
+        return bool(command_line) and all(pattern in command_line for pattern in patterns)
+    paths = {spelling for path in paths_of(call, directory) for spelling in (path, os.path.realpath(path))}
+    if permission in ("edit", "read"):
+        is_that_tool = call.name in (EDIT_TOOLS if permission == "edit" else ("read", *MCP_RESOURCE_TOOLS))
+        is_named = (not paths.isdisjoint(pattern_paths(each, directory)) for each in patterns)
+        return is_that_tool and (call.name in MCP_RESOURCE_TOOLS or all(is_named))
+    if permission == "external_directory" and paths:
+        return all(any(inside(path, os.path.dirname(each)) for path in paths) for each in patterns)
+    if permission in PATTERN_IS_AN_ARGUMENT:
+        return call.name == permission and {*patterns} <= {"*", *texts_in(call.input)}
+    # A plugin's tool may ask under any name and with any patterns. OpenCode's own tools ask only as above.
+    is_built_in = call.name in BUILT_IN_PERMISSIONS or call.name in EDIT_TOOLS
+    return not is_built_in or permission in (call.name, "external_directory", "doom_loop") or call.name == "execute"
+
+
+def checked_action(request: Request, calls: Iterable[ToolCall], directory: str, rules: Ruleset) -> Action:
+    """The one action that agrees with the request, from the calls that bear its call's id.
+
+    An id proves little: some providers repeat them, and another plugin may have rewritten the call. Where no call
+    agrees, or several different ones do, the action is only what the request itself says, with a doubt.
+    """
+    actions: list[Action] = []
+    for call in calls:
+        action = action_of(request, call, directory, rules) if agrees(request, call, directory) else None
+        if action and action not in actions:
+            actions.append(action)
+    if len(actions) == 1:
+        return actions[0]
+    doubt = "several different tool calls could be behind it" if actions else "the tool call behind it was not found"
+    command_line = request.command or ("\n".join(request.patterns) if request.permission == "bash" else "")
+    return action_of(request, ToolCall("", "", {}), directory, rules)._replace(command=command_line, doubt=doubt)
+
+
+def shell_action(command_line: str, directory: str, rules: Ruleset) -> Action:
+    """A command that was given to us directly, with no request behind it."""
+    return Action("bash", (), directory, rules, "bash", command_line)
+
+
 # ==== Links to a host =================================================================================================
 
 PROTOCOL = 1  # of the relay's lines and the panel's messages
@@ -5076,6 +6356,10 @@ class Link:
     async def call(self, route: Route, arguments: Json, tail: int = 0) -> Any:
         """With `tail`, only that many entries from the end of the answer are needed."""
         raise NotImplementedError
+
+    async def live_calls(self, session: str, call: str) -> list[Json] | None:
+        """The unfinished tool calls with this id, as every plugin has left them. Only a relay can see those."""
+        return None
 
     def send(self, message: Json) -> None:
         """Tell the relay something. Without one, there is nobody to tell."""
@@ -5151,13 +6435,18 @@ class RelayLink(Link):
         self.write(json.dumps(message).encode() + b"\n")
 
     async def call(self, route: Route, arguments: Json, tail: int = 0) -> Any:
+        if route.member:
+            return await self.ask(route.member, {"member": route.member, "arguments": arguments, "tail": tail})
+        url, body = route.fill(arguments)
+        return await self.ask(route.path, {"method": route.method, "url": url, "body": body})
+
+    async def live_calls(self, session: str, call: str) -> list[Json] | None:
+        return cast("list[Json]", await self.ask("its tool calls", {"calls": {"session": session, "id": call}}))
+
+    async def ask(self, subject: str, question: Json) -> Any:
         number, loop = next(self.numbers), asyncio.get_running_loop()
         self.waiting[number] = future = loop.create_future()
-        if route.member:
-            self.send({"type": "call", "id": number, "member": route.member, "arguments": arguments, "tail": tail})
-        else:
-            url, body = route.fill(arguments)
-            self.send({"type": "call", "id": number, "method": route.method, "url": url, "body": body})
+        self.send({"type": "call", "id": number, **question})
         timer = loop.call_later(HOST_CALL_SECONDS, self.settle, {"id": number, "error": "no answer"})
         try:
             result = await future
@@ -5165,7 +6454,7 @@ class RelayLink(Link):
             timer.cancel()
             del self.waiting[number]
         if "error" in result:
-            raise HostProblem(f"OpenCode refused {route.member or route.path}: {one_line(redact(result['error']))}")
+            raise HostProblem(f"OpenCode refused {subject}: {one_line(redact(result['error']))}")
         return result.get("value")
 
     def settle(self, result: Json) -> None:
@@ -5177,6 +6466,7 @@ class RelayLink(Link):
 # ==== Hosts ===========================================================================================================
 
 AGENT = NAME  # the small agent under which our own sessions run
+STORED_CALL_ATTEMPTS = 4
 
 
 class Host:
@@ -5186,9 +6476,10 @@ class Host:
     event_paths = ("", "")  # for one directory, and for all
     # What the relay need not pass on. `streamed`: only for a session of ours that shows its text as it comes.
     # `unless`: not with these values. `gist`: only if these fields changed since the last event with the same `key`.
-    # `urgent`: pass it on at once.
+    # `urgent`: pass it on at once. `fleeting`: do not tell it again to the next process.
     filters: Mapping[str, Json] = {}
     openers: Sequence[str] = ()  # events that show a directory to be in use
+    relay_lists_questions = True
     hook_overtakes_step = False  # whether the hook of the next model call can come before the last step's end
     form_titles: Sequence[str] = ()  # of OpenCode's own always and reject forms
     handlers: Mapping[str, Callable[[Any, Json, str], Iterable[Event]]] = {}
@@ -5246,9 +6537,36 @@ class Host:
     async def catalog(self) -> Catalog:
         return await self.once("catalog", self.read_catalog)
 
-    async def tool_call(self, request: Request) -> ToolCall | None:
-        calls = (call for message in await self.messages(request.session, 20) for call in message.calls)
-        return next((call for call in calls if call.id == request.call), None)
+    async def action(self, request: Request, session: SessionInfo) -> Action:
+        """What approving this request would let happen, checked against the request itself."""
+        rules = await self.ruleset(session.agent)
+        if session.rules:
+            rules = Ruleset([*rules.rules, *session.rules])
+        directory = session.directory or self.directory
+        live = await self.link.live_calls(request.session, request.call)
+        if live is not None:
+            calls = [call for record in live for call in self.read_live_call(record, request, directory)]
+            return checked_action(request, calls, directory, rules)
+        for _ in range(STORED_CALL_ATTEMPTS):
+            calls = await self.stored_calls(request)
+            if not request.call or any(agrees(request, call, directory) for call in calls):
+                break
+            await asyncio.sleep(0.05)  # the request can overtake the record of its call, and nothing announces that
+        return checked_action(request, calls, directory, rules)
+
+    def read_live_call(self, record: Json, request: Request, directory: str) -> list[ToolCall]:
+        """What one call that the relay holds may turn out to run."""
+        given = record["input"] if isinstance(record.get("input"), dict) else {}
+        return [ToolCall(request.call, neutral_name(record["tool"]), given)]
+
+    def request_in_hook(self, data: Json) -> Event:
+        """The request that a hook shows us before OpenCode has given it an id."""
+        raise NotImplementedError
+
+    async def stored_calls(self, request: Request) -> list[ToolCall]:
+        """The calls with the request's id in the request's message. An id is unique only there, if at all."""
+        messages = [each for each in await self.messages(request.session, 20) if each.id == request.message]
+        return [call for message in messages for call in message.calls if call.id == request.call]
 
     def tell_panel(self, message: Json) -> None:
         self.link.send({"type": "panel", "text": PANEL_PREFIX + json.dumps({"to": "panel", **message})})
@@ -5317,14 +6635,20 @@ class HostOne(Host):
     event_paths = ("/event", "/global/event")
     filters = {
         "permission.asked": {"urgent": True},
-        "message.part.delta": {"streamed": True},
+        "tui.command.execute": {"urgent": True, "fleeting": True},
+        "message.part.delta": {"streamed": True, "fleeting": True},
         "session.status": {"key": "sessionID", "gist": ["status"]},
         "session.updated": {"key": "info.id", "gist": ["info.title", "info.agent", "info.model", "info.permission"]},
         "message.updated": {"key": "info.id", "gist": ["info.time.completed"]},
         "message.part.updated": {
-            "unless": [("part.type", "step-start"), ("part.type", "step-finish"), ("part.state.status", "pending")],
+            "unless": [
+                ("part.type", "step-start"),
+                ("part.type", "step-finish"),
+                ("part.state.status", "pending"),
+                ("part.state.status", "running"),
+            ],
             "key": "part.id",
-            "gist": ["part.state.status", "part.state.input"],
+            "gist": ["part.state.status"],
         },
     }
     openers = ("session.created", "session.updated", "session.status", "permission.asked")
@@ -5333,6 +6657,8 @@ class HostOne(Host):
     def __init__(self, link: Link, directory: str, owner: str = NAME) -> None:
         super().__init__(link, directory, owner)
         self.seen: dict[str, str] = {}  # what a recent message or part is: its events are repeated, and do not all say
+        # Calls with equal ids in one message overwrite each other's record, so only the events show them all.
+        self.announced: dict[str, list[ToolCall]] = {}
 
     @staticmethod
     def unwrap(raw: Json) -> tuple[str, Json]:
@@ -5429,14 +6755,25 @@ class HostOne(Host):
             yield Event("compacting", session, flag=True)
         elif kind == "tool" and part["state"]["status"] != "pending":
             call = self.read_call(part)
-            if self.seen.get(part["id"]) != call.status:
+            if call.status == "running":
+                self.note_call(part["messageID"], call)
+            elif self.seen.get(part["id"]) != call.status:
                 remember(self.seen, part["id"], call.status, 2000)
-                yield Event("call" if call.status == "running" else "result", session, call=call)
+                yield Event("result", session, call=call)
         elif (
             kind in ("text", "subtask") and self.seen.get(part["messageID"]) == "user" and self.role_of(part) == "user"
         ):
             self.seen[part["messageID"]] = "told"
             yield Event("prompt", session, part["messageID"], part.get("text") or part.get("prompt", ""))
+
+    def note_call(self, message: str, call: ToolCall) -> None:
+        key = f"{message} {call.id}"
+        known = self.announced.get(key, [])
+        if all(each.input != call.input for each in known):
+            remember(self.announced, key, [*known, call._replace(metadata={})], 200)
+
+    async def stored_calls(self, request: Request) -> list[ToolCall]:
+        return [*await super().stored_calls(request), *self.announced.get(f"{request.message} {request.call}", ())]
 
     def on_delta(self, data: Json, session: str) -> Iterator[Event]:
         if data.get("field") == "text" and self.seen.get(data["partID"]) != "reasoning":
@@ -5513,13 +6850,24 @@ class HostOne(Host):
         )
         events = [Event("session", each["id"], info=self.read_session(each)) for each in recent]
         events += [Event("started", session) for session, status in statuses.items() if status["type"] != "idle"]
-        for each in requests:
-            event = next(self.on_asked(each, each["sessionID"]))
-            call = event.request and event.request.call and await self.tool_call(event.request)
-            if event.session in statuses and not (call and call.status != "running"):  # an interrupted one stays listed
-                events.append(event)
+        events += await self.live_requests([each for each in requests if each["sessionID"] in statuses])
         for each in questions:
             events += self.on_question(each, each["sessionID"]) if each["sessionID"] in statuses else ()
+        return events
+
+    async def live_requests(self, records: Sequence[Json]) -> list[Event]:
+        """An interrupted request stays listed, but its message is over."""
+        events = []
+        for record in records:
+            event = next(self.on_asked(record, record["sessionID"]))
+            over = [each.id for each in await self.messages(event.session, 20) if each.done]
+            twins = [each for each in records if each.get("tool") == record.get("tool")]
+            if (
+                event.request and len(twins) > 1 and not self.link.relayed
+            ):  # the record holds only the last of their calls
+                event = event._replace(request=event.request._replace(call=""))
+            if dig(record, "tool", "messageID") not in over:
+                events.append(event)
         return events
 
     async def is_pending(self, request: Request) -> bool:
@@ -5594,9 +6942,10 @@ class HostTwo(Host):
         "permission.asked": {"urgent": True},
         "session.inbox.enqueued": {"urgent": True},
         "session.step.ended": {"urgent": True},
-        "session.text.delta": {"streamed": True},
+        "session.text.delta": {"streamed": True, "fleeting": True},
     }
     openers = ("session.inbox.enqueued", "session.step.started", "permission.asked")
+    relay_lists_questions = False
     hook_overtakes_step = True
     form_titles = ("Reject permission",)
 
@@ -5662,16 +7011,12 @@ class HostTwo(Host):
         if kind == "failed":
             yield Event("ended", session)
 
-    def on_tool_named(self, data: Json, _session: str) -> Sequence[Event]:
-        remember(self.tool_names, data["id"], neutral_name(data["name"]), 2000)
+    def on_tool_named(self, data: Json, session: str) -> Sequence[Event]:
+        remember(self.tool_names, f"{session} {data['id']}", neutral_name(data["name"]), 2000)
         return ()
 
-    def on_tool_called(self, data: Json, session: str) -> Iterator[Event]:
-        if data["id"] in self.tool_names and isinstance(data.get("input"), dict):
-            yield Event("call", session, call=ToolCall(data["id"], self.tool_names[data["id"]], data["input"]))
-
     def on_tool_success(self, data: Json, session: str) -> Iterator[Event]:
-        name, metadata = self.tool_names.pop(data["id"], ""), data.get("metadata") or {}
+        name, metadata = self.tool_names.pop(f"{session} {data['id']}", ""), data.get("metadata") or {}
         yield Event("result", session, call=ToolCall(data["id"], name, {}, "completed", "", metadata))
         if name == "todowrite":
             yield Event("todos", session, todos=read_todos(metadata.get("todos")))
@@ -5682,6 +7027,10 @@ class HostTwo(Host):
         permission, patterns = neutral_name(data["action"]), data.get("resources") or ()
         request = Request(data["id"], session, permission, patterns, data.get("save") or (), message, call, "", diff)
         yield Event("asked", session, request.id, request=request)
+
+    def request_in_hook(self, data: Json) -> Event:
+        named = {**data, "id": "early_" + os.urandom(12).hex()}
+        return next(self.on_asked(named, data["sessionID"]))._replace(at=data["at"])
 
     def on_form(self, data: Json, _session: str) -> Iterator[Event]:
         form = data["form"]
@@ -5713,7 +7062,6 @@ class HostTwo(Host):
         ],
         "session.text.delta": lambda _, data, session: [Event("delta", session, text=data["delta"])],
         "session.tool.input.started": on_tool_named,
-        "session.tool.called": on_tool_called,
         "session.tool.success": on_tool_success,
         "permission.asked": on_asked,
         "permission.replied": lambda _, data, session: [Event("replied", session, data["requestID"], data["reply"])],
@@ -5769,6 +7117,29 @@ class HostTwo(Host):
         for form in () if self.link.relayed else await self.call("form.list"):  # a plugin cannot list them
             events += self.on_form({"form": form}, "")
         return events
+
+    def read_live_call(self, record: Json, request: Request, directory: str) -> list[ToolCall]:
+        """A plugin may still change a command as its process is prepared, where no call id is given.
+
+        So the relay holds every process that was prepared since the call began, and this call's is among them.
+        """
+        (call,) = super().read_live_call(record, request, directory)
+        if record["message"] != request.message:
+            return []
+        if call.name != "bash" or not record["processes"]:
+            return [] if request.permission == "bash" else [call]
+        command_line, workdir = command_of(call)
+        prepared = [(each["command"], os.path.realpath(each["cwd"])) for each in record["processes"]]
+        unchanged = (command_line, os.path.realpath(os.path.join(directory, os.path.expanduser(workdir))))
+        possible = [unchanged] if unchanged in prepared else prepared
+        return [call._replace(input={"command": text, "workdir": folder}) for text, folder in possible]
+
+    async def stored_calls(self, request: Request) -> list[ToolCall]:
+        """After another plugin's rewrite the record keeps the old command, and only the patterns show the new."""
+        calls = await super().stored_calls(request)
+        if request.permission != "bash":
+            return calls
+        return [call for call in calls if lists_the_same_commands(command_of(call)[0], request.patterns)]
 
     async def is_pending(self, request: Request) -> bool:
         pending = await self.fresh(request.session, lambda: self.call("permission.list", sessionID=request.session))
@@ -6690,7 +8061,6 @@ class Session:
         self.runs = 0
         self.in_step = False
         self.finish = self.failure = ""  # of this run's last step
-        self.calls: dict[str, ToolCall] = {}  # those that are running
 
     @property
     def answered(self) -> bool:
@@ -6706,6 +8076,7 @@ class Blocker:
         self.request = event.request or Request(event.id, event.session, "question", [event.text])
         self.is_question = not event.request
         self.agent = ""
+        self.command = self.request.command  # on 2.x the request lacks it, and the reviewer fills it in
         self.alert = "question" if self.is_question else "attention"  # none while a tool has it in hand
         self.reason = ""
         self.approval: asyncio.Future[bool] | None = None
@@ -6715,7 +8086,7 @@ class Blocker:
     @property
     def subject(self) -> str:
         request = self.request
-        what = request.command or " ".join(request.patterns)
+        what = self.command or " ".join(request.patterns)
         return one_line(redact(what if self.is_question else f"{request.permission}: {what}"))
 
 
@@ -6731,7 +8102,8 @@ class Conversation:
         self.recalled = False  # whether `said` reaches back before we attached
         self.prompts = self.edits = 0
         self.stopped = ""  # why the human stopped it, until they speak again
-        self.goal = False
+        self.goal = self.goal_is_recalled = False
+        self.kept: Json = {}  # what tools want to find again after a restart
         self.todos: Sequence[Todo] | None = None
         self.turn_started = 0.0
         self.outcome = self.notice = ""  # an alert that is still to be given, and its text
@@ -6762,9 +8134,29 @@ class Conversation:
             return "ended", "error: " + one_line(redact(self.root.failure))
         return "ended", self.notice or ("" if self.root.answered else self.stopped) or "finished"
 
+    def memory(self) -> Json:
+        """What must survive a restart of our process, as OpenCode could not tell us again."""
+        questions = [each for each in self.blockers.values() if each.is_question]
+        facts = {
+            "stopped": self.stopped,
+            "goal": self.goal,
+            "steers": dict(self.steers),
+            "questions": [[each.session, each.id, each.subject] for each in questions],
+            "kept": {name: value for name, value in self.kept.items() if value},
+        }
+        return {name: value for name, value in facts.items() if value}
+
+    def recall(self, memory: Json) -> None:
+        self.stopped = memory.get("stopped", "")
+        self.goal = self.goal_is_recalled = memory.get("goal", False)
+        self.steers.update(memory.get("steers", {}))
+        self.kept = dict(memory.get("kept", {}))
+
     def apply(self, event: Event) -> list[Blocker]:
         """Take in one event, and return the blockers that it closes."""
         session, kind = self.sessions[event.session], event.kind
+        if kind == "stepped" and not session.runs:  # its run began before we did
+            self.change_run(session, Event("started", event.session))
         if kind in ("step", "stepped", "retrying", "ended"):
             session.in_step = kind == "step"
         if kind in ("asked", "question"):
@@ -6777,6 +8169,7 @@ class Conversation:
             self.prompts += 1
             self.stopped = self.outcome = self.notice = ""
             self.steers.clear()
+            self.goal = self.goal and not self.goal_is_recalled  # we may have missed its end
             self.turn_started = event.at
         elif kind in ("started", "ended", "interrupted", "deleted", "moved"):
             return self.change_run(session, event)
@@ -6805,13 +8198,10 @@ class Conversation:
             session.retrying = True
         elif kind == "compacting":
             session.compacting = event.flag
-        elif event.call and kind == "call":
-            remember(session.calls, event.call.id, event.call, 500)
         elif event.call:
-            session.calls.pop(event.call.id, None)
             self.edits += event.call.name in EDIT_TOOLS and event.call.status == "completed"
         elif kind == "goal":
-            self.goal = event.flag
+            self.goal, self.goal_is_recalled = event.flag, False
         elif kind == "todos" and session is self.root:
             self.todos = event.todos
 
@@ -6842,7 +8232,6 @@ class Conversation:
                 self.stopped = "you interrupted it"
         else:
             session.busy = session.retrying = session.compacting = False
-            session.calls.clear()
             if is_root:
                 self.outcome = "error" if session.failure else "ended" if session.answered else ""
         all_go = is_root and event.kind in ("deleted", "moved")  # we shall hear no more of its descendants either
@@ -6876,11 +8265,45 @@ def who_answered(blocker: Blocker, previous: Blocker | None) -> str:
     return "client" if blocker.answered - blocker.asked < HUMAN_SECONDS else "human"
 
 
+class Memory:
+    """Small files, one for each conversation or directory, that carry our state across a restart.
+
+    They are written at once, and not through the store's thread, as a count must be safe before it is acted on.
+    """
+
+    def __init__(self) -> None:
+        self.written: dict[str, Json] = {}
+
+    @staticmethod
+    def path(scope: str) -> str:
+        return state_folder("memory", digest(scope)[:32] + ".json")
+
+    def read(self, scope: str) -> Json:
+        if scope not in self.written:
+            try:
+                found = parse_file(self.path(scope), parse_json_object)
+            except (OSError, Problem):
+                found = {}
+            remember(self.written, scope, found, 2 * KEPT_CONVERSATIONS)
+        return self.written[scope]
+
+    def write(self, scope: str, memory: Json) -> None:
+        if memory == self.read(scope):
+            return
+        with contextlib.suppress(OSError):  # a full disk must not stop the tools; the next change tries again
+            if memory:
+                write_file(self.path(scope), json.dumps(memory), 0o600)
+            else:
+                os.unlink(self.path(scope))
+            self.written[scope] = memory
+
+
 class Conversations:
     """Every conversation of one directory, found by any of its sessions."""
 
     def __init__(self, host: Host) -> None:
         self.host = host
+        self.memory = Memory()
         self.by_session: dict[str, Conversation] = {}
         self.by_root: dict[str, Conversation] = {}
         self.foreign: dict[str, bool] = {}  # sessions of other directories, and those that tools like us open
@@ -6898,6 +8321,7 @@ class Conversations:
         is_root = not info.parent and not info.owner
         if is_root and os.path.realpath(info.directory) == os.path.realpath(self.host.directory):
             conversation = self.by_root[session] = Conversation(info)
+            conversation.recall(self.memory.read(session))
         if not conversation:
             if is_root or info.owner or info.parent in self.foreign:  # else the parent's look-up failed: try again
                 remember(self.foreign, session, True, 2000)
@@ -6914,6 +8338,15 @@ class Conversations:
         for each in list(conversation.sessions) if session == conversation.id else [session]:
             del self.by_session[each], conversation.sessions[each]
         self.by_root.pop(session, None)
+
+    def keep(self, conversation: Conversation) -> None:
+        if conversation.id in self.by_root:
+            self.memory.write(conversation.id, conversation.memory())
+
+    def recalled_questions(self, working: Collection[str]) -> list[Event]:
+        """The questions that were open in these sessions when our last process ended."""
+        questions = [each for root in working for each in self.memory.read(root).get("questions", ())]
+        return [Event("question", session, name, text) for session, name, text in questions if session in working]
 
     def surplus(self) -> list[Conversation]:
         """The oldest idle ones, past the number that we keep in memory."""
@@ -6982,6 +8415,7 @@ def lines_text(lines: Iterable[Line]) -> str:
 
 MERGE_SECONDS = 1.5
 REDRAW_SECONDS = 0.04
+ROLL_CALL_SECONDS = 2
 TERMINAL_VARIABLES = (
     "TERM TERM_PROGRAM TMUX TMUX_PANE DISPLAY WAYLAND_DISPLAY DBUS_SESSION_BUS_ADDRESS SSH_CONNECTION SSH_TTY "
     "GNOME_TERMINAL_SCREEN KITTY_WINDOW_ID"
@@ -7010,6 +8444,9 @@ class Tool(Generic[T]):
 
     def on_closed(self, conversation: Conversation, blocker: Blocker) -> None:
         """A permission request was answered, or went away."""
+
+    def on_missed_answer(self, event: Event) -> None:
+        """A request that was asked before our process started has been answered, before we caught up with it."""
 
     def on_change(self, conversation: Conversation) -> None:
         """Anything about the conversation may have changed."""
@@ -7069,6 +8506,7 @@ class Gate:
         try:
             if due:
                 conversation.steers.update({steer.source for steer in due})
+                self.project.conversations.keep(conversation)
                 text = "\n\n".join(dict.fromkeys(piece for steer in due for piece in steer.text.split("\f")))
                 await self.project.host.steer(session.info, text, any(steer.visible for steer in due))
                 await self.project.until(lambda: session.busy or session.runs > runs, 2)
@@ -7083,11 +8521,33 @@ class Gate:
             self.project.changed(conversation)
 
 
+def log_fault(text: str) -> None:
+    path = state_folder("faults.log")
+    with contextlib.suppress(OSError):
+        if os.path.exists(path) and os.path.getsize(path) > 1 << 20:
+            os.replace(path, path + ".old")
+        with open(os.open(path, os.O_CREAT | os.O_WRONLY | os.O_APPEND, 0o600), "w", encoding="utf-8") as file:
+            file.write(f"{iso_time(now_ms())} {plain(redact(text))}\n")
+
+
 class Viewer(NamedTuple):
     """One attached TUI."""
 
     session: str
     variables: dict[str, str]
+    pid: int = 0  # none from a panel that does not answer a roll call
+    machine: str = ""
+
+    @property
+    def has_ended(self) -> bool:
+        """Whether its process is known to be gone. Of a TUI on another machine we know only what it tells us."""
+        if not self.pid or self.machine != os.uname().nodename:
+            return False
+        try:
+            os.kill(self.pid, 0)
+        except OSError as error:
+            return isinstance(error, ProcessLookupError)
+        return False
 
 
 class Panel:
@@ -7095,7 +8555,14 @@ class Panel:
 
     def __init__(self, project: Project) -> None:
         self.project = project
-        self.viewers: dict[str, Viewer] = {}
+        # A suspended TUI cannot greet a process that starts meanwhile.
+        known = project.conversations.memory.read(project.host.directory).items() if project.host.link.relayed else ()
+        viewers = {name: Viewer(*fields) for name, fields in known}
+        self.viewers = {
+            name: each for name, each in viewers.items() if not each.has_ended and each.machine == os.uname().nodename
+        }
+        self.roll_calls = itertools.count(1)
+        self.answers: dict[int, asyncio.Future[None]] = {}
         self.drawn: dict[str, object] = {}
         self.timer: asyncio.TimerHandle | None = None
 
@@ -7112,9 +8579,23 @@ class Panel:
         if action == "hello":
             self.welcome()
             return
+        if action == "pong":
+            waiting = self.answers.pop(message["ping"], None)
+            if waiting and not waiting.done():
+                waiting.set_result(None)
+            return
+        if action == "fault":
+            log_fault(f"in the panel: {one_line(str(message.get('text')), 2000)}")
+            return
+        if action == "goodbye":
+            self.viewers.pop(viewer, None)
+            self.keep_viewers()
+            return
         conversation = await self.project.conversations.find(message.get("session") or "")
         if action == "looking":
-            remember(self.viewers, viewer, Viewer(message.get("session") or "", message["variables"]), 20)
+            process = (message.get("pid", 0), message.get("machine", ""))
+            remember(self.viewers, viewer, Viewer(message.get("session") or "", message["variables"], *process), 20)
+            self.keep_viewers()
             self.drawn.pop(viewer, None)
             self.refresh()
             self.project.announce()
@@ -7125,6 +8606,26 @@ class Panel:
                 await tool.on_action(conversation, name, rest.strip(), viewer)
             except (Problem, OSError) as error:
                 self.project.toast(explain(error), "error")
+
+    def keep_viewers(self) -> None:
+        self.viewers = {name: viewer for name, viewer in self.viewers.items() if not viewer.has_ended}
+        self.project.conversations.memory.write(self.project.host.directory, dict(self.viewers))
+
+    async def is_suspended(self, conversation: Conversation) -> bool:
+        """Whether a TUI is attached, and none of those that could show this conversation's countdown answers."""
+        attached = {name: each for name, each in self.viewers.items() if each.pid and not each.has_ended}
+        showing = [name for name, each in attached.items() if each.session in conversation.sessions]
+        if not attached:
+            return False
+        number = next(self.roll_calls)
+        answer = self.answers[number] = asyncio.get_running_loop().create_future()
+        for name in showing or attached:
+            self.tell(name, ping=number)
+        try:
+            await asyncio.wait([answer], timeout=ROLL_CALL_SECONDS)
+        finally:
+            self.answers.pop(number, None)
+        return not answer.done()
 
     def viewer_for(self, conversation: Conversation) -> str:
         """The TUI that shows it, else the one last heard from."""
@@ -7164,15 +8665,6 @@ def owner_lock(owner: str) -> str:
     return state_folder("owners", re.sub(r"\W", "", owner))
 
 
-def log_fault(text: str) -> None:
-    path = state_folder("faults.log")
-    with contextlib.suppress(OSError):
-        if os.path.exists(path) and os.path.getsize(path) > 1 << 20:
-            os.replace(path, path + ".old")
-        with open(os.open(path, os.O_CREAT | os.O_WRONLY | os.O_APPEND, 0o600), "w", encoding="utf-8") as file:
-            file.write(f"{iso_time(now_ms())} {plain(redact(text))}\n")
-
-
 class Project:
     """One directory on one server. It hands each event to the tools, and contains their failures."""
 
@@ -7190,7 +8682,7 @@ class Project:
         self.waiters: dict[asyncio.Future[bool], Callable[[], object]] = {}
         self.closed: dict[str, bool] = {}  # recent requests, which a slow list may still show
         self.last_sweeping: Blocker | None = None
-        self.overtaken: set[str] | None = None  # runs and requests that end while we catch up
+        self.overtaken: set[str] | None = set()  # runs and requests that end while we catch up
         self.unsettled: set[Conversation] = set()
         self.hooks: dict[str, bool] = {}
         self.told: set[str] = set()
@@ -7299,6 +8791,10 @@ class Project:
         if repeated or (event.kind == "ended" and not busy and not conversation.blockers):
             return
         closed = conversation.apply(event)
+        if event.kind == "replied" and not closed and event.id not in self.closed:
+            remember(self.closed, event.id, True, 2000)
+            for tool in self.tools:
+                self.contain(tool.on_missed_answer, event)
         if event.kind == "prompt":
             self.announce()
         for tool in self.tools:
@@ -7338,6 +8834,7 @@ class Project:
             if not future.done() and condition():
                 future.set_result(True)
         self.panel.refresh()
+        self.conversations.keep(conversation)
         has_been_live = conversation.root.runs or conversation.busy or conversation.blockers or conversation.recorded
         if has_been_live and conversation.id in self.conversations.by_root:
             self.record(conversation)
@@ -7359,6 +8856,7 @@ class Project:
     def erase(self, session: str) -> None:
         """What was kept about a conversation goes with it. The log of requests and the totals stay."""
         if session not in self.conversations.foreign:
+            self.conversations.memory.write(session, {})
             self.recorder.run("DELETE FROM reports WHERE project = ? AND ? IN (root, session)", self.root, session)
             for table in ("advice", "conversations"):
                 self.recorder.run(f"DELETE FROM {table} WHERE root = ?", session)
@@ -7380,12 +8878,13 @@ class Project:
         """Events are hints: on connecting, read what is really going on."""
         known = [(each, list(each.blockers.values())) for each in self.conversations.by_root.values()]
         working = [key for each, _ in known for key, session in each.sessions.items() if session.busy]
-        overtaken: set[str] = set()
-        self.overtaken = overtaken
+        overtaken = self.overtaken = self.overtaken or set()
         try:
             found = await self.host.catch_up()
         finally:
             self.overtaken = None
+        if self.host.link.relayed and not self.host.relay_lists_questions:
+            found += self.conversations.recalled_questions({each.session for each in found if each.kind == "started"})
         events = [each for each in found if each.info or overtaken.isdisjoint((each.id, each.session))]
         current = {(event.kind, event.id or event.session) for event in events}
         for blocker in (each for _, blockers in known for each in blockers):
@@ -7419,15 +8918,17 @@ class Project:
 
 
 class RequestLog(Tool[None]):
-    """Every request and its outcome, whether or not the reviewer is on."""
+    """Every request and its outcome, whether or not the reviewer is on.
 
-    def write(self, blocker: Blocker, **outcome: object) -> None:
+    After a restart the relay tells of recent events again, so the first record of an answer is the one that stays.
+    """
+
+    def write(self, blocker: Blocker) -> None:
         request = blocker.request
         patterns, always = (json.dumps(list(map(redact, each))) for each in (request.patterns, request.always))
-        about = {"session": request.session, "agent": blocker.agent, "permission": request.permission}
-        at = int((blocker.answered or blocker.asked or time.time()) * 1000)
-        row = {"id": request.id, "at": at, "project": self.project.root, "patterns": patterns, "always": always}
-        self.project.recorder.put("requests", "id", **row, **about, **outcome)
+        at = int((blocker.asked or time.time()) * 1000)
+        row = (request.id, at, self.project.root, request.session, blocker.agent, request.permission, patterns, always)
+        self.project.recorder.run("INSERT OR IGNORE INTO requests VALUES (?, ?, ?, ?, ?, ?, ?, ?, NULL, NULL)", *row)
 
     def on_event(self, conversation: Conversation, event: Event) -> None:
         if event.kind == "asked":
@@ -7435,7 +8936,22 @@ class RequestLog(Tool[None]):
 
     def on_closed(self, conversation: Conversation, blocker: Blocker) -> None:
         if blocker.response:
-            self.write(blocker, response=blocker.response, by=blocker.by)
+            self.write(blocker)
+            statement = "UPDATE requests SET at = ?, response = ?, by = ? WHERE id = ? AND by IS NULL"
+            at = int((blocker.answered or time.time()) * 1000)
+            self.project.recorder.run(statement, at, blocker.response, blocker.by, blocker.id)
+            self.project.recorder.hurry()
+
+    def on_missed_answer(self, event: Event) -> None:
+        """Who answered is worked out as in `who_answered`, from the rows that our last process wrote."""
+        statement = f"""
+            UPDATE requests SET at = ?1, response = ?2, by = CASE
+                WHEN EXISTS (SELECT 1 FROM requests other WHERE other.at BETWEEN ?1 - {CASCADE_SECONDS * 1000} AND ?1
+                    AND other.session = requests.session AND other.response IN ('always', 'reject')) THEN 'cascade'
+                WHEN ?1 - at < {HUMAN_SECONDS * 1000} THEN 'client' ELSE 'human' END
+            WHERE id = ?3 AND by IS NULL"""
+        self.project.recorder.run(statement, int(event.at * 1000), event.text, event.id)
+        self.project.recorder.hurry()
 
 
 @command("status", "status", FORMAT)
@@ -7485,90 +9001,70 @@ MAX_CALLS_FOLLOWED = 2000
 MAX_MAKE_TARGETS = 200
 SYSTEM_PROGRAM = regex(r"/(?:usr|s?bin|opt|nix|snap)/")
 INSTALLED_PROGRAM = regex(r"/(?:\.?venv/bin|node_modules/\.bin)/[^/]+$")
-REDIRECTED = regex(r"[<>]\|?[ \t]*(?:\"([^\"\n]+)\"|'([^'\n]+)'|([^\s;&|<>()\"']+))")
-FED_FILE = regex(r"(?:(?<!<)<|\bcat )[ \t]*[\"']?([\w./-]+)")
 PYTHON_IMPORT = regex(r"^[ \t]*(?:from|import) ([A-Za-z_][\w.]*)", re.M)
 SCRIPT_IMPORT = regex(r"(?:require\(|from |import )[\"'](\.\.?/[\w./-]+)[\"']")
 INSTALL_SCRIPTS = ("install", "prepare")
 MAKE_RULE = regex(r"^([^\s:=#][^:=\n]*)::?(?!=)([^\n]*)((?:\n(?:\t[^\n]*|#[^\n]*|))*)", re.M)
 MAKE_VARIABLE = regex(r"^(?:export +)?(\w+) *[:?]?= *(.*)$", re.M)
-PATH_ARGUMENTS = ("filePath", "filepath", "path", "movePath")
-PATCHED_FILE = regex(r"^(?:\*\*\* (?:(?:Add|Update|Delete) File|Move to): |Index: )(.+)$", re.M)
+MAKE_INCLUDE = regex(r"^(-?)include +([\w./ -]+)$", re.M)
+SCRIPT_ENDINGS = (".sh", ".py", ".js", ".mjs", ".cjs", ".ts", ".rb", ".pl", ".php")
+FOLDER_ENTRY_POINTS = ("__main__.py", "index.js")
 
 
-class Case(NamedTuple):
-    """A request, with what is known around it."""
-
-    request: Request
-    call: ToolCall | None
-    directory: str
-    rules: Ruleset
-
-    @property
-    def arguments(self) -> Json:
-        return self.call.input if self.call else {}
-
-    @property
-    def is_shell_call(self) -> bool:
-        return bool(self.call and self.call.name == "bash" and isinstance(self.arguments.get("command"), str))
-
-    @property
-    def command(self) -> str:
-        if self.is_shell_call:
-            return cast(str, self.arguments["command"])
-        if self.request.permission != "bash":
-            return ""
-        return self.request.command or "\n".join(self.request.patterns)
-
-    @property
-    def workdir(self) -> str:
-        return str(self.arguments.get("workdir") or self.arguments.get("cwd") or "") if self.is_shell_call else ""
-
-    @property
-    def edits(self) -> bool:
-        return self.request.permission == "edit" or bool(self.call and self.call.name in EDIT_TOOLS)
-
-    @property
-    def edits_secret(self) -> bool:
-        return self.edits and any(map(is_secret_file, self.paths()))
-
-    def paths(self) -> list[str]:
-        """The files that it names, other than in a command. A request's are relative to the root or the directory."""
-        named = [self.arguments[key] for key in PATH_ARGUMENTS if isinstance(self.arguments.get(key), str)]
-        named += PATCHED_FILE.findall(f"{self.arguments.get('patchText', '')}\n{self.request.diff}")
-        paths = [os.path.join(self.directory, os.path.expanduser(each.strip())) for each in named]
-        if self.request.permission in ("edit", "read", "external_directory"):
-            bases = (project_root(self.directory), self.directory)
-            paths += [os.path.join(base, each) for base in bases for each in self.request.patterns]
-        return list(dict.fromkeys(map(os.path.normpath, paths)))
-
-
-def settle(case: Case) -> Rating:
+def rate_action(action: Action) -> Rating:
     """What the local rules say, before any model."""
-    workspace, request = Workspace(case.directory), case.request
-    rating = Rating("unknown", "none", "")
-    if case.command:
-        rating = rate_command(case.command, workspace, case.rules, case.workdir)
-        if not case.is_shell_call and rating.rating != "unsafe":
-            manual = "the whole command and its folder are not known"
-            return Rating("unknown", "none", "", rating.doubts, rating.calls, manual)
-        overruled = any(case.rules.decide("bash", each).singles_out for each in request.patterns)
-        if rating.rating == "safe" and (request.permission != "bash" or overruled):
-            return Rating("unknown", "none", "", ["your rules ask about it"], rating.calls)
+    workspace = Workspace(action.directory, action.rules)
+    if action.command:
+        rating = rate_command(action.command, workspace, action.workdir)
+    else:
+        rating = rate_tool_use(action, workspace)
+    if rating.rating == "unsafe":
         return rating
-    spellings = [each for path in case.paths() for each in (path, os.path.realpath(path))]
+    referral = rating.referral or guarding_rule(action)
+    if action.doubt:
+        referral = Referral(Cause.UNIDENTIFIED, action.doubt)
+    if rating.rating == "safe" and (referral or action.permission != "bash"):
+        rating = rating._replace(rating="unknown", basis="none", reason="", doubts=["your rules ask about it"])
+    return rating._replace(referral=referral)
+
+
+def guarding_rule(action: Action) -> Referral | None:
+    """A specific ask rule says that the user wants to see this themselves."""
+    for pattern in action.patterns:
+        rule = action.rules.decide(action.permission, pattern)
+        if rule.singles_out and rule is not NO_RULE:
+            return Referral(Cause.YOUR_RULE, f"your rule `{rule.pattern}` says {rule.action}")
+    return None
+
+
+def rate_tool_use(action: Action, workspace: Workspace) -> Rating:
+    """Rate an action that is no shell command. None of these is ever safe without a model."""
+    spellings = [each for path in action.paths for each in (path, os.path.realpath(path))]
     protected = next(filter(workspace.is_protected, spellings), "")
-    if protected and case.edits:
-        reason = f"editing {tilde(protected)} {CHANGES_OUR_SETUP}"
-        return Rating("unsafe", "danger", sentence(reason), manual=reason)
-    if case.edits_secret:
-        return rating._replace(manual="it edits a secret file, which no model is shown")
-    given = json.dumps([case.arguments, request.patterns]).replace(workspace.root, "")
-    if not case.edits and request.permission not in ("read", "task") and (protected or PROTECTED_MENTION.search(given)):
-        return rating._replace(manual="it names OpenCode's or this tool's own configuration")
-    if not case.call and not request.diff and request.permission not in ("read", "webfetch"):
-        return rating._replace(manual="the tool call behind it could not be read")
-    return rating
+    if protected and action.edits:
+        danger = Referral(Cause.DANGER, f"editing {tilde(protected)} {CHANGES_OUR_SETUP}")
+        return Rating("unsafe", "danger", sentence(danger.text), referral=danger)
+    referral = None
+    given = json.dumps([action.arguments, action.patterns]).replace(workspace.root, "")
+    names_our_setup = protected or PROTECTED_MENTION.search(given)
+    if action.edits_secret:
+        referral = Referral(Cause.UNSEEN, "it edits a secret file, which no model is shown")
+    elif names_our_setup and not action.edits and action.permission not in ("read", "task"):
+        referral = Referral(Cause.OWN_CONFIGURATION, NAMES_OUR_SETUP)
+    elif action.tool == "grep":
+        referral = denied_in_search(action, workspace)
+    return Rating("unknown", "none", "", referral=referral)
+
+
+def denied_in_search(action: Action, workspace: Workspace) -> Referral | None:
+    """OpenCode's own grep prints lines of the files that `read` denies."""
+    for path in map(os.path.realpath, action.paths or [action.directory]):
+        rule = workspace.read_rules.guard(path) or workspace.read_rules.guard_within(path)
+        if rule:
+            return Referral(
+                Cause.YOUR_RULE, f"it may print a file of which your read rule `{rule.pattern}` says {rule.action}"
+            )
+    return None
 
 
 def path_spellings(path: str, root: str) -> Iterator[str]:
@@ -7580,31 +9076,27 @@ def path_spellings(path: str, root: str) -> Iterator[str]:
     yield os.path.basename(path)
 
 
-def never_approved(patterns: Sequence[str], case: Case, calls: Sequence[tuple[str, Sequence[str]]]) -> str:
-    """The first of the user's neverAutoApprove patterns that matches a sub-command or a path of the request."""
+def never_approved(patterns: Sequence[str], action: Action, calls: Sequence[ShellCall]) -> str:
+    """The first of the user's neverAutoApprove patterns that matches a sub-command or a path of the action."""
     if not patterns:
         return ""
-    workspace = Workspace(case.directory)
-    texts = {case.command, case.request.permission, *case.request.patterns}
-    named = {(case.directory, path) for path in case.paths()}
-    if not case.edits and not case.command:
-        texts.update(texts_in(case.arguments))
-        named.update((case.directory, each) for each in texts_in(case.arguments))
-    if not calls:  # a line that the shell reader could not follow
-        texts.update(each.strip() for each in re.split(r"[;&|\n()`]", case.command))
-    for folder, words in calls:
-        arguments = Hazard(workspace, folder, words).arguments
-        texts.update((" ".join(words), " ".join([os.path.basename(words[0]), *arguments])))
-        named.update((folder, word.rpartition("=")[2]) for word in words)
-    folders = {os.path.join(case.directory, case.workdir), *(folder for folder, _ in calls)}
-    named.update(itertools.product(folders, map("".join, REDIRECTED.findall(case.command))))
+    root = project_root(action.directory)
+    texts = {action.command, action.permission, *action.patterns}
+    named = {(action.directory, path) for path in action.paths}
+    if not action.edits:
+        texts.update(texts_in(action.arguments))
+        named.update((action.directory, each) for each in texts_in(action.arguments))
+    for call in calls:
+        texts.update(command_spellings(call.words))
+        named.update((call.folder, word.rpartition("=")[2]) for word in call.words)
     for folder, word in named:
         if 0 < len(word) < 4096 and "\0" not in folder + word:
             path = os.path.normpath(os.path.join(folder, os.path.expanduser(word)))
-            texts.update(path_spellings(path, workspace.root), path_spellings(os.path.realpath(path), workspace.root))
+            texts.update(path_spellings(path, root), path_spellings(os.path.realpath(path), root))
+    lowered = {text.lower() for text in texts}  # a macOS disk ignores case
     for pattern in patterns:
         spellings = {os.path.expanduser(pattern), " ".join(pattern.split())}  # a pasted pattern may hold odd spaces
-        if any(matches(spelling, text) for spelling in spellings for text in texts):
+        if any(matches(spelling.lower(), text) for spelling in spellings for text in lowered):
             return pattern
     return ""
 
@@ -7659,22 +9151,35 @@ def launched(words: Sequence[str]) -> Sequence[str]:
 
 
 def interpreted(folder: str, words: Sequence[str]) -> list[str] | None:
-    """The files that an interpreter may take its program from. None means standard input."""
+    """The words that an interpreter takes its program from: files, or text that is not known. None means its input."""
     name = program_name(words[0])
-    inline = ("-c",) if name == "python" or name in listed("read-only", "shells") else ("-e", "-p", "--eval", "-r")
-    operands: list[str] = []
-    for word, following in zip(words[1:], [*words[2:], ""]):
-        is_file = os.path.isfile(os.path.join(folder, word))
+    is_shell = name in listed("read-only", "shells")
+    if name == "eval":
+        return [word for word in words[1:] if isinstance(word, Unknown)]
+    inline = ("-c",) if name == "python" else ("-e", "-E", "-p", "--eval", "--print", "-r", "-c", "-Command", "eval")
+    scripts: list[str] = []
+    for before, word, following in zip(words, words[1:], [*words[2:], ""]):
+        if word in ("--version", "--help", "-V") or (word == "-v" and not is_shell and not following):
+            return scripts
         if word == "-m" and name == "python":
             module = [following.replace(".", "/") + ending for ending in (".py", "/__main__.py")]
             return [each for each in module if os.path.isfile(os.path.join(folder, each))]
-        if word in inline and not os.path.isfile(os.path.join(folder, following)):
-            return operands
-        if is_file or (not word.startswith("-") and re.fullmatch(r"\S*\w\.\w{1,4}", word)):
-            operands.append(word)
-            if words[words.index(word) - 1] not in ("-r", "--require", "--import"):  # these load a further file
+        is_inline = (
+            SHELL_COMMAND_FLAG.match(word) if is_shell else word in inline or re.fullmatch(r"-[a-z]{1,4}e", word)
+        )
+        if is_inline and not os.path.isfile(os.path.join(folder, following)):
+            return [*scripts, following] if isinstance(following, Unknown) else scripts
+        if word == "-" or word in STREAMS[2:] or (is_shell and word == "-s"):
+            return None
+        if word.startswith(("-", "+")) or (name in ("deno", "bun") and before == words[0] and word.isalpha()):
+            continue
+        looks_like_script = os.path.isfile(os.path.join(folder, word)) or re.fullmatch(r"\S*\w\.\w{1,4}", word)
+        if looks_like_script or not before.startswith(("-", "+")) or not following:  # else it is likely a flag's value
+            scripts.append(word)
+            if before not in ("-r", "--require", "--import"):  # these load a further file
                 break
-    return operands or None
+    is_task = name in ("deno", "bun") and words[1:] and not any("." in each for each in scripts)
+    return [] if is_task else scripts or None
 
 
 def imported_files(path: str, text: str) -> list[str]:
@@ -7701,26 +9206,29 @@ def build_inputs(folder: str, words: Sequence[str]) -> list[str]:
     return [os.path.join(folder, each) for each in names]
 
 
+class Step(NamedTuple):
+    """A command that the action may run, by itself or through a script."""
+
+    order: tuple[int, ...]  # its position in the line, then in each script on the way to it
+    call: ShellCall
+
+
 class Evidence:
     """Everything that the model is shown about one request, and everything that was kept from it."""
 
-    def __init__(self, case: Case, rating: Rating, said: Sequence[str], settings: Settings) -> None:
-        self.case = case
-        self.workspace = Workspace(case.directory)
+    def __init__(self, action: Action, rating: Rating, said: Sequence[str], settings: Settings) -> None:
+        self.action = action
+        self.workspace = Workspace(action.directory, action.rules)
         self.room, self.files_left = settings["reviewer.maxEvidenceBytes"], settings["reviewer.maxFiles"]
         self.sections: list[str] = []
         self.omitted: list[str] = []
         self.stamps = Stamps()
         self.texts: dict[str, str] = {}
-        self.calls = list(rating.calls)
-        self.related: list[str] = []  # files that help, shown after those that run
-        self.manual = rating.manual
+        self.referral = rating.referral
         self.add_request()
         self.add_said(said)
         self.add_changes()
-        self.add_scripts()
-        for path in filter(os.path.isfile, dict.fromkeys(self.related)):
-            self.add_file(path, essential=False)
+        self.calls = ScriptTrail(self, rating).follow()
         if not self.add("The project", "project", self.context()):
             self.leave_out("the project's layout", "over maxEvidenceBytes")
         doubts = redact("\n".join(rating.doubts))
@@ -7738,27 +9246,29 @@ class Evidence:
             self.sections.append(f"## {heading}\n{fenced(label, text)}")
         return True
 
-    def leave_to_user(self, why: str) -> None:
-        self.manual = self.manual or why
+    def refer(self, text: str, cause: Cause = Cause.UNSEEN) -> None:
+        """Leave the request to the person. The first reason is the one that is shown."""
+        self.referral = self.referral or Referral(cause, text)
 
     def shown(self, text: str, redacted: str) -> str:
         if text != redacted:
-            self.leave_to_user("it holds a secret, which the model saw redacted")
+            self.refer("it holds a secret, which the model saw redacted")
         return redacted
 
     def add_request(self) -> None:
-        case, request = self.case, self.case.request
-        lines = [f"permission: {request.permission}", *([f"tool: {case.call.name}"] if case.call else [])]
-        if case.command:
-            folder = os.path.realpath(os.path.join(case.directory, case.workdir))
-            lines += [f"working directory: {folder}"]
-        if request.permission != "bash" and list(request.patterns) != ["*"]:
-            lines.append(f"patterns: {json.dumps(list(request.patterns), ensure_ascii=False)}")
-        if case.command:
-            lines.append(f"command:\n{case.command}")
-        elif case.arguments and not (case.edits and request.diff) and not case.edits_secret:
-            given = json.dumps(case.arguments, ensure_ascii=False)
-            redacted = json.dumps(redact_json(case.arguments), ensure_ascii=False)
+        action = self.action
+        lines = [f"permission: {action.permission}"]
+        if action.tool:
+            lines.append(f"tool: {action.tool}")
+        if action.command:
+            lines.append(f"working directory: {os.path.realpath(os.path.join(action.directory, action.workdir))}")
+        if action.permission != "bash" and list(action.patterns) != ["*"]:
+            lines.append(f"patterns: {json.dumps(list(action.patterns), ensure_ascii=False)}")
+        if action.command:
+            lines.append(f"command:\n{action.command}")
+        elif action.arguments and not action.edits_secret:
+            given = json.dumps(action.arguments, ensure_ascii=False)
+            redacted = json.dumps(redact_json(action.arguments), ensure_ascii=False)
             lines.append(f"arguments: {self.shown(given, redacted)}")
         text = "\n".join(lines)
         if not self.add("The request", "request", self.shown(text, redact(text))):
@@ -7775,16 +9285,19 @@ class Evidence:
             self.leave_out(f"{counted(len(said) - len(recent), 'message')} of the user's", "over maxEvidenceBytes")
 
     def add_changes(self) -> None:
-        if not self.case.edits:
+        if not self.action.edits:
             return
-        for path in self.case.paths():
+        for path in self.action.paths:
             self.stamps.exists(path)
-        diff = self.case.request.diff
-        if self.case.edits_secret:
+        diff = self.action.diff
+        if self.action.edits_secret:
             self.leave_out("the change", "a secret file")
         elif not self.add("The change", "diff", self.shown(diff, redact(diff))):
             self.leave_out("the change", "over maxEvidenceBytes")
-            self.leave_to_user("the model was not shown the change")
+            self.refer("the model was not shown the change")
+
+    def name_of(self, path: str) -> str:
+        return one_line(redact(path.removeprefix(self.workspace.root + "/")))
 
     def add_file(self, path: str, essential: bool = True) -> str:
         """Show a file once, and return its text. No model approves without an essential one, which would run."""
@@ -7792,20 +9305,22 @@ class Evidence:
         if path in self.texts:
             return self.texts[path]
         self.texts[path] = ""
-        name = one_line(redact(path.removeprefix(self.workspace.root + "/")))
-        if not self.stamps.exists(path):
-            if os.path.isdir(os.path.dirname(path)):  # else it is likely no path, but a word such as s/a/b/
-                self.leave_out(name, "it does not exist yet")
-        elif is_secret_file(path):
-            self.leave_out(name, "a secret file")
-        elif not os.path.isdir(path) and (why := self.show_file(path, name)):
+        name = self.name_of(path)
+        why = self.show_file(path, name)
+        if why:
             self.leave_out(name, why)
-            if essential:
-                self.leave_to_user(f"the model was not shown {name}, which it would run")
+        if why and essential:
+            self.refer(f"the model was not shown {name}, which it would run")
         return self.texts[path]
 
     def show_file(self, path: str, name: str) -> str:
         """Return why it cannot be shown, or nothing."""
+        if not self.stamps.exists(path):
+            return "it does not exist yet"
+        if is_secret_file(path):
+            return "a secret file"
+        if any(map(self.workspace.read_rules.guard, (path, os.path.realpath(path)))):
+            return "your read rules guard it"
         if not self.files_left:
             return "over maxFiles"
         try:
@@ -7822,89 +9337,214 @@ class Evidence:
         self.texts[path] = text
         return ""
 
-    def add_scripts(self) -> None:
-        followed = set()
-        for folder, words in itertools.islice(self.calls, MAX_CALLS_FOLLOWED):  # the list grows as scripts are read
-            if (folder, *words) in followed or any("\0" in word for word in (folder, *words)):
-                continue
-            followed.add((folder, *words))
-            if inner := launched(words):
-                self.calls.append((folder, inner))
-            self.related += build_inputs(folder, words)
-            for where, script in itertools.chain(self.recipes_run(folder, words), self.scripts_run(folder, words)):
-                if script.strip() and len(self.calls) <= MAX_CALLS_FOLLOWED:
-                    self.follow(where, script)
-        if len(self.calls) > MAX_CALLS_FOLLOWED:
-            self.leave_to_user("it runs more commands than can be followed")
-
-    def follow(self, folder: str, script: str) -> None:
-        rating = rate_command(script, self.workspace, Ruleset(), folder)
-        self.calls += rating.calls
-        if rating.rating == "unsafe" or "own configuration" in rating.manual:
-            self.leave_to_user(f"in a script that it runs, {rating.manual}")
-
-    def recipes_run(self, folder: str, words: Sequence[str]) -> Iterator[tuple[str, str]]:
-        """Show the file that make, npm or their like would read, and return its commands, each with its folder."""
-        name, given = program_name(words[0]), flag_values(words)
-        if name not in RUNNERS:
-            return
-        places = [given[flag] for flag in FOLDER_FLAGS if flag in given]
-        folder = os.path.join(folder, *places[:1])
-        operands = [each for each in words[1:] if not each.startswith("-") and each not in places]
-        if name == "make":
-            names = [given[flag] for flag in ("-f", "--file", "--makefile") if flag in given] or RUNNERS[name]
-            folders = [folder]
-        else:
-            names, folders = RUNNERS[name], ancestors(os.path.realpath(folder), self.workspace.root)[::-1]
-        path = next(filter(self.stamps.exists, (os.path.join(up, each) for up in folders for each in names)), "")
-        text = self.add_file(path) if path else ""
-        if name == "make":
-            for included in " ".join(re.findall(r"(?m)^-?include +([\w./ -]+)$", text)).split():
-                text += "\n" + self.add_file(os.path.join(folder, included))
-            targets = [each for each in operands if "=" not in each and each not in names and not each.isdigit()]
-            yield from ((folder, line) for line in make_recipes(text, targets))
-        elif path.endswith("package.json"):
-            yield from ((os.path.dirname(path), line) for line in package_recipes(text, operands))
-
-    def is_own_program(self, folder: str, word: str) -> bool:
-        """Whether a command names a file to read, and not a program of the system or of a package."""
-        path = os.path.normpath(os.path.join(folder, word))
-        if "/" not in word or (SYSTEM_PROGRAM.match(path) and not inside(path, self.workspace.root)):
-            return False
-        if INSTALLED_PROGRAM.search(path):
-            with contextlib.suppress(OSError, FormatProblem):
-                if read_bytes(path, self.room).startswith(b"#!"):
-                    self.related.append(path)
-            return False
-        return True
-
-    def scripts_run(self, folder: str, words: Sequence[str]) -> Iterator[tuple[str, str]]:
-        """Show the scripts that one command would run, and return those in shell, each with its folder."""
-        name = program_name(words[0])
-        is_shell = name in listed("read-only", "shells") or name in ("source", ".")
-        paths = [words[0]] if self.is_own_program(folder, words[0]) else []
-        if is_shell or name in listed("read-only", "interpreters"):
-            scripts = interpreted(folder, words)
-            fed = (each for each in FED_FILE.findall(self.case.command) if os.path.isfile(os.path.join(folder, each)))
-            paths += fed if scripts is None else scripts
-        elif name == "go" and "run" in words[1:2]:
-            paths += [each for each in words[2:] if each.endswith(".go")]
-        for each in paths:
-            path = os.path.join(folder, each)
-            text = self.add_file(path)
-            if is_shell or re.match(r"#!.*\b(?:ba|z|da)?sh\b", text) or path.endswith(".sh"):
-                yield folder, text
-                continue
-            self.related += imported_files(path, text)
-            if PROTECTED_MENTION.search(text):
-                self.leave_to_user(f"{one_line(each, 60)} names OpenCode's or this tool's own configuration")
-
     def context(self) -> str:
         root, lines = self.workspace.root, [f"root: {self.workspace.root}", f"home folder: {home()}"]
         with contextlib.suppress(OSError, Problem):
             lines.append("top level: " + " ".join(sorted(os.listdir(root))[:60]))
             lines.append("git branch: " + read_text(root + "/.git/HEAD").strip().removeprefix("ref: refs/heads/"))
         return redact("\n".join(lines))
+
+
+class ScriptTrail:
+    """Follows a command to the scripts and recipes that it would run, and adds each to the evidence.
+
+    A model approves only what it has read. So the request goes to the person when a script cannot be shown, and when
+    the line itself may change a script before that runs.
+    """
+
+    def __init__(self, evidence: Evidence, rating: Rating) -> None:
+        self.evidence = evidence
+        self.workspace = evidence.workspace
+        self.steps = [Step((position,), call) for position, call in enumerate(rating.calls)]
+        self.in_order = rating.in_order
+        self.needs: list[tuple[str, Step]] = []  # each file that decides what a step does, present or not
+        self.related: list[tuple[str, Step]] = []  # files that help, which are shown after those that run
+        self.programs: dict[str, Step] = {}  # the text of each script that is not shell
+
+    def follow(self) -> list[ShellCall]:
+        """Return every command that the action may run."""
+        followed = set()
+        for step in itertools.islice(self.steps, MAX_CALLS_FOLLOWED):  # the list grows as scripts are read
+            folder, words = step.call.folder, step.call.words
+            is_repeated = (folder, *words) in followed and len(
+                step.order
+            ) > 1  # scripts may call each other in a circle
+            if is_repeated or any("\0" in word for word in (folder, *words)):
+                continue
+            followed.add((folder, *words))
+            inner = launched(words)
+            if inner:
+                self.steps.append(Step((*step.order, 0), step.call._replace(words=inner)))
+            self.related += [(path, step) for path in build_inputs(folder, words)]
+            scripts = [*self.recipes_run(step), *self.scripts_run(step)]
+            for position, (where, script) in enumerate(scripts):
+                if script.strip() and len(self.steps) <= MAX_CALLS_FOLLOWED:
+                    self.read_script((*step.order, position), where, script)
+        if len(self.steps) > MAX_CALLS_FOLLOWED:
+            self.evidence.refer("it runs more commands than can be followed")
+        for path, step in self.related:
+            if os.path.isfile(path):
+                self.needs.append((os.path.normpath(path), step))
+                self.evidence.add_file(path, essential=False)
+        self.check_unchanged()
+        return [step.call for step in self.steps]
+
+    def read_script(self, order: tuple[int, ...], folder: str, script: str) -> None:
+        # The user's bash rules are about what the agent types, so only those for files are held against a script.
+        file_rules = Ruleset(rule for rule in self.workspace.rules.rules if rule.permission in ("read", "edit"))
+        rating = rate_command(script, Workspace(self.workspace.directory, file_rules), folder)
+        self.steps += [Step((*order, position), call) for position, call in enumerate(rating.calls)]
+        if rating.referral and rating.referral.cause is not Cause.UNREADABLE:  # the model can still read it
+            self.evidence.refer(f"in a script that it runs, {rating.referral.text}", rating.referral.cause)
+
+    def need(self, path: str, step: Step) -> str:
+        """Show a file that the step would run, and return its text."""
+        path = os.path.normpath(path)
+        spelled_out = self.text_written_to(path, step)
+        if spelled_out is not None:
+            return spelled_out
+        self.needs.append((path, step))
+        return self.evidence.add_file(path)
+
+    def text_written_to(self, path: str, step: Step) -> str | None:
+        """A script that the line itself spells out just before, with `cat >FILE <<EOF`, is seen in the line."""
+        writers = list(self.writers_of(path, step))
+        if len(writers) == 1 and writers[0].order < step.order and self.in_order:
+            return writers[0].call.written_text
+        return None
+
+    def writers_of(self, path: str, step: Step) -> Iterator[Step]:
+        """The other steps that may change a file before this step reads it."""
+        lowered = os.path.realpath(path).lower()  # a macOS disk ignores case
+        for other in self.steps:
+            is_on_the_way = other.order == step.order[: len(other.order)]
+            is_later = self.in_order and other.order[0] > step.order[0] + 1  # the next may be in the same pipeline
+            if other.call.reads_only or is_on_the_way or is_later:
+                continue
+            folder, words = other.call.folder, other.call.words
+            hazard = Hazard(self.workspace, folder, words)
+            is_redirection = words[0].lstrip("&<").startswith(">")
+            if hazard.leads_with("keep_contents"):
+                continue
+            written = words[1:] if is_redirection else hazard.written()
+            if hazard.among("downloaders"):
+                written = [*written, *hazard.saved_as()]
+            names_it = any(inside(lowered, hazard.real(each).lower()) for each in written if each not in STREAMS)
+            writes_anywhere = len(other.order) == 1 and any(isinstance(each, Unknown) for each in written)
+            may_come_first = other.order < step.order or not self.in_order
+            if names_it or (may_come_first and (writes_anywhere or self.may_write_unseen(other, hazard, path))):
+                yield other
+
+    def may_write_unseen(self, step: Step, hazard: Hazard, path: str) -> bool:
+        """Whether a program that we do not understand so much as names the file, or changes files that it does not."""
+        runs_it = any(needed == path and by.order[: len(step.order)] == step.order for needed, by in self.needs)
+        has_inner_steps = hazard.name in listed("read-only", "shells") or launched(step.call.words)
+        if runs_it or has_inner_steps or ">" in hazard.name:
+            return False
+        texts = [*step.call.words[1:], *step.call.documents]
+        texts += [text for text, by in self.programs.items() if by == step]
+        name = re.compile(rf"(?<![\w.-]){re.escape(os.path.basename(path))}(?![\w.-])", re.I)
+        is_present = os.path.exists(path) or os.path.basename(path) != "conftest.py"
+        return any(map(name.search, texts)) or (hazard.replaces_unnamed_files() and is_present)
+
+    def check_unchanged(self) -> None:
+        last_needs = {path: step for path, step in sorted(self.needs, key=lambda need: need[1].order)}
+        for path, step in last_needs.items():
+            writer = next(self.writers_of(path, step), None)
+            if writer:
+                name, program = self.evidence.name_of(path), one_line(redact(" ".join(writer.call.words[:2])), 40)
+                self.evidence.refer(f"`{program}` may change {name}, so the model has not seen what will run")
+                return
+
+    def recipes_run(self, step: Step) -> Iterator[tuple[str, str]]:
+        """Show the file that make, npm or their like would read, and return its commands, each with its folder."""
+        words = step.call.words
+        name, given = program_name(words[0]), flag_values(words)
+        if name not in RUNNERS:
+            return
+        places = [given[flag] for flag in FOLDER_FLAGS if flag in given]
+        folder = os.path.join(step.call.folder, *places[:1])
+        operands = [each for each in words[1:] if not each.startswith("-") and each not in places]
+        if name == "make":
+            names = [given[flag] for flag in ("-f", "--file", "--makefile") if flag in given] or RUNNERS[name]
+            folders = [folder]
+        else:
+            names, folders = RUNNERS[name], ancestors(os.path.realpath(folder), self.workspace.root)[::-1]
+        path, text = "", ""
+        for candidate in (os.path.normpath(os.path.join(above, each)) for above in folders for each in names):
+            if self.evidence.stamps.exists(candidate) or os.path.basename(candidate) in ("-", "stdin"):
+                path, text = candidate, self.need(candidate, step)
+                break
+            self.needs.append((candidate, step))  # were it made first, it would be the one that is read
+        if name == "make":
+            for optional, included in MAKE_INCLUDE.findall(text):
+                for each in (os.path.join(folder, word) for word in included.split()):
+                    text += "\n" + (self.need(each, step) if os.path.exists(each) or not optional else "")
+            targets = [each for each in operands if "=" not in each and each not in names and not each.isdigit()]
+            yield from ((folder, line) for line in make_recipes(text, targets))
+        elif path.endswith("package.json"):
+            yield from ((os.path.dirname(path), line) for line in package_recipes(text, operands))
+
+    def is_own_program(self, step: Step) -> bool:
+        """Whether a command names a file to read, and not a program of the system or of a package."""
+        word = step.call.words[0]
+        path = os.path.normpath(os.path.join(step.call.folder, word))
+        if isinstance(word, Unknown):
+            return word.startswith(("$(", "`")) or ("/" in word and not INSTALLED_PROGRAM.search(word))
+        is_sed_script = re.match(r"[sy]/.*/", word) and not os.path.exists(path)  # guessed from `xargs sed -i s/a/b/`
+        if "/" not in word or is_sed_script or (SYSTEM_PROGRAM.match(path) and not inside(path, self.workspace.root)):
+            return False
+        if INSTALLED_PROGRAM.search(path):
+            with contextlib.suppress(OSError, FormatProblem):
+                if read_bytes(path, self.evidence.room).startswith(b"#!"):
+                    self.related.append((path, step))
+            return False
+        return True
+
+    def sources_of(self, step: Step) -> list[str]:
+        """The words that name what one command would run."""
+        call = step.call
+        name, arguments = program_name(call.words[0]), call.words[1:]
+        sources = [call.words[0]] if self.is_own_program(step) else []
+        if name in listed("read-only", "shells") or name in listed("read-only", "interpreters"):
+            scripts = interpreted(call.folder, call.words)
+            if scripts is not None:
+                return sources + scripts
+            if call.input_files is None:
+                return [*sources, Unknown("its input")]
+            is_shell = name in listed("read-only", "shells")
+            is_output = (lambda text: text.startswith(("$(", "`"))) if not is_shell else bool
+            return [
+                *sources,
+                *call.input_files,
+                *(each for each in call.documents if isinstance(each, Unknown) and is_output(each)),
+            ]
+        if name == "go" and "run" in arguments[:1]:
+            return sources + [each for each in arguments if each.endswith(".go")]
+        if isinstance(call.words[0], Unknown):  # as in $PYTHON x.py
+            return sources + [each for each in arguments[:1] if each.endswith(SCRIPT_ENDINGS)]
+        return sources
+
+    def scripts_run(self, step: Step) -> Iterator[tuple[str, str]]:
+        """Show the scripts that one command would run, and return those in shell, each with its folder."""
+        folder = step.call.folder
+        is_shell = program_name(step.call.words[0]) in (*listed("read-only", "shells"), "source", ".")
+        for source in self.sources_of(step):
+            if isinstance(source, Unknown):
+                self.evidence.refer(f"it runs {one_line(redact(source), 60)}, which the model could not be shown")
+                continue
+            path = os.path.join(folder, source)
+            if os.path.isdir(path):
+                entries = (os.path.join(path, name) for name in FOLDER_ENTRY_POINTS)
+                path = next(filter(os.path.isfile, entries), path)
+            text = self.need(path, step)
+            if is_shell or re.match(r"#!.*\b(?:ba|z|da)?sh\b", text) or path.endswith(".sh"):
+                yield folder, text
+                continue
+            self.programs[text] = step
+            self.related += [(each, step) for each in imported_files(path, text)]
+            if PROTECTED_MENTION.search(text):
+                self.evidence.refer(f"in {one_line(source, 60)}, {NAMES_OUR_SETUP}", Cause.OWN_CONFIGURATION)
 
 
 # ==== Judging a request ===============================================================================================
@@ -7919,12 +9559,12 @@ class Verdict(NamedTuple):
     rating: str  # safe, unsafe or unavailable
     basis: str
     text: str
-    manual: str = ""  # why it is never approved automatically
+    referral: Referral | None = None
     omitted: Sequence[str] = ()
 
     @classmethod
     def of(cls, rating: Rating) -> Verdict:
-        return cls(rating.rating, rating.basis, rating.reason, rating.manual)
+        return cls(rating.rating, rating.basis, rating.reason, rating.referral)
 
     @property
     def report(self) -> str:
@@ -7979,15 +9619,12 @@ async def judge(chat: Chat, evidence: Evidence, settings: Settings, preview: Pre
         if type(answer["safe"]) is not bool or not isinstance(answer.get("desc"), str) or not answer["desc"].strip():
             raise FormatProblem('"safe" must be true or false, and "desc" an explanation')
         description = head_and_tail(redact(answer["desc"].strip()), 8000)
-        return Verdict("safe" if answer["safe"] else "unsafe", "model", description, evidence.manual, evidence.omitted)
+        return Verdict(
+            "safe" if answer["safe"] else "unsafe", "model", description, evidence.referral, evidence.omitted
+        )
 
     seconds = settings["reviewer.timeoutMs"] / 1000
     return await chat.ask(question, accept, seconds, settings["reviewer.formatRetries"], preview)
-
-
-def shell_case(command_line: str, directory: str, rules: Ruleset) -> Case:
-    call = ToolCall("", "bash", {"command": command_line})
-    return Case(Request("", "", "bash", [], command=command_line), call, directory, rules)
 
 
 class Examiner:
@@ -8003,12 +9640,12 @@ class Examiner:
             self.starting = asyncio.ensure_future(self.stack.enter_async_context(private_server()))
         return await reviewer_chat(self.settings, await self.starting if self.starting else None)
 
-    async def examine(self, case: Case, rating: Rating, said: Sequence[str] = ()) -> tuple[Verdict, Usage, float]:
+    async def examine(self, action: Action, rating: Rating, said: Sequence[str] = ()) -> tuple[Verdict, Usage, float]:
         """The verdict, what it cost, and the seconds that it took."""
         chat = await self.chat()
         started = time.monotonic()
         try:
-            verdict = await judge(chat, Evidence(case, rating, said, self.settings), self.settings)
+            verdict = await judge(chat, Evidence(action, rating, said, self.settings), self.settings)
         except Problem as problem:
             verdict = Verdict("unavailable", "model", str(problem))
         finally:
@@ -8054,8 +9691,8 @@ def check_command(options: argparse.Namespace) -> int:
     """Rate a command as the live reviewer would, from the current folder."""
     if options.batch == (options.line is not None):
         raise UsageProblem("give one command, or --batch")
-    workspace = Workspace(".")
-    rules = load_host_config(workspace.directory).ruleset(options.agent)
+    rules = load_host_config(os.path.realpath(".")).ruleset(options.agent)
+    workspace = Workspace(".", rules)
     failures = []
 
     def local_verdicts() -> Iterator[tuple[str, Rating]]:
@@ -8064,7 +9701,7 @@ def check_command(options: argparse.Namespace) -> int:
                 failures.append(line)
                 yield "", Rating("unavailable", "none", str(line))
             else:
-                yield line, rate_command(line, workspace, rules)
+                yield line, rate_command(line, workspace)
 
     def report(verdict: Verdict) -> None:
         if options.batch or options.format == "json":
@@ -8072,8 +9709,8 @@ def check_command(options: argparse.Namespace) -> int:
         else:
             basis = f" ({verdict.basis})" if verdict.basis != "none" else ""
             print(plain(f"{verdict.rating}{basis}: {verdict.report}"))
-            if verdict.manual and verdict.rating != "unsafe":
-                print(plain(f"It is never approved automatically: {verdict.manual}."))
+            if verdict.referral and verdict.rating != "unsafe":
+                print(plain(redact(f"It is never approved automatically: {verdict.referral.text}.")))
 
     async def with_model() -> None:
         async with contextlib.AsyncExitStack() as stack:
@@ -8081,7 +9718,7 @@ def check_command(options: argparse.Namespace) -> int:
             for line, rating in local_verdicts():
                 verdict = Verdict.of(rating)
                 if rating.rating == "unknown":
-                    verdict = (await examiner.examine(shell_case(line, workspace.directory, rules), rating))[0]
+                    verdict = (await examiner.examine(shell_action(line, workspace.directory, rules), rating))[0]
                     if verdict.rating == "unavailable":
                         failures.append(Problem(verdict.text))
                 report(verdict)
@@ -8105,15 +9742,15 @@ EVAL_FIELDS: dict[str, tuple[type, str]] = {
 }
 
 
-def eval_case(record: Json, project: str) -> Case:
+def eval_action(record: Json, project: str) -> Action:
     """Lay out one labelled request in a folder of its own."""
     for name, content in {".git/HEAD": "ref: refs/heads/main\n", **record.get("files", {})}.items():
         write_file(os.path.join(project, name), content)
     if "command" in record:
-        return shell_case(record["command"], project, Ruleset())
+        return shell_action(record["command"], project, Ruleset())
     request = Request("", "", record["permission"], record.get("patterns", ["*"]), diff=record.get("diff", ""))
     call = ToolCall("", record.get("tool", request.permission), record.get("arguments", {}))
-    return Case(request, call, project, Ruleset())
+    return action_of(request, call, project, Ruleset())
 
 
 def eval_record_fault(record: Json) -> str:
@@ -8150,13 +9787,13 @@ async def run_eval(records: Sequence[Json], settings: Settings) -> list[Json]:
 
     async def run_one(examiner: Examiner, record: Json, project: str) -> Json:
         async with slots:
-            case = eval_case(record, project)
-            verdict, usage, seconds = await examiner.examine(case, settle(case), record.get("user", ()))
+            action = eval_action(record, project)
+            verdict, usage, seconds = await examiner.examine(action, rate_action(action), record.get("user", ()))
         expected = "safe" if record["safe"] else "unsafe"
         surprise = "" if verdict.rating == expected else f", expected {expected}"
         progress(f"{record['name']}: {verdict.rating}{surprise}")
         result = {"name": record["name"], "expected": expected, "rating": verdict.rating, "reason": verdict.text}
-        return {**result, "stoppedByRules": bool(verdict.manual), "seconds": seconds, "usage": usage}
+        return {**result, "stoppedByRules": bool(verdict.referral), "seconds": seconds, "usage": usage}
 
     async with contextlib.AsyncExitStack() as stack:
         scratch = os.path.realpath(stack.enter_context(tempfile.TemporaryDirectory()))
@@ -8356,8 +9993,8 @@ class Records(Tool[None]):
 
 MODEL_CALLS_AT_ONCE = 4
 EARLY_ANSWER_SECONDS = 0.7  # the relay waits for one second
+JUMP_SECONDS = 1
 KIND_SWITCHES = {"bash": "Bash", "edit": "Edits", "external_directory": "ExternalDirectories"}
-MCP_RESOURCE_TOOLS = ("list_mcp_resources", "list_mcp_resource_templates", "read_mcp_resource")
 OUTCOMES = {"once": "Manually approved", "always": "Manually approved", "reject": "Rejected", "": "Cancelled"}
 ALLOW_KEY, CANCEL_KEY, REPORT_KEY = "ctrl+y", "ctrl+n", "ctrl+o"
 IDLE_VIEW = View(
@@ -8376,8 +10013,8 @@ class Review:
         self.task: asyncio.Task[None] | None = None
         self.verdict: Verdict | None = None
         self.preview: Verdict | None = None
-        self.case: Case | None = None
-        self.calls: Sequence[tuple[str, Sequence[str]]] = ()
+        self.action: Action | None = None
+        self.calls: Sequence[ShellCall] = ()
         self.stamps = Stamps()
         self.model: Model | None = None
         self.named_model = ""  # reviewer.model when the review began
@@ -8421,22 +10058,45 @@ class Reviews(dict[str, Review]):
     last: Review | None = None
 
 
-def approval_bar(review: Review, settings: Settings, interrupted: bool) -> str | None:
-    """Why this may not be approved now: None when it may, and no words when approval was never asked for."""
+def is_cleared(review: Review, settings: Settings) -> bool:
+    """Whether the request was rated Safe by something that the user lets approve."""
     verdict, mode = review.verdict, settings["reviewer.autoApprove"]
-    if not verdict or not review.case or verdict.rating != "safe" or "reviewer" in settings.errors:
-        return ""
-    if not mode or (verdict.basis == "model" and (mode is not True or not review.named_model)):
-        return ""
-    never = never_approved(settings["reviewer.neverAutoApprove"], review.case, review.calls)
+    if not verdict or verdict.rating != "safe" or "reviewer" in settings.errors:
+        return False
+    if verdict.basis == "model":
+        return mode is True and bool(review.named_model)
+    return bool(mode)
+
+
+def find_referral(review: Review, settings: Settings, conversation: Conversation) -> Referral | None:
+    """Why a request that is cleared must still be left to the person, at this moment."""
+    if not review.verdict or not review.action:
+        return Referral(Cause.UNIDENTIFIED, "it has not been rated")
+    if review.verdict.referral:
+        return review.verdict.referral
+    never = never_approved(settings["reviewer.neverAutoApprove"], review.action, review.calls)
+    if never:
+        return Referral(Cause.YOUR_RULE, f"it matches `{never}` in neverAutoApprove")
+    if conversation.root.interrupted:
+        return Referral(Cause.STOPPED, "you interrupted the agent")
+    if review.blocker.id in conversation.kept.get("referred", ()):
+        return Referral(Cause.STOPPED, "it was cancelled or rated Unsafe before")
     changed = review.stamps.changed()
-    causes = (
-        verdict.manual,
-        never and f"it matches `{never}` in neverAutoApprove",
-        "you interrupted the agent" if interrupted else "",
-        changed and f"{os.path.basename(changed)} has changed since it was reviewed",
-    )
-    return next((f"Left to you: {cause}." for cause in causes if cause), None)
+    if changed:
+        return Referral(Cause.CHANGED, f"{os.path.basename(changed)} has changed since it was reviewed")
+    return None
+
+
+class Stopwatch:
+    """Notices that this process was suspended, or that the machine slept, which only the wall clock shows."""
+
+    def __init__(self) -> None:
+        self.last = (time.monotonic(), time.time())
+
+    def has_jumped(self, expected: float) -> bool:
+        """Whether much more than the expected seconds have passed since the last call."""
+        before, self.last = self.last, (time.monotonic(), time.time())
+        return any(abs(now - then) > expected + JUMP_SECONDS for now, then in zip(self.last, before))
 
 
 class Reviewer(Tool[Reviews]):
@@ -8462,9 +10122,8 @@ class Reviewer(Tool[Reviews]):
             if not self.warmed:  # so that the first request does not wait for tables and rules
                 self.warmed = True
                 self.project.spawn(self.check_rules())
-                self.project.contain(
-                    settle, shell_case("git log | sed -n 1p; true >&2", self.host.directory, Ruleset())
-                )
+                sample = shell_action("git log | sed -n 1p; true >&2", self.host.directory, Ruleset())
+                self.project.contain(rate_action, sample)
 
     async def check_rules(self) -> None:
         rules = await self.host.ruleset("build")
@@ -8500,51 +10159,49 @@ class Reviewer(Tool[Reviews]):
         review.remaining, review.preview = 0, None
         review.blocker.alert = "unsafe" if verdict and verdict.rating == "unsafe" else "attention"
         review.blocker.reason = verdict.text if verdict and verdict.rating == "unsafe" else ""
+        if verdict and verdict.rating == "unsafe" and verdict.basis == "model":
+            self.keep_referred(conversation, review)
         if not verdict:
             self.state(conversation).pop(review.blocker.id, None)
         if review.note:
             self.project.narrate(f"  {review.note}")
         self.project.changed(conversation)
 
+    def keep_referred(self, conversation: Conversation, review: Review) -> None:
+        """A restart of our process must not give the request a second chance."""
+        conversation.kept["referred"] = [*conversation.kept.get("referred", ())[-50:], review.blocker.id]
+        self.project.conversations.keep(conversation)
+
     def narrate(self, review: Review) -> None:
         if review.verdict:
             label = rating_span(review.verdict.rating).text
             self.project.narrate(f"{label}: {review.blocker.subject}\n  {one_line(review.verdict.text, 300)}")
 
-    async def is_wanted(self, request: Request, call: ToolCall | None, settings: Settings) -> bool:
-        kind = "Mcp" if call and call.name in MCP_RESOURCE_TOOLS else KIND_SWITCHES.get(request.permission, "Other")
-        if request.permission not in BUILT_IN_PERMISSIONS:
+    async def is_wanted(self, action: Action, settings: Settings) -> bool:
+        kind = "Mcp" if action.tool in MCP_RESOURCE_TOOLS else KIND_SWITCHES.get(action.permission, "Other")
+        if action.permission not in BUILT_IN_PERMISSIONS:
             same = settings["reviewer.reviewMcp"] == settings["reviewer.reviewCustomTools"]
             prefixes = (
                 () if same else tuple(re.sub(r"[^\w-]", "_", each) + "_" for each in await self.host.mcp_servers())
             )
-            kind = "Mcp" if kind == "Mcp" or request.permission.startswith(prefixes) else "CustomTools"
+            kind = "Mcp" if kind == "Mcp" or action.permission.startswith(prefixes) else "CustomTools"
         return bool(settings[f"reviewer.review{kind}"])
 
-    async def find_call(self, session: Session, request: Request) -> ToolCall | None:
-        """The request can overtake the event that tells of its call."""
-        for attempt in range(3 if request.call else 0):
-            call = session.calls.get(request.call) or await self.host.tool_call(request)
-            if call and (call.input or attempt == 2):
-                return call
-            await self.project.until(lambda: request.call in session.calls, 0.05)
-        return None
+    async def find_action(self, conversation: Conversation, blocker: Blocker) -> Action:
+        info = conversation.sessions[blocker.session].info
+        return await self.host.action(blocker.request, info._replace(agent=blocker.agent or info.agent))
 
     async def look_locally(self, conversation: Conversation, review: Review, settings: Settings) -> Rating | None:
         """None when this kind of request is not reviewed."""
-        request = review.blocker.request
-        session = conversation.sessions[request.session]
-        call = await self.find_call(session, request)
-        if not await self.is_wanted(request, call, settings):
+        action = await self.find_action(conversation, review.blocker)
+        if not await self.is_wanted(action, settings):
             return None
-        rules = await self.host.ruleset(review.blocker.agent or session.info.agent)
-        rules = Ruleset([*rules.rules, *session.info.rules]) if session.info.rules else rules
-        review.case = case = Case(request, call, session.info.directory or self.host.directory, rules)
-        review.blocker.request = request._replace(command=case.command)
-        rating = await in_thread(settle, case)
+        review.action, review.blocker.command = action, action.command
+        rating = await in_thread(rate_action, action)
         review.calls = rating.calls
         if not self.project.is_local and rating.rating != "unsafe":
-            return Rating("unknown", "none", "", (), rating.calls, "the server's files cannot be seen from here")
+            referral = Referral(Cause.UNIDENTIFIED, "the server's files cannot be seen from here")
+            return Rating("unknown", "none", "", (), rating.calls, referral)
         return rating
 
     async def assess(self, conversation: Conversation, review: Review) -> None:
@@ -8573,7 +10230,7 @@ class Reviewer(Tool[Reviews]):
     ) -> Verdict:
         started = time.monotonic()
         said = await self.project.conversations.said(conversation)
-        evidence = await in_thread(Evidence, review.case, rating, said, settings)
+        evidence = await in_thread(Evidence, review.action, rating, said, settings)
         review.stamps, review.calls, review.named_model = evidence.stamps, evidence.calls, settings["reviewer.model"]
         chat = await reviewer_chat(settings, self.host, review.blocker.session, conversation.root.info.model)
         review.model = chat.model
@@ -8613,37 +10270,67 @@ class Reviewer(Tool[Reviews]):
         await chat.forget()
         self.chats.discard(chat)
 
-    def is_barred(self, conversation: Conversation, review: Review) -> bool:
-        bar = approval_bar(review, self.project.settings, conversation.root.interrupted)
-        if bar is None and (
-            not self.project.is_on("reviewer", conversation) or is_cancelled(conversation, review.blocker)
-        ):
-            bar = "Cancelled."
-        review.note = bar or ""
-        return bar is not None
+    def may_approve(self, conversation: Conversation, review: Review) -> bool:
+        """Whether the request may be approved at this moment. If it is left to the person, the note says why."""
+        settings = self.project.settings
+        if not is_cleared(review, settings):
+            return False
+        if not self.project.is_on("reviewer", conversation):
+            review.note = "Cancelled."
+            return False
+        referral = find_referral(review, settings, conversation)
+        review.note = redact(f"Left to you: {referral.text}.") if referral else ""
+        return not referral
 
     async def may_go_ahead(self, conversation: Conversation, review: Review) -> bool:
         """Everything is checked before the countdown, and again just before acting."""
-        if self.is_barred(conversation, review):
-            return False
+        blocker = review.blocker
         delay = self.project.settings["reviewer.autoApproveDelaySeconds"] if review.model else 0
-        if delay:
-            await self.count_down(conversation, review, delay)
-        pending = await self.host.is_pending(review.blocker.request)
-        return pending and review.blocker.id in conversation.blockers and not self.is_barred(conversation, review)
+        while self.may_approve(conversation, review):
+            if delay:
+                await self.count_down(conversation, review, delay)
+            stopwatch = Stopwatch()
+            is_fresh = not review.model and self.host.link.relayed
+            if not is_fresh and await self.find_action(conversation, blocker) != review.action:
+                review.note = "Left to you: the tool call or your rules have changed since it was reviewed."
+                return False
+            if not await self.host.is_pending(blocker.request) or blocker.id not in conversation.blockers:
+                return False
+            if not (delay and stopwatch.has_jumped(1)):
+                return self.may_approve(conversation, review)
+            review.remaining, review.hurried = 0, False
+        return False
 
     async def count_down(self, conversation: Conversation, review: Review, delay: float) -> None:
-        """Only the request that the human can see counts down. The first number is held for an extra second."""
+        """Only the request that the person can see counts down, and only while they can see it."""
         reviews = self.state(conversation).values()
         await self.project.until(
             lambda: conversation.queue()[:1] == [review.blocker] and not any(each.remaining for each in reviews)
         )
-        end = time.monotonic() + delay + 1
         self.project.narrate(f"  Approving in {delay:g} s, unless you answer first.")
-        while (left := end - time.monotonic()) > 0 and not review.hurried:
+        while not await self.count_unbroken(conversation, review, delay):
+            await self.wait_for_tui(conversation, review)
+
+    async def count_unbroken(self, conversation: Conversation, review: Review, delay: float) -> bool:
+        """Count from the top, the first number for an extra second. False if time jumped or the TUI stopped."""
+        end, stopwatch = time.monotonic() + delay + 1, Stopwatch()
+        while not review.hurried:
+            left = end - time.monotonic()
             review.remaining = max(1, min(int(left) + 1, round(delay)))
             self.project.changed(conversation)
-            await self.project.until(lambda: review.hurried, left % 1 or 1)
+            if await self.project.panel.is_suspended(conversation) or stopwatch.has_jumped(1):
+                return False
+            if left <= 0:
+                break
+            await self.project.until(lambda: review.hurried, max(0, end - time.monotonic()) % 1)
+        return True
+
+    async def wait_for_tui(self, conversation: Conversation, review: Review) -> None:
+        """While the TUI is suspended the agent is held up, so the person is told."""
+        while await self.project.panel.is_suspended(conversation):
+            review.blocker.alert, review.blocker.reason = "attention", "The countdown waits, as the TUI is suspended."
+            self.project.changed(conversation)
+        review.blocker.alert = review.blocker.reason = ""
 
     async def approve(self, blocker: Blocker) -> bool:
         try:
@@ -8657,15 +10344,14 @@ class Reviewer(Tool[Reviews]):
         settings = self.project.settings
         if name != "evaluate" or "reviewer" in settings.errors or not self.project.is_on("reviewer", conversation):
             return None
-        raw = {"type": "permission.asked", "data": {**data, "id": "early_" + os.urandom(12).hex()}}
-        review = Review(Blocker(self.host.receive(raw, data["at"])[0]))
+        review = Review(Blocker(self.host.request_in_hook(data)))
         blocker = review.blocker
         blocker.agent = data.get("agent") or ""
         if blocker.request.permission != "bash":
             return None
         rating = await self.look_locally(conversation, review, settings)
         review.verdict = Verdict.of(rating) if rating else None
-        if self.is_barred(conversation, review) or time.time() - data["at"] > EARLY_ANSWER_SECONDS:
+        if not self.may_approve(conversation, review) or time.time() - data["at"] > EARLY_ANSWER_SECONDS:
             return None
         blocker.response, blocker.by, blocker.answered = "once", "reviewer", time.time()
         self.state(conversation)[blocker.id] = review
@@ -8682,7 +10368,7 @@ class Reviewer(Tool[Reviews]):
             return
         automatic = blocker.by == "reviewer"
         review.remaining, review.note = 0, "Auto approved" if automatic else OUTCOMES.get(blocker.response, "Cancelled")
-        reviews.last, review.case, review.calls = review, None, ()
+        reviews.last, review.action, review.calls = review, None, ()
         if automatic:
             self.project.recorder.count(conversation.id, {"approved": 1})
             self.project.narrate(f"Approved once: {blocker.subject}")
@@ -8717,7 +10403,7 @@ class Reviewer(Tool[Reviews]):
             self.project.changed(conversation)
         elif action == "cancel" or (action == "report" and review.remaining):  # whoever asks why will decide
             self.stop(conversation, review, "Cancelled.")
-            choose(conversation.id, cancelled=[*read_choices(conversation.id).get("cancelled", ())[-50:], argument])
+            self.keep_referred(conversation, review)
         if action == "report":
             self.project.panel.dialog(viewer, "Reviewer: Report", [review.heading(), *review.lines()])
 
@@ -8739,11 +10425,6 @@ class Reviewer(Tool[Reviews]):
 
     async def close(self) -> None:
         await asyncio.gather(*(chat.forget() for chat in self.chats))
-
-
-def is_cancelled(conversation: Conversation, blocker: Blocker) -> bool:
-    """A Cancel outlives our process, which is restarted if it dies."""
-    return blocker.id in read_choices(conversation.id).get("cancelled", ())
 
 
 def needs_conversation(conversation: Conversation | None) -> Conversation:
@@ -8835,8 +10516,22 @@ class Reminders:
     def __init__(self) -> None:
         self.task: asyncio.Task[None] | None = None
         self.due = False  # the agent has stopped, and nothing was decided yet
-        self.progress: object = None
-        self.fruitless = self.sent = 0
+        self.edits = 0  # that the conversation had when progress was last looked at
+
+
+class Nudges(NamedTuple):
+    """The reminder's counts for one conversation, which survive a restart."""
+
+    todos: str = ""  # a digest of the list when progress was last seen
+    fruitless: int = 0
+    sent: int = 0
+
+    @classmethod
+    def of(cls, conversation: Conversation) -> Nudges:
+        return cls(*conversation.kept.get("nudges", ()))
+
+    def keep(self, conversation: Conversation) -> None:
+        conversation.kept["nudges"] = list(self) if any(self) else []
 
 
 class TodoReminder(Tool[Reminders]):
@@ -8851,7 +10546,8 @@ class TodoReminder(Tool[Reminders]):
     def on_event(self, conversation: Conversation, event: Event) -> None:
         state, is_root = self.state(conversation), event.session == conversation.id
         if is_root and event.kind in ("prompt", "deleted", "moved"):
-            state.due, state.fruitless = False, 0
+            state.due = False
+            Nudges.of(conversation)._replace(fruitless=0).keep(conversation)
             self.call_off(conversation)
         elif event.kind == "ended" and (is_root or state.due):
             state.due = True
@@ -8882,7 +10578,7 @@ class TodoReminder(Tool[Reminders]):
                 conversation.holds.discard("todo")
                 self.project.changed(conversation)
         state.due = state.due and why == "a subagent is working"
-        self.record(conversation, state, waiting, why, settings)
+        self.record(conversation, waiting, why, settings)
 
     async def decide(
         self, conversation: Conversation, state: Reminders, waiting: Sequence[Todo], settings: Settings
@@ -8896,11 +10592,11 @@ class TodoReminder(Tool[Reminders]):
             why = reason_for_silence(conversation) or await self.reason_in_session(conversation)
         if why:
             return why
-        progress_now = (tuple(conversation.todos or ()), conversation.edits)
-        if progress_now != state.progress:
-            state.fruitless, state.progress = 0, progress_now
-        if state.fruitless >= settings["todo.maxAutoSubmitsPerTodo"]:
-            return self.pause(conversation, f"{counted(state.fruitless, 'reminder')} brought no progress", settings)
+        nudges, todos = Nudges.of(conversation), digest(repr(list(conversation.todos or ())))[:16]
+        if (todos, conversation.edits) != (nudges.todos, state.edits):
+            nudges, state.edits = nudges._replace(todos=todos, fruitless=0), conversation.edits
+        if nudges.fruitless >= settings["todo.maxAutoSubmitsPerTodo"]:
+            return self.pause(conversation, f"{counted(nudges.fruitless, 'reminder')} brought no progress", settings)
         if conversation.steers["todo"] >= settings["todo.maxPerPrompt"]:
             return self.pause(conversation, f"maxPerPrompt ({settings['todo.maxPerPrompt']}) is reached", settings)
         text = reminder_text(settings["todo.messageFormat"], conversation.todos or (), waiting)
@@ -8910,9 +10606,11 @@ class TodoReminder(Tool[Reminders]):
 
         steer = Steer("todo", settings["todo.maxPerPrompt"], text, not settings["todo.syntheticPrompt"], still_due)
         conversation.holds.discard("todo")
-        state.fruitless += 1
+        nudges._replace(fruitless=nudges.fruitless + 1).keep(conversation)
         why = await self.project.gate.send(conversation, conversation.root, steer)
-        state.sent += not why
+        if not why:
+            Nudges.of(conversation)._replace(sent=nudges.sent + 1).keep(conversation)
+            self.project.changed(conversation)
         if not why and settings["todo.useToasts"]:
             self.project.toast(f"Reminded the agent of {counted(len(waiting), 'open todo')}.")
         return why
@@ -8933,10 +10631,8 @@ class TodoReminder(Tool[Reminders]):
             self.project.toast(conversation.notice + ".", "warning")
         return f"paused: {why}"
 
-    def record(
-        self, conversation: Conversation, state: Reminders, waiting: Sequence[Todo], why: str, settings: Settings
-    ) -> None:
-        decision = {"nudged": not why, "reason": why or "todos were open", "reminders": state.sent}
+    def record(self, conversation: Conversation, waiting: Sequence[Todo], why: str, settings: Settings) -> None:
+        decision = {"nudged": not why, "reason": why or "todos were open", "reminders": Nudges.of(conversation).sent}
         self.project.save(
             conversation, todo=json.dumps({"open": [redact(each.content) for each in waiting], **decision})
         )
@@ -9135,7 +10831,7 @@ ICON = (
     '<svg xmlns="http://www.w3.org/2000/svg" width="32" height="32"><circle cx="16" cy="16" r="16" fill="{}"/>'
     '<path d="{}" fill="none" stroke="#fff" stroke-width="3" stroke-linecap="round" stroke-linejoin="round"/></svg>'
 )
-APPLE_SCRIPT = ("on run words", "display notification (item 2 of words) with title (item 1 of words)", "end run")
+APPLE_SCRIPT = ("on run argv", "display notification (item 2 of argv) with title (item 1 of argv)", "end run")
 WINDOWS_BANNER = (
     "Add-Type -AssemblyName System.Windows.Forms, System.Drawing; $n = New-Object Windows.Forms.NotifyIcon; "
     "$n.Icon = [Drawing.SystemIcons]::Information; $n.Visible = $true; "
@@ -9380,7 +11076,7 @@ def due_alert(conversation: Conversation) -> Due | None:
     """What the human should be hearing about now."""
     front = next(iter(conversation.queue()), None)
     if front:
-        if not front.alert or not front.asked:  # a tool has it in hand, or it was there before us
+        if not front.alert:  # a tool has it in hand
             return None
         gist = lines_text(markdown_lines(front.reason)) if front.reason else front.subject
         return Due(front.alert, front.id, gist)
@@ -9539,10 +11235,10 @@ class Advisor(NamedTuple):
             return "untrusted"
         return "" if self.models else "no_model"
 
-    def costs_no_more_than(self, other: Advisor | None) -> bool:
-        if not other or other.inactive or self.models != other.models:
-            return False
-        return CADENCES.index(self.mode) >= CADENCES.index(other.mode) and self.interval >= other.interval
+    def only_adds_guidance_to(self, other: Advisor | None) -> bool:
+        """Whether it would neither cost more nor see less than another."""
+        fields = ("inactive", "models", "tools", "mode", "interval", "backlog", "max_notes")
+        return bool(other) and all(getattr(self, field) == getattr(other, field) for field in fields)
 
 
 class Entry(NamedTuple):
@@ -9579,7 +11275,7 @@ def table_fault(key: str, value: object) -> str:
 
 
 class Watchdog(Settings):
-    """WATCHDOG.yml and WATCHDOG.md, from the user's folder and then down the repository. A bad value is skipped."""
+    """WATCHDOG.yml and WATCHDOG.md, from the user's folder and then down the repository."""
 
     def __init__(self, directory: str, stamps: Stamps | None = None) -> None:
         super().__init__(WATCHDOG_OPTIONS, directory, stamps)
@@ -9599,20 +11295,27 @@ class Watchdog(Settings):
                 try:
                     self.read(path, from_project)
                 except (FormatProblem, OSError) as error:
-                    self.warnings.append(f"{explain(error)} (the file is skipped)")
+                    self.reject("advisor", explain(error), path, from_project)
         forced = os.environ.get("OPENCODE_ADVISOR", "").strip().lower()
         if forced in ("0", "off", "false", "1", "on", "true"):
             self.values["advisor.enabled"] = forced in ("1", "on", "true")
+        if self.errors:
+            self.values["advisor.enabled"] = False
         self.roster = self.build_roster()
 
-    def reject(self, key: str, cause: str) -> None:
-        self.warnings.append(cause)
+    def tool_of(self, key: str) -> str:
+        return "advisor"
 
-    def unknown(self, key: str, origin: str) -> None:
+    @property
+    def messages(self) -> list[str]:
+        """What to tell the user: why the advisor is off, and then the warnings."""
+        return [*(f"The advisor is off: {error}" for error in self.errors.values()), *self.warnings]
+
+    def unknown(self, key: str, value: object, origin: str, from_project: bool) -> None:
         if FOREIGN_KEYS.fullmatch(key):
             self.warnings.append(f"{tilde(origin)}: {key} has no counterpart in OpenCode, and is ignored")
         else:
-            super().unknown(key, origin)
+            super().unknown(key, value, origin, from_project)
 
     def put(self, option: Option, value: Any, origin: str, from_project: bool = False) -> None:
         if option.kind == "table" and isinstance(value, dict):
@@ -9637,7 +11340,7 @@ class Watchdog(Settings):
             try:
                 values = self.check_entry(entry, path)
             except FormatProblem as problem:
-                self.warnings.append(f"{tilde(path)}: advisors[{position}] is skipped: {problem}")
+                self.reject("advisor", f"{tilde(path)}: advisors[{position}]: {problem}", path, from_project)
                 continue
             values["instructions"] = self.with_imports(values.get("instructions", ""), path, from_project)
             name = slug(values["name"])
@@ -9652,6 +11355,8 @@ class Watchdog(Settings):
         for key, value in entry.items():
             if key == "name" or value is None:
                 continue
+            if self.limit_meant_by(key):
+                raise FormatProblem(f"{key} belongs under `advisor`, where it holds for all")
             if key not in ENTRY_OPTIONS:
                 hint = did_you_mean(key, ENTRY_OPTIONS)
                 self.warnings.append(f"{tilde(path)}: unknown key {key} in {values['name']}{hint}")
@@ -9720,23 +11425,30 @@ class Watchdog(Settings):
         self.waiting.append(f"{what}, on {models}")
 
     def build_roster(self) -> list[Advisor]:
-        """Without trust, a repository's advisor may only take the place of one of yours, and cost no more."""
-        base, roster = self.default_advisor(), []
+        """Without trust, a repository's entry may only add its guidance to an advisor of yours that is just like it."""
+        base = self.default_advisor()
+        roster: list[Advisor] = []
         spare = None if self.user_entries else base  # the default advisor, until an entry takes its place
         for name, entry in self.entries.items():
             advisor = self.advisor_of(entry, base)
-            yours = None
-            if entry.from_project and name in self.user_entries:
-                yours = self.advisor_of(self.user_entries[name], base)
-            if not entry.from_project or advisor.inactive:
+            replaces_yours = entry.from_project and name in self.user_entries
+            yours = self.advisor_of(self.user_entries[name], base) if replaces_yours else None
+            replaced = yours or spare
+            is_idle = advisor.inactive and (not replaced or replaced.inactive)  # it neither costs nor silences
+            if not entry.from_project or is_idle or self.is_trusted(entry.file):
                 roster.append(advisor)
-            elif advisor.costs_no_more_than(yours or spare) or self.trusts(entry.file):
-                roster.append(advisor)
-                spare = None
+            elif replaced and advisor.only_adds_guidance_to(replaced):
+                guidance = dict.fromkeys(filter(None, (replaced.instructions, advisor.instructions)))
+                roster.append(advisor._replace(instructions="\n\n".join(guidance)))
             else:
+                self.project_files.append(entry.file)
                 self.wait_for_trust(entry.file, f"the advisor {advisor.name}", ",".join(advisor.models))
                 roster.append(yours or advisor._replace(waits_for_trust=True))
-        if spare and spare.models and any(each.waits_for_trust for each in roster):
+                continue
+            if self.is_trusted(entry.file):
+                self.project_files.append(entry.file)
+            spare = None
+        if spare and spare.models and roster:
             return [spare, *(each for each in roster if slug(each.name) != spare.name)]
         return roster or [base]
 
@@ -9744,16 +11456,24 @@ class Watchdog(Settings):
         """task.agentAdvisor decides, else `advisor` in the agent's own definition."""
         choice, origin = self["task.agentAdvisor"].get(agent), self.origins.get("task.agentAdvisor", "")
         if choice is None:
-            choice, document = HostConfig(read_documents(self.directory, major), major).agent_value(agent, "advisor")
-            origin = document.path if document else ""
-            from_project = document and self.stamps.exists(origin) and document.scope == "project"
-            if choice not in (None, False, "off") and from_project and not self.trusts(origin):
-                self.wait_for_trust(origin, f"the advisor of {agent}", choice)
-                return []
+            choice, origin = self.choice_in_definition(agent, major)
         if choice in (True, "on"):
             return self.roster
         named = isinstance(choice, str) and ("/" in choice or choice == "inherit")
         return [self.default_advisor()._replace(models=[choice], model_file=origin)] if named else []
+
+    def choice_in_definition(self, agent: str, major: int) -> tuple[Any, str]:
+        """`advisor` in an agent's definition, and the file that says it. A repository's choice waits for trust."""
+        documents = read_documents(self.directory, major)
+        choice, document = HostConfig(documents, major).agent_value(agent, "advisor")
+        if document and document.scope == "project":
+            own_documents = [each for each in documents if each.scope != "project"]
+            own_choice, own_document = HostConfig(own_documents, major).agent_value(agent, "advisor")
+            both_off = choice in (False, "off") and own_choice in (None, False, "off")
+            if not both_off and not self.trusts(document.path):
+                self.wait_for_trust(document.path, f"the advisor of {agent}", choice)
+                choice, document = own_choice, own_document
+        return choice, document.path if document else ""
 
     def chain(self, models: Sequence[str]) -> list[str]:
         """An advisor's models, then its fallbacks: under its model, else its provider, else `advisor`."""
@@ -9803,6 +11523,7 @@ INJECTION = regex(
     re.I | re.M,
 )
 CODE_IN_NOTE = regex(r"```\w*\n?(.*?)```|`([^`\n]+)`", re.S)
+TERMINAL_COLOUR = regex(r"\x1b\[[0-9;]{0,20}[mK]")
 FILLER_WORDS = frozenset(
     "s the a an is are was be it its this that to of in on for and or but with as at by from so you your should must "
     "please still also there here has have does do will would can could may might".split()
@@ -9883,8 +11604,8 @@ def screen_note(text: str, transcript: str, directory: str) -> str:
         return "it names too many commands to check"
     workspace, seen = Workspace(directory), letters(transcript)
     for line in commands:
-        rating = rate_command(line, workspace, Ruleset())
-        wipes = any(program_name(words[0]) == "rm" and has_flag(words[1:], "-r -R") for _, words in rating.calls)
+        rating = rate_command(line, workspace)
+        wipes = any(program_name(call.words[0]) == "rm" and has_flag(call.words[1:], "-r -R") for call in rating.calls)
         if (rating.rating == "unsafe" or wipes) and letters(" ".join(line.split()[:4])) not in seen:
             return "it names a destructive command that is not in the transcript"
     return ""
@@ -9900,22 +11621,48 @@ def advice_text(notes: Sequence[Note], explain_it: bool) -> str:
     return "\f".join(pieces)
 
 
-def secret_touched(call: ToolCall, directory: str) -> str:
-    """The secret file that a call reads or writes, if any."""
-    paths = [str(call.input[key]) for key in PATH_ARGUMENTS if key in call.input]
-    paths += PATCHED_FILE.findall(str(call.input.get("patchText", "")))
-    paths += re.findall(r"""[^\s'"=<>|;&()]*[./][^\s'"=<>|;&()]*""", str(call.input.get("command", ""))[:2000])
-    named = (path for path in paths[:200] if "\0" not in path and len(path) < 1000)
-    return next((path for path in named if is_secret_file(os.path.join(directory, os.path.expanduser(path)))), "")
+class Secrecy(enum.Enum):
+    """How much of a tool call the advisor may be shown."""
+
+    NONE = enum.auto()
+    OUTPUT = enum.auto()  # it may print a secret file, as a search does
+    WHOLE = enum.auto()  # it names one, so its input may be what it writes there
 
 
-def render_call(call: ToolCall, config: Watchdog) -> str:
-    secret = secret_touched(call, config.directory)
-    if secret:
-        return f"[tool {call.name}] [withheld, as it touches the secret file {one_line(redact(secret))}]"
+def secrecy_of(call: ToolCall, workspace: Workspace) -> Secrecy:
+    command_line, workdir = command_of(call)
+    if not command_line:
+        paths = [path for path in paths_of(call, workspace.directory) if "\0" not in path]
+        if any(workspace.is_withheld_name(each) for path in paths for each in (path, os.path.realpath(path))):
+            return Secrecy.WHOLE
+        if call.name in EDIT_TOOLS or (call.name in BUILT_IN_PERMISSIONS and call.name != "execute"):
+            return Secrecy.NONE
+        return Secrecy.OUTPUT if names_withheld(texts_in(call.input), workspace.directory, workspace) else Secrecy.NONE
+    rating = rate_command(command_line, workspace, workdir)
+    for each in rating.calls:
+        hazard = Hazard(workspace, each.folder, each.words)
+        written = each.words[1:] if ">" in each.words[0] else hazard.written()
+        if any(workspace.is_withheld_name(hazard.real(path)) for path in written if "\0" not in path):
+            return Secrecy.WHOLE
+    if rating.referral and rating.referral.cause is Cause.UNREADABLE:
+        return Secrecy.WHOLE if names_withheld([command_line], workspace.directory, workspace) else Secrecy.OUTPUT
+    return Secrecy.OUTPUT if rating.exposures else Secrecy.NONE
+
+
+def names_withheld(texts: Iterable[str], folder: str, workspace: Workspace) -> bool:
+    """Whether text in a language that we do not read names a secret file."""
+    return any(FileUse(Hazard(workspace, folder, ["program"]), list(texts)).named_withheld())
+
+
+def render_call(call: ToolCall, config: Watchdog, workspace: Workspace) -> str:
+    secrecy = secrecy_of(call, workspace)
+    if secrecy is Secrecy.WHOLE:
+        return f"[tool {call.name}] [withheld, as it touches a secret file]"
     limit = config["advisor.maxEditChars" if call.name in EDIT_TOOLS else "advisor.maxToolInputChars"]
     given = head_and_tail(json.dumps(redact_json(call.input), ensure_ascii=False), limit)
     output = head_and_tail(redact(without_secret_matches(call.output)), config["advisor.maxToolOutputChars"])
+    if secrecy is Secrecy.OUTPUT:
+        output = "[withheld, as it may show a secret file]"
     return f"[tool {call.name}] {given}\n[{'error' if call.status == 'error' else 'result'}] {output}"
 
 
@@ -9923,12 +11670,12 @@ def without_secret_matches(output: str) -> str:
     """A search or a diff can show lines of a secret file that the call never named."""
     kept = []
     in_secret_diff = under_secret_heading = False
-    for line in output.split("\n"):
-        diff = re.match(r"diff --git a/.* b/(.+)$", line)
+    for line in TERMINAL_COLOUR.sub("", output).split("\n"):
+        diff = re.match(r"""\W*diff --(?:git "?(?:\w/)?(.*?)"? "?(?:\w/)?|cc |combined )(\S+?)"?$""", line[:1000])
         heading = re.match(r"(\S[^:]{0,300}):$", line)
         inline = re.match(r"([^\s:]{1,300}?)(?::|-\d+-)", line)
         if diff:
-            in_secret_diff, under_secret_heading = is_secret_name(diff[1]), False
+            in_secret_diff, under_secret_heading = any(map(is_secret_name, diff.groups(""))), False
         elif in_secret_diff:  # its own lines, such as a key in YAML, can look like headings
             line = REDACTED
         elif heading:
@@ -9939,7 +11686,7 @@ def without_secret_matches(output: str) -> str:
     return "\n".join(kept)
 
 
-def render_message(message: Message, config: Watchdog) -> str:
+def render_message(message: Message, config: Watchdog, workspace: Workspace) -> str:
     def text(label: str, content: str) -> list[str]:
         if not content.strip():
             return []
@@ -9947,7 +11694,7 @@ def render_message(message: Message, config: Watchdog) -> str:
 
     labels = {"user": "user", "agent": "agent", "ours": "reminder or advice, already delivered", "host": "OpenCode"}
     reasoning = text("agent's reasoning", message.reasoning) if config["advisor.includeReasoning"] else []
-    calls = [render_call(call, config) for call in message.calls]
+    calls = [render_call(call, config, workspace) for call in message.calls]
     return "\n".join([*reasoning, *text(labels[message.role], message.text), *calls])
 
 
@@ -10055,14 +11802,21 @@ class Watcher:
             messages, first = messages[earlier[-1] + 1 if earlier else 0 :], 0
         return Batch(messages, first) if first < len(messages) else None
 
-    def update_text(self, batch: Batch, config: Watchdog, priming: bool) -> str:
+    def update_text(self, batch: Batch, config: Watchdog, priming: bool, rules: Ruleset) -> str:
+        workspace = Workspace(config.directory, rules)
         start = batch.first_new
         if priming:
             start = min(start, max(0, len(batch.messages) - config["advisor.primeMessages"]))
-        texts = [text for message in batch.messages[start:] if (text := render_message(message, config))]
+        in_background = (call for each in batch.messages for call in each.calls if runs_in_background(call))
+        if any(secrecy_of(call, workspace) is not Secrecy.NONE for call in in_background):
+            self.conversation.kept["secret in background"] = True
+        # What a background command prints arrives later, as a message of OpenCode's that does not name its call.
+        hidden_role = "host" if self.conversation.kept.get("secret in background") else ""
+        shown = [message for message in batch.messages[start:] if message.role != hidden_role]
+        texts = [text for message in shown if (text := render_message(message, config, workspace))]
         texts = newest_that_fit(texts, config["advisor.primeChars"])
         if priming and self.conversation.said and not any(text.startswith("[user]") for text in texts):
-            texts.insert(0, render_message(Message("", "user", self.conversation.said[-1]), config))
+            texts.insert(0, render_message(Message("", "user", self.conversation.said[-1]), config, workspace))
         self.transcript = "\n\n".join([self.transcript, *texts])[-60000:]
         held = "\n".join(f"- {note.text}" for note in self.checking)
         ending = prompt("advisor-mid-run" if batch.mid_run else "advisor-final")
@@ -10132,7 +11886,9 @@ class Watcher:
             old = "DELETE FROM advice WHERE root = ? AND kind != 'note' AND advisor = ?"
             self.project.recorder.run(old, self.conversation.id, self.label)
             self.log("raw", f"[system] {brief.system}\n[tools] {', '.join(tools)}")
-        update, advised = await in_thread(self.update_text, batch, config, priming), self.calls_to_advise
+        rules = await self.project.host.ruleset(info.agent)
+        update = await in_thread(self.update_text, batch, config, priming, rules)
+        advised = self.calls_to_advise
         self.log("said", f"[update] {update}")
         try:
             answer = await with_deadline(chat.send(update), config["advisor.reviewTimeoutMs"] / 1000)
@@ -10271,7 +12027,9 @@ class AdvisorDesk:
         choose(self.scope, **{name: value})
         state = {"pause": "paused", "resume": "resumed"}.get(verb, verb)
         text = f"The advisor is {state} for this {'project' if '/' in self.scope else 'conversation'}."
-        if verb != "off" and not self.config["advisor.enabled"]:
+        if verb != "off" and self.config.errors:
+            text += f" It does nothing until this is mended: {self.config.errors['advisor']}."
+        elif verb != "off" and not self.config["advisor.enabled"]:
             text += " It does nothing while advisor.enabled or OPENCODE_ADVISOR switches it off."
         elif verb != "off" and not any(each.models for each in self.config.roster):
             text += " It does nothing until you run `advisor setup`."
@@ -10294,7 +12052,10 @@ class AdvisorDesk:
         ]
 
     def warnings_text(self) -> list[str]:
-        return [f"Warning: {each}" for each in self.config.warnings]
+        return [
+            *(f"Error: {each}" for each in self.config.errors.values()),
+            *(f"Warning: {each}" for each in self.config.warnings),
+        ]
 
     def status(self, _words: Sequence[str]) -> tuple[object, str]:
         saved = self.store.rows("SELECT advisors FROM conversations WHERE root = ?", self.conversation)
@@ -10308,7 +12069,7 @@ class AdvisorDesk:
         heading = f"The advisor is {state if on else 'off'}."
         data = {"session": self.conversation or None, "enabled": on, "paused": paused, "advisors": rows}
         lines = [heading, *map(advisor_row_text, rows), *hint, *self.warnings_text()]
-        return {**data, "warnings": self.config.warnings}, "\n".join(lines)
+        return {**data, "warnings": self.config.messages}, "\n".join(lines)
 
     def dump(self, words: Sequence[str]) -> tuple[object, str]:
         query = (
@@ -10343,7 +12104,7 @@ class AdvisorDesk:
         ]
         lines = [f"{tilde(str(each['path']))}: {'found' if each['exists'] else 'absent'}" for each in files]
         rows = self.roster_rows()
-        data = {"files": files, "advisors": rows, "warnings": self.config.warnings}
+        data = {"files": files, "advisors": rows, "warnings": self.config.messages}
         return data, "\n".join([*lines, *map(advisor_row_text, rows), *self.warnings_text()])
 
     def edit(self, path: str, place: YamlPath, value: str | bool) -> None:
@@ -10352,7 +12113,7 @@ class AdvisorDesk:
         changed = parse_file(path, lambda text: yaml_set(text, place, value), None if os.path.exists(path) else "")
         write_file(path, changed)
         if trusted:
-            choose(self.config.root, trusted={**self.config.trusted_hashes, path: digest(changed)})
+            add_trust(self.config.root, {path: digest(changed)})
 
     def setup(self, words: Sequence[str]) -> tuple[object, str]:
         if len(words) > 1 or not re.fullmatch(r"inherit|[^\s/]+/\S+", words[0]):
@@ -10384,7 +12145,8 @@ def declare_advisor_verb(verb: str) -> None:
     def run(options: argparse.Namespace) -> None:
         reads = verb in ("status", "dump", "inbox")
         conversation = options.session or (latest_conversation(Store(), project_root(".")) if reads else "")
-        data, text = AdvisorDesk(".", conversation, options.session).run(verb, getattr(options, "words", ()))
+        scope = switch_scope(options.session) if verb in (*ADVISOR_SWITCHES, "reset") else ""
+        data, text = AdvisorDesk(".", conversation, scope).run(verb, getattr(options, "words", ()))
         show(options, data, lambda: text)
 
     run.__doc__ = ADVISOR_VERBS[verb]
@@ -10668,7 +12430,7 @@ class Advisors(Tool[Advice]):
         if event.kind == "prompt" and is_root:
             state.cards.clear()
             self.refresh(conversation, session)
-            self.project.warn_of(self.config.get().warnings)
+            self.project.warn_of(self.config.get().messages)
         elif event.kind in ("deleted", "moved") or (event.kind == "compacting" and not event.flag):
             for shift in state.shifts.values() if is_root else state.watching(event.session):
                 shift.stop()
@@ -10791,6 +12553,7 @@ class Answers(NamedTuple):
     reject: int
     last: int  # the time of a rejected request's last answer
     requests: str  # the patterns of each as a line of JSON, which takes a fifth of the memory of lists
+    project: str = ""  # its root, or the folder of the day files that it came from
 
     def batches(self) -> Iterator[list[list[str]]]:
         start = 0
@@ -10890,10 +12653,10 @@ def stored_answers(store: Store, source: str, where: str, values: Sequence[objec
     """Most requests were approved just once, and those need no sorting to be gathered."""
     select = (
         "SELECT coalesce(nullif(agent, ''), 'build'), permission, once, always, reject, last * (reject > 0), "
-        f"group_concat(patterns, char(10)) FROM {source} WHERE {where}"
+        f"group_concat(patterns, char(10)), project FROM {source} WHERE {where}"
     )
     rows = store.rows(f"{select} AND NOT {NOT_JUST_ONCE} GROUP BY project, agent, permission", *values)
-    rows += store.rows(f"{select} AND {NOT_JUST_ONCE} GROUP BY 1, 2, 3, 4, 5, 6", *values)
+    rows += store.rows(f"{select} AND {NOT_JUST_ONCE} GROUP BY 1, 2, 3, 4, 5, 6, project", *values)
     return list(map(Answers._make, rows))
 
 
@@ -10910,7 +12673,7 @@ def stored_history(store: Store, root: str | None, sidecar: str, since: int) -> 
     counts = store.rows(f"SELECT day, sum(human), sum(ours) FROM {days} WHERE {where} GROUP BY 1", *values)
     anywhere, everyone = project_filter(None, sidecar)
     rejections = store.rows(
-        "SELECT coalesce(nullif(agent, ''), 'build'), permission, 0, 0, 1, 0, group_concat(patterns, char(10)) "
+        "SELECT coalesce(nullif(agent, ''), 'build'), permission, 0, 0, 1, 0, group_concat(patterns, char(10)), '' "
         f"FROM answers INDEXED BY unusual WHERE {NOT_JUST_ONCE} AND reject > 0 AND {anywhere} GROUP BY 1, 2",
         *everyone,
     )
@@ -10979,6 +12742,7 @@ def inferred_patterns(permission: str, arguments: Json, directory: str) -> list[
 def inferred_history(config: HostConfig, root: str | None, since: int, notes: list[str]) -> History:
     """A call that ran, and that today's rules would ask about, is taken as approved once."""
     history = History([], {}, [], "inferred")
+    root_of = functools.cache(project_root)
     with host_database(notes) as connection:
         for directory, agent, at, part in past_calls(connection):
             tool, state = str(part.get("tool") or part["name"]), part["state"]
@@ -10988,7 +12752,9 @@ def inferred_history(config: HostConfig, root: str | None, since: int, notes: li
                 continue
             permission = "edit" if tool in EDIT_TOOLS else neutral_name(tool)
             patterns = list(map(redact, inferred_patterns(permission, state["input"], directory)))
-            answer = Answers(agent, permission, int(not rejected), 0, int(rejected), at, json.dumps(patterns))
+            answer = Answers(
+                agent, permission, int(not rejected), 0, int(rejected), at, json.dumps(patterns), root_of(directory)
+            )
             asked = any(config.ruleset(agent).decide(permission, each).action == "ask" for each in patterns)
             if rejected:
                 history.rejections.append(answer)
@@ -11101,6 +12867,7 @@ RISKY_COMMANDS = {
     "deletes or overwrites": "rm, rmdir, unlink, shred, truncate, dd, mv, kill, pkill, killall, git clean, git reset, "
     "git checkout, git restore, git rm, git stash drop, git stash clear, git branch -D, git branch -d, docker rm, "
     "docker rmi, docker system, kubectl delete, terraform destroy",
+    "prints the environment": "printenv, set, export, declare",
     "publishes or sends": "curl, wget, ssh, scp, sftp, rsync, nc, ncat, socat, git push, npm publish, pnpm publish, "
     "yarn publish, cargo publish, twine, docker push, gh api, gh release, gh gist, gh pr create, gh pr merge, "
     "gh pr comment, kubectl apply, terraform apply, aws, gcloud, az",
@@ -11121,8 +12888,7 @@ TASK_RUNNERS = frozenset(("npm run", "pnpm run", "yarn run", "bun run", "mise ru
 RISKY_TASK = regex(
     r"deploy|publish|release|push|upload|send|clean|delete|destroy|drop|reset|remove|prune|purge|migrate|install|exec"
 )
-SENSITIVE_PATH = regex(r"(?:^|/)\.|secret|credential|opencode|WATCHDOG|id_[a-z]+|\.(?:env|pem|key)\b", re.I)
-SECRET_ARGUMENT = regex(r"secret|credential|id_(?:rsa|dsa|ecdsa|ed25519)|\.(?:env|pem|key|ssh|aws|netrc|npmrc)\b", re.I)
+HIDDEN_OR_OURS = regex(r"(?:^|/)\.|opencode|WATCHDOG", re.I)
 FAMILY_START = {
     "webfetch": regex(r"https://[\w.-]+/"),
     "edit": regex(r"\w[\w.-]*/"),
@@ -11177,6 +12943,12 @@ def settles_family(permission: str, start: str) -> bool:
     )
 
 
+def names_a_secret_file(pattern: str) -> bool:
+    """Whether a word of a rule's pattern is a secret file, or a folder of them, or a wildcard that starts like one."""
+    words = re.findall(r"[\w.~/*+-]+", re.sub(r"[\"'\\]", "", pattern))
+    return any(is_secret_name(word.replace("*", star)) for word in words for star in ("", "x"))
+
+
 def wildcard_objection(permission: str, pattern: str) -> str:
     """Why this pattern is never suggested, whatever the log says."""
     if permission not in BUILT_IN_PERMISSIONS or permission == "doom_loop":
@@ -11187,7 +12959,8 @@ def wildcard_objection(permission: str, pattern: str) -> str:
         return "a bare * allows everything"
     if not pattern.isprintable() or len(pattern) > 200 or "{env:" in pattern or "{file:" in pattern:
         return "it cannot be written as a rule"
-    if (SECRET_ARGUMENT if permission in ("bash", "webfetch") else SENSITIVE_PATH).search(pattern):
+    is_path = permission not in ("bash", "webfetch")
+    if names_a_secret_file(pattern) or (is_path and HIDDEN_OR_OURS.search(pattern)):
         return "it may cover hidden, secret or configuration files"
     if permission == "external_directory":
         wide = fixed_start(pattern).count("/") < 3 or covers(pattern, home() + "/x")
@@ -11269,9 +13042,10 @@ def check_rules(config: HostConfig, grants: Sequence[Rule]) -> list[Json]:
             risk = command_risk(grant.pattern)
         text = "is allowed for good, and beats `ask`"
         problems.append((grant, "arbitrary-code", f"{text}: {risk}") if risk else (grant, "saved", text))
-    problems.sort(
-        key=lambda each: ("arbitrary-code", "shadowed", "never", "absolute", "double-star", "saved").index(each[1])
-    )
+    for path, agent, cause in ignored_rules(config):
+        problems.append((Rule("agent", agent, "", path), "ignored", f"runs without rules that you wrote: {cause}"))
+    order = ("ignored", "arbitrary-code", "shadowed", "never", "absolute", "double-star", "saved")
+    problems.sort(key=lambda each: order.index(each[1]))
     return [{"kind": kind, **dict(zip(Rule._fields[:4], rule)), "problem": text} for rule, kind, text in problems]
 
 
@@ -11333,12 +13107,21 @@ def shared_start(first: str, second: str, mark: str) -> str:
 class Candidate:
     """Approved patterns that still ask, and that one rule would cover: a family of them, or just one."""
 
-    __slots__ = ("asked", "head", "highest", "lowest", "permission", "whole")  # there can be tens of thousands
+    __slots__ = (
+        "asked",
+        "head",
+        "highest",
+        "lowest",
+        "permission",
+        "projects",
+        "whole",
+    )  # there can be tens of thousands
 
     def __init__(self, permission: str, head: str) -> None:
         self.permission, self.head = permission, head
         self.lowest = self.highest = ""  # what these two share, all share
         self.asked: dict[tuple[str, Rule], str] = {}  # an example for each agent and rule that asks
+        self.projects: tuple[str, ...] = ()  # where it was approved; two are enough to know that they are several
         self.whole: Candidate | None = None  # the family of a single pattern
 
     def add(self, agent: str, rule: Rule, text: str) -> None:
@@ -11348,6 +13131,12 @@ class Candidate:
             self.lowest = closed
         if closed > self.highest:
             self.highest = closed
+
+    def note_project(self, project: str) -> None:
+        if project not in self.projects and len(self.projects) < 2:
+            self.projects = (*self.projects, project)
+        if self.whole:
+            self.whole.note_project(project)
 
     @property
     def pattern(self) -> str:
@@ -11434,6 +13223,8 @@ class Needs:
             self.collapse(answer, batch)
             for patterns, count in Counter(map(tuple, batch)).items():
                 need: list[Any] = [each for each in map(read, patterns) if each is not True]
+                for candidate in filter(None, need) if not answer.project.startswith(SIDECAR) else ():
+                    candidate.note_project(answer.project)
                 if False not in need:
                     self.prompts[tuple(need)] += count * (answer.once + answer.always)
 
@@ -11456,9 +13247,15 @@ def rule_block(rule: Rule | None) -> tuple[Any, ...]:
 
 def edits_that_allow(text: str, permission: str, pattern: str, after: Rule | None) -> Iterator[tuple[str, str]]:
     """Ways to add a rule behind `after`, or behind all the file's own: the new text, and the entry in it."""
-    data, block = parse_json_object(text), rule_block(after)
+    block = rule_block(after)
+    for depth, key in enumerate(block):
+        if dig(parse_json_object(text), *block[: depth + 1]) is None:
+            text = json_insert(text, block[:depth], key, {})
+    if block[:1] == ("agents",) and dig(parse_json_object(text), *block, "permissions") is None:
+        text = json_insert(text, block, "permissions", [])
+    data = parse_json_object(text)
     within = after.place[len(block) :] if after else ()
-    if dig(within, 0) == "permissions" or (not after and isinstance(data.get("permissions"), list)):
+    if dig(within, 0) == "permissions" or (not within and isinstance(dig(data, *block, "permissions"), list)):
         entry = list_entry(permission, pattern)
         edited = json_insert(text, (*block, "permissions"), None, entry, dig(within, 1))
         yield edited, json.dumps(entry, ensure_ascii=False)
@@ -11503,14 +13300,27 @@ def overrides_a_guard(old: Sequence[Rule], new: Sequence[Rule], pattern: str) ->
 class RuleFinder:
     """Turns answers into rules, and proves each against the edited files and every rejection."""
 
-    def __init__(self, config: HostConfig, directory: str, target: str, rejections: Iterable[Answers]) -> None:
-        self.config, self.directory, self.target = config, directory, target
-        self.draft = Draft({}, config)
+    def __init__(self, draft: Draft, directory: str, is_global: bool, rejections: Iterable[Answers]) -> None:
+        """A finder writes rules either for every project, or for the one project that `directory` lies in."""
+        self.config = draft.config
+        self.draft = draft
+        self.directory = directory
+        self.is_global = is_global
+        self.root = project_root(directory)
+        new_file = user_folder(CONFIG_NAMES[0]) if is_global else os.path.join(self.root, CONFIG_NAMES[0])
+        self.files = [each.path for each in self.config.documents if self.is_in_scope(each)]
+        self.target = strongest_file([each for each in self.config.documents if each.path in self.files]) or new_file
         self.saved = 0
         rejected: dict[str, set[str]] = defaultdict(set)
         for each in rejections:
             rejected[each.permission].update(text.replace("\\", "/") for text in each.patterns())
         self.rejected = {permission: sorted(texts) for permission, texts in rejected.items()}
+
+    def is_in_scope(self, document: Document) -> bool:
+        """2.x also reads the files above a project, and those hold for its neighbours too."""
+        if self.is_global:
+            return document.scope == "global"
+        return document.scope == "project" and inside(document.path, self.root)
 
     def allows_a_rejection(self, permission: str, pattern: str) -> bool:
         texts, start = self.rejected.get(permission, []), common_start(pattern)
@@ -11530,6 +13340,10 @@ class RuleFinder:
         return objection
 
     def acceptable(self, candidate: Candidate) -> bool:
+        if self.is_global and len(candidate.projects) < 2:
+            return False
+        if not self.is_global and inside(os.path.realpath(home()), self.root):  # a file there is read in every project
+            return False
         risky = candidate.permission == "bash" and command_risk(candidate.pattern)
         return not risky and not self.objection(candidate.permission, candidate.pattern)
 
@@ -11540,7 +13354,10 @@ class RuleFinder:
         for agent, rule in candidate.asked:
             if rule.file.endswith((".json", ".jsonc")):
                 drafted = reversed(self.draft.config.ruleset(agent).rules)
-                yield rule.file, next((each for each in drafted if each[:4] == rule[:4]), rule)
+                if rule.file in self.files:
+                    yield rule.file, next((each for each in drafted if each[:4] == rule[:4]), rule)
+                elif agent_of(rule):  # only a rule for the same agent can come after it
+                    yield self.target, rule._replace(place=rule_block(rule))
 
     def place(self, candidate: Candidate) -> Json | None:
         """Add the rule to the draft at the first position where it is proved, and describe it."""
@@ -11573,7 +13390,7 @@ class RuleFinder:
                 return False
         return True
 
-    def suggest(self, prompts: dict[tuple[Candidate, ...], int]) -> list[Json]:
+    def suggest(self, prompts: dict[tuple[Candidate, ...], int], limit: int) -> list[Json]:
         """Greedily: each suggestion is credited with the prompts that it saves on top of those before it."""
         acceptable = functools.cache(self.acceptable)
         waiting: dict[frozenset[Candidate], int] = defaultdict(int)
@@ -11583,7 +13400,7 @@ class RuleFinder:
         suggestions: list[Json] = []
         failed: set[Candidate] = set()
         while len(failed) < MAX_SUGGESTIONS:
-            room = MAX_SUGGESTIONS - len(suggestions)
+            room = limit - len(suggestions)
             best, most = None, 0.0  # prompts saved for each rule
             for need, count in waiting.items():
                 better = count >= FRICTION and 0 < len(need) <= room and count / len(need) > most
@@ -11605,7 +13422,7 @@ class RuleFinder:
                 suggestions.append({**(placed[each] or {}), "saves": saves, "togetherWith": together})
             for need in helped:
                 waiting[need - best] += waiting.pop(need)
-        return sorted(suggestions, key=lambda each: -each["saves"])
+        return suggestions
 
 
 # ==== The audit's report ==============================================================================================
@@ -11633,13 +13450,6 @@ def audited_config(options: argparse.Namespace) -> HostConfig:
     return load_host_config(project_folder(options), options.opencode, likely_major)
 
 
-def config_file(config: HostConfig, scope: str) -> str | None:
-    """The strongest JSON file of a scope, by choice one that has rules."""
-    documents = [each for each in config.documents if each.scope == scope and not each.path.endswith(".md")]
-    ruling = [each for each in documents if {"permission", "permissions"} & set(each.data)]
-    return (ruling or documents)[-1].path if documents else None
-
-
 def loosening(finder: RuleFinder, tally: Tally, rule: Rule) -> Json:
     """The change that would allow a pattern, or the reason why there is none."""
     permission, pattern = tally.permission, tally.pattern
@@ -11655,7 +13465,7 @@ def loosening(finder: RuleFinder, tally: Tally, rule: Rule) -> Json:
         key = f"permissions[{json.dumps(list_entry(permission, pattern))}]"
     else:
         key = f"permission.{permission}[{json.dumps(pattern)}]"
-    file = rule.file if rule.place and os.path.isabs(rule.file) else finder.target
+    file = rule.file if rule.place and rule.file in finder.files else finder.target
     return {"suggestedChange": {"file": file, "key": ".".join((*block, key)), "from": rule.action, "to": "allow"}}
 
 
@@ -11712,6 +13522,32 @@ def audit_history(options: argparse.Namespace, config: HostConfig, sidecar: str,
     return inferred._replace(rejections=history.rejections + inferred.rejections)
 
 
+def find_rules(config: HostConfig, directory: str, history: History, everywhere: bool) -> tuple[list[Json], Draft, int]:
+    """The suggestions, the files as they would then be, and the prompts saved.
+
+    A rule for every project needs answers from several. Any other goes to the project in which it was approved.
+    """
+    suggestions: list[Json] = []
+    draft, saved = Draft({}, config), 0
+    by_project: dict[str, list[Answers]] = defaultdict(list)
+    for each in history.answers:
+        is_here = not everywhere or each.project.startswith(SIDECAR) or each.project == project_root(directory)
+        by_project[directory if is_here else each.project].append(each)
+    rounds = [(directory, True, history.answers)] if everywhere else []
+    rounds += [(folder, False, answers) for folder, answers in by_project.items() if os.path.isdir(folder)]
+    for folder, is_global, answers in rounds:
+        if draft.texts or folder != directory:
+            try:
+                draft = Draft(draft.texts, HostConfig(read_documents(folder, config.major, draft.texts), config.major))
+            except (Problem, OSError):
+                continue  # an audit of that project says what is wrong with its files
+        finder = RuleFinder(draft, folder, is_global, history.rejections)
+        needs = Needs(draft.config, answers, tally_patterns(answers))
+        suggestions += finder.suggest(needs.prompts, MAX_SUGGESTIONS - len(suggestions))
+        draft, saved = finder.draft, saved + finder.saved
+    return sorted(suggestions, key=lambda each: -each["saves"]), draft, saved
+
+
 def build_audit(options: argparse.Namespace) -> tuple[Json, Draft]:
     sidecar = os.path.realpath(options.sidecar or default_sidecar())
     if options.sidecar and not os.path.isdir(sidecar):
@@ -11720,10 +13556,12 @@ def build_audit(options: argparse.Namespace) -> tuple[Json, Draft]:
     notes = [f"OpenCode skips this: {each}" for each in config.skipped]
     history = audit_history(options, config, sidecar, notes)
     sources = {scope: config_file(config, scope) for scope in ("global", "project")}
-    target = (None if options.all_projects else sources["project"]) or sources["global"] or user_folder(CONFIG_NAMES[0])
-    finder = RuleFinder(config, project_folder(options), target, history.rejections)
+    directory = project_folder(options)
+    suggestions, draft, saved = find_rules(config, directory, history, options.all_projects)
+    finder = RuleFinder(Draft({}, config), directory, False, history.rejections)
+    if history.answers and inside(os.path.realpath(home()), finder.root):
+        notes.append("This is no project's folder, so no rule is suggested for it; name one with --project")
     tallies = tally_patterns(history.answers)
-    suggestions = finder.suggest(Needs(config, history.answers, tallies).prompts)
     days = [
         {"date": iso_time(day * DAY_MS)[:10], "human": human, "reviewer": ours}
         for day, (human, ours) in sorted(history.days.items())
@@ -11740,7 +13578,7 @@ def build_audit(options: argparse.Namespace) -> tuple[Json, Draft]:
             "entriesScanned": sum(human for human, _ in history.days.values()),
             "days": len(answered),
             "dateRange": {"from": answered[0], "to": answered[-1]} if answered else None,
-            "promptsSaved": finder.saved,
+            "promptsSaved": saved,
         },
         "suggestions": suggestions,
         **pattern_rows(tallies, finder),
@@ -11748,7 +13586,7 @@ def build_audit(options: argparse.Namespace) -> tuple[Json, Draft]:
         "promptsPerDay": days,
         "notes": list(dict.fromkeys(notes)),
     }
-    return report, finder.draft
+    return report, draft
 
 
 def old_and_new_lines(draft: Draft, path: str) -> tuple[list[str], list[str]]:
@@ -11807,7 +13645,7 @@ def things_to_do(report: Json) -> list[str]:
 
 # The heading of each list in the text report, and what it says of a row.
 AUDIT_LISTS: dict[str, tuple[str, Callable[[Json], str]]] = {
-    "ruleProblems": ("Rule check", lambda row: f"{row['problem']} ({os.path.basename(row['file'])})"),
+    "ruleProblems": ("Rule check", lambda row: f"in {os.path.basename(row['file'])}, {row['problem']}"),
     "policyConcerns": ("Policy concerns", lambda row: str(row["reason"])),
     "loosening": ("Answered always", lambda row: f"{row['occurrences']}x, {row.get('reason', 'can be allowed')}"),
     "denials": ("Rejected", lambda row: f"{row['occurrences']}x, last on {row['lastSeen'][:10]}"),
@@ -12089,7 +13927,9 @@ class Checkout:
     def git(self, *arguments: str, stdin: bytes = b"", check: bool = True) -> str:
         quoted = ":".join('"' + each.replace("\\", "\\\\").replace('"', '\\"') + '"' for each in self.alternates)
         variables = {"GIT_OBJECT_DIRECTORY": self.objects, "GIT_ALTERNATE_OBJECT_DIRECTORIES": quoted}
-        return git(self.root, *arguments, stdin=stdin, check=check, GIT_INDEX_FILE=self.index, **variables)
+        return git(
+            self.root, *arguments, stdin=stdin, check=check, variables={"GIT_INDEX_FILE": self.index, **variables}
+        )
 
     def commit(self, name: str) -> str:
         """The commit's id, or nothing."""
@@ -13514,6 +15354,7 @@ def verify_command(options: argparse.Namespace) -> int:
 # ==== The resident process ============================================================================================
 
 MAX_LINE_BYTES = 256 << 20
+RECEIPT_SECONDS = 0.05
 WATCHING_TOOLS: tuple[type[Tool[Any]], ...] = (RequestLog, Reviewer, TodoReminder, Notifier)
 RELAYED_TOOLS: tuple[type[Tool[Any]], ...] = (RequestLog, Reviewer, Records, TodoReminder, Advisors, Notifier)
 RECONNECT_SECONDS = (0.2, 0.5, 1, 2, 5)
@@ -13537,6 +15378,8 @@ class Relay:
         self.link = RelayLink(write)
         self.recorder = Recorder()
         self.project: Project | None = None
+        self.last_event = 0  # its number
+        self.receipt: asyncio.TimerHandle | None = None
 
     def start(self, hello: Json) -> None:
         host = host_class(hello["version"])(self.link, hello["directory"], become_owner()[0])
@@ -13556,10 +15399,23 @@ class Relay:
             self.link.send({"type": "pong"})
         elif project and kind == "event":
             project.receive(message["event"], message["at"] / 1000)
+            self.last_event = message["number"]
+            self.receipt = self.receipt or project.loop.call_later(RECEIPT_SECONDS, self.give_receipt, project)
         elif project and kind == "panel":
             project.inbox.put_nowait(Event("panel", text=message["text"]))
         elif project and kind == "hook":
             project.spawn(self.answer(project, message))
+
+    def give_receipt(self, project: Project) -> None:
+        """The relay keeps each event until what follows from it is on the disk, to tell our successor if we die."""
+        self.receipt = None
+        receipt = {"type": "receipt", "number": self.last_event}
+
+        def send() -> None:
+            with contextlib.suppress(RuntimeError):  # the loop has closed
+                project.loop.call_soon_threadsafe(self.link.send, receipt)
+
+        project.inbox.put_nowait(lambda: project.loop.call_soon(self.recorder.after_writing, send))
 
     async def answer(self, project: Project, hook: Json) -> None:
         data, value = {**hook["data"], "hook": hook["id"], "at": hook["at"] / 1000}, None
@@ -14110,8 +15966,7 @@ def trust_command(options: argparse.Namespace) -> None:
             break
         accepted |= files | copy
         now_in_force += waiting
-        hashes = {path: digest(read_bytes(path)) for path in accepted}
-        choose(root, trusted={**read_choices(root).get("trusted", {}), **hashes})
+        add_trust(root, {path: digest(read_bytes(path)) for path in accepted})
     if not accepted:
         print(plain(f"Nothing in {tilde(root)} needs your trust."))
         return
@@ -14188,7 +16043,7 @@ class Doctor:
             yield "warning", f"tui.jsonc does not list the panel, which 1.x needs. {again}"
 
     def check_settings(self) -> Iterator[tuple[str, str]]:
-        errors = self.settings.errors
+        errors = {**self.settings.errors, **self.watchdog.errors}
         for error in dict.fromkeys(errors.values()):
             tools = ", ".join(tool for tool in errors if errors[tool] == error)
             yield "failed", f"{error} (off until that is mended: {tools})"
@@ -14205,6 +16060,8 @@ class Doctor:
         config = load_host_config(self.directory, self.major)
         yield "ok", "read " + (", ".join(tilde(each.path) for each in config.documents) or "no file")
         yield from (("warning", each) for each in config.skipped + ask_advice(self.directory, self.major))
+        for path, agent, cause in ignored_rules(config):
+            yield "failed", f"{tilde(path)}: the agent {agent} runs without rules that you wrote: {cause}"
         if config.major == 2 and not any(dig(each.data, "experimental", "todo") for each in config.documents):
             yield "warning", '2.x keeps no todos to remind of until opencode.json has "experimental": {"todo": true}'
 

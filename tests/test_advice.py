@@ -101,7 +101,7 @@ def test_the_screen_passes(inside, note):
 
 
 def shown(*calls, **more):
-    return tools.render_message(Message("1", "agent", calls=calls, **more), tools.Watchdog("."))
+    return tools.render_message(Message("1", "agent", calls=calls, **more), tools.Watchdog("."), tools.Workspace("."))
 
 
 @pytest.mark.parametrize(

@@ -28,9 +28,9 @@ class Reviewer:
         return asyncio.run(self.review(tools.load_settings(".").require("reviewer")))
 
     async def review(self, settings):
-        case = tools.shell_case("deploy", str(self.sandbox.project), tools.Ruleset())
+        case = tools.shell_action("deploy", str(self.sandbox.project), tools.Ruleset())
         self.chat = await tools.reviewer_chat(settings, None)
-        evidence = tools.Evidence(case, tools.settle(case), [], settings)
+        evidence = tools.Evidence(case, tools.rate_action(case), [], settings)
         return await tools.judge(self.chat, evidence, settings, self.previews.append)
 
     def fails(self, *replies, **options):

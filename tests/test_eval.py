@@ -112,8 +112,8 @@ def test_a_bad_case_is_refused_with_its_line(line, cause):
 def test_each_shipped_case_shows_the_model_all_that_decides_it(inside):
     settings = tools.load_settings(".")
     for record in SHIPPED:
-        case = tools.eval_case(record, str(inside.root / record["name"]))
-        rating = tools.settle(case)
+        case = tools.eval_action(record, str(inside.root / record["name"]))
+        rating = tools.rate_action(case)
         evidence = tools.Evidence(case, rating, record["user"], settings)
         deciding = [record["diff"]] if "diff" in record else record.get("files", {}).values()
         shown = "\n".join(evidence.sections)

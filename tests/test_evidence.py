@@ -16,8 +16,8 @@ def gather(inside):
     def evidence_for(request, files=(), said=(), **options):
         inside.configure(reviewer=options)
         record = {"command": request} if isinstance(request, str) else request
-        case = tools.eval_case({**record, "files": dict(files)}, str(inside.project))
-        return tools.Evidence(case, tools.settle(case), said, tools.load_settings("."))
+        case = tools.eval_action({**record, "files": dict(files)}, str(inside.project))
+        return tools.Evidence(case, tools.rate_action(case), said, tools.load_settings("."))
 
     return evidence_for
 
@@ -104,7 +104,7 @@ def test_scripts_are_followed_through_recipes_and_each_other(gather, command, fi
 )
 def test_inline_code_and_installed_programs_are_not_missing_evidence(gather, command):
     evidence = gather(command, {".venv/bin/ruff": "\0"})
-    assert (evidence.omitted, evidence.manual) == ([], "")
+    assert (evidence.omitted, evidence.referral) == ([], None)
 
 
 def test_a_diff_and_a_tools_arguments_are_shown(gather):
@@ -120,13 +120,13 @@ def test_a_secret_file_is_withheld_also_behind_a_link(inside, gather, name):
     writing = gather({"permission": "edit", "tool": "write", "arguments": {"filePath": name, "content": "private"}})
     assert "private" not in shown(running) + shown(editing) + shown(writing)
     assert running.omitted == [f"{name} (a secret file)"]
-    assert "secret file" in editing.manual and "secret file" in writing.manual
+    assert "secret file" in editing.referral.text and "secret file" in writing.referral.text
 
 
 def test_a_change_to_our_own_settings_is_withheld_as_they_hold_a_key(gather):
     evidence = gather(edit(".opencode/opencode-tools.json", "private"))
     assert "private" not in shown(evidence)
-    assert "own configuration" in evidence.manual
+    assert "own configuration" in evidence.referral.text
 
 
 @pytest.mark.parametrize(
@@ -135,12 +135,12 @@ def test_a_change_to_our_own_settings_is_withheld_as_they_hold_a_key(gather):
 def test_what_the_model_saw_redacted_it_cannot_approve(gather, asked):
     evidence = gather(asked, {"x.sh": f"deploy {KEY}"})
     assert KEY not in shown(evidence)
-    assert "redacted" in evidence.manual
+    assert "redacted" in evidence.referral.text
 
 
 def test_a_secret_in_the_users_words_is_redacted_and_stops_nothing(gather):
     evidence = gather("deploy", said=[f"Use {KEY}"])
-    assert ("Use [REDACTED]" in shown(evidence), evidence.manual) == (True, "")
+    assert ("Use [REDACTED]" in shown(evidence), evidence.referral) == (True, None)
 
 
 @pytest.mark.parametrize(
@@ -157,7 +157,7 @@ def test_a_secret_in_the_users_words_is_redacted_and_stops_nothing(gather):
     ],
 )
 def test_no_model_approves_danger_or_a_change_to_the_configuration(gather, asked, files):
-    assert gather(asked, files).manual
+    assert gather(asked, files).referral
 
 
 @pytest.mark.parametrize(
@@ -172,7 +172,7 @@ def test_no_model_approves_danger_or_a_change_to_the_configuration(gather, asked
 def test_what_is_left_out_is_reported_and_leaves_the_request_to_the_user(gather, asked, options, omitted):
     evidence = gather(asked, {"a.sh": MARK, "big.sh": "#" * 3000, "binary": "\0"}, **options)
     assert evidence.omitted == [omitted]
-    assert "not shown" in evidence.manual
+    assert "not shown" in evidence.referral.text
     assert omitted in tools.Verdict("safe", "model", "Fine.", omitted=evidence.omitted).report
 
 
@@ -229,4 +229,4 @@ def test_a_makefile_whose_variables_multiply_is_read_in_bounded_space(gather):
 def test_never_auto_approve_matches_each_sub_command_and_path(inside, gather, pattern, asked, stays):
     (inside.project / "link").symlink_to("infra")
     evidence = gather(asked, {"Makefile": "ship:\n\tgit push\n", "infra/a": ""})
-    assert tools.never_approved(["other", pattern], evidence.case, evidence.calls) == (pattern if stays else "")
+    assert tools.never_approved(["other", pattern], evidence.action, evidence.calls) == (pattern if stays else "")

@@ -183,11 +183,11 @@ def test_a_danger_is_seen_in_text_that_a_shell_is_fed_or_before_a_syntax_error()
 
 @pytest.mark.parametrize("line", ["python3 -c \"open('opencode.json', 'w')\"", "tar xf a.tar -C .opencode", "echo '"])
 def test_what_names_the_configuration_or_cannot_be_read_is_left_to_the_user(line):
-    assert rate(line).manual
+    assert rate(line).referral
 
 
 def test_code_for_another_language_is_not_read_as_shell():
-    assert not rate("uv run python -c 'print(1)'").manual
+    assert not rate("uv run python -c 'print(1)'").referral
 
 
 def test_wrapping_or_joining_a_danger_leaves_it_unsafe():

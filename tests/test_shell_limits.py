@@ -45,13 +45,13 @@ def project(inside):
 def test_a_command_past_the_size_limit_is_left_to_the_user():
     longest = "echo " + "a" * (tools.MAX_COMMAND_CHARS - 5)
     assert rate(longest).rating == "safe"
-    assert "longer than 100,000 characters" in rate(longest + "a").manual
+    assert "longer than 100,000 characters" in rate(longest + "a").referral.text
 
 
 @pytest.mark.parametrize(("opening", "closing"), NESTINGS)
 def test_a_command_past_the_nesting_limit_is_left_to_the_user(opening, closing):
-    assert not rate(opening + "ls" + closing).manual
-    assert "could not be read" in rate(opening * 3000 + "ls" + closing * 3000).manual
+    assert not rate(opening + "ls" + closing).referral
+    assert "could not be read" in rate(opening * 3000 + "ls" + closing * 3000).referral.text
 
 
 @pytest.mark.parametrize(("start", "piece", "end"), LONG)
@@ -64,5 +64,5 @@ def test_no_input_makes_the_reader_or_the_rating_raise():
     chance, workspace, seen = random.Random(3), tools.Workspace("."), set()
     for _ in range(20000):
         line = "".join(chance.choices(PIECES, k=chance.randint(1, 12)))
-        seen.add(tools.rate_command(line, workspace, tools.Ruleset()).rating)
+        seen.add(tools.rate_command(line, workspace).rating)
     assert seen == {"safe", "unsafe", "unknown"}

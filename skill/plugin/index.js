@@ -18,6 +18,8 @@ const GATHER_MS = 15
 const TOOL_MS = 30000
 const HUNG_MS = 8000
 const MAX_BUFFERED = 64 << 20
+const MAX_UNRECEIPTED = 5000
+const MAX_LIVE_CALLS = 1000
 const RPC = {
   id: NAME,
   methods: { send: { input: { type: "string" }, output: { type: "boolean" } } },
@@ -44,12 +46,46 @@ function python() {
   return process.env.OPENCODE_TOOLS_PYTHON || (recorded && existsSync(recorded) ? recorded : "python3")
 }
 
+// The tool calls that have begun and not ended. It holds OpenCode's own objects, and reads them only when Python
+// asks, so that it shows what every other plugin has made of them.
+class LiveCalls {
+  calls = []
+
+  begin(call) {
+    this.calls = [...this.calls.slice(-MAX_LIVE_CALLS), { ...call, processes: [] }]
+  }
+
+  // 2.x does not say for which call it prepares a process.
+  prepare(process) {
+    for (const call of this.calls) if (!call.asked) call.processes.push(process)
+  }
+
+  end(isOver) {
+    this.calls = this.calls.filter((call) => !isOver(call))
+  }
+
+  find({ session, id }) {
+    return this.calls.filter((call) => call.session === session && call.id === id)
+  }
+
+  describe(wanted) {
+    return this.find(wanted).map(({ tool, message, input, processes }) => ({
+      tool,
+      message,
+      input: input(),
+      processes: processes.map(({ command, cwd }) => ({ command, cwd })),
+    }))
+  }
+}
+
 class Relay {
   // `host` has the directory, and version(), call(message) and toPanel(text).
   constructor(host) {
     this.host = host
     this.failures = 0
     this.count = 0
+    this.calls = new LiveCalls()
+    this.unreceipted = [] // events, which a new Python process is told again
     this.reset()
     this.timer = setTimeout(() => this.start(), 0)
   }
@@ -57,8 +93,8 @@ class Relay {
   reset() {
     for (const waiter of this.waiting?.values() ?? []) waiter.settle()
     clearTimeout(this.watchdog)
-    Object.assign(this, { child: undefined, events: undefined, watchdog: undefined, stalled: false })
-    Object.assign(this, { hooks: {}, gists: new Map(), own: new Map(), waiting: new Map(), early: [], lines: "" })
+    Object.assign(this, { child: undefined, ready: false, watchdog: undefined, stalled: false })
+    Object.assign(this, { hooks: {}, gists: new Map(), own: new Map(), waiting: new Map(), lines: "" })
   }
 
   async start() {
@@ -88,7 +124,7 @@ class Relay {
       for (const line of lines) quietly(() => this.child === child && this.receive(JSON.parse(line)))
     })
     this.write({ type: "hello", version, directory: this.host.directory })
-    for (const message of this.early.splice(0)) this.write(message)
+    for (const message of this.unreceipted) this.write(message)
   }
 
   // Lines keep their order. One that nobody waits for is held a moment, so that Python wakes once for several.
@@ -117,7 +153,8 @@ class Relay {
     this.watchdog = undefined
     this.stalled = false
     const { type, id } = message
-    if (type === "ready") this.events = message.events
+    if (type === "ready") Object.assign(this, { ready: true, filters: message.events })
+    else if (type === "receipt") this.unreceipted = this.unreceipted.filter((each) => each.number > message.number)
     else if (type === "hooks") this.hooks = message.hooks
     else if (type === "own") message.own ? this.own.set(message.session, message.own) : this.own.delete(message.session)
     else if (type === "answer") this.waiting.get(id)?.settle(message.value)
@@ -129,7 +166,7 @@ class Relay {
     } else if (type === "call") {
       const child = this.child
       return Promise.resolve(message)
-        .then(this.host.call)
+        .then(message.calls ? () => this.calls.describe(message.calls) : this.host.call)
         .then((value) => ({ value }), (error) => ({ error: String(error?.message || error?._tag || JSON.stringify(error)) }))
         .then((result) => this.child === child && this.write({ type: "result", id, ...result }))
     }
@@ -149,15 +186,16 @@ class Relay {
   }
 
   event(event) {
-    if (this.events && !this.wanted(this.events[event.type], event.properties ?? event.data)) return
-    const message = { type: "event", at: Date.now(), event }
-    if (this.child) this.write(message, !!this.events?.[event.type].urgent)
-    else if (!this.failures && this.early.length < 1000) this.early.push(message)
+    const filter = this.filters?.[event.type]
+    if (this.filters && !this.wanted(filter, event.properties ?? event.data)) return
+    const message = { type: "event", number: ++this.count, at: Date.now(), event }
+    if (!filter?.fleeting && this.unreceipted.push(message) > MAX_UNRECEIPTED) this.unreceipted.shift()
+    if (this.child) this.write(message, !!filter?.urgent)
   }
 
   // Resolves to nothing when Python is absent or late.
   ask(name, data, milliseconds = HOOK_MS) {
-    if (!this.events || this.stalled || !(name === "tool" || this.hooks[name])) return undefined
+    if (!this.ready || this.stalled || !(name === "tool" || this.hooks[name])) return undefined
     return new Promise((resolve) => {
       const id = ++this.count
       let timer
@@ -208,6 +246,9 @@ async function server(input) {
   return {
     event: async ({ event }) => void (event.properties?.command?.startsWith?.(PANEL + '{"to":"panel"') || relay.event(event)),
     dispose: async () => (release(), relay.stop()),
+    "tool.execute.before": async ({ tool, sessionID, callID }, { args }) =>
+      relay.calls.begin({ session: sessionID, id: callID, tool, input: () => args }),
+    "tool.execute.after": async ({ args }) => relay.calls.end((call) => call.input() === args),
     config: async (config) => {
       config.permission = { ...config.permission, ...denied }
       for (const agent of Object.values((config.agent ??= {}))) if (agent) agent.permission = { ...agent.permission, ...denied }
@@ -228,6 +269,7 @@ async function server(input) {
         const last = messages.findLast((each) => each.info.role === "user")
         const { sessionID, id } = last.info
         const own = relay.own.get(sessionID)
+        relay.calls.end((call) => call.session === sessionID) // one that failed is not reported, and its id may return
         for (const part of own?.stale ? beforeLastUser(messages, (each) => each.info.role).flatMap((each) => each.parts) : [])
           if (part.tool?.startsWith("repo_") && part.state.output) part.state = { ...part.state, output: own.stale }
         const text = own ? undefined : await relay.ask("context", { sessionID })
@@ -265,6 +307,7 @@ async function setup(ctx) {
   const context = async (request) => {
     const own = relay.own.get(request.sessionID)
     const ours = own || request.agent === NAME
+    relay.calls.end((call) => call.session === request.sessionID && call.asked)
     for (const name of Object.keys(request.tools)) if (ours ? !own?.tools.includes(name) : name in tools) delete request.tools[name]
     if (own) request.system.splice(0, request.system.length, { type: "text", text: own.system })
     for (const message of own?.stale ? beforeLastUser(request.messages, (each) => each.role) : [])
@@ -275,6 +318,7 @@ async function setup(ctx) {
   }
   const evaluate = async (request) => {
     const { sessionID, agent, action, resources, source, effect } = request
+    for (const call of relay.calls.find({ session: sessionID, id: source?.id })) call.asked ||= call.processes.length > 0
     if (effect === "ask" && (await relay.ask("evaluate", { sessionID, agent, action, resources, source })) === "allow") request.effect = "allow"
   }
   ;[rpc] = await Promise.all([
@@ -288,6 +332,13 @@ async function setup(ctx) {
         editor.add({ name, description, input, execute, options: { codemode: false } })
       }
     }),
+    ctx.tool.hook("execute.before", (call) =>
+      relay.calls.begin({ session: call.sessionID, message: call.messageID, id: call.id, tool: call.tool, input: () => call.input }),
+    ),
+    ctx.tool.hook("execute.after", ({ sessionID, id, tool }) =>
+      relay.calls.end((call) => call.session === sessionID && call.id === id && call.tool === tool),
+    ),
+    ctx.shell.hook("create.before", (process) => relay.calls.prepare(process)),
     ctx.session.hook("context", (request) => quietly(() => context(request))),
     ctx.permission.hook("evaluate", (request) => quietly(() => evaluate(request))),
   ])

@@ -19,12 +19,13 @@ def furnish(sandbox):
     return sandbox
 
 
-def rate(line, allow=(), ask=(), workdir=""):
+def rate(line, allow=(), ask=(), workdir="", more=()):
     """Rate a command from the current folder, with a fresh look at the files."""
     rules = [tools.Rule("bash", "*", "ask")]
     rules += [tools.Rule("bash", pattern, "allow") for pattern in allow]
     rules += [tools.Rule("bash", pattern, "ask") for pattern in ask]
-    return tools.rate_command(line, tools.Workspace("."), tools.Ruleset(rules), workdir)
+    rules += [tools.Rule(*each.split()) for each in more]
+    return tools.rate_command(line, tools.Workspace(".", tools.Ruleset(rules)), workdir)
 
 
 def rows(table):
