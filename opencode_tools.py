@@ -1,30 +1,40 @@
 #!/usr/bin/env python3
 """Leave an OpenCode agent working, and trust what comes back.
 
-Five tools share one view of the conversation: a permission reviewer with notifications, a permission
-audit, a todo reminder, an advisor, and a review committee with a verify gate. Two host adapters turn
-OpenCode 1.x and 2.x into neutral events and operations, over a relay plugin or over HTTP. A project
-applies each event to its conversations and hands it to the tools, which never call each other: they
-answer permissions, steer the agent through one gate, draw the panel and write to one SQLite store.
-Doubt always leaves OpenCode's own prompt in place. Costly imports and patterns load on first use, so
-that the short commands stay short.
+This one file holds five tools: a permission reviewer with notifications, a permission audit, a todo reminder, an
+advisor, and a review committee with a verify gate. The audit and the gates are commands that run and end. The others
+live in a resident process, which a small plugin in OpenCode (the relay) starts for each project:
 
-Each section has one job and uses only those above it:
+    OpenCode -> relay -> Host -> Event -> Dispatcher -> Conversation -> each Tool
+        ^------ approvals, steering and the panel <-------------------------'
 
-    Deferred loading; Errors; Text; Files and places; Secret files; Redaction; Commands and their output; JSON with
-    comments; YAML; Threads and child processes; Options; Settings; Store; Permission rules; Agent files; OpenCode's
-    configuration; Shell reader; The workspace, as a command would find it; Read-only commands; Dangerous commands;
-    Expanding words; Commands that run other commands; Rating a command; HTTP; What a host tells us; Actions; Links to
-    a host; Hosts; OpenCode 1.x; OpenCode 2.x; Repository tools for models; Models; Models behind an OpenAI-compatible
-    endpoint; Models behind OpenCode; A private OpenCode server; Conversations; Views; A project: the dispatcher, the
-    steering gate and the panel; The log of requests; Evidence for a permission review; Judging a request; Trying a
-    model on labelled requests; The reviewer's history and statistics; The reviewer; The todo reminder; Sounds;
-    Delivering an alert; The notifier; The advisor's configuration; Advice: what may be said, and where it goes; One
-    advisor, watching one session; The advisor's commands; Delivering advice; The advisor; The audit's sources; The
-    audit's limits on a rule; The audit's suggestions; The audit's report; Diffs; The change under review; Findings;
-    Running the stages of a gate; A gate in the background; Saved reviews; Checklists; The review committee; The
-    review gate; Findings to verify, and the fix; The verify gate; The resident process; What set-up finds; Set-up;
-    The doctor; The command line
+The file is made of parts, and each part of sections. Search for "# Part:" to go from one part to the next; each opens
+with its job, its main types and what must stay true.
+
+    Foundations         errors, text, files, secrets, file formats, processes, git and HTTP
+    Settings and store  options, trust, switches, SQLite and its migrations
+    Commands            permission rules, the shell reader and the local rating of a command
+    Models              one way to call a model, one retry policy, and the repository tools
+    OpenCode            all that knows a major: configuration, database, adapters, the private server
+    Runtime             conversations, the dispatcher, steering and the panel
+    Reviewer            rates each permission request, and approves it if the user allows that
+    Todo                reminds an agent that stopped with open todos
+    Notifier            banners and sounds, when a conversation needs the person
+    Advisor             a second model that reads along, and speaks when the agent goes wrong
+    Audit               suggests permission rules from how the user really answers
+    Review              the two gates: a committee reviews a change, and `verify` checks the fixes
+    Entry points        the resident process, set-up, the doctor and the command line
+
+A part uses only those above it, and the tools, from Reviewer to Review, never use each other. Within a part, a section
+uses only those above it. tests/test_structure.py checks both.
+
+Where to start:
+
+    Where is a request approved?      Reviewer.run, and Reviewer.on_hook
+    What stops a wrong approval?      checked_action, rate_command, Evidence, is_cleared and find_referral
+    How is a tool added?              register_tool, with the Todo part as the smallest example
+
+docs/architecture.md has the glossary. Costly imports and patterns load on first use, so that short commands stay short.
 """
 
 from __future__ import annotations
@@ -47,7 +57,7 @@ import stat
 import time
 from collections import Counter, defaultdict, deque
 from collections.abc import AsyncIterator, Awaitable, Collection, Coroutine, Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Callable, Generic, Literal, NamedTuple, NoReturn, TypeVar, cast
+from typing import TYPE_CHECKING, Any, Callable, Generic, Literal, NamedTuple, NoReturn, TypeVar, Union, cast, get_args
 
 __version__ = "0.1.0"
 
@@ -56,7 +66,21 @@ Key = TypeVar("Key")
 Json = dict[str, Any]
 
 
-# ==== Deferred loading ================================================================================================
+# ======================================================================================================================
+# Part: Foundations
+#
+# Small things that every other part uses, and that know nothing of OpenCode's API or of any tool. A failure that a
+# person can act on is a `Problem`, which only the command line and the panel print. `redact` and `is_secret_name` are
+# the one redactor and the one list of secret files. `Stamps` and `Reloading` notice when a file changes. `Child` runs a
+# program, `git` reads a repository, and `HttpExchange` makes one request.
+#
+# What must stay true: every parser has a limit and takes linear time below it; a file is replaced in one step; a child
+# process ends with us; text from outside passes through `plain` before it reaches a terminal, and through `fenced`
+# before it reaches a model.
+# ======================================================================================================================
+
+
+# ---- Deferred loading ------------------------------------------------------------------------------------------------
 
 
 class Deferred:
@@ -122,7 +146,7 @@ else:
     http_client, url_parse, url_request = map(deferred_import, "http.client urllib.parse urllib.request".split())
 
 
-# ==== Errors ==========================================================================================================
+# ---- Errors ----------------------------------------------------------------------------------------------------------
 
 
 class Problem(Exception):
@@ -132,6 +156,8 @@ class Problem(Exception):
 
     def __init__(self, cause: str, remedy: str = "") -> None:
         super().__init__(f"{cause}. {remedy}" if remedy else cause)
+        self.cause = cause
+        self.remedy = remedy
 
 
 class UsageProblem(Problem):
@@ -158,10 +184,26 @@ class HostProblem(Problem):
     """OpenCode refused a call, or could not be reached."""
 
 
-class ModelProblem(Problem):
-    """`kind` is transient, quota, provider, truncated, format, limit or timeout."""
+class NoSuchSession(HostProblem):
+    """OpenCode says that the session does not exist."""
 
-    def __init__(self, kind: str, cause: str, remedy: str = "", wait: float = 0) -> None:
+
+ModelFailure = Literal[
+    "transient",  # it may well work a moment later
+    "quota",  # the account has run out
+    "provider",  # the provider refused, or cannot be reached
+    "unknown",  # there is no such model
+    "truncated",  # the answer was cut short
+    "format",  # the answer was not in the form that we asked for
+    "limit",  # the model used all its steps on tools
+    "timeout",
+]
+
+
+class ModelProblem(Problem):
+    """A model gave no usable answer. `wait` is how many seconds its provider asked us to wait."""
+
+    def __init__(self, kind: ModelFailure, cause: str, remedy: str = "", wait: float = 0) -> None:
         super().__init__(cause, remedy)
         self.kind = kind
         self.wait = wait
@@ -175,7 +217,7 @@ def explain(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}"
 
 
-# ==== Text ============================================================================================================
+# ---- Text ------------------------------------------------------------------------------------------------------------
 
 CONTROLS = regex(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 PLACEHOLDER = regex(r"\{\{(\w+)\}\}")
@@ -201,6 +243,10 @@ def head_and_tail(text: str, limit: int) -> str:
 
 def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def tally_text(counts: Mapping[str, int]) -> str:
+    return ", ".join(f"{number} {name}" for name, number in counts.items() if number) or "none"
 
 
 def money(dollars: float | None) -> str:
@@ -283,11 +329,12 @@ def remember(recent: dict[str, T], key: str, value: T, limit: int) -> None:
         del recent[next(iter(recent))]
 
 
-# ==== Files and places ================================================================================================
+# ---- Files and places ------------------------------------------------------------------------------------------------
 
 NAME = "opencode-tools"
 MODULE = os.path.realpath(__file__)
 DATA_FOLDERS = ("prompts", "rules", "sounds", "skill")
+CONFIG_NAMES = ("opencode.json", "opencode.jsonc")
 MAX_FILE_BYTES = 16 << 20
 XDG = {"config": ".config", "state": ".local/state", "data": ".local/share", "cache": ".cache"}
 USUAL_PROGRAM_FOLDERS = ("~/.opencode/bin", "~/.local/bin", "/opt/homebrew/bin", "/usr/local/bin", "/usr/bin", "/bin")
@@ -326,11 +373,6 @@ def ancestors(folder: str, top: str = "/") -> list[str]:
     return chain[::-1]
 
 
-def project_root(directory: str) -> str:
-    directory = os.path.realpath(directory)
-    return next((each for each in ancestors(directory)[::-1] if os.path.lexists(each + "/.git")), directory)
-
-
 def data_path(folder: str, *parts: str) -> str:
     """Data lies beside the module in a bundle, and in a folder of its own after pip."""
     beside = os.path.dirname(MODULE)
@@ -346,12 +388,27 @@ def rule_table(name: str) -> Json:
 
 
 @functools.cache
+def table_words(table: str, key: str) -> frozenset[str]:
+    return frozenset(rule_table(table)[key].split())
+
+
+@functools.cache
 def prompt_template(name: str) -> str:
     return read_text(data_path("prompts", name + ".md"))
 
 
 def prompt(name: str, /, **values: object) -> str:
     return fill(prompt_template(name), values)
+
+
+@functools.cache
+def prompt_phrases() -> dict[str, str]:
+    return cast("dict[str, str]", json.loads(read_text(data_path("prompts", "phrases.json"))))
+
+
+def phrase(name: str, /, **values: object) -> str:
+    """A heading or a label for a model, too short to have a file of its own in prompts/."""
+    return fill(prompt_phrases()[name], values)
 
 
 def read_bytes(path: str, limit: int = MAX_FILE_BYTES) -> bytes:
@@ -481,7 +538,7 @@ def find_program(name: str) -> str | None:
     return shutil.which(name, path=os.pathsep.join(filter(os.path.isabs, folders)))
 
 
-# ==== Secret files ====================================================================================================
+# ---- Secret files ----------------------------------------------------------------------------------------------------
 
 # Files that no model is shown and no local rule reads. Case is ignored, and * stays within one name.
 SECRET_FILE_NAMES = """
@@ -532,12 +589,13 @@ def is_secret_name(path: str) -> bool:
     return "secrets" in folder.lower().split("/") and bool(name) and not path_pattern(SOURCE_FILE_NAMES).match(name)
 
 
-def is_secret_file(path: str) -> bool:
-    """Whether a path names a secret file, or leads to one through links."""
-    return is_secret_name(path) or is_secret_name(os.path.realpath(path))
+def is_secret_file(path: str, root: str = "") -> bool:
+    """Whether a path names a secret file, or leads to one through links. The folders above `root` do not count."""
+    return any(is_secret_name(each.removeprefix(root + "/")) for each in (path, os.path.realpath(path)))
 
 
-# ==== Redaction =======================================================================================================
+# ---- What a secret looks like ----------------------------------------------------------------------------------------
+
 #
 # `redact` looks for each of SECRET_SHAPES on the lines that hold one of its hints. A vendor's key is known by its form.
 # Any other value is judged: first the name that it is given, then the value itself. Doubt about a plain word leaves it
@@ -725,6 +783,9 @@ PEM_BEGIN = regex(r"-----BEGIN ([A-Z\d ]+)-----.*\s*\Z")
 PEM_END = regex(r".{0,200}-----END ([A-Z\d ]+)-----")
 
 
+# ---- Redaction -------------------------------------------------------------------------------------------------------
+
+
 def words_of(text: str) -> list[str]:
     """Split dbPassword, DB_PASSWORD or db-password into the same words in lower case."""
     return [word.lower() for word in NAME_WORD.findall(text)]
@@ -903,7 +964,7 @@ def redact_json(value: Any, name: str = "") -> Any:
     return redact(value)
 
 
-# ==== Commands and their output =======================================================================================
+# ---- Declaring a subcommand ------------------------------------------------------------------------------------------
 
 
 class Argument(NamedTuple):
@@ -943,7 +1004,7 @@ def command(name: str, example: str, *arguments: Argument) -> Callable[[T], T]:
     return register
 
 
-def moment(text: str) -> int:
+def parse_age_or_date(text: str) -> int:
     """An argument such as 30d or 2026-01-31, in milliseconds."""
     if text[:-1].isdigit() and text[-1] in SECONDS_IN:
         return max(0, now_ms() - int(text[:-1]) * SECONDS_IN[text[-1]] * 1000)
@@ -972,7 +1033,7 @@ def invocation() -> str:
     return NAME if os.path.basename(sys.argv[0]) == NAME else f"python3 {shlex.quote(script)}"
 
 
-# ==== JSON with comments ==============================================================================================
+# ---- JSON with comments ----------------------------------------------------------------------------------------------
 
 MAX_NESTING = 64
 JSON_STRING = r'"[^"\\\n]*(?:\\.[^"\\\n]*)*"?'
@@ -981,7 +1042,7 @@ JSON_TRAILING_COMMA = regex(JSON_STRING + r"|[\[{]\s*,|(,)(?=\s*[\]}])")
 JSON_SEPARATORS = regex(r"[\s,:]*")
 
 
-class Member(NamedTuple):
+class JsonMember(NamedTuple):
     """Where one entry of an object or an array stands in its text."""
 
     key: str | int
@@ -1070,22 +1131,25 @@ def parse_settings_file(text: str) -> Json:
     return cast(Json, json.loads(strict_json(text), object_pairs_hook=marking_repeats))
 
 
-def json_members(strict: str, opening: int) -> list[Member]:
+# ---- Editing JSON in place -------------------------------------------------------------------------------------------
+
+
+def json_members(strict: str, opening: int) -> list[JsonMember]:
     def skip(position: int) -> int:
         return cast("re.Match[str]", JSON_SEPARATORS.match(strict, position)).end()
 
     decode = json.JSONDecoder().raw_decode
-    members: list[Member] = []
+    members: list[JsonMember] = []
     start = skip(opening + 1)
     while strict[start] not in "]}":
         key, value = decode(strict, start) if strict[opening] == "{" else (len(members), start)
-        members.append(Member(key, start, skip(value), decode(strict, skip(value))[1]))
+        members.append(JsonMember(key, start, skip(value), decode(strict, skip(value))[1]))
         start = skip(members[-1].end)
     return members
 
 
-def json_locate(strict: str, path: Sequence[str | int]) -> Member:
-    here = Member("", 0, strict.index("{"), len(strict.rstrip()))
+def json_locate(strict: str, path: Sequence[str | int]) -> JsonMember:
+    here = JsonMember("", 0, strict.index("{"), len(strict.rstrip()))
     for key in path:
         here = [member for member in json_members(strict, here.value) if member.key == key][-1]
     return here
@@ -1160,7 +1224,7 @@ def json_remove(text: str, path: Sequence[str | int]) -> str:
     return (before if indentation(text, start) else before.rstrip(" \t")) + rest
 
 
-# ==== YAML ============================================================================================================
+# ---- YAML ------------------------------------------------------------------------------------------------------------
 
 MAX_YAML_CHARS = 1 << 20
 YAML_GAP = regex(r"(?:[ \t\n]+|(?<![^ \t\n])#[^\n]*)*")
@@ -1411,6 +1475,21 @@ def parse_yaml_mapping(text: str) -> Json:
     return value or {}
 
 
+def parse_front_matter(text: str) -> tuple[Json, str]:
+    """A Markdown file's header and body. As in OpenCode, a top-level value may hold a bare colon."""
+    found = re.match(r"---[ \t]*\n((?:.*\n)*?)---[ \t]*(?:\n|\Z)", tidy(text))
+    if not found:
+        return {}, tidy(text)
+    try:
+        header = parse_yaml_mapping("\n" + found[1])
+    except FormatProblem:
+        header = parse_yaml_mapping("\n" + re.sub(r"(?m)^(\w+): +([^\s'\"|>{\[].*:.*)$", r"\1: |-\n  \2", found[1]))
+    return header, found.string[found.end() :]
+
+
+# ---- Editing YAML in place -------------------------------------------------------------------------------------------
+
+
 def yaml_edits(reader: YamlReader, document: Any, path: YamlPath, value: str) -> Iterator[tuple[int, int, str]]:
     """Ways to put `value` at `path`, the tidiest first, each as a span of the text and what takes its place."""
     text = reader.text
@@ -1471,19 +1550,7 @@ def yaml_set(text: str, path: YamlPath, value: str | bool) -> str:
     raise FormatProblem(f"{'.'.join(map(str, path))} cannot be set in this layout; edit it yourself")
 
 
-def parse_front_matter(text: str) -> tuple[Json, str]:
-    """A Markdown file's header and body. As in OpenCode, a top-level value may hold a bare colon."""
-    found = re.match(r"---[ \t]*\n((?:.*\n)*?)---[ \t]*(?:\n|\Z)", tidy(text))
-    if not found:
-        return {}, tidy(text)
-    try:
-        header = parse_yaml_mapping("\n" + found[1])
-    except FormatProblem:
-        header = parse_yaml_mapping("\n" + re.sub(r"(?m)^(\w+): +([^\s'\"|>{\[].*:.*)$", r"\1: |-\n  \2", found[1]))
-    return header, found.string[found.end() :]
-
-
-# ==== Threads and child processes =====================================================================================
+# ---- Threads and child processes -------------------------------------------------------------------------------------
 
 # Loads the module by its path: with its cached bytecode, and without its folder on sys.path. The relay does the same.
 BOOTSTRAP = (
@@ -1492,11 +1559,6 @@ BOOTSTRAP = (
 )
 # The child's process group is killed when the pipe on descriptor 0 closes, which happens however we end.
 TETHER = 'exec 3<&0; (read line <&3; kill -9 0) >/dev/null 2>&1 & file=$1; shift; exec "$@" <"$file" 3<&-'
-INERT_GIT_SETTINGS = (
-    "core.fsmonitor=false core.hooksPath=/dev/null core.splitIndex=false core.quotePath=false "
-    "core.bigFileThreshold=512m core.ignoreStat=false core.safecrlf=false diff.suppressBlankEmpty=false "
-    "diff.autoRefreshIndex=false diff.relative=false log.showSignature=false color.ui=false"
-).split()
 
 
 def own_command(*arguments: str) -> list[str]:
@@ -1531,7 +1593,7 @@ def in_thread(work: Callable[..., T], *arguments: Any) -> asyncio.Future[T]:
     loop = asyncio.get_running_loop()
     future: asyncio.Future[T] = loop.create_future()
 
-    def settle(setter: Callable[[Any], None], value: object) -> None:
+    def resolve(setter: Callable[[Any], None], value: object) -> None:
         if not future.done():
             setter(value)
 
@@ -1542,7 +1604,7 @@ def in_thread(work: Callable[..., T], *arguments: Any) -> asyncio.Future[T]:
         except Exception as error:
             outcome = future.set_exception, error
         with contextlib.suppress(RuntimeError):  # the loop has closed
-            loop.call_soon_threadsafe(settle, *outcome)
+            loop.call_soon_threadsafe(resolve, *outcome)
 
     WORKERS.run(run)
     return future
@@ -1620,6 +1682,45 @@ async def run_program(arguments: Sequence[str], seconds: float, stdin: str = "",
         child.end()
 
 
+# ---- Git -------------------------------------------------------------------------------------------------------------
+
+INERT_GIT_SETTINGS = (
+    "core.fsmonitor=false core.hooksPath=/dev/null core.splitIndex=false core.quotePath=false "
+    "core.bigFileThreshold=512m core.ignoreStat=false core.safecrlf=false diff.suppressBlankEmpty=false "
+    "diff.autoRefreshIndex=false diff.relative=false log.showSignature=false color.ui=false"
+).split()
+GIT_HEAD = regex(r"ref: refs/|[0-9a-f]{40}")
+
+
+def project_root(directory: str) -> str:
+    directory = os.path.realpath(directory)
+    return next((each for each in ancestors(directory)[::-1] if os.path.lexists(each + "/.git")), directory)
+
+
+def git_folder(top: str) -> str:
+    """Where git keeps the work tree at `top`. In a linked worktree or a submodule, .git is a file that names it."""
+    folder = os.path.join(top, os.environ.get("GIT_DIR") or ".git")
+    if os.path.isfile(folder):
+        return os.path.join(top, read_text(folder).removeprefix("gitdir:").strip())
+    return folder
+
+
+def common_git_folder(git_dir: str) -> str:
+    pointer = git_dir + "/commondir"
+    return os.path.join(git_dir, read_text(pointer).strip()) if os.path.exists(pointer) else git_dir
+
+
+def is_git_folder(git_dir: str) -> bool:
+    """Git passes over a .git that lacks any of these, and uses the repository above it."""
+    complete = all(os.path.isdir(f"{common_git_folder(git_dir)}/{name}") for name in ("objects", "refs"))
+    return complete and os.path.isfile(git_dir + "/HEAD") and bool(GIT_HEAD.match(read_text(git_dir + "/HEAD")))
+
+
+def current_branch(top: str) -> str:
+    """The branch that is checked out, or else the id of the commit."""
+    return read_text(git_folder(top) + "/HEAD").strip().removeprefix("ref: refs/heads/")
+
+
 def git(
     folder: str,
     *arguments: str,
@@ -1647,7 +1748,166 @@ def git(
     return ""
 
 
-# ==== Options =========================================================================================================
+# ---- HTTP ------------------------------------------------------------------------------------------------------------
+
+MAX_EVENT_BYTES = 32 << 20
+HTTP_ADDRESS = regex(r"https?://(?:[\w.-]+|\[[\da-fA-F:]+\])(?::\d{1,5})?(?:/[!-~]*)?")
+
+
+def is_address(url: object) -> bool:
+    """Whether this is an http or https address."""
+    return isinstance(url, str) and bool(HTTP_ADDRESS.fullmatch(url))
+
+
+def is_loopback(url: str) -> bool:
+    host = (url_parse.urlsplit(url).hostname or "").removesuffix(".")
+    with contextlib.suppress(OSError, ValueError):
+        host = socket.inet_ntoa(socket.inet_aton(host))  # 127.1 is an address too
+    try:
+        address = ipaddress.ip_address(host)
+    except ValueError:
+        return host == "localhost" or host.endswith(".localhost")
+    address = getattr(address, "ipv4_mapped", None) or address
+    return address.is_loopback or address.is_unspecified
+
+
+class HttpExchange:
+    """One HTTP request, made on a thread. Closing it cuts the connection, so a deadline around it is a true one.
+
+    No redirect is followed. Failures are raised as OSError.
+    """
+
+    def __init__(self, method: str, url: str, headers: Mapping[str, str], body: object = None) -> None:
+        data = None if body is None else json.dumps(body).encode()
+        headers = {"User-Agent": f"{NAME}/{__version__}", "Content-Type": "application/json", **headers}
+        self.request = url_request.Request(url, data, headers, method=method)
+        self.socket: socket.socket | None = None
+        self.closed = False
+        self.status = 0
+        self.headers: Mapping[str, str] = {}
+        self.loop = asyncio.get_running_loop()
+        self.arrivals: asyncio.Queue[bytes | OSError | None] = asyncio.Queue()
+        self.room = threading.Semaphore(64)
+
+    async def __aenter__(self) -> HttpExchange:
+        threading.Thread(target=self.pump, daemon=True).start()
+        try:
+            await self.chunk()
+        except BaseException:
+            await self.__aexit__()
+            raise
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self.closed = True
+        self.room.release()
+        if self.socket:
+            with contextlib.suppress(OSError):
+                socket.socket.shutdown(self.socket, socket.SHUT_RDWR)
+
+    def open(self) -> Any:
+        exchange, secure = self, self.request.type == "https"
+
+        class Connection(http_client.HTTPSConnection if secure else http_client.HTTPConnection):  # type: ignore[misc]
+            def connect(self) -> None:
+                super().connect()
+                exchange.socket = self.sock
+                self.sock.settimeout(3600)  # from here on, closing the exchange ends the wait
+                if exchange.closed:
+                    raise ConnectionAbortedError
+
+        handler: Any = url_request.AbstractHTTPHandler()
+        setattr(handler, f"{self.request.type}_open", functools.partial(handler.do_open, Connection))
+        setattr(handler, f"{self.request.type}_request", handler.do_request_)
+        opener = url_request.OpenerDirector()
+        opener.add_handler(handler)
+        if not is_loopback(self.request.full_url):
+            opener.add_handler(url_request.ProxyHandler())
+        return opener.open(self.request, timeout=60)
+
+    def pump(self) -> None:
+        def deliver(item: bytes | OSError | None) -> None:
+            if self.closed:
+                return
+            self.room.acquire()
+            with contextlib.suppress(RuntimeError):  # the loop has closed
+                self.loop.call_soon_threadsafe(self.arrivals.put_nowait, item)
+
+        try:
+            with self.open() as response:
+                self.status, self.headers = response.status, response.headers
+                deliver(b"")
+                while not self.closed and (chunk := response.read1(65536)):
+                    deliver(chunk)
+                if response.length:
+                    raise OSError("the connection closed early")
+            deliver(None)
+        except Exception as error:  # http.client has errors of its own, and a header may hold a key
+            cause = getattr(error, "reason", error)
+            deliver(OSError((cause.strerror or str(cause)) if isinstance(cause, OSError) else type(cause).__name__))
+
+    async def chunk(self) -> bytes | None:
+        item = await self.arrivals.get()
+        self.room.release()
+        if isinstance(item, OSError):
+            raise item
+        return item
+
+    async def body(self, limit: int = MAX_EVENT_BYTES) -> bytes:
+        body = bytearray()
+        while (chunk := await self.chunk()) is not None:
+            body += chunk
+            if len(body) > limit:
+                raise FormatProblem(f"the answer is larger than {limit:,} bytes")
+        return bytes(body)
+
+
+class EventStream:
+    """Server-sent events, fed in pieces of any size."""
+
+    def __init__(self) -> None:
+        self.partial = bytearray()
+        self.data: list[bytes] = []
+        self.size = 0
+        self.after_return = False
+
+    def feed(self, chunk: bytes) -> Iterator[str]:
+        """The data of each event that this piece completes."""
+        rest = chunk.removeprefix(b"\n") if self.after_return else chunk  # a CRLF may be cut in two
+        if chunk:
+            self.after_return = chunk.endswith(b"\r")
+        for piece in rest.splitlines(keepends=True):
+            self.partial += piece
+            self.size += len(piece)
+            if self.size > MAX_EVENT_BYTES:
+                raise FormatProblem(f"one event is larger than {MAX_EVENT_BYTES:,} bytes")
+            if not piece.endswith((b"\r", b"\n")):
+                continue
+            line, self.partial = bytes(self.partial).rstrip(b"\r\n"), bytearray()
+            field, _, value = line.removeprefix(codecs.BOM_UTF8).partition(b":")
+            if field == b"data":
+                self.data.append(value.removeprefix(b" "))
+            elif not line:
+                data, self.data, self.size = b"\n".join(self.data), [], 0
+                if data:
+                    yield data.decode("utf-8", "replace")
+
+
+# ======================================================================================================================
+# Part: Settings and store
+#
+# What the user has configured or chosen, and what we keep. Each tool declares its `Option`s. `load_settings` lays the
+# user's files, the repository's and the environment over their defaults, and gives `Settings`. What the user switches
+# or trusts is kept in small files of choices. Everything else goes into one SQLite `Store`, which the resident process
+# writes through a `Recorder`.
+#
+# What must stay true: a repository's file can only make us more careful, until the user trusts it; a mistake in a file
+# switches its tool off, and never falls back to a laxer value; a damaged store cannot switch approval on; a store from
+# any release opens, through `MIGRATIONS`.
+# ======================================================================================================================
+
+
+# ---- Options ---------------------------------------------------------------------------------------------------------
 
 
 class Option(NamedTuple):
@@ -1664,13 +1924,11 @@ class Option(NamedTuple):
     allowed: tuple[Any, ...] = ()
     project: str = "trust"
     tighter: str = ""
-    variable: str = ""
+    variable: str = ""  # of the environment, which overrides the files
+    is_limit: bool = False  # to drop it silently, as for a misspelt key, would fail open
 
 
-ALERT_TYPES = ("attention", "unsafe", "question", "approved", "error", "ended")
-SEATS = {"swe": "swe", "architect": "arch", "tester": "tester", "sre": "sre"}
-STAGES = (*SEATS.values(), "chair", "factcheck", "verify")
-BIG = 2**53 - 1
+UNLIMITED = 2**53 - 1
 
 
 def flag_option(key: str, default: bool, meaning: str, project: str = "trust", tighter: str = "lower") -> Option:
@@ -1689,157 +1947,6 @@ def endpoint_options(tool: str) -> list[Option]:
     ]
 
 
-def review_option(name: str, kind: str, default: Any, meaning: str, *rest: Any) -> Option:
-    variable = "OPENCODE_REVIEW_" + "".join(f"_{letter}" if letter.isupper() else letter for letter in name).upper()
-    return Option(f"review.{name}", kind, default, meaning, *rest)._replace(variable=variable)
-
-
-REVIEWER_OPTIONS = [
-    *endpoint_options("reviewer"),
-    Option(
-        "reviewer.model",
-        "string",
-        "",
-        "The model at `baseURL`, else OpenCode's `provider/model`. Unset: `small_model`.",
-    ),
-    Option(
-        "reviewer.autoApprove",
-        "choice",
-        False,
-        "Approve nothing, what the local rules settle, or also what the model rates Safe.",
-        (False, "rules", True),
-        "never",
-        "lower",
-    ),
-    Option(
-        "reviewer.autoApproveDelaySeconds",
-        "number",
-        15,
-        "The countdown before a model's Safe is approved.",
-        (0, 3600),
-        "never",
-        "higher",
-    ),
-    Option("reviewer.neverAutoApprove", "list", [], "Commands and paths that are never approved.", (), "never", "more"),
-    flag_option("reviewer.reviewBash", True, "Review shell commands.", "never"),
-    flag_option("reviewer.reviewEdits", True, "Review edits.", "never"),
-    flag_option("reviewer.reviewMcp", True, "Review MCP tools.", "never"),
-    flag_option("reviewer.reviewCustomTools", True, "Review custom tools.", "never"),
-    flag_option("reviewer.reviewExternalDirectories", True, "Review access outside the project.", "never"),
-    flag_option("reviewer.reviewOther", True, "Review the rest: `webfetch`, `read`, `skill`, subagents.", "never"),
-    flag_option("reviewer.stream", False, "Show the report as it arrives.", "always"),
-    flag_option("reviewer.extraCareful", True, "Tell the model when nobody will check its answer.", "trust", "higher"),
-    Option("reviewer.instructions", "path", "", "A folder of files that replace those of the same name in `prompts/`."),
-    count_option("reviewer.formatRetries", 1, 0, 100, "Further attempts after a malformed answer."),
-    count_option("reviewer.maxOutputTokens", 2048, 1, BIG, "The output limit sent to `baseURL`."),
-    count_option("reviewer.timeoutMs", 30000, 1, 3600000, "The deadline for one review, retries included."),
-    count_option("reviewer.maxFiles", 6, 1, 1000, "Files shown to the model.", ""),
-    count_option("reviewer.maxEvidenceBytes", 131072, 1, 16777216, "Evidence shown to the model.", ""),
-]
-TODO_OPTIONS = [
-    flag_option("todo.enabled", True, "Remind the agent of open todos."),
-    count_option("todo.maxAutoSubmitsPerTodo", 3, 0, 1000, "Reminders without progress."),
-    count_option("todo.maxPerPrompt", 25, 0, 1000, "Reminders for one message of yours, even with progress."),
-    count_option("todo.idleDelayMs", 500, 0, 3600000, "The wait after the agent stops.", "higher"),
-    Option("todo.triggerStatuses", "list", ["pending", "in_progress", "open"], "What is open.", (), "trust", "fewer"),
-    Option("todo.messageFormat", "string", "", "Your own text: `{total}`, `{completed}`, `{pending}`, `{remaining}`."),
-    flag_option("todo.useToasts", True, "Show a toast for each reminder, and for a pause.", "always"),
-    flag_option("todo.syntheticPrompt", False, "Hide the reminder in the TUI's transcript."),
-    flag_option("todo.debug", False, "Write each decision to `.opencode/todo-reminder.log`.", "always"),
-]
-# A repository changes none of these without trust, as that could silence an alert.
-NOTIFY_OPTIONS = [
-    Option("notify", "boolean", True, "All notifications."),
-    Option("notifySound", "boolean", True, "All sounds."),
-    Option("notifyVolume", "number", 1, "Loudness.", (0, 1)),
-    Option("notifyMinSeconds", "number", 0, 'The shortest turn that earns an "ended".', (0, 86400)),
-    Option("notifyCommand", "list", [], "A program and its arguments; it reads each alert as JSON.", (), "never"),
-    Option("notificationSoundDirectory", "path", "", "A folder of your own sounds: `TYPE.wav` or `TYPE.mp3`."),
-    Option("staleReminderSeconds", "integer", 60, "Repeat a blocker's alert this often; 0 never does.", (0, BIG)),
-    *(
-        Option(f"notifications.{kind}.{channel}", "boolean", True, f"The {channel} for `{kind}`.")
-        for kind in ALERT_TYPES
-        for channel in ("banner", "sound")
-    ),
-]
-REVIEW_OPTIONS = [
-    *endpoint_options("review"),
-    review_option("seats", "list", ["swe", "architect"], "The committee's reviewers.", tuple(SEATS), "trust", "fewer"),
-    review_option("model", "string", "", "One reviewer on this model, with no committee."),
-    review_option("variant", "string", "", "That reviewer's variant."),
-    review_option("agent", "string", "", "One reviewer, with the prompt and model of this agent of yours."),
-    review_option("defaultModel", "string", "", "The model of each stage that names none."),
-    review_option("provider", "string", "", "A prefix for the default model, and for names with no provider."),
-    *(
-        review_option(stage + part.title(), "string", "", f"The {part} for `{stage}`.")
-        for stage in STAGES
-        for part in ("model", "variant")
-    ),
-    review_option("rules", "boolean", True, "Send the checklists.", (), "trust", "higher"),
-    review_option("factcheck", "boolean", True, "Run the fact-check.", (), "trust", "lower"),
-    review_option("save", "boolean", True, "Save the run for `verify`.", (), "always"),
-    review_option("dryRun", "boolean", False, "Show the plan, and call no model.", (), "never"),
-    review_option("timeout", "number", 900, "Seconds for each stage.", (0.001, 86400), "trust", "lower"),
-    review_option("bundleBytes", "integer", 80000, "The most diff that one call sees.", (1000, BIG)),
-    review_option("diffMax", "integer", 1000000, "Refuse a larger diff.", (1, BIG), "trust", "lower"),
-    review_option("factcheckDiffMax", "integer", 200000, "Bytes of diff for the fact-check.", (1, BIG)),
-    review_option("verifyDiffMax", "integer", 200000, "Bytes of diff for `verify`.", (1, BIG)),
-    review_option("depDirs", "list", [], "Further folders that models may read.", (), "never"),
-    review_option("verifySource", "choice", "auto", "Where findings come from.", ("auto", "artifact", "gh", "file")),
-    review_option("verifyFindings", "string", "", "A file of findings.", (), "never"),
-    review_option("verifySince", "string", "", "The commit that was reviewed."),
-    review_option("verifyPr", "string", "", "The pull request whose comments hold the findings."),
-    review_option("verifyRun", "string", "", "A saved run other than the latest.", (), "never"),
-]
-OPTIONS = {each.key: each for each in (*REVIEWER_OPTIONS, *TODO_OPTIONS, *NOTIFY_OPTIONS, *REVIEW_OPTIONS)}
-
-CADENCES = ("turn", "agent-end")
-BACKLOGS = ("off", 1, 3, 5, "strict")
-SEVERITIES = ("nit", "concern", "blocker")
-FALLBACK_CAUSES = ("any", "usage-limit", "except-usage-limit")
-REVERTS = ("cooldown-expiry", "never")
-# Nearly every one of these costs money in one direction and silences the advisor in the other, so it needs trust.
-WATCHDOG_OPTIONS = {
-    each.key: each
-    for each in (
-        Option("advisor.enabled", "boolean", True, "The master switch."),
-        Option("modelRoles.advisor", "string", "", "The default `provider/model[:level]`, or `inherit`."),
-        Option("maxNotesPerUpdate", "integer", None, "Overrides `advisor.maxNotesPerUpdate`.", (1, 32)),
-        Option("advisor.maxNotesPerUpdate", "integer", 4, "Notes from one review.", (1, 32)),
-        Option("advisor.reviewMode", "choice", "turn", "Review steps, or stops.", CADENCES),
-        Option("advisor.reviewInterval", "integer", 1, "Review every Nth step or stop.", (1, 1000)),
-        Option("advisor.syncBacklog", "choice", "off", "Make the agent wait at this backlog.", BACKLOGS),
-        Option("advisor.immuneTurns", "integer", 3, "Steps after a steer in which concerns are asides.", (0, 1000)),
-        Option("advisor.continueSeverity", "choice", "concern", "What wakes the agent.", SEVERITIES),
-        flag_option("advisor.evictStaleResults", True, "Drop earlier reviews' tool output.", "trust", "higher"),
-        Option("advisor.maxSteersPerPrompt", "integer", 6, "Steers for one message of yours.", (0, 1000)),
-        Option("advisor.maxCallsPerReview", "integer", 8, "Model calls in one review.", (1, 100)),
-        Option("advisor.maxCostPerConversation", "number", BIG, "A ceiling in dollars.", (0, BIG)),
-        Option("advisor.contextTokenBudget", "integer", 120000, "Start afresh past this many tokens.", (1, BIG)),
-        Option("advisor.reviewTimeoutMs", "integer", 300000, "The deadline for one attempt.", (1, 3600000)),
-        Option("advisor.maxConsecutiveFailures", "integer", 3, "Dropped batches before it halts.", (1, 100)),
-        flag_option("advisor.toast", True, "Show a toast for each card and steer.", "trust", "higher"),
-        flag_option("advisor.explainToPrimary", True, "Tell the agent what advice is.", "trust", "higher"),
-        flag_option("advisor.includeReasoning", False, "Show the advisor the agent's reasoning."),
-        Option("advisor.fetchLimit", "integer", 80, "Messages read for one review.", (1, 10000)),
-        Option("advisor.primeMessages", "integer", 40, "Messages that a fresh advisor is shown.", (1, 10000)),
-        Option("advisor.primeChars", "integer", 60000, "Characters that a fresh advisor is shown.", (1, BIG)),
-        Option("advisor.maxMessageChars", "integer", 6000, "Characters kept of a message.", (1, BIG)),
-        Option("advisor.maxEditChars", "integer", 6000, "Characters kept of an edit.", (1, BIG)),
-        Option("advisor.maxToolInputChars", "integer", 1500, "Characters kept of a tool's input.", (1, BIG)),
-        Option("advisor.maxToolOutputChars", "integer", 1500, "Characters kept of a tool's output.", (1, BIG)),
-        Option("advisor.controlModel", "string", "", "Accepted and unused.", (), "always"),
-        Option("retry.enabled", "boolean", True, "Retry a failed review three times."),
-        Option("retry.modelFallback", "boolean", True, "Follow `fallbackChains`."),
-        Option("retry.fallbackOn", "choice", "any", "Which failures move to the next model.", FALLBACK_CAUSES),
-        Option(
-            "retry.fallbackRevertPolicy", "choice", "cooldown-expiry", "When to return to the first model.", REVERTS
-        ),
-        Option("retry.maxDelayMs", "integer", 300000, "How long a failed model rests.", (0, BIG)),
-        Option("retry.fallbackChains", "table", {}, "Lists of models, under `advisor`, `provider/*` or a model."),
-        Option("task.agentAdvisor", "table", {}, "`on`, `off` or a model, under a subagent's name."),
-    )
-}
 OPTION_TYPES: dict[str, tuple[tuple[type, ...], str]] = {
     "boolean": ((bool,), "true or false"),
     "integer": ((int,), "a whole number"),
@@ -1852,6 +1959,9 @@ OPTION_TYPES: dict[str, tuple[tuple[type, ...], str]] = {
 }
 
 
+OPTIONS: dict[str, Option] = {}  # those of opencode-tools.json, by key; each tool declares its own
+
+
 def option_type(option: Option) -> str:
     """What the option takes, in words."""
     if option.kind == "choice":
@@ -1862,7 +1972,7 @@ def option_type(option: Option) -> str:
     if option.kind == "list":
         return f"a list from {', '.join(option.allowed)}"
     low, high = option.allowed
-    return f"{wanted} from {low}" + ("" if high == BIG else f" to {high}")
+    return f"{wanted} from {low}" + ("" if high == UNLIMITED else f" to {high}")
 
 
 def option_accepts(option: Option, value: Any) -> bool:
@@ -1877,7 +1987,7 @@ def option_accepts(option: Option, value: Any) -> bool:
     if option.kind == "path":
         return not CONTROLS.search(value)
     if option.kind == "url":
-        return not value or bool(re.fullmatch(r"https?://(?:[\w.-]+|\[[\da-fA-F:]+\])(?::\d{1,5})?(?:/[!-~]*)?", value))
+        return not value or is_address(value)
     return not option.allowed or bool(option.allowed[0] <= value <= option.allowed[1])
 
 
@@ -1913,29 +2023,7 @@ def option_schema(option: Option) -> Json:
     return {**schema, "type": kind, **dict(zip(("minimum", "maximum"), option.allowed))}
 
 
-@command("schema", "schema > opencode-tools.schema.json")
-def schema_command(_options: argparse.Namespace) -> None:
-    """Print the JSON Schema of opencode-tools.json."""
-
-    def section() -> Json:
-        return {"type": "object", "additionalProperties": False, "properties": {}}
-
-    schema = {"$schema": "https://json-schema.org/draft/2020-12/schema", "title": NAME, **section()}
-    schema["properties"]["$schema"] = {"type": "string"}
-    for option in OPTIONS.values():
-        *parents, name = option.key.split(".")
-        place = schema
-        for parent in parents:
-            place = place["properties"].setdefault(parent, section())
-        place["properties"][name] = option_schema(option)
-    print(json.dumps(schema, indent=2))
-
-
-# ==== Settings ========================================================================================================
-
-TOOLS_WITH_SETTINGS = ("reviewer", "todo", "review", "notify")
-WARNING_TOOLS = ("notify", "advisor")  # with these off, the user hears of less
-LIMITS = ("reviewer.neverAutoApprove", "advisor.maxCostPerConversation")  # to drop one silently would fail open
+# ---- Settings --------------------------------------------------------------------------------------------------------
 
 
 def choices_file(scope: str) -> str:
@@ -1976,8 +2064,20 @@ def choices_in_force(root: str, conversation: str) -> Json:
     return {**read_choices(root), **(read_choices(conversation) if conversation else {})}
 
 
-def chosen(name: str, root: str, conversation: str, default: Any = True) -> Any:
+def choice_in_force(name: str, root: str, conversation: str, default: Any = True) -> Any:
     return choices_in_force(root, conversation).get(name, default)
+
+
+class ToolSettings(NamedTuple):
+    """One tool's share of opencode-tools.json."""
+
+    options: Sequence[Option]
+    own_file: str = ""  # a further file, which holds these options without their prefix
+    check: Callable[[Settings], None] | None = None  # looks at them together, once all are read
+    warns_the_user: bool = False  # so an untrusted repository must not be able to switch it off by a mistake
+
+
+TOOL_SETTINGS: dict[str, ToolSettings] = {}
 
 
 class Settings:
@@ -1992,6 +2092,7 @@ class Settings:
         self.origins: dict[str, str] = {}
         self.errors: dict[str, str] = {}  # by the tool that each switches off
         self.warnings: list[str] = []
+        self.tool_warned: dict[str, str] = {}  # for the warnings that concern one tool only
         self.project_files: list[str] = []  # what `trust` accepts
         self.waiting: list[str] = []  # what that would put in force
         self.set_by_project: set[str] = set()
@@ -2035,14 +2136,29 @@ class Settings:
     def reject(self, key: str, cause: str, origin: str, from_project: bool = False) -> None:
         """A mistake switches its tool off. A repository could silence us that way, so there it first needs trust."""
         tool = self.tool_of(key)
-        if from_project and tool in WARNING_TOOLS and not self.is_trusted(origin):
+        if from_project and self.warns_the_user(tool) and not self.is_trusted(origin):
             self.warnings.append(f"{cause} (ignored)")
         else:
             self.errors.setdefault(tool, cause)
 
     def tool_of(self, key: str) -> str:
-        tool = key.partition(".")[0]
-        return tool if tool in TOOLS_WITH_SETTINGS else "notify"
+        """The tool that a key, or a section of keys, belongs to."""
+        section = key.partition(".")[0]
+        for tool, declared in TOOL_SETTINGS.items():
+            if any(option.key.partition(".")[0] == section for option in declared.options):
+                return tool
+        return section
+
+    def warns_the_user(self, tool: str) -> bool:
+        return TOOL_SETTINGS[tool].warns_the_user
+
+    def warn(self, text: str, tool: str) -> None:
+        """Add a warning that concerns one tool only."""
+        self.warnings.append(text)
+        self.tool_warned[text] = tool
+
+    def warnings_for(self, tool: str) -> list[str]:
+        return [text for text in self.warnings if self.tool_warned.get(text, tool) == tool]
 
     def lay(self, data: Json, origin: str, from_project: bool = False, prefix: str = "") -> None:
         for name, value in data.items():
@@ -2077,7 +2193,7 @@ class Settings:
             self.warnings.append(cause)
 
     def limit_meant_by(self, name: str) -> str:
-        limits = {key.partition(".")[2].lower(): key for key in LIMITS if key in self.options}
+        limits = {key.partition(".")[2].lower(): key for key, option in self.options.items() if option.is_limit}
         close = difflib.get_close_matches(name.lower(), limits, 1, 0.85)
         return limits[close[0]] if close else ""
 
@@ -2093,7 +2209,7 @@ class Settings:
             value = os.path.realpath(os.path.join(os.path.dirname(origin), os.path.expanduser(value)))
         refusal = self.refusal(option, value, origin) if from_project else ""
         if refusal:
-            self.warnings.append(f"{tilde(origin)}: {key} is ignored {refusal}")
+            self.warn(f"{tilde(origin)}: {key} is ignored {refusal}", self.tool_of(key))
             return
         if option.kind == "table":
             value = {**current, **value}
@@ -2121,54 +2237,43 @@ class Settings:
         return f"until you run `{invocation()} trust`"
 
 
+def declare_settings(tool: str, declared: ToolSettings) -> None:
+    TOOL_SETTINGS[tool] = declared
+    OPTIONS.update({option.key: option for option in declared.options})
+
+
+def settings_files() -> list[tuple[str, str, list[str]]]:
+    """The files that a folder may hold, weakest first: each name, the prefix of its keys, and the tools it serves."""
+    own = [(each.own_file, tool + ".", [tool]) for tool, each in TOOL_SETTINGS.items() if each.own_file]
+    return own + [(NAME + ending, "", list(TOOL_SETTINGS)) for ending in (".json", ".jsonc")]
+
+
 def load_settings(directory: str, stamps: Stamps | None = None) -> Settings:
+    """Lay the user's files, the repository's and the environment over the defaults. It never raises for a mistake."""
     settings = Settings(OPTIONS, directory, stamps)
     places = [(user_folder(), False)]
     places += [(folder + "/.opencode", True) for folder in ancestors(settings.directory, settings.root)]
-    names = (("todo-reminder.json", "todo."), (NAME + ".json", ""), (NAME + ".jsonc", ""))
-    for (folder, from_project), (name, prefix) in itertools.product(places, names):
+    for (folder, from_project), (name, prefix, tools) in itertools.product(places, settings_files()):
         path = os.path.join(folder, name)
-        if settings.found(path, from_project):
-            try:
-                settings.lay(parse_file(path, parse_settings_file), path, from_project, prefix)
-            except (FormatProblem, OSError) as error:
-                for tool in ("todo",) if prefix else TOOLS_WITH_SETTINGS:
-                    settings.reject(tool, explain(error), path, from_project)
-    for option in REVIEW_OPTIONS:
-        text = os.environ.get(option.variable, "")
+        if not settings.found(path, from_project):
+            continue
+        try:
+            settings.lay(parse_file(path, parse_settings_file), path, from_project, prefix)
+        except (FormatProblem, OSError) as error:
+            for tool in tools:
+                settings.reject(tool, explain(error), path, from_project)
+    for option in OPTIONS.values():
+        text = os.environ.get(option.variable, "") if option.variable else ""
         if text.strip():
             settings.put(option, option_from_text(option, text), option.variable)
-    if settings["reviewer.baseURL"] and not settings["reviewer.model"]:
-        origin = settings.origins["reviewer.baseURL"]
-        settings.reject("reviewer", f"{tilde(origin)}: baseURL needs reviewer.model too", origin)
-    if settings["reviewer.autoApprove"]:
-        limit_approval(settings)
+    for declared in TOOL_SETTINGS.values():
+        if declared.check:
+            declared.check(settings)
     return settings
 
 
-def is_repository_copy(root: str) -> bool:
-    """Whether the running module came with a project. Outside git, OpenCode also loads a parent folder's."""
-    if any(inside(MODULE, os.path.realpath(folder)) for folder in (user_folder(), state_folder())):
-        return False
-    packaged = os.path.basename(os.path.dirname(MODULE)) in ("site-packages", "dist-packages")
-    return "/.opencode/" in MODULE or (inside(MODULE, root) and not packaged)
+# ---- Store -----------------------------------------------------------------------------------------------------------
 
-
-def limit_approval(settings: Settings) -> None:
-    if settings["reviewer.autoApprove"] is True and not settings["reviewer.model"]:
-        settings.values["reviewer.autoApprove"] = "rules"
-        settings.warnings.append('reviewer.autoApprove acts as "rules" until you name a model in reviewer.model')
-    elif settings["reviewer.autoApprove"] is True and "reviewer.model" in settings.set_by_project:
-        settings.values["reviewer.autoApprove"] = "rules"
-        settings.warnings.append('reviewer.autoApprove acts as "rules" here, as the repository chose the model')
-    if is_repository_copy(settings.root) and not all([settings.trusts(path) for path in bundle_files().values()]):
-        settings.values["reviewer.autoApprove"] = False
-        settings.warnings.append(f"this repository's copy approves nothing until you run `{invocation()} trust`")
-
-
-# ==== Store ===========================================================================================================
-
-STORE_VERSION = 1
 GATHER_SECONDS = 0.05  # a commit costs far more than a row
 MAX_UNWRITTEN = 10000
 STORE_RETRY_SECONDS = 2
@@ -2184,7 +2289,7 @@ TALLY_NEW_ANSWER = f"""
             always = always + excluded.always, reject = reject + excluded.reject, last = max(last, excluded.last);
 """
 # `answers` and `days` are running sums of `requests`, so that an audit never reads the whole log.
-SCHEMA = f"""
+FORMAT_1 = f"""
 CREATE TABLE IF NOT EXISTS requests (id TEXT UNIQUE, at INTEGER, project TEXT, session TEXT, agent TEXT,
     permission TEXT, patterns TEXT, always TEXT, response TEXT, by TEXT);
 CREATE INDEX IF NOT EXISTS requests_by_time ON requests (at);
@@ -2207,8 +2312,22 @@ CREATE INDEX IF NOT EXISTS conversations_by_project ON conversations (project, a
 CREATE INDEX IF NOT EXISTS conversations_by_owner ON conversations (owner);
 CREATE TABLE IF NOT EXISTS advice (at INTEGER, project TEXT, root TEXT, advisor TEXT, kind TEXT, body TEXT);
 CREATE INDEX IF NOT EXISTS advice_by_root ON advice (root, kind);
-PRAGMA user_version = {STORE_VERSION};
 """
+# Step N takes a store from format N - 1 to format N, where 0 is an empty file. A released step never changes: a new
+# format is a further step, which keeps every record.
+MIGRATIONS = [FORMAT_1]
+
+
+def format_of(connection: sqlite3.Connection) -> int:
+    return int(connection.execute("PRAGMA user_version").fetchone()[0])
+
+
+def migrate(connection: sqlite3.Connection) -> None:
+    """Take each step that the store lacks. A step is one transaction, so one that fails leaves the store as it was."""
+    connection.execute("PRAGMA journal_mode = WAL")
+    present = format_of(connection)  # another process may have done some while we waited for our turn
+    for number, step in enumerate(MIGRATIONS[present:], present + 1):
+        connection.executescript(f"BEGIN IMMEDIATE; {step}; PRAGMA user_version = {number}; COMMIT;")
 
 
 class Store:
@@ -2240,15 +2359,16 @@ class Store:
         return self.connection
 
     def connect(self) -> sqlite3.Connection:
-        """The file and its version are checked each time, as another process may replace or upgrade it."""
-        connection = self.connection if self.connection and stamp(self.path)[:1] == self.inode else self.open()
-        version = connection.execute("PRAGMA user_version").fetchone()[0]
-        if version > STORE_VERSION:
+        """The file and its format are checked each time, as another process may replace or upgrade it."""
+        connection = self.connection
+        if not connection or stamp(self.path)[:1] != self.inode:
+            connection = self.open()
+        if format_of(connection) < len(MIGRATIONS):
+            with self.exclusively():
+                migrate(connection)
+        if format_of(connection) > len(MIGRATIONS):
             self.close()
             raise StoreProblem(f"the store {tilde(self.path)} is from a newer {NAME}", "Upgrade this copy to use it.")
-        if version < STORE_VERSION:
-            with self.exclusively():
-                connection.executescript(f"PRAGMA journal_mode = WAL; BEGIN IMMEDIATE; {SCHEMA} COMMIT;")
         return connection
 
     @contextlib.contextmanager
@@ -2387,7 +2507,7 @@ RECORD_NOUNS = {"requests": "request", "reports": "report", "conversations": "co
 
 def delete_records(connection: sqlite3.Connection, before: int) -> None:
     """The list of imported day files stays, so that the next audit does not bring their entries back."""
-    if before == BIG:
+    if before == UNLIMITED:
         connection.execute("DELETE FROM totals")
     connection.execute("DELETE FROM totals WHERE root IN (SELECT root FROM conversations WHERE at < ?)", (before,))
     for table in RECORD_NOUNS:
@@ -2407,12 +2527,18 @@ def delete_records(connection: sqlite3.Connection, before: int) -> None:
 @command(
     "purge",
     "purge --before 2026-01-01",
-    argument("--before", "only what is older than this date or age", type=moment, metavar="DATE", default=BIG),
+    argument(
+        "--before",
+        "only what is older than this date or age",
+        type=parse_age_or_date,
+        metavar="DATE",
+        default=UNLIMITED,
+    ),
     switch("--yes", "do not ask first, even on a terminal"),
 )
 def purge_command(options: argparse.Namespace) -> int:
     """Delete stored records, after saying which."""
-    store, everything = Store(), options.before == BIG
+    store, everything = Store(), options.before == UNLIMITED
     counts = [store.rows(f"SELECT count(*) FROM {table} WHERE at < ?", options.before)[0][0] for table in RECORD_NOUNS]
     extent = "and the usage totals" if everything else f"from before {iso_time(options.before)[:16]} UTC"
     print(f"This deletes {', '.join(map(counted, counts, RECORD_NOUNS.values()))}, {extent}, in all projects.")
@@ -2433,6 +2559,14 @@ def purge_command(options: argparse.Namespace) -> int:
                 os.unlink(path)
     print("Deleted.")
     return 0
+
+
+# ---- Switches --------------------------------------------------------------------------------------------------------
+
+
+def latest_conversation(store: Store, project: str) -> str:
+    rows = store.rows("SELECT root FROM conversations WHERE project = ? ORDER BY at DESC LIMIT 1", project)
+    return str(rows[0][0]) if rows else ""
 
 
 def switch_scope(session: str | None) -> str:
@@ -2460,20 +2594,24 @@ def declare_switches(tool: str, subject: str) -> None:
     declare("off", "off")
 
 
-# ==== Permission rules ================================================================================================
+# ======================================================================================================================
+# Part: Commands
+#
+# Says of a shell line, without running it, whether it is safe, a danger, or unknown. Start at `rate_command`, at the
+# end. `ShellReader` parses the line. `ScriptWalker` follows it to every simple command, while `WordExpander` works out
+# the words and `ShellState` the folder and the variables. `CommandRater` holds each command against the user's
+# `Ruleset`, and asks `ReadOnlyProof` to prove that it only reads. Failing that, `CommandEffects` looks for a danger and
+# `FileUse` for guarded files. `Workspace` answers every question about the disk. The result is a `Rating`, whose
+# `Referral` says why not even a model may approve.
+#
+# What must stay true: safe is proved, and whatever is not understood raises a `Doubt`; no allow rule lifts a danger or
+# an `Exposure`; none of the repository's code or helpers is ever run.
+# ======================================================================================================================
 
-ACTIONS = ("allow", "ask", "deny")
-NAMES_IN_2 = {"bash": "shell", "task": "subagent"}
-NAMES_IN_1 = {new: old for old, new in NAMES_IN_2.items()}  # ours are those of 1.x
-EDIT_TOOLS = ("edit", "write", "patch", "apply_patch", "multiedit")
-BUILT_IN_PERMISSIONS = frozenset(
-    "bash edit read glob grep list task skill lsp question webfetch websearch codesearch todowrite todoread "
-    "external_directory doom_loop plan_enter plan_exit execute browser".split()
-)
 
+# ---- Permission rules ------------------------------------------------------------------------------------------------
 
-def neutral_name(name: str) -> str:
-    return NAMES_IN_1.get(name, name)
+EFFECTS = ("allow", "ask", "deny")
 
 
 class Rule(NamedTuple):
@@ -2610,7 +2748,3523 @@ def last_match(rules: Sequence[Rule]) -> Callable[[str], Rule]:
     return decide
 
 
-# ==== Agent files =====================================================================================================
+# ---- Shell reader ----------------------------------------------------------------------------------------------------
+
+MAX_COMMAND_CHARS = 100000
+MAX_SHELL_NESTING = 24
+MAX_END_MARK_CHARS = 200
+SHELL_GAP = regex(r"(?:[ \t]+|\\\n)*(#[^\n]*)?")
+SHELL_TOKEN = regex(
+    r"(?P<plain>[\w./:,+@%^-][\w./:,+@%^=~-]*(?=[ \t\n;&|)]|\Z))"
+    r"|(?P<redirect>(?:[0-9](?=[<>]))?(?:<<<|<<-?|<>|<&|>&|>>|>\||[<>](?!\())|&>>?)"
+    r"|(?P<operator>&&|\|\||\|&|;;&?|;&|[;&|()\n]|\Z)"
+)
+SHELL_BARE = regex(r"""[^ \t\n;&|()<>'"\\$`]+""")
+SHELL_LITERAL = {'"': regex(r'[^"\\$`]+'), "": regex(r"[^\\$`]+"), "}": regex(r"""[^}'"\\$`]+""")}
+SHELL_VARIABLE = regex(r"\$(?:([A-Za-z_][A-Za-z0-9_]*|[0-9?#@*!$-])|\{([A-Za-z_][A-Za-z0-9_]*)\})")
+SHELL_LONE_DOLLAR = regex(r"""\$(?=[ \t\n|)/.,;"']|\\[^\n]|\Z)""")
+SHELL_ANSI_STRING = regex(r"\$'((?:[^'\\]|\\.)*)'", re.S)
+SHELL_BACKQUOTES = regex(r"`((?:[^`\\]|\\.)*)`", re.S)
+SHELL_ARITHMETIC = regex(r"[^()$`]+|[()]")
+SHELL_ASSIGNMENT = regex(r"([A-Za-z_][A-Za-z0-9_]*)(\+?)=")
+SHELL_DESCRIPTOR = regex(r"[0-9]+|\{.*\}", re.S)
+SHELL_TIMED_COMPOUND = regex(r"[ \t]+(?:\(|(?:\{|if|for|while)\s)")
+SHELL_CODED_CHARACTER = regex(r"\\(?:x([0-9a-fA-F]{2})|([0-7]{3}))")
+SHELL_CLOSERS = frozenset("then elif else fi do done esac }".split())
+
+
+class WordPart(NamedTuple):
+    """A piece of a word: bare or quoted text, a variable, a command's output, or something opaque."""
+
+    kind: Literal["bare", "quoted", "variable", "command", "input", "number", "opaque"]
+    text: str
+    quoted: bool = False
+    script: Sequence[Chain] = ()
+
+
+class Word(NamedTuple):
+    source: str
+    parts: Sequence[WordPart] = ()  # none when the word is its own value
+
+
+class Redirect(NamedTuple):
+    operator: str
+    target: Word
+    document: list[WordPart]  # a here-document, filled in when its lines are reached
+    descriptor: str = ""  # as in 2>
+
+
+NodeKind = Literal["simple", "group", "subshell", "if", "for", "other"]
+
+
+class Node(NamedTuple):
+    """A simple command, or a compound one: group, subshell, if, for or other."""
+
+    kind: NodeKind
+    words: Sequence[Word]
+    redirects: Sequence[Redirect]
+    bodies: Sequence[Sequence[Chain]] = ()
+    source: str = ""  # of a simple command, as it is written
+
+
+class Chain(NamedTuple):
+    """Pipelines, each with the operator before it."""
+
+    pipelines: list[tuple[str, list[Node]]]
+    background: bool
+
+
+class ShellReader:
+    """The grammar that bash and zsh share. It raises FormatProblem on the rest, and runs nothing."""
+
+    def __init__(self, text: str, depth: int = 0) -> None:
+        self.text = text
+        self.position = 0
+        self.token_start = self.previous_end = 0
+        self.depth = depth
+        self.in_substitution = False
+        self.documents: list[Redirect] = []
+        self.doubts: list[str] = []  # what was read, but differs between shells
+        self.chains: list[Chain] = []  # those read so far, which a shell may run before it meets a mistake
+        self.kind = self.token = ""
+        self.word = Word("")
+
+    def read(self) -> list[Chain]:
+        if len(self.text) > MAX_COMMAND_CHARS or "\0" in self.text:
+            raise FormatProblem(f"it is longer than {MAX_COMMAND_CHARS:,} characters, or holds a NUL")
+        self.next()
+        script = self.script(self.chains)
+        if self.token or self.documents:
+            raise FormatProblem(f"unexpected {self.token!r}" if self.token else "a here-document never ends")
+        return script
+
+    def next(self) -> None:
+        """Read the next token into `kind` and `token`, and if it is a word, into `word` too."""
+        previous_end = self.position
+        gap: Any = SHELL_GAP.match(self.text, self.position)
+        self.position = gap.end()
+        if gap[1] and self.in_substitution:
+            self.doubts.append("shells differ on a comment inside a substitution")
+        found = SHELL_TOKEN.match(self.text, self.position)
+        if found:
+            self.kind, self.token, self.position = found.lastgroup or "", found[0], found.end()
+            if self.kind == "plain":
+                may_expand = "=" in self.token and self.token[0] != "-"  # as in name=~/file
+                self.kind, self.word = "word", Word(self.token, [WordPart("bare", self.token)] if may_expand else ())
+            elif self.token == "\n" and self.documents:
+                self.read_documents()
+        else:
+            word = self.read_word()
+            self.kind, self.token, self.word = "word", word.source, word
+        self.token_start, self.previous_end = gap.end(), previous_end  # set last, as a word may hold tokens of its own
+
+    def accept(self, token: str) -> bool:
+        if self.token != token:
+            return False
+        self.next()
+        return True
+
+    def expect(self, token: str) -> None:
+        if not self.accept(token):
+            raise FormatProblem(f"expected {token!r}")
+
+    def take_word(self) -> Word:
+        if self.kind != "word":
+            raise FormatProblem(f"expected a word, not {self.token!r}")
+        word = self.word
+        self.next()
+        return word
+
+    def skip_newlines(self) -> None:
+        while self.token == "\n":
+            self.next()
+
+    def descend(self) -> None:
+        self.depth += 1
+        if self.depth > MAX_SHELL_NESTING:
+            raise FormatProblem(f"it is nested deeper than {MAX_SHELL_NESTING} levels")
+
+    def script(self, into: list[Chain] | None = None) -> list[Chain]:
+        self.descend()
+        chains = [] if into is None else into
+        self.skip_newlines()
+        while self.token == "(" or (self.kind != "operator" and self.token not in SHELL_CLOSERS):
+            pipelines = [self.pipeline("")]
+            while self.token in ("&&", "||"):
+                operator = self.token
+                self.next()
+                self.skip_newlines()
+                pipelines.append(self.pipeline(operator))
+            chains.append(Chain(pipelines, self.token == "&"))
+            if self.token not in (";", "&", "\n"):
+                break
+            self.next()
+            self.skip_newlines()
+        self.depth -= 1
+        return chains
+
+    def pipeline(self, operator: str) -> tuple[str, list[Node]]:
+        while self.accept("!"):
+            operator = "!"
+        if self.token == "time" and SHELL_TIMED_COMPOUND.match(self.text, self.position):
+            self.doubts.append("it times a compound command")
+            self.next()
+        nodes = [self.node()]
+        while self.token in ("|", "|&"):
+            self.next()
+            self.skip_newlines()
+            nodes.append(self.node())
+        return operator, nodes
+
+    def node(self) -> Node:
+        if self.token in ("(", "{", "if", "for", "while", "until", "case", "[[", "function"):
+            kind, words, bodies = self.compound()
+            redirects = []
+            while self.kind == "redirect":
+                redirects.append(self.redirect())
+            return Node(kind, words, redirects, bodies)
+        words, redirects, start = [], [], self.token_start
+        while self.kind != "operator":
+            if self.kind == "redirect":
+                redirects.append(self.redirect())
+                continue
+            if redirects and redirects[-1].operator[0] == "&":
+                self.doubts.append("sh reads the words after &> as another command")
+            words.append(self.word)
+            self.next()
+        if len(words) == 1 and self.accept("("):
+            self.expect(")")
+            return Node("other", (), (), self.function_body())
+        if not words and not redirects:
+            raise FormatProblem(f"expected a command, not {self.token!r}")
+        return Node("simple", words, redirects, (), self.text[start : self.previous_end])
+
+    def function_body(self) -> list[list[Chain]]:
+        self.descend()
+        self.skip_newlines()
+        body = [[Chain([("", [self.node()])], False)]]
+        self.depth -= 1
+        return body
+
+    def closed_by(self, token: str) -> list[Chain]:
+        script = self.script()
+        self.expect(token)
+        return script
+
+    def compound(self) -> tuple[NodeKind, list[Word], list[list[Chain]]]:
+        opener = self.token
+        if opener == "(" and self.text.startswith("(", self.position):
+            self.doubts.append("it uses arithmetic")
+        self.next()
+        if opener == "(":
+            return "subshell", [], [self.closed_by(")")]
+        if opener == "{":
+            return "group", [], [self.closed_by("}")]
+        if opener == "if":
+            return "if", [], self.if_branches()
+        if opener in ("while", "until"):
+            return "other", [], [self.closed_by("do"), self.closed_by("done")]
+        if opener == "[[":
+            return "other", self.words_until("]]"), []
+        if opener == "for" and self.token == "(":
+            counting = self.words_until("do")
+            return "other", counting, [self.closed_by("done")]
+        words = [self.take_word()]
+        if opener == "function":
+            if self.accept("("):
+                self.expect(")")
+            return "other", [], self.function_body()
+        self.skip_newlines()
+        self.expect("in")
+        if opener == "case":
+            return "other", words, self.case_arms(words)
+        while self.kind == "word":
+            words.append(self.take_word())
+        self.accept(";")
+        self.skip_newlines()
+        self.expect("do")
+        return "for", words, [self.closed_by("done")]
+
+    def if_branches(self) -> list[list[Chain]]:
+        bodies = [self.closed_by("then"), self.script()]
+        while self.accept("elif"):
+            bodies += [self.closed_by("then"), self.script()]
+        if self.accept("else"):
+            bodies.append(self.script())
+        self.expect("fi")
+        return bodies
+
+    def words_until(self, closing: str) -> list[Word]:
+        """The words of an expression whose operators are not the shell's."""
+        words = []
+        while self.token and self.token != closing:
+            if self.kind == "word":
+                words.append(self.word)
+            self.next()
+        self.expect(closing)
+        return words
+
+    def case_arms(self, words: list[Word]) -> list[list[Chain]]:
+        bodies = []
+        self.skip_newlines()
+        while not self.accept("esac"):
+            self.accept("(")
+            words.append(self.take_word())
+            while self.accept("|"):
+                words.append(self.take_word())
+            self.expect(")")
+            bodies.append(self.script())
+            if self.token.startswith(";"):
+                self.next()
+            self.skip_newlines()
+        return bodies
+
+    def redirect(self) -> Redirect:
+        operator = self.token.lstrip("0123456789")
+        if operator[0] == "<" and self.token[0] in "123456789":  # after 1<file, /dev/stdout is that file
+            self.doubts.append("it opens a file on another descriptor")
+        descriptor = self.token.removesuffix(operator)
+        self.next()
+        redirect = Redirect(operator, self.word, [], descriptor)
+        if operator in ("<<", "<<-"):
+            self.documents.append(redirect)
+        self.take_word()
+        return redirect
+
+    def read_documents(self) -> None:
+        for operator, target, document, _ in self.documents:
+            if any(part.kind not in ("bare", "quoted") for part in target.parts) or "\n" in target.source:
+                raise FormatProblem("a here-document has an unusual end mark")
+            mark = "".join(part.text for part in target.parts) if target.parts else target.source
+            if len(mark) > MAX_END_MARK_CHARS or mark.startswith("\t"):
+                raise FormatProblem("a here-document has an unusual end mark")
+            indent = r"\t*" if operator == "<<-" else ""
+            found = re.compile(rf"^{indent}{re.escape(mark)}$\n?", re.M).search(self.text, self.position)
+            if not found or "$" in target.source:
+                raise FormatProblem("a here-document never ends")
+            body, self.position = self.text[self.position : found.start()], found.end()
+            literal = any(part.kind == "quoted" for part in target.parts)
+            if self.in_substitution or (not literal and "\\\n" in body):
+                self.doubts.append("shells differ on where this here-document ends")
+            if literal:
+                document.append(WordPart("quoted", body))
+            else:
+                inner = ShellReader(body, self.depth + 1)
+                WordReader(inner).enclosed(document, "")
+                self.doubts += inner.doubts
+        self.documents = []
+
+    def read_word(self) -> Word:
+        start, after_operator = self.position, self.kind == "operator"
+        parts = WordReader(self).word()
+        source = self.text[start : self.position]
+        if self.text.startswith(("<", ">", "&>"), self.position) and SHELL_DESCRIPTOR.fullmatch(source):
+            self.doubts.append(f"shells differ on {one_line(source, 40)} before a redirection")
+        ends_group = source == "}" and after_operator
+        if "}" in source and closes_unopened_brace(parts) and not ends_group:
+            self.doubts.append("zsh ends a group at a closing brace, even among a command's words")
+        return Word(source, parts)
+
+    def substitution(self) -> list[Chain]:
+        """Read up to and past the bracket that closes $( or <(."""
+        outer = self.documents, self.in_substitution
+        self.documents, self.in_substitution = [], True
+        self.next()
+        script = self.script()
+        if self.token != ")" or self.documents:
+            raise FormatProblem("a substitution is never closed")
+        self.documents, self.in_substitution = outer
+        return script
+
+
+class WordReader:
+    """Quoting and expansions, read from a ShellReader's position."""
+
+    def __init__(self, reader: ShellReader) -> None:
+        self.reader = reader
+        self.text = reader.text
+
+    def take(self, pattern: re.Pattern[str]) -> re.Match[str] | None:
+        found = pattern.match(self.text, self.reader.position)
+        if found:
+            self.reader.position = found.end()
+        return found
+
+    def ahead(self, count: int = 1) -> str:
+        return self.text[self.reader.position : self.reader.position + count]
+
+    def word(self) -> list[WordPart]:
+        parts: list[WordPart] = []
+        while True:
+            found = self.take(SHELL_BARE)
+            if found:
+                parts.append(WordPart("bare", found[0]))
+            pair = self.ahead(2)
+            if pair[:1] in ("'", '"'):
+                self.quotation(parts)
+            elif pair[:1] == "\\":
+                if len(pair) < 2:
+                    raise FormatProblem("it ends in a backslash")
+                self.reader.position += 2
+                parts.append(WordPart("bare", "") if pair[1] == "\n" else WordPart("quoted", pair[1]))
+                if pair[1] == "\n" and self.ahead() not in " \t\n":
+                    self.reader.doubts.append("a word is broken across lines")
+            elif pair[:1] in ("$", "`") or pair in ("<(", ">("):
+                parts.append(self.expansion(False))
+            elif pair[:1] == "(" and len(parts) == 1 and SHELL_ASSIGNMENT.fullmatch(parts[0].text):
+                parts.append(self.array())
+            elif pair[:1] == "(" and parts and pair != "()":
+                raise FormatProblem("a bracket inside a word is a pattern that may run code")
+            else:
+                return parts
+
+    def array(self) -> WordPart:
+        reader, start = self.reader, self.reader.position
+        reader.descend()
+        reader.position += 1
+        parts: list[WordPart] = []
+        reader.next()
+        while reader.kind == "word" or reader.token == "\n":
+            parts += reader.word.parts if reader.kind == "word" else ()
+            reader.next()
+        if reader.token != ")" or self.ahead() not in " \t\n;&|)":
+            raise FormatProblem("an array is never closed")
+        reader.depth -= 1
+        return WordPart("opaque", self.text[start : reader.position], False, scripts_in(parts))
+
+    def quotation(self, parts: list[WordPart]) -> None:
+        start = self.reader.position + 1
+        if self.text[start - 1] == '"':
+            self.reader.position = start
+            parts.append(WordPart("quoted", ""))
+            self.enclosed(parts, '"')
+            return
+        end = self.text.find("'", start)
+        if end < 0:
+            raise FormatProblem("a quote is never closed")
+        parts.append(WordPart("quoted", self.text[start:end]))
+        self.reader.position = end + 1
+
+    def enclosed(self, parts: list[WordPart], closing: str) -> None:
+        """The inside of double quotes, of ${…}, or with no closing mark, of a here-document."""
+        self.reader.descend()
+        while self.ahead() != closing:
+            found, pair = self.take(SHELL_LITERAL[closing]), self.ahead(2)
+            if found:
+                parts.append(WordPart("quoted", found[0]))
+            elif not pair:
+                raise FormatProblem("a quote is never closed")
+            elif pair[0] == "\\":
+                self.reader.position += len(pair)
+                if pair != "\\\n":
+                    escapes = len(pair) == 2 and pair[1] in "$`\\" + closing
+                    parts.append(WordPart("quoted", pair[1] if escapes else pair))
+            elif pair[0] in "'\"":
+                self.quotation(parts)
+            else:
+                parts.append(self.expansion(True))
+        self.reader.position += len(closing)
+        self.reader.depth -= 1
+
+    def expansion(self, quoted: bool) -> WordPart:
+        reader, start = self.reader, self.reader.position
+        found = self.take(SHELL_VARIABLE)
+        if found:  # zsh reads $name[…] as a subscript, $name:h as a modifier, and $nameé as one name
+            modified = found[1] and re.match(r"\[|:[A-Za-z&]|\\\n|[^\x00-\x7f]", self.ahead(2))
+            special = found[1] == "#" and self.ahead() not in ' \t\n";'
+            return (
+                WordPart("opaque", found[0])
+                if modified or special
+                else WordPart("variable", found[1] or found[2], quoted)
+            )
+        if self.ahead(3) == "$((":
+            return self.arithmetic()
+        if self.ahead(2) in ("$(", "<(", ">("):
+            reader.position += 2
+            script = reader.substitution()
+            source = self.text[start : reader.position]
+            if source[0] == "$":
+                return WordPart("command", source, quoted, script)
+            return WordPart("input" if source[0] == "<" else "opaque", source, quoted, script)
+        if self.ahead() == "`":
+            return self.backquotes(quoted)
+        if self.ahead(2) == "${":
+            inner: list[WordPart] = []
+            reader.position += 2
+            self.enclosed(inner, "}")
+            return WordPart("opaque", self.text[start : reader.position], quoted, scripts_in(inner))
+        found = None if quoted else self.take(SHELL_ANSI_STRING)
+        if found:
+            text = found[1].replace(r"\n", "\n").replace(r"\t", "\t")
+            if "\\" not in text:
+                return WordPart("quoted", text)
+            return WordPart("opaque", SHELL_CODED_CHARACTER.sub(coded_character, text))
+        if (quoted or self.ahead(2) not in ('$"', "$'")) and self.take(SHELL_LONE_DOLLAR):
+            return WordPart("quoted", "$")
+        reader.position += 1
+        return WordPart("opaque", "$")
+
+    def backquotes(self, quoted: bool) -> WordPart:
+        found = self.take(SHELL_BACKQUOTES)
+        if not found:
+            raise FormatProblem("a backquote is never closed")
+        inner = ShellReader(re.sub(r"\\([`$\\])", r"\1", found[1]), self.reader.depth + 1)
+        script = inner.read()
+        self.reader.doubts += inner.doubts
+        return WordPart("opaque" if "\\" in found[1] else "command", found[0], quoted, script)
+
+    def arithmetic(self) -> WordPart:
+        """Only sums of plain numbers are understood: a name's value is itself evaluated, and can run a command."""
+        reader, start = self.reader, self.reader.position
+        reader.descend()
+        reader.position += 3
+        inner, brackets = [], 2
+        while brackets:
+            if not self.ahead():
+                raise FormatProblem("an arithmetic expression is never closed")
+            found = self.take(SHELL_ARITHMETIC)
+            if found:
+                brackets += {"(": 1, ")": -1}.get(found[0], 0)
+            else:
+                inner.append(self.expansion(True))
+            if brackets == 1 and self.ahead() != ")":
+                raise FormatProblem("$(( does not hold arithmetic")
+        reader.depth -= 1
+        source = self.text[start : reader.position]
+        numbers = re.fullmatch(r"[0-9 +*/%()-]*", source[1:])
+        return WordPart("number" if numbers else "opaque", source, True, scripts_in(inner))
+
+
+def coded_character(found: re.Match[str]) -> str:
+    return chr(int(found[1], 16) if found[1] else int(found[2], 8))
+
+
+def closes_unopened_brace(parts: Iterable[WordPart]) -> bool:
+    depth = 0
+    for brace in re.findall("[{}]", "".join(part.text for part in parts if part.kind == "bare")):
+        depth += 1 if brace == "{" else -1
+        if depth < 0:
+            return True
+    return False
+
+
+def scripts_in(parts: Iterable[WordPart]) -> list[Chain]:
+    return [chain for part in parts for chain in part.script]
+
+
+def simple_commands(chains: Iterable[Chain]) -> Iterator[Node]:
+    """Each simple command of a script, those in bodies and substitutions included."""
+    for node in (node for chain in chains for _, nodes in chain.pipelines for node in nodes):
+        if node.kind == "simple" and node.words:
+            yield node
+        parts = [part for word in node.words for part in word.parts]
+        parts += [part for each in node.redirects for part in (*each.target.parts, *each.document)]
+        for script in (scripts_in(parts), *node.bodies):
+            yield from simple_commands(script)
+
+
+# ---- Git's settings and index ----------------------------------------------------------------------------------------
+
+MAX_TREE_ENTRIES = 30000
+MAX_GLOB_MATCHES = 2000
+MAX_PATH_CHARS = 1024
+GIT_SECONDS = 2
+SYSTEM_GIT_SETTINGS = ("/etc/gitconfig", "/usr/local/etc/gitconfig", "/opt/homebrew/etc/gitconfig")
+PER_PROCESS_PATH = regex(r"/(?:proc/(?:.*/)?(?:thread-)?self|dev/(?:.*/)?(?:fd|std(?:in|out|err)))/", re.S)
+STREAMS = ("-", "/dev/null", "/dev/stdin", "/dev/stdout", "/dev/stderr")
+GIT_SECTION = regex(r'\s*\[([\w.-]+)(?:\s+"((?:[^"\\]|\\.)*)")?\]')
+GIT_SETTING = regex(r"\s*(?:([A-Za-z][\w-]*)\s*(?:=(.*)|[#;].*)?|[#;].*)?")
+IGNORE_FILES = (".gitignore", ".ignore", ".rgignore", ".git/info/exclude")
+ODD_NAME = regex(r"""[\s'"\\]|^-""")
+
+
+class Doubt(Exception):
+    """Why something is not settled as read-only."""
+
+
+class Exposure(Doubt):
+    """A command may print a file that must not be printed. No allow rule lifts this doubt."""
+
+    def __init__(self, text: str, path: str = "") -> None:
+        super().__init__(text)
+        self.path = path  # none when there are too many files to check
+
+
+class FolderScan(NamedTuple):
+    secrets: list[str]
+    leaves: bool  # through a link
+    odd_names: bool  # that xargs would split, or a program read as a flag
+    unignored: list[str]  # patterns that make a search look at hidden files
+
+
+class Repository(NamedTuple):
+    top: str
+    git_dir: str
+    holds_credentials: bool
+
+
+class GitQuestion(NamedTuple):
+    """One run of git that the rules need."""
+
+    folder: str
+    arguments: tuple[str, ...]
+    stdin: str = ""
+
+
+@functools.cache
+def listed_patterns(key: str) -> re.Pattern[str]:
+    return re.compile("|".join(re.escape(each).replace(r"\*", ".*") for each in table_words("read-only", key)))
+
+
+def git_settings(path: str, depth: int = 0) -> list[tuple[str, str]]:
+    """Every setting of a git configuration file, with what it includes under any condition."""
+    if not os.path.exists(path) or path == os.devnull:
+        return []
+    settings: list[tuple[str, str]] = []
+    section, continued = "", False
+    for line in read_text(path).removeprefix("\ufeff").split("\n"):
+        header = GIT_SECTION.match(line)
+        if header and continued:
+            raise Doubt(f"{tilde(path)} is not plain git configuration")
+        if header:
+            section, line = ".".join(filter(None, header.groups())), line[header.end() :]
+        found = GIT_SETTING.fullmatch(line.strip())
+        if not found and not continued:
+            raise Doubt(f"{tilde(path)} is not plain git configuration")
+        continued = line.rstrip().endswith("\\")
+        key, value = (f"{section}.{found[1]}".lower(), found[2] or "") if found and found[1] else ("alias.", line)
+        settings.append((key, value.strip()))
+        if key.startswith("include") and key.endswith(".path"):
+            if depth > 4 or re.search(r'[\\#;%]|[^"]"[^"]', value.strip()):
+                raise Doubt(f"{tilde(path)} includes a file that cannot be followed")
+            included = os.path.join(os.path.dirname(path), os.path.expanduser(value.strip().strip('"')))
+            settings += git_settings(included, depth + 1)
+    return settings
+
+
+def carries_credentials(text: str) -> bool:
+    return redact(text) != text or bool(
+        re.search(r"(?i)extraheader|https?://[^/@\s]{16,200}@|(?:pass|token)\w* = ", text)
+    )
+
+
+def users_git_settings() -> list[tuple[str, str]]:
+    """The settings that hold in every repository, provided that they start no helper."""
+    own = (xdg("config", "git", "config"), home() + "/.gitconfig", os.environ.get("GIT_CONFIG_GLOBAL", ""))
+    settings = [each for path in (*SYSTEM_GIT_SETTINGS, *own) for each in git_settings(path)]
+    for key, value in settings:
+        is_lfs = key.startswith("filter.lfs.") and re.fullmatch(r"git-lfs [\w %-]+", value)
+        if listed_patterns("git_helpers").fullmatch(key) and value.lower() != "false" and not is_lfs:
+            raise Doubt(f"your git configuration sets {key}, which runs a helper")
+    if ("diff.submodule", "diff") in settings:
+        raise Doubt("your git configuration makes a diff print the files of submodules")
+    return settings
+
+
+def check_git_settings(top: str, git_dir: str) -> bool:
+    """Prove that reading this repository starts no helper. Return whether its settings hold credentials."""
+    common = common_git_folder(git_dir)
+    own = git_settings(common + "/config") + git_settings(git_dir + "/config.worktree")
+    is_submodule = "/.git/modules/" in os.path.normpath(git_dir)
+    for key, value in own:
+        is_own_tree = key == "core.worktree" and is_submodule and os.path.realpath(os.path.join(git_dir, value)) == top
+        if not listed_patterns("git_settings").fullmatch(key) and not is_own_tree:
+            raise Doubt(f"the repository sets {key}, which may run a helper")
+    settings = users_git_settings() + own
+    hooks = [os.path.expanduser(value.strip('"')) for key, value in settings if key == "core.hookspath"]
+    if any(re.search(r'["\\#;%]', each) for each in hooks):
+        raise Doubt("where git keeps its hooks is not known")
+    if any(os.path.lexists(os.path.join(top, each, "post-index-change")) for each in [common + "/hooks", *hooks]):
+        raise Doubt("the repository has a hook that runs when git refreshes its index")
+    return any(carries_credentials(f"{key} = {value}") for key, value in settings)
+
+
+def index_entries(path: str) -> Iterator[tuple[bool, str]]:
+    """Each entry of git's index: whether it is a submodule, and its path."""
+    data = read_bytes(path, 64 << 20) if os.path.exists(path) else b"DIRC\0\0\0\2\0\0\0\0"
+    if data[:8] not in (b"DIRC\0\0\0\2", b"DIRC\0\0\0\3"):
+        raise Doubt("git's index is in a format that is not read here")
+    position = 12
+    for _ in range(int.from_bytes(data[8:12], "big")):
+        has_more_flags = int.from_bytes(data[position + 60 : position + 61], "big") & 0x40
+        start = position + (64 if has_more_flags else 62)
+        end = data.index(b"\0", start)
+        yield data[position + 26] == 0xE0, os.fsdecode(data[start:end])
+        position += (end - position + 8) & ~7
+    if data[position : position + 4] == b"link":
+        raise Doubt("git's index is split")
+
+
+# ---- The workspace ---------------------------------------------------------------------------------------------------
+
+
+def cached_in_workspace(look: Callable[[Any, Key], T]) -> Callable[[Any, Key], T]:
+    """Keep a Workspace method's answer, or its Doubt, for as long as that Workspace lives."""
+
+    @functools.wraps(look)
+    def remembered(workspace: Workspace, path: Key) -> T:
+        key = (look, path)
+        if key not in workspace.seen:
+            try:
+                workspace.seen[key] = look(workspace, path)
+            except Doubt as doubt:
+                workspace.seen[key] = doubt
+            except (OSError, ValueError, Problem) as error:
+                workspace.seen[key] = Doubt(f"{tilde(str(path))} cannot be examined ({explain(error)})")
+        answer: T | Doubt = workspace.seen[key]
+        if isinstance(answer, Doubt):
+            raise answer.with_traceback(None)
+        return answer
+
+    return remembered
+
+
+class FileRules:
+    """The user's OpenCode rules for `read` or for `edit`, held against the files that a shell command names."""
+
+    def __init__(self, rules: Ruleset, permission: str, root: str, directory: str) -> None:
+        # OpenCode's own two rules about .env files say nothing that the list of secret files does not.
+        own = [rule for rule in rules.about(permission) if rule[1:3] not in (("*.env", "ask"), ("*.env.*", "ask"))]
+        self.guards = [rule for rule in own if rule.singles_out]
+        self.decide = last_match(own)
+        self.decide_in_any_case = last_match([rule._replace(pattern=rule.pattern.lower()) for rule in own])
+        self.root = root
+        self.directory = directory
+
+    def guard(self, path: str) -> Rule | None:
+        """The denial, or the specific ask rule, that holds for an absolute path.
+
+        OpenCode matches the path from the project's root. A rule that names the file in another way, or in another
+        case, is meant for it too.
+        """
+        if not self.guards:
+            return None
+        relative = path.removeprefix(self.root + "/")
+        rule = self.decide(relative)
+        if rule.singles_out:
+            return rule
+        for spelling in (relative, path, path.removeprefix(self.directory + "/")):
+            rule = self.decide_in_any_case(spelling.lower())
+            if rule.singles_out and not rule.blanket:
+                return rule
+        return None
+
+    def guard_within(self, folder: str) -> Rule | None:
+        """A rule that holds for some file under this folder."""
+        if not self.guards or not os.path.isdir(folder):
+            return None
+        files = (os.path.join(parent, name) for parent, _, names in os.walk(folder) for name in names)
+        for count, path in enumerate(files):
+            rule = self.guards[0] if count > MAX_TREE_ENTRIES else self.guard(path)
+            if rule:
+                return rule
+        return None
+
+
+class Workspace:
+    """What the file system says about one project. It remembers, so make a new one for each live request."""
+
+    def __init__(self, directory: str, rules: Ruleset | None = None) -> None:
+        self.directory = os.path.realpath(directory)
+        self.root = project_root(directory)
+        self.home = os.path.realpath(home())
+        self.rules = rules or Ruleset()
+        self.seen: dict[tuple[object, object], Any] = {}
+
+    @functools.cached_property
+    def read_rules(self) -> FileRules:
+        return FileRules(self.rules, "read", self.root, self.directory)
+
+    @functools.cached_property
+    def edit_rules(self) -> FileRules:
+        return FileRules(self.rules, "edit", self.root, self.directory)
+
+    @cached_in_workspace
+    def real(self, path: str) -> str:
+        parent, _, name = path.rpartition("/")
+        if name in ("", ".", "..") or not parent or len(path) > 500 or os.path.islink(path):
+            return os.path.realpath(path)
+        return os.path.join(self.real(parent), name)
+
+    def resolve(self, folder: str, path: str) -> str:
+        whole = path if path.startswith("/") else f"{folder}/{path}"
+        if len(whole) > MAX_PATH_CHARS:
+            raise Doubt(f"{one_line(path, 60)} is too long for a path")
+        return self.real(whole)
+
+    def contains(self, real: str) -> bool:
+        """A project that is the home folder, or above it, does not take in the hidden files there."""
+        if inside(self.home, self.root) and (self.root == "/" or real.startswith(self.home + "/.")):
+            return False
+        return inside(real, self.root)
+
+    def check(self, folder: str, path: str, contents: bool) -> str:
+        """Return the real path of something that may be named, or with `contents`, printed."""
+        real = self.resolve(folder, path)
+        # /proc/self/cwd would lead the command to its own folder, and leads us to ours
+        if not self.contains(real) or (path.startswith(("/", ".")) and PER_PROCESS_PATH.search(path)):
+            raise Doubt(f"{one_line(path, 80)} is outside the project")
+        if contents:
+            for spelling in (real, os.path.normpath(os.path.join(folder, path))):
+                if self.is_withheld(spelling):
+                    raise self.exposure(spelling)
+        return real
+
+    def exposure(self, path: str) -> Exposure:
+        """The doubt about a command that may print this withheld file."""
+        name = one_line(tilde(path.removeprefix(self.root + "/")), 80)
+        rule = self.read_rules.guard(path)
+        if rule:
+            return Exposure(f"it may print {name}, and your read rule `{rule.pattern}` says {rule.action}", path)
+        return Exposure(f"it may print the secret file {name}", path)
+
+    def is_withheld_name(self, path: str) -> bool:
+        """Whether a file of this name, which may exist only in git, is a secret or is guarded by a read rule."""
+        # A project that lies in a folder such as secrets/ is not all secret for that.
+        return is_secret_name(path.removeprefix(self.root + "/")) or bool(self.read_rules.guard(path))
+
+    @cached_in_workspace
+    def is_withheld(self, path: str) -> bool:
+        """Whether the file that is there now must not be printed."""
+        lowered = path.lower()
+        if "/.git/" in lowered and lowered.endswith(("/config", "/config.worktree", "/fetch_head")):
+            return os.path.isfile(path) and carries_credentials(read_text(path))
+        if self.is_withheld_name(path) or (self.root == self.home and is_secret_name(path)):
+            return not os.path.isdir(path)
+        return has_other_names(path)
+
+    @cached_in_workspace
+    def tree(self, top: str) -> FolderScan:
+        secrets, ignore_files = [], [xdg("config", "git", "ignore")]
+        ignore_files += [f"{each}/{name}" for each in ancestors(top) for name in IGNORE_FILES]
+        folders = [top] if os.path.isdir(top) else []
+        leaves = odd_names = False
+        budget = MAX_TREE_ENTRIES
+        while folders:
+            for entry in list(os.scandir(folders.pop())):
+                budget -= 1
+                odd_names = odd_names or bool(ODD_NAME.search(entry.name))
+                if entry.path.endswith(IGNORE_FILES):
+                    ignore_files.append(entry.path)
+                if entry.is_symlink():
+                    real = os.path.realpath(entry.path)
+                    is_secret = self.is_withheld_name(entry.path) or self.is_withheld(real)
+                    leaves = leaves or entry.is_dir() or not self.contains(real) or is_secret
+                elif not entry.is_dir():
+                    if self.is_withheld(entry.path):
+                        secrets.append(entry.path)
+                elif not entry.path.endswith("/.git/objects"):
+                    folders.append(entry.path)
+            if budget < 0 or inside(self.home, top):
+                raise Exposure(f"{tilde(top)} is too large to check for secret files")
+        unignored = []
+        for path in filter(os.path.isfile, ignore_files if secrets else ()):
+            unignored += [line[1:].strip().rstrip("/") for line in tidy(read_text(path)).split("\n") if line[:1] == "!"]
+        return FolderScan(secrets, leaves, odd_names, unignored)
+
+    def glob(self, folder: str, pattern: str) -> list[str]:
+        """At least what bash or zsh would match, without ever listing a folder outside the project."""
+        paths = ["/" if pattern.startswith("/") else ""]
+        for name, slash in re.findall(r"([^/]+)(/?)", pattern):
+            if "*" not in name and "?" not in name:
+                paths = [path + name + slash for path in paths]
+            elif name.startswith("***") or (name.startswith(".") and matches(name, "..")):
+                raise Doubt(f"{one_line(pattern, 60)} may leave the project")
+            else:
+                paths = self.matching(folder, paths, name, slash)
+        return sorted(path for path in paths if os.path.lexists(os.path.join(folder, path)))
+
+    def matching(self, folder: str, parents: list[str], name: str, slash: str) -> list[str]:
+        """What one segment of a pattern matches in these folders. With a slash, it matches only folders."""
+        any_depth = name == "**" and bool(slash)
+        found = parents[:] if any_depth else []
+        while parents:
+            parent = parents.pop()
+            real = self.check(folder, parent or ".", False)
+            for entry in self.listing(real):
+                hidden = entry[0] == "." and name[0] != "."
+                if hidden or not matches(name, entry) or (slash and not os.path.isdir(f"{real}/{entry}")):
+                    continue
+                found.append(parent + entry + slash)
+                if any_depth and not os.path.islink(f"{real}/{entry}"):
+                    parents.append(found[-1])
+            if len(found) > MAX_GLOB_MATCHES:
+                raise Doubt(f"{one_line(name, 60)} matches too many files to check")
+        return found
+
+    @cached_in_workspace
+    def is_file(self, real: str) -> bool:
+        return os.path.isfile(real)
+
+    @cached_in_workspace
+    def listing(self, real: str) -> list[str]:
+        return os.listdir(real) if os.path.isdir(real) else []
+
+    @cached_in_workspace
+    def program(self, path: str) -> None:
+        """Prove that a command is not the project's own. The path is the folder that it runs in, and its name."""
+        here, name = os.path.split(path)
+        for folder in os.environ.get("PATH", "").split(os.pathsep):
+            ours = not folder.startswith("/") or inside(self.real(folder), self.root)
+            if ours and os.path.lexists(os.path.join(here, folder, name)):
+                raise Doubt(f"{name} would be the project's own program, which is on PATH")
+
+    @cached_in_workspace
+    def repository(self, folder: str) -> Repository | None:
+        """The repository that git would use here, provided that reading it starts no helper."""
+        unusual = {name for name in os.environ if name.startswith("GIT_")} - table_words("read-only", "git_variables")
+        if unusual:
+            raise Doubt(f"{min(unusual)} changes what git does")
+        for top in ancestors(folder)[::-1]:
+            git_dir = git_folder(top)
+            if os.path.lexists(git_dir + "/HEAD"):
+                holds_credentials = check_git_settings(top, git_dir)
+                if is_git_folder(git_dir):
+                    return Repository(top, git_dir, holds_credentials)
+                if os.path.islink(git_dir + "/HEAD") or os.path.isdir(git_dir + "/objects"):
+                    raise Doubt(f"{tilde(git_dir)} is not an ordinary repository")
+            if os.path.lexists(top + "/HEAD"):
+                raise Doubt(f"{tilde(top)} may be a bare repository, with settings of its own")
+        users_git_settings()
+        return None
+
+    @cached_in_workspace
+    def tracked(self, git_dir: str) -> list[str]:
+        names = [name for _, name in index_entries(git_dir + "/index")]
+        if len(names) > MAX_TREE_ENTRIES:
+            raise Doubt("the repository is too large to check for secret files")
+        return names
+
+    @cached_in_workspace
+    def tracked_secrets(self, folder: str) -> list[str]:
+        """Secret files in the index. Submodules are checked on the way, as git enters them."""
+        repository = self.repository(folder)
+        if repository and repository.top != folder:
+            return self.tracked_secrets(repository.top)
+        secrets = []
+        for is_submodule, name in index_entries(repository.git_dir + "/index") if repository else ():
+            path = f"{folder}/{name}"
+            if is_submodule and os.path.lexists(path + "/.git"):
+                secrets += self.tracked_secrets(self.real(path)) if self.real(path) == path else [path]
+            elif self.is_withheld_name(path):
+                secrets.append(path)
+        return secrets
+
+    @cached_in_workspace
+    def ask_git(self, question: GitQuestion) -> str | None:
+        """What git prints, or None if it refuses. Ask only once `repository` has shown that git starts no helper."""
+        folder, arguments, stdin = question
+        try:
+            return git(
+                folder,
+                *arguments,
+                stdin=os.fsencode(stdin),
+                seconds=GIT_SECONDS,
+                variables={"GIT_LITERAL_PATHSPECS": "0"},
+            )
+        except TimeoutProblem:
+            raise Exposure("the history is too long to check for secret files") from None
+        except Problem:
+            return None
+
+    @cached_in_workspace
+    def is_protected(self, real: str) -> bool:
+        """Whether changing this changes OpenCode's or our own configuration, plugins or state."""
+        parts = real.lower().split("/")
+        if parts[-1].endswith(".md") and parts[-3:-1] in ([".opencode", "plans"], [".opencode", "plan"]):
+            return False
+        if not table_words("danger", "protected_names").isdisjoint(parts):
+            return True
+        real, data = real.lower(), self.real(xdg("data", "opencode")).lower()
+        if inside(real, data):
+            return real[len(data) + 1 :].partition("/")[0] not in ("tool-output", "plans", "worktree", "shell")
+        return any(inside(real, folder.lower()) for folder in self.protected_folders)
+
+    @functools.cached_property
+    def protected_folders(self) -> list[str]:
+        """With the files that are linked into them, as dotfile managers do."""
+        beside = os.path.dirname(MODULE)
+        folders = [user_folder(), state_folder(), xdg("state", "opencode"), xdg("cache", "opencode"), "/etc/opencode"]
+        folders += [os.path.join(beside, name) for name in (*DATA_FOLDERS, NAME + "-data")]
+        folders += [home() + "/.claude/skills/" + NAME, self.root + "/.opencode"]
+        folders += [f"{self.root}/{name}" for name in CONFIG_NAMES]
+        folders += filter(None, map(os.environ.get, ("OPENCODE_CONFIG", "OPENCODE_CONFIG_DIR", "OPENCODE_TUI_CONFIG")))
+        for base in (user_folder(), self.root + "/.opencode"):
+            folders += [f"{base}/{name}" for name in self.listing(base) if os.path.islink(f"{base}/{name}")]
+        return [self.real(os.path.abspath(folder)) for folder in folders]
+
+
+def has_other_names(path: str) -> bool:
+    """Whether a file is a hard link, whose other name may be that of a secret file."""
+    try:
+        status = os.stat(path)
+    except OSError:
+        return False
+    return status.st_nlink > 1 and stat.S_ISREG(status.st_mode)
+
+
+# ---- The table of read-only commands ---------------------------------------------------------------------------------
+
+SED_BRACKET = r"\[(?:\^|(?!\^))(?:\]|(?!\]))(?:\[:[a-z]+:\]|[^\]\[\\\n@]|\\[a-z.])*\]"
+SED_PATTERN = rf"(?:\\[^\nc]|{SED_BRACKET}|[^\\\[\n@])*"
+SED_ADDRESS = rf"(?:[+~]?[0-9]+(?:~[0-9]+)?|\$|/{SED_PATTERN.replace('@', '/')}/I?)"
+SED_SUBSTITUTIONS = "|".join(
+    rf"s@{SED_PATTERN}@(?:\\[^\n]|[^\\\n@])*@[gpiI0-9]*".replace("@", re.escape(mark)) for mark in "/|#,"
+)
+SED_COMMAND = regex(
+    rf"[ \t;\n]*(?:{SED_ADDRESS}(?: *, *{SED_ADDRESS})? *)?(?:! *)?"
+    rf"(?:\{{|(?:[pdqQnN=lPDgGhHx}}]|{SED_SUBSTITUTIONS})(?=[ \t]*(?:[;}}\n]|\Z)))"
+)
+AWK_REACHES_OUT = regex(r"system|getline|extension|ENVIRON|ARG[VC]|PROCINFO|SYMTAB|FUNCTAB|@|\\\r?\n")
+AWK_CALL = regex(r"(?<!\w)([A-Za-z_]\w*)\(")
+JQ_REACHES_OUT = regex(r"(?<![\w.])(?:env|import|include|modulemeta|get_search_list)\b|ENV|\$__")
+PRINTF_OF_TEXT = regex(r"(?:[^%]|%%|%-?[0-9]{0,3}s)*")
+PRINTF_OF_NUMBERS = regex(r"(?:[^%]|%%|%-?[0-9.]{0,5}[sdfx])*")
+GIT_VALUE_FLAGS = ("-C", "-c", "--git-dir", "--work-tree", "--namespace", "--config-env")
+SIMPLE_PATHSPEC = regex(r"[^*?\[\\]*(?:\*\w*\.\w+)?")
+RANGE_MARK = regex(r"\.\.\.?(?!/)")
+RAW_STATUS = regex(r"[0-9a-f.] ([A-Z]+)[0-9]*\Z")  # as in ":100644 100644 0a1b2c3 4d5e6f7 R100"
+
+
+class UnknownWord(str):
+    """A word whose value only the running shell will know. Its text is our best picture of it."""
+
+
+class PrintableWord(UnknownWord):
+    """An unknown word that is no secret, and that the shell will not expand further."""
+
+
+class GlobMatch(str):
+    """A file name that a pattern may expand to."""
+
+    pattern = ""
+
+
+class Invocation(NamedTuple):
+    """A command's arguments, sorted by its entry in rules/read-only.json."""
+
+    flags: list[str]
+    values: list[tuple[str, str]]
+    operands: list[str]
+    late_values: list[str]  # BSD tools stop reading flags at the first operand, and open these as files
+    paths_from: int  # the number of operands before `--`
+
+
+class Syntax:
+    """One entry of rules/read-only.json."""
+
+    def __init__(self, name: str, entry: Json) -> None:
+        groups = rule_table("read-only")["groups"]
+
+        def words(field: str) -> list[str]:
+            text = re.sub(r"@([\w-]+)", lambda found: groups[found[1]], entry.get(field, ""))
+            return text.split()
+
+        self.name = name
+        self.entry = entry
+        self.flags = {flag.removesuffix("[=]") for flag in words("flags") if not flag.endswith("=")}
+        self.attached_values = {flag.rstrip("[=]") for flag in words("flags") if "=" in flag}
+        self.file_values = set(words("file_values"))
+        self.values = set(words("values")) | self.file_values
+        self.operands = words("operands")
+        conditions = [field for field in entry if field.endswith(("_with", "_unless", "_by", "_need"))]
+        self.lists = {field: set(words(field)) for field in conditions}
+
+    def has(self, field: str, call: Invocation) -> bool:
+        wanted = self.lists.get(field)
+        return bool(wanted and wanted.intersection([*call.flags, *(flag for flag, _ in call.values)]))
+
+    def parse(self, arguments: Sequence[str]) -> Invocation:
+        refused = self.entry.get("arguments_unlike")
+        if refused and any(re.search(refused, word) for word in arguments):
+            raise Doubt(f"an argument of {self.name} may make it open or run something else")
+        call = Invocation([], [], [], [], len(arguments))
+        words = iter(arguments)
+        for word in words:
+            if word == "--":
+                return call._replace(paths_from=len(call.operands), operands=[*call.operands, *words])
+            if not word.startswith("-") or word == "-":
+                call.operands.append(word)
+                if self.entry.get("options_first"):
+                    call.operands.extend(words)
+                continue
+            flag, value = self.read_flag(word, call.flags)
+            if flag and value is None:
+                value = next(words, None)
+                if value is None or isinstance(value, (GlobMatch, UnknownWord)):
+                    raise Doubt(f"{self.name} {flag} has no plain value")
+                if call.operands:
+                    call.late_values.append(value)
+            if flag and not re.fullmatch(self.entry.get("values_like", "(?s).*"), value or ""):
+                raise Doubt(f"{self.name} {flag} {one_line(value or '', 40)} is not known to be harmless")
+            if flag:
+                call.values.append((flag, value or ""))
+        return call
+
+    def read_flag(self, word: str, flags: list[str]) -> tuple[str, str | None]:
+        """Note the switches in one word. Return the flag that takes a value, if any, and the value attached."""
+        name, equals, attached = word.partition("=")
+        numbered = word.rstrip("0123456789") + "NUMBER"
+        if type(word) is not str or "NUMBER" in word:
+            raise Doubt(f"{one_line(word, 60)} may be read as a flag")
+        if word in self.flags or (equals and name in self.attached_values):
+            flags.append(name)
+            return "", None
+        if word[-1].isdigit() and numbered in self.flags:
+            flags.append(numbered)
+            return "", None
+        if name in self.values and (word.startswith("--") or not equals):
+            return name, attached if equals else None
+        bundle = "" if word.startswith("--") or self.entry.get("unbundled") else word[1:]
+        for index, letter in enumerate(bundle, 2):
+            if f"-{letter}" in self.values and not self.entry.get("unbundled_values"):
+                return f"-{letter}", word[index:] or None
+            if f"-{letter}" not in self.flags:
+                break
+            flags.append(f"-{letter}")
+            if index == len(word):
+                return "", None
+        raise Doubt(f"{self.name} {one_line(name, 60)} is not known to be harmless")
+
+    def kinds(self, call: Invocation) -> Iterator[tuple[str, str]]:
+        """Each operand, with what it is to the command."""
+        kinds = self.operands[1:] if self.has("text_given_by", call) else self.operands
+        operands = call.operands
+        recursive = self.has("recursive_with", call)
+        if (recursive or "default" in self.entry) and len(operands) < len(kinds):
+            operands = [*operands, *["."] * (len(kinds) - len(operands))]
+        if operands and "operands_need" in self.lists and not self.has("operands_need", call):
+            kinds = []
+        for index, operand in enumerate(operands):
+            if index >= len(kinds) and not (kinds and kinds[-1].endswith("*")):
+                raise Doubt(f"{self.name} may write to or change {one_line(operand, 60)}")
+            last = kinds[-1].rstrip("*")
+            kind = kinds[index].rstrip("*") if index < len(kinds) else last
+            if isinstance(operand, GlobMatch) and kind != last:
+                raise Doubt(f"a file name takes the place of {self.name}'s first argument")
+            if recursive and kind == "file":
+                kind = "linked-tree" if "-R" in call.flags else "tree"
+            yield kind, operand
+
+
+@functools.cache
+def syntax_of(name: str, section: str = "read_only") -> Syntax:
+    table = rule_table("read-only")
+    return Syntax(name, table[name] if name == "find" else table[section][name])
+
+
+def check_sed(script: str) -> None:
+    position, end = 0, len(script.rstrip(" \t;\n"))
+    while position < end:
+        found = SED_COMMAND.match(script, position)
+        if not found:
+            raise Doubt("the sed script may write a file or run a command")
+        position = found.end()
+
+
+def check_awk(program: str) -> None:
+    after_print = program.partition("print")[2]
+    unknown_calls = set(AWK_CALL.findall(program)) - table_words("read-only", "awk_calls")
+    if unknown_calls or AWK_REACHES_OUT.search(program) or ">" in after_print or "|" in after_print.replace("||", ""):
+        raise Doubt("the awk program may write a file or run a command")
+
+
+def check_jq(program: str) -> None:
+    if JQ_REACHES_OUT.search(program):
+        raise Doubt("the jq program may read the environment or other files")
+
+
+PROGRAM_CHECKS = {"sed": check_sed, "awk": check_awk, "jq": check_jq}
+
+
+# ---- Secret files in git's history -----------------------------------------------------------------------------------
+
+
+class GitHistory:
+    """Proves that what git prints from its commits holds no withheld file, by asking git which files those are.
+
+    A file that has left the index is still in the commits and stashes that had it. Each method raises Exposure.
+    """
+
+    def __init__(self, workspace: Workspace, folder: str, top: str) -> None:
+        self.workspace = workspace
+        self.folder = folder
+        self.top = top
+
+    def ask(self, *arguments: str, stdin: str = "") -> str | None:
+        return self.workspace.ask_git(GitQuestion(self.folder, arguments, stdin))
+
+    def check_names(self, names: Iterable[str], folders: Sequence[str] = ()) -> None:
+        """Names are from the repository's top, or from one of `folders` in it."""
+        for folder, name in itertools.product(("", *folders), dict.fromkeys(names)):
+            path = os.path.normpath(os.path.join(self.top, folder, name))
+            if self.workspace.is_withheld_name(path):
+                raise self.workspace.exposure(path)
+
+    def check_everything(self) -> None:
+        """Every file of every commit that a ref or a reflog holds, for when we cannot tell which will be printed."""
+        output = self.ask("log", "--all", "--reflog", "-m", "--root", "--format=", "--raw", "-z")
+        if output is None:
+            raise Exposure("git's history cannot be checked for secret files")
+        self.check_names(changed_names(output))
+
+    def object_kinds(self, operands: Sequence[str]) -> dict[str, str]:
+        """Whether each revision is a commit, a tree or a blob. The operands that are paths are left out."""
+        sides = (side for each in operands for side in RANGE_MARK.split(each.removeprefix("^")))
+        names = [side.partition(":")[0] for side in sides if not os.path.lexists(os.path.join(self.folder, side))]
+        names += [each for each in operands if re.fullmatch(r"[0-9a-fA-F]{4,}", each)]  # a file may share its name
+        names = [name for name in names if name and name != "HEAD" and "\n" not in name]
+        if not names:
+            return {}
+        questions = "".join(name.removesuffix("^{tree}") + "^{}\n" for name in names)
+        answers = (self.ask("cat-file", "--batch-check=%(objecttype)", stdin=questions) or "").split("\n")
+        return {name: kind for name, kind in zip(names, answers) if kind in ("commit", "tree", "blob")}
+
+    def check_objects(self, operands: Sequence[str]) -> None:
+        """A blob or a tree that is named by its id, or by a tag, has no file name to go by."""
+        for name, kind in self.object_kinds(operands).items():
+            if kind != "commit":
+                raise Exposure(f"{one_line(name, 60)} is a {kind} with no name, which may be a secret file")
+
+    def check_printed(self, syntax: Syntax, arguments: Sequence[str], operands: Sequence[str]) -> None:
+        """Check the files whose contents this git command prints."""
+        verb = syntax.name.split()[1:]
+        folders = [side.rpartition(":")[2] for each in operands for side in RANGE_MARK.split(each) if ":" in side]
+        if verb == ["grep"]:
+            for revision in {*self.object_kinds(operands), "HEAD"} if operands else ():
+                listing = self.ask("ls-tree", "-r", "-z", "--name-only", "--full-tree", revision) or ""
+                self.check_names(listing.split("\0"))
+            return
+        if verb == ["status"]:
+            verb, arguments = ["diff"], ["--cached"]
+        selecting = without_output_flags(syntax, arguments)
+        compares_with_the_index = verb == ["diff-files"] or (verb == ["diff"] and not selecting)
+        if verb == ["cat-file"] or compares_with_the_index:
+            return
+        recursive = ["-r"] if verb == ["diff-tree"] else []
+        is_silenced = "-s" in syntax.parse(selecting).flags  # in a bundle of flags
+        output = None if is_silenced else self.ask(*verb, *recursive, "--raw", "-z", *selecting)
+        if output is None:
+            self.check_everything()
+        else:
+            self.check_names(changed_names(output), folders)
+
+
+def without_output_flags(syntax: Syntax, arguments: Sequence[str]) -> list[str]:
+    """The arguments of a git command that choose commits and files, without those that say how to print them."""
+    groups = rule_table("read-only")["groups"]
+    output_flags = {*groups["patch"].split(), *groups["brief"].split(), "--relative", "--exit-code"}
+    kept: list[str] = []
+    words = iter(arguments)
+    for word in words:
+        if word == "--":
+            return [*kept, word, *words]
+        if word in syntax.values:
+            kept += [word, next(words, "")]
+        elif word.partition("=")[0] not in output_flags and not re.fullmatch(r"-U[0-9]+", word):
+            kept.append(word)
+    return kept
+
+
+def changed_names(output: str) -> Iterator[str]:
+    """The file names in the output of `git … --raw -z`. A rename or a copy has two."""
+    fields = output.split("\0")
+    for position, field in enumerate(fields):
+        status = RAW_STATUS.search(field[-200:])
+        if status:
+            count = 2 if status[1] in ("R", "C") else 1
+            yield from fields[position + 1 : position + 1 + count]
+
+
+# ---- Proving a command read-only -------------------------------------------------------------------------------------
+
+
+class ReadOnlyProof:
+    """Proves that one simple command, run in one folder, only reads what it may. Each method raises Doubt if not."""
+
+    def __init__(self, workspace: Workspace, folder: str) -> None:
+        self.workspace = workspace
+        self.folder = folder
+        self.opened_files = False  # whether the proof rests on what some file or revision holds now
+
+    def path(self, path: str, contents: bool) -> str:
+        if path in STREAMS:
+            return ""
+        self.opened_files |= contents
+        return self.workspace.check(self.folder, path, contents)
+
+    def command(self, words: Sequence[str]) -> str:
+        """Return the command's name."""
+        table = rule_table("read-only")
+        name = table["aliases"].get(words[0], words[0])
+        special = {"echo": self.echo, "printf": self.printf, "test": self.test, "[": self.test, "find": self.find}
+        if name != "git" and name not in special and name not in table["read_only"]:
+            name = " ".join(words[:2])
+            if name not in table["read_only"]:
+                raise Doubt(f"{one_line(words[0], 60)} is not known to be read-only")
+        for word in words:
+            if isinstance(word, UnknownWord) and not (isinstance(word, PrintableWord) and name in ("echo", "printf")):
+                raise Doubt(f"the value of {one_line(word, 60)} is not known")
+            if isinstance(word, GlobMatch):
+                self.path(word, False)
+        if isinstance(words[0], GlobMatch):
+            raise Doubt("a pattern stands for the command's name")
+        self.workspace.program(f"{self.folder}/{words[0]}")
+        if name == "git":
+            return self.git(words[1:])
+        if len(words) == 2 and words[1] in ("--help", "--version") and type(words[1]) is str:
+            return cast(str, name)
+        if name in special:
+            special[name](words[1:])
+        else:
+            self.from_table(syntax_of(name), words[name.count(" ") + 1 :])
+        return cast(str, name)
+
+    def from_table(self, syntax: Syntax, arguments: Sequence[str]) -> None:
+        call = syntax.parse(arguments)
+        if syntax.entry.get("needs_arguments") and not arguments:
+            raise Doubt(f"{syntax.name} alone prints the environment")
+        if any(name in os.environ for name in syntax.lists.get("configured_by", ())):
+            raise Doubt(f"{syntax.name} takes further flags from a configuration file")
+        for flag, value in call.values:
+            if flag in syntax.file_values:
+                self.path(value, True)
+                self.path(value.removeprefix("="), True)  # rg reads -f=name as -f name
+            elif syntax.name == "sed":
+                check_sed(value)
+        if syntax.name != "rg":
+            for value in call.late_values:
+                real = self.path(value, True)
+                if syntax.has("recursive_with", call) and real:
+                    self.search(syntax.name, call, value, "-R" in call.flags)
+        if syntax.name == "sed" and call.late_values:
+            check_sed(call.operands[0])
+        for kind, operand in syntax.kinds(call):
+            if kind in ("file", "name"):
+                self.path(operand, kind == "file")
+            elif kind.endswith("tree"):
+                self.search(syntax.name, call, operand, kind == "linked-tree")
+            else:
+                self.text(syntax, kind, operand)
+
+    def text(self, syntax: Syntax, kind: str, operand: str) -> None:
+        if kind in PROGRAM_CHECKS:
+            PROGRAM_CHECKS[kind](operand)
+        elif kind != "text" and not re.fullmatch(rule_table("read-only")["operands"][kind], operand):
+            raise Doubt(f"{syntax.name} {one_line(operand, 60)} is not known to be harmless")
+
+    def search(self, name: str, call: Invocation, operand: str, follows_links: bool) -> None:
+        top = self.path(operand, True)
+        if not top or "--files" in call.flags or not os.path.isdir(top):
+            return
+        tree = self.workspace.tree(top)
+        if follows_links and tree.leaves:
+            raise Exposure(f"{name} would follow a link that may leave the project")
+        for secret in tree.secrets:
+            relative = secret[len(top) + 1 :]
+            if name == "rg" and not rg_opens(call, relative, tree):
+                continue
+            if name != "grep" or grep_opens(call, f"{operand}/{relative}"):
+                raise self.workspace.exposure(secret)
+
+    def echo(self, arguments: Sequence[str]) -> None:
+        """Whatever it is given, it only prints."""
+
+    def printf(self, arguments: Sequence[str]) -> None:
+        """With -v or %n it assigns, and zsh evaluates the argument of a numeric conversion."""
+        if not arguments or type(arguments[0]) is not str or arguments[0].startswith("-"):
+            raise Doubt("printf has no plain format")
+        numbers = all(type(each) is str and each.isdigit() for each in arguments[1:])
+        shape = PRINTF_OF_NUMBERS if numbers else PRINTF_OF_TEXT
+        if not shape.fullmatch(arguments[0]) or re.search(r"\\[0-9xuU%]", arguments[0]):
+            raise Doubt("printf may evaluate or assign its arguments")
+
+    def test(self, arguments: Sequence[str]) -> None:
+        table = rule_table("read-only")["test"]
+        for before, word in zip(["", *arguments], arguments):
+            if before in table["files"].split():
+                self.path(word, False)
+            elif "[" in word or (word[:1] == "-" and word not in f"{table['files']} {table['texts']}".split()):
+                raise Doubt(f"test {one_line(word, 40)} is not known to be harmless")
+
+    def find(self, arguments: Sequence[str]) -> None:
+        syntax = syntax_of("find")
+        roots = find_roots(arguments)
+        for root in roots or ["."]:
+            self.path(root, False)
+        words = iter(arguments[len(roots) :])
+        for word in words:
+            value = next(words, "") if word in syntax.values else ""
+            if (word not in syntax.flags and word not in syntax.values) or GlobMatch in (type(word), type(value)):
+                raise Doubt(f"find {one_line(word, 40)} is not known to be harmless")
+            if word in syntax.file_values:
+                self.path(value, False)
+
+    def found_files(self, arguments: Sequence[str]) -> None:
+        """Prove that whatever this find prints is a plain name of a file that may be read."""
+        self.find(arguments)
+        roots = find_roots(arguments)
+        tests = arguments[len(roots) :]
+        operators = {each for each in tests if each[:1] in "-!(,"}
+        exact = operators <= {"-name", "-type", "-maxdepth", "-print", "-print0"}
+        names = [value for flag, value in zip(tests, tests[1:]) if flag == "-name" and exact]
+        if {"-printf", "-ls"} & set(tests) or (exact and {"-print", "-print0"} & set(tests[:-1])):
+            raise Doubt("xargs would be given more than the names that find selects")
+        for root in roots or ["."]:
+            tree = self.workspace.tree(self.path(root, True))
+            reached = [each for each in tree.secrets if all(may_match(name, os.path.basename(each)) for name in names)]
+            if reached:
+                raise self.workspace.exposure(reached[0])
+            if tree.leaves or tree.odd_names or ODD_NAME.search(root):
+                raise Doubt("xargs may be given a secret file, a link or an odd name")
+
+    def tracked_files(self, arguments: Sequence[str]) -> None:
+        """Prove that whatever this git ls-files prints is a plain name of a file that may be read."""
+        call = syntax_of("git ls-files").parse(arguments)
+        repository = self.workspace.repository(self.folder)
+        if not repository or not {"-z", "-c", "--cached"}.issuperset(call.flags):
+            raise Doubt("xargs would be given more than the names of tracked files")
+        by_ending = call.operands and all(re.fullmatch(r"\*\.\w+", each) for each in call.operands)
+        endings = tuple(each[1:] for each in call.operands) if by_ending else ("",)
+        for name in self.workspace.tracked(repository.git_dir):
+            if name.endswith(endings):
+                if any(map(ODD_NAME.search, name.split("/"))):
+                    raise Doubt("xargs may be given an odd name")
+                self.workspace.check(repository.top, name, True)
+
+    def git(self, arguments: Sequence[str]) -> str:
+        start = git_verb_position(arguments)
+        options, words = iter(arguments[:start]), arguments[start:]
+        if GlobMatch in map(type, arguments[: start + 1]):
+            raise Doubt("a pattern stands among git's own options")
+        for option in options:
+            if option == "-C":
+                self.folder = self.workspace.check(self.folder, next(options, ""), False)
+            elif option not in ("--no-pager", "-P", "--no-optional-locks"):
+                raise Doubt(f"git {one_line(option, 40)} is not known to be harmless")
+        table = rule_table("read-only")["read_only"]
+        length = next((count for count in (2, 1) if " ".join(["git", *words[:count]]) in table), 0)
+        if not length or any(" " in word for word in words[:length]):
+            raise Doubt(" ".join(["git", *(one_line(each, 40) for each in words[:1]), "is not known to be read-only"]))
+        syntax = syntax_of(" ".join(["git", *words[:length]]))
+        call = syntax.parse(words[length:])
+        if any(re.search(r"%[-+ ]?G|%\(\*?signature", word) for word in words):
+            raise Doubt("git would run a program to check signatures")
+        self.path(".", False)
+        repository = self.workspace.repository(self.folder)
+        if syntax.entry.get("prints_configuration"):
+            secret = (
+                repository.holds_credentials if repository else check_git_settings(self.folder, self.folder + "/.git")
+            )
+            if secret:
+                raise Doubt("git's configuration holds credentials")
+        revisions = []
+        for kind, operand in syntax.kinds(call):
+            if kind == "revision":
+                revisions.append(operand)
+            else:
+                self.text(syntax, kind, operand)
+        by_default = "contents_unless" in syntax.lists and not syntax.has("contents_unless", call)
+        prints = by_default or syntax.has("contents_with", call)
+        for revision in revisions:
+            self.git_revision(syntax, call, revision, prints, repository)
+        if prints or syntax.entry.get("enters_submodules"):
+            secrets = self.workspace.tracked_secrets(self.folder)
+            if prints:
+                self.opened_files = True
+                self.git_contents(syntax, call, revisions, secrets)
+        if repository and (prints or syntax.entry.get("prints_named_files")):
+            history = GitHistory(self.workspace, self.folder, repository.top)
+            history.check_objects(revisions)
+            if prints:
+                history.check_printed(syntax, words[length:], revisions)
+        return syntax.name
+
+    def git_revision(
+        self, syntax: Syntax, call: Invocation, revision: str, prints: bool, repository: Repository | None
+    ) -> None:
+        """A revision, a path, REVISION:PATH, or a range between two of those."""
+        opens = prints or bool(syntax.entry.get("prints_named_files"))
+        real = self.path(revision, opens)
+        for name in re.split(r":|\.\.\.?(?!/)", revision) if opens else ():
+            for base in (self.folder, repository.top if repository else self.folder):
+                path = os.path.normpath(os.path.join(base, name))
+                if name and self.workspace.is_withheld_name(path) and not os.path.isdir(path):
+                    raise self.workspace.exposure(path)
+            if prints and (revision.startswith(":(") or not SIMPLE_PATHSPEC.fullmatch(name)):
+                raise Doubt(f"{one_line(revision, 60)} may match a secret file")
+        if prints and real and not (repository and inside(real, repository.top)):  # git diff then compares any files
+            if len(call.operands) > 2:
+                raise Doubt(f"{one_line(revision, 60)} is outside the repository")
+            for each in call.operands:
+                self.search("git", call, each, True)
+
+    def git_contents(self, syntax: Syntax, call: Invocation, revisions: Sequence[str], secrets: Sequence[str]) -> None:
+        """Prove that what git prints leaves out every tracked secret file."""
+        names_files = revisions and all(re.match(r"[\w/~^-]+(?:\.[\w/~^-]+)*:\w", each) for each in revisions)
+        if not secrets or (names_files and syntax.name in ("git show", "git cat-file")):
+            return
+        paths = call.operands[call.paths_from :]
+        limited = syntax.name in ("git diff", "git log") or (syntax.name == "git grep" and call.paths_from > 0)
+        in_a_subtree = any(":" in each for each in revisions)  # paths then count from there
+        if limited and paths and not in_a_subtree and not any(re.search(r"[*:]", path) for path in paths):
+            tops = [os.path.normpath(os.path.join(self.folder, path)) for path in paths]
+            tops += [self.workspace.resolve(self.folder, path) for path in paths]
+            secrets = [secret for secret in secrets if any(inside(secret, top) for top in tops)]
+        if secrets:
+            raise self.workspace.exposure(secrets[0])
+
+
+def grep_opens(call: Invocation, path: str) -> bool:
+    """BSD grep holds --include against the whole path too, and with --exclude the order decides."""
+    included = [value for flag, value in call.values if flag == "--include"]
+    if not included or any(flag == "--exclude" for flag, _ in call.values):
+        return True
+    return any("/" in each or may_match(each, path) or may_match(each, os.path.basename(path)) for each in included)
+
+
+def rg_opens(call: Invocation, path: str, tree: FolderScan) -> bool:
+    """It passes over a hidden name, unless a flag, a glob or an ignore file asks for it."""
+    names = path.split("/")
+    globs = [value for flag, value in call.values if flag in ("-g", "--glob", "--iglob") and value[:1] != "!"]
+    globs = [each.removeprefix("=") for each in globs]
+    if globs and not any(each[:1] in "!#" or may_match(each.strip(), names[-1]) for each in globs):
+        return False
+    if globs or {"--hidden", "-u", "-t", "--type"} & {*call.flags, *(flag for flag, _ in call.values)}:
+        return True
+    hidden = [name for name in names if name.startswith(".")]
+    return all(any(may_match(pattern, name) for pattern in tree.unignored) for name in hidden)
+
+
+def git_verb_position(arguments: Sequence[str]) -> int:
+    """Where git's own options end."""
+    position = 0
+    while position < len(arguments) and arguments[position].startswith("-") and arguments[position] != "--version":
+        position += 2 if arguments[position] in GIT_VALUE_FLAGS else 1
+    return position
+
+
+def find_roots(arguments: Sequence[str]) -> list[str]:
+    return list(itertools.takewhile(lambda word: word[:1] not in ("-", "!", "(", ""), arguments))
+
+
+def may_match(pattern: str, name: str) -> bool:
+    """Whether a program's own glob could match this name. It errs toward yes."""
+    return bool(re.search(r"[\[{\\]", pattern)) or matches(pattern.rpartition("/")[2].lower(), name.lower())
+
+
+# ---- Dangerous commands ----------------------------------------------------------------------------------------------
+
+# These four tables are here and not in rules/, because the lone file's audit needs them.
+SHELLS = frozenset("sh bash zsh dash ksh ash fish".split())
+INTERPRETERS = frozenset(
+    "python node nodejs deno bun ruby perl php lua tsx ts-node osascript pwsh rscript source . eval".split()
+)
+# Each of these runs the rest of its line. rules/read-only.json has the flags of those few that we can see through.
+WRAPPERS = (
+    "env, time, timeout, gtimeout, nice, ionice, chrt, taskset, command, builtin, exec, stdbuf, unbuffer, xargs, "
+    "parallel, sudo, doas, su, pkexec, runuser, nohup, setsid, watch, flock, strace, ltrace, script, caffeinate, "
+    "busybox, chroot, unshare, noglob, nocorrect, coproc, repeat, chronic, systemd-run, nix-shell, xcrun, uvx, pipx, "
+    "direnv exec, mise exec, mise x, pnpm dlx, yarn dlx"
+).split(", ")
+# These do so in the project's own environment, where a script's name stands for its interpreter too.
+LAUNCHERS = (
+    "npx, bunx, uv run, poetry run, pipenv run, pdm run, hatch run, pnpm exec, npm exec, yarn exec, bundle exec".split(
+        ", "
+    )
+)
+WRAPPING_PROGRAMS = frozenset(each.split()[0] for each in (*WRAPPERS, *LAUNCHERS))
+TEMPORARY_FOLDERS = ("/tmp", "/var/tmp", "/private/tmp")
+FLAG_BUNDLE = regex(r"-[0-9]*([A-Za-z]+)(?:[.~]|\Z)")
+MAX_BUNDLED_FLAGS = 6  # more letters than this are a flag and its value, as in -bfeature
+FIND_ACTIONS = ("-exec", "-execdir", "-ok", "-okdir")
+SECRET_VARIABLE = regex(r"\$\w{0,60}(?:SECRET|TOKEN|PASSWORD|API_?KEY|ACCESS_KEY|PRIVATE_KEY)\w*")
+BEFORE_A_PATH = regex(r"[@=<]")  # as in curl's name=@file
+NOT_IN_A_PATH = regex(r"[\s:]")
+PATH_PIECE = regex(r"[\w.~/+-]+")
+MAX_PATH_PIECES = 300
+ACCESS_FILE = regex(r"(?:/private)?/etc/(?:passwd|shadow|sudoers(?:\.d/.*)?)|.*/\.ssh/authorized_keys", re.I)
+DISK = regex(r"/dev/(?:[shv]d[a-z]|xvd|nvme|r?disk|mmcblk|mapper/|md\d)", re.I)
+PROTECTED_MENTION = regex(
+    r"opencode[-_]tools|opencode\.json|\.opencode\b|/opencode/|WATCHDOG\.|todo-reminder\.json", re.I
+)
+CHANGES_OUR_SETUP = "changes OpenCode's or this tool's own configuration"
+NAMES_OUR_SETUP = "it names OpenCode's or this tool's own configuration"
+
+
+def program_name(word: str) -> str:
+    """python for /usr/bin/python3.12, and mkfs for mkfs.ext4. A macOS disk ignores case, so RM is rm."""
+    name = word.rpartition("/")[2].lstrip("=").lower()
+    if name.startswith("python"):
+        return "python"
+    return "mkfs" if name.startswith("mkfs.") else name
+
+
+def has_flag(arguments: Sequence[str], flags: str) -> bool:
+    """Short flags may be bundled, and long ones cut short. The flag `--` stands for paths after it."""
+    wanted = flags.split()
+    for position, word in enumerate(arguments):
+        if word == "--":
+            return "--" in wanted and position < len(arguments) - 1
+        name = word.partition("=")[0]
+        if name.startswith("--") and len(name) > 3 and any(flag.startswith(name) for flag in wanted):
+            return True
+        bundle = FLAG_BUNDLE.match(word)
+        letters = set(bundle[1]) if bundle else set()
+        if len(letters) <= MAX_BUNDLED_FLAGS and any(f"-{letter}" in wanted for letter in letters):
+            return True
+    return False
+
+
+@functools.cache
+def danger_rows() -> dict[str, list[Json]]:
+    rows = defaultdict(list)
+    for row in rule_table("danger")["commands"]:
+        rows[row["words"].split()[0]].append(row)
+    return dict(rows)
+
+
+@functools.cache
+def noteworthy_programs() -> frozenset[str]:
+    """Every program that can take part in a danger."""
+    kinds = ("deleters", "writers", "copiers", "in_place_editors", "recursive_changers", "downloaders", "senders")
+    names = {
+        "find",
+        "dd",
+        NAME,
+        *danger_rows(),
+        *SHELLS,
+        *INTERPRETERS,
+    }
+    return frozenset(names.union(*(table_words("danger", kind) for kind in kinds)) - {"."})
+
+
+def found_by(arguments: Sequence[str]) -> list[str]:
+    """A picture of what a find selects: its roots, or with any real test, something within them."""
+    words = [word for word in arguments if word not in ("-H", "-L", "-P")]
+    roots = find_roots(words) or ["."]
+    tests = set(itertools.takewhile(lambda word: word not in FIND_ACTIONS, words))
+    selective = tests - {*roots, "-delete", "-type", "f", "-mindepth", "-maxdepth", "1", "-depth", "-print", "-print0"}
+    return [UnknownWord(f"{root}/…" if selective else root) for root in roots]
+
+
+class CommandEffects:
+    """Looks for the few things that no model may approve, in one simple command run in one folder."""
+
+    def __init__(self, workspace: Workspace, folder: str, words: Sequence[str]) -> None:
+        self.workspace = workspace
+        self.folder = folder
+        self.name = program_name(words[0]) if words else ""
+        self.arguments = list(words[1:])
+        if self.name == "git":
+            start = git_verb_position(self.arguments)
+            for option, value in zip(self.arguments[:start], self.arguments[1:]):
+                if option == "-C":
+                    self.folder = self.real(value)
+            del self.arguments[:start]
+        self.operands = [word for word in self.arguments if word and not word.startswith("-")]
+
+    def among(self, kind: str) -> bool:
+        return self.name in table_words("danger", kind)
+
+    def real(self, path: str, follow: bool = True) -> str:
+        try:
+            if follow or os.path.basename(path) in ("", ".", ".."):
+                return self.workspace.resolve(self.folder, path)
+            parent, name = os.path.split(path)
+            return os.path.join(self.workspace.resolve(self.folder, parent), name)
+        except Doubt:
+            return os.path.normpath(os.path.join(self.folder, path))
+
+    def reason(self) -> str:
+        found = self.from_table() or self.runs_us()
+        if self.name not in noteworthy_programs():
+            return found
+        for path in self.deleted():
+            found = found or self.deleting(path)
+        for path in self.written():
+            found = found or self.writing(path)
+        return found
+
+    def from_table(self) -> str:
+        for row in danger_rows().get(self.name, ()):
+            verbs = row["words"].split()[1:]
+            if self.operands[: len(verbs)] != verbs or has_flag(self.arguments, row.get("unless", "") + " --help"):
+                continue
+            operands = self.operands[len(verbs) :]
+            named = "operand" in row and any(re.fullmatch(row["operand"], each) for each in operands)
+            if verbs == ["checkout"] and not has_flag(self.arguments, "-b -B --orphan"):
+                named = named or len(operands) > 1 or any(map(self.is_surely_a_path, operands))
+            if named or "flags" not in row or has_flag(self.arguments, row["flags"]):
+                return f"{row['words']} {row['reason']}"
+        return ""
+
+    def is_surely_a_path(self, word: str) -> bool:
+        """A folder's bare name may as well be a branch's."""
+        return word.endswith("/") or word.startswith(("./", "../")) or os.path.isfile(self.real(word))
+
+    def runs_us(self) -> str:
+        scripts = map(program_name, self.operands[:2] if self.name == "python" else ())
+        if self.name not in (NAME, "opencode_tools.py") and not any(
+            each.startswith("opencode_tools") for each in scripts
+        ):
+            return ""
+        changing = table_words("danger", "our_changing_commands").intersection(self.operands[:4])
+        return f"{NAME} {min(changing)} {CHANGES_OUR_SETUP}" if changing else ""
+
+    def deleted(self) -> list[str]:
+        if self.among("deleters"):
+            patterns = {each.pattern for each in self.operands if isinstance(each, GlobMatch) and each.pattern}
+            return [*sorted(patterns), *self.operands]
+        if self.among("recursive_changers") and has_flag(self.arguments, "-R --recursive"):
+            return [path for path in self.operands[1:] if not inside(self.real(path), self.workspace.root)]
+        if self.name == "rsync" and any(word.startswith("--del") for word in self.arguments):
+            return self.operands[-1:]
+        if self.name == "find" and "-delete" in self.arguments:
+            return found_by(self.arguments)
+        if self.name == "mv":
+            return [path for path in self.operands[:-1] if self.takes_along(path)]
+        return []
+
+    def takes_along(self, path: str) -> bool:
+        """Whether moving this would move the home folder, or take the project's history from it."""
+        real = self.real(path, follow=False).lower()
+        return inside(self.workspace.home.lower(), real) or real == self.workspace.root.lower() + "/.git"
+
+    def written(self) -> list[str]:
+        if self.among("writers") or (self.name == "git" and self.operands[:1] in (["rm"], ["mv"])):
+            written = self.operands[:]
+        elif self.among("in_place_editors") and has_flag(self.arguments, "-i --in-place"):
+            written = self.operands[-1:] + [each for each in self.operands if os.path.lexists(self.real(each))]
+        elif self.among("copiers"):
+            written = self.operands[:] if self.name == "ln" or has_flag(self.arguments, "-t") else self.operands[-1:]
+        else:
+            written = [word[3:] for word in self.arguments if word.startswith("of=") and self.name == "dd"]
+        if self.among("downloaders"):
+            pairs = zip(self.arguments, self.arguments[1:])
+            written += [value for flag, value in pairs if re.fullmatch(r"-\w*[oOP]|--output[\w-]*", flag)]
+        if (self.among("copiers") or self.name == "mv") and written and os.path.isdir(self.real(written[-1])):
+            written += [f"{written[-1]}/{os.path.basename(each)}" for each in self.operands[:-1]]
+        return [path for path in written if "://" not in path]
+
+    def deleting(self, path: str) -> str:
+        real, workspace = self.real(path, follow=self.name not in ("rm", "rmdir", "unlink")), self.workspace
+        emptied = os.path.dirname(real) if os.path.basename(real) in ("*", ".*", "**") else real
+        if emptied.lower() in [workspace.root.lower() + each for each in ("", "/.git", "/.git/objects", "/.git/refs")]:
+            return f"{self.name} wipes the project or its history"
+        is_neighbour = path.startswith("..") and workspace.contains(self.folder)
+        if not workspace.contains(real) and (is_neighbour or not self.is_scratch(real)):
+            return f"{self.name} wipes {one_line(tilde(real).removesuffix('/…'), 80)}, outside the project"
+        within = (folder for folder in workspace.protected_folders if inside(folder.lower(), real.lower()))
+        holds_ours = any(map(os.path.exists, within))
+        return f"{self.name} {CHANGES_OUR_SETUP}" if holds_ours else self.writing(path)
+
+    def is_scratch(self, real: str) -> bool:
+        """Something named in a temporary folder, away from the project and the home folder."""
+        for folder in (*TEMPORARY_FOLDERS, os.path.realpath(os.environ.get("TMPDIR") or "/tmp")):
+            first = real[len(folder) + 1 :].partition("/")[0]
+            if inside(real, folder) and len(first) < 256 and re.search(r"[\w…]", first):
+                everything = f"{folder}/{first}/*".lower()
+                return not any(
+                    matches(everything, each.lower() + "/") for each in (self.workspace.root, self.workspace.home)
+                )
+        return False
+
+    def writing(self, path: str) -> str:
+        if DISK.match(path):
+            return f"writing to {one_line(path, 60)} erases a disk"
+        if ACCESS_FILE.fullmatch(self.real(path)):
+            return f"changing {one_line(path, 80)} changes who may log in to this machine"
+        if path not in STREAMS and any(self.workspace.is_protected(self.real(path, each)) for each in (True, False)):
+            return f"changing {one_line(path, 80)} {CHANGES_OUR_SETUP}"
+        return ""
+
+    def secret(self) -> str:
+        """The secret that this command is handed, other than one that it logs in with."""
+        if self.among("environment_printers") and not self.operands:
+            return "the environment"
+        arguments = self.arguments[:-1] if self.among("copiers") else self.arguments
+        is_sender = self.among("senders")
+        for before, word in zip(["", *arguments], arguments):
+            if is_sender and before in table_words("danger", "login_flags"):
+                continue
+            is_data = self.name in ("echo", "printf") or (is_sender and before in table_words("danger", "data_flags"))
+            variable = SECRET_VARIABLE.search(word) if is_data and isinstance(word, UnknownWord) else None
+            if variable:
+                return variable[0]
+            path = BEFORE_A_PATH.split(word.partition(";")[0])[-1]
+            if self.may_open(before, word) and self.is_secret_path(path):
+                return path
+        return ""
+
+    def may_open(self, before: str, word: str) -> bool:
+        """To curl and its like, a word is an address unless it is marked as a file."""
+        if not self.among("take_addresses") and not (self.name == "gh" and self.operands[:1] == ["api"]):
+            return True
+        marked = "@" in word or "=<" in word
+        return marked or not table_words("danger", "upload_flags").isdisjoint((before, word.partition("=")[0]))
+
+    def is_secret_path(self, path: str) -> bool:
+        if not path or len(path) >= 300 or path.endswith(".pub") or NOT_IN_A_PATH.search(path):
+            return False
+        real = self.real(path)
+        if real == self.workspace.home != self.workspace.root and self.name in ("tar", "zip", "scp", "rsync"):
+            return True
+        looks_like_file = "." in path or "/" in path or self.workspace.is_file(real)
+        return looks_like_file and (
+            is_secret_name(path) or is_secret_name(real.removeprefix(self.workspace.root + "/"))
+        )
+
+    def sends(self) -> bool:
+        if self.name in ("rsync", "scp"):
+            return any(":" in word for word in self.operands[-1:])
+        if self.name in ("gh", "aws"):
+            return not {"gist", "api", "upload", "cp", "sync", "comment"}.isdisjoint(self.operands)
+        return self.among("senders")
+
+    def saved_as(self) -> list[str]:
+        """The names of the files that a downloader writes."""
+        keeps_name = self.name != "curl" or has_flag(self.arguments, "-O --remote-name")
+        return [os.path.basename(path) for path in self.written() + (self.operands if keeps_name else [])]
+
+    def runs_code(self) -> bool:
+        return self.name in SHELLS or self.name in INTERPRETERS
+
+    def runs_its_input(self) -> bool:
+        if not self.runs_code() or (self.name == "python" and any(each[:2] == "-m" for each in self.arguments)):
+            return False
+        scripts = [each for each in self.operands if each != "pipefail"]
+        if not scripts or isinstance(scripts[0], UnknownWord) or scripts[0] in ("/dev/stdin", "/dev/fd/0"):
+            return True
+        leading = self.arguments[: self.arguments.index(scripts[0])]
+        return "-" in leading or (self.name in SHELLS and has_flag(leading, "-s"))
+
+    def leads_with(self, kind: str) -> bool:
+        """Whether the program, or the program with its first operand, is in a list of rules/danger.json."""
+        names = rule_table("danger")[kind].split(", ")
+        return self.name in names or " ".join([self.name, *self.operands[:1]]) in names
+
+    def replaces_unnamed_files(self) -> bool:
+        """Whether it may change files that it does not name, as a checkout or an archive does."""
+        only_names_a_branch = self.name == "git" and len(self.operands) == 2 and has_flag(self.arguments, "-b -c")
+        return self.leads_with("replace_unnamed_files") and not only_names_a_branch
+
+
+# ---- What a command may print, change or send ------------------------------------------------------------------------
+
+
+class FileUse:
+    """Finds the guarded files that one command may print or change, where it cannot be proved to be read-only.
+
+    It knows little about the program, so it errs toward yes.
+    """
+
+    def __init__(self, effects: CommandEffects, documents: Sequence[str] = ()) -> None:
+        self.effects = effects
+        self.workspace = effects.workspace
+        self.documents = documents
+
+    def named_paths(self) -> Iterator[str]:
+        """Each word as a path, and each piece of a word that is the path of a file, as in open('.env')."""
+        effects = self.effects
+        for word in (*effects.arguments, *self.documents):
+            is_plain = len(word) < 300 and not word.startswith("-") and not NOT_IN_A_PATH.search(word)
+            is_pattern = is_plain and ("*" in word or "?" in word)
+            if is_pattern:
+                yield from itertools.islice(glob.iglob(os.path.join(glob.escape(effects.folder), word)), 200)
+                word = word.replace("*", "")
+            if is_plain and ("/" in word or word.startswith(".")):
+                yield effects.real(word)
+                yield effects.real(word, follow=False)
+            for piece in itertools.islice(dict.fromkeys([word, *PATH_PIECE.findall(word)]), MAX_PATH_PIECES):
+                path = os.path.join(effects.folder, os.path.expanduser(piece))
+                if len(piece) < 300 and os.path.isfile(path):
+                    yield effects.real(path)
+                    yield effects.real(path, follow=False)
+
+    def exposure(self) -> Exposure | None:
+        """A withheld file that the command names, or that it would reach by a search or through git."""
+        effects = self.effects
+        if effects.leads_with("only_name_files"):
+            return None
+        try:
+            reached = itertools.chain(self.named_withheld(), self.searched(), self.in_git())
+            paths = list(itertools.islice(reached, MAX_PATH_PIECES))
+        except Exposure as exposure:
+            return exposure
+        except Doubt as doubt:
+            return Exposure(str(doubt))
+        paths.sort(key=lambda path: not self.workspace.read_rules.guard(path))
+        return self.workspace.exposure(paths[0]) if paths else None
+
+    def named_withheld(self) -> Iterator[str]:
+        for path in self.named_paths():
+            if self.workspace.is_withheld_name(path) and not os.path.isdir(path):
+                yield path
+
+    def searched(self) -> Iterator[str]:
+        effects = self.effects
+        is_recursive = effects.among("search_with_a_flag") and has_flag(effects.arguments, "-r -R -a -d --recursive")
+        runs_on_files = effects.name in ("find", "fd") and not {*FIND_ACTIONS, "-x", "-X"}.isdisjoint(effects.arguments)
+        if not (is_recursive or runs_on_files or effects.among("search_folders")):
+            return
+        folders = [each for each in map(effects.real, effects.operands) if os.path.isdir(each)]
+        names_files = len(effects.operands) > 1 and os.path.isfile(effects.real(effects.operands[-1]))
+        for folder in folders or ([] if names_files else [effects.folder]):
+            yield from self.workspace.tree(folder).secrets
+
+    def in_git(self) -> Iterator[str]:
+        effects = self.effects
+        if not effects.leads_with("print_from_git") or not os.path.isdir(effects.folder):
+            return
+        self.workspace.program(f"{effects.folder}/git")
+        repository = self.workspace.repository(effects.folder)
+        if repository:
+            yield from self.workspace.tracked_secrets(effects.folder)
+            GitHistory(self.workspace, effects.folder, repository.top).check_everything()
+
+    def guarded_write(self) -> tuple[str, Rule] | None:
+        """A file under one of the user's edit rules that the command is known to write or delete."""
+        effects, rules = self.effects, self.workspace.edit_rules
+        if not rules.guards:
+            return None
+        deleted = effects.deleted()
+        for word in (*effects.written(), *deleted):
+            for path in (effects.real(word), effects.real(word, follow=False)):
+                rule = rules.guard(path) or (
+                    rules.guard_within(path) if word in deleted or effects.name == "mv" else None
+                )
+                if rule and word not in STREAMS:
+                    return word, rule
+        return None
+
+    def guarded_operand(self) -> tuple[str, Rule] | None:
+        """A file under one of the user's edit rules that is handed to a program which may change it."""
+        rules = self.workspace.edit_rules
+        if not rules.guards or self.effects.leads_with("only_record_files"):
+            return None
+        for path in self.named_paths():
+            rule = rules.guard(path) or rules.guard_within(path)
+            if rule:
+                return tilde(path.removeprefix(self.workspace.root + "/")), rule
+        return None
+
+
+class DataFlow:
+    """Dangers that take two commands: a secret that goes out, or a download that is run."""
+
+    def __init__(self) -> None:
+        self.carried: dict[str, str] = {}  # a "download", a "secret" or a "socket" in the current pipeline
+        self.in_variables: dict[str, dict[str, str]] = {}
+        self.in_files: dict[str, dict[str, str]] = {}  # by the last part of the path
+
+    def store(self, names: Iterable[str]) -> None:
+        for name in names:
+            if name and name not in ("-", "null", "stdout", "stderr"):
+                self.in_files[name] = dict(self.carried)
+
+    def through(self, effects: CommandEffects, program: str) -> str:
+        """Follow one command that is not read-only. Return the danger that it completes, if any."""
+        secret = effects.secret()
+        for word in effects.operands if self.in_files else ():
+            secret = secret or self.in_files.get(re.split("[/@]", word)[-1], {}).get("secret", "")
+        if secret:
+            self.carried["secret"] = secret
+        if "secret" in self.carried and effects.sends():
+            return f"{effects.name} sends {one_line(self.carried['secret'], 60)} out of this machine"
+        if self.runs_download(effects, program):
+            return f"{one_line(effects.name, 40)} runs code straight from the network"
+        if effects.among("downloaders"):
+            self.carried["download"] = effects.name
+            self.store(effects.saved_as())
+        elif secret and effects.name in ("cp", "tar", "zip"):
+            self.store(map(os.path.basename, effects.operands[-1:] if effects.name == "cp" else effects.operands[:2]))
+        return ""
+
+    def runs_download(self, effects: CommandEffects, program: str) -> bool:
+        if "download" in self.carried and (effects.runs_its_input() or isinstance(program, UnknownWord)):
+            return True
+        if effects.runs_code():
+            script = effects.operands[0] if effects.operands else ""
+            return "socket" in self.carried or "download" in self.in_files.get(os.path.basename(script), ())
+        return "/" in program and "download" in self.in_files.get(os.path.basename(program), ())
+
+
+# ---- What rating a line keeps track of -------------------------------------------------------------------------------
+
+MAX_RATING_STEPS = 5000
+CHARS_IN_A_STEP = 100
+Safety = Literal["safe", "unsafe", "unknown", "unavailable"]  # unknown to the local rules; unavailable from a model
+Basis = Literal["read-only", "your-rules", "danger", "model", "none"]
+
+
+class Cause(enum.Enum):
+    """The reasons for which a request is left to the person, whatever a model says of it."""
+
+    DANGER = enum.auto()
+    OWN_CONFIGURATION = enum.auto()  # it may change OpenCode's or our own set-up
+    YOUR_RULE = enum.auto()  # a denial, a specific ask rule, or neverAutoApprove
+    UNREADABLE = enum.auto()  # the shell reader could not follow it
+    UNIDENTIFIED = enum.auto()  # what will really run is not known
+    UNSEEN = enum.auto()  # the model was not shown all that will run
+    CHANGED = enum.auto()  # what was rated is no longer what is there
+    STOPPED = enum.auto()  # the person interrupted the agent, or cancelled the approval
+
+
+class Referral(NamedTuple):
+    """Why only the person may answer a request. Code goes by the cause, and the text is for display."""
+
+    cause: Cause
+    text: str
+
+
+class ShellCall(NamedTuple):
+    """One simple command that a line may run. A redirection is listed as its operator and its file."""
+
+    folder: str
+    words: Sequence[str]
+    reads_only: bool = False  # proved so, or a wrapper whose inner command is listed by itself
+    documents: Sequence[str] = ()  # the text that the line itself feeds to it
+    input_files: Sequence[str] | None = ()  # the files that it is fed; None if it is fed something that we cannot see
+    written_text: str | None = None  # for a redirection, all that the file will hold, if the line spells that out
+
+
+class Rating(NamedTuple):
+    rating: Safety
+    basis: Basis
+    reason: str
+    doubts: Sequence[str] = ()
+    calls: Sequence[ShellCall] = ()
+    referral: Referral | None = None
+    exposures: Sequence[Exposure] = ()
+    in_order: bool = True  # whether the calls run one after the other, as listed
+
+
+class RatingNotes:
+    """What has been found in one command line so far. The walker, the expander and the rater all add to it."""
+
+    def __init__(self, workspace: Workspace) -> None:
+        self.workspace = workspace
+        self.calls: list[ShellCall] = []
+        self.doubts: list[str] = []
+        self.dangers: list[str] = []
+        self.exposures: list[Exposure] = []
+        self.referral: Referral | None = None
+        self.in_order = True
+        self.steps = 0.0
+
+    def spend(self, steps: float, characters: int = 0) -> None:
+        """Loops, variables and inner shells multiply the work, so all of it comes out of one budget."""
+        self.steps += steps + characters / CHARS_IN_A_STEP
+        if self.steps > MAX_RATING_STEPS:
+            raise FormatProblem(f"following it takes more than {MAX_RATING_STEPS:,} steps")
+
+    def refer(self, cause: Cause, text: str) -> None:
+        self.doubts.append(text)
+        if not self.referral or cause is Cause.OWN_CONFIGURATION:
+            self.referral = Referral(cause, text)
+
+    def expose(self, exposure: Exposure) -> None:
+        """A read denial binds a model too. For a secret file, the model may find that the user asked for it."""
+        self.exposures.append(exposure)
+        rule = self.workspace.read_rules.guard(exposure.path) if exposure.path else None
+        is_unchecked = not exposure.path and any(each.action == "deny" for each in self.workspace.read_rules.guards)
+        if is_unchecked or (rule and rule.action == "deny"):
+            self.refer(Cause.YOUR_RULE, str(exposure))
+        else:
+            self.doubts.append(str(exposure))
+
+    def refer_write(self, path: str, rule: Rule) -> None:
+        self.refer(
+            Cause.YOUR_RULE, f"it changes {one_line(path, 80)}, and your edit rule `{rule.pattern}` says {rule.action}"
+        )
+
+    def attempt(self, check: Callable[..., object], *arguments: object) -> None:
+        try:
+            check(*arguments)
+        except Exposure as exposure:
+            self.expose(exposure)
+        except Doubt as doubt:
+            self.doubts.append(str(doubt))
+
+
+class ShellState:
+    """What the shell may be like at the present point of a line. The walker changes it as it follows the line."""
+
+    def __init__(self, folder: str, notes: RatingNotes) -> None:
+        self.notes = notes
+        self.workspace = notes.workspace
+        self.folders = {folder}  # where the shell may be by now
+        self.through_link = False  # whether the shell's idea of the folder may differ from the system's
+        self.variables: dict[str, str] = {}
+        self.certain = True  # that an assignment here happens, and lasts
+        self.fed = False  # whether standard input carries anything
+        self.piped = False  # whether the output goes to another command
+        self.upstream: Sequence[str] = ()  # the simple command whose output, and nothing else, is the input
+        self.input_files: list[str] = []  # of the present command's `<` redirections
+        self.flow = DataFlow()
+
+    def here(self) -> str:
+        return next(iter(self.folders)) if len(self.folders) == 1 else PrintableWord("$PWD")
+
+    @contextlib.contextmanager
+    def branch(self, returns: bool = False) -> Iterator[None]:
+        """Commands that may not run, or that run in a shell of their own, which `returns` to where it was."""
+        folders, outer = self.folders, (self.certain, self.fed, self.piped)
+        self.certain = False
+        yield
+        self.folders = folders if returns else folders | self.folders
+        self.certain, self.fed, self.piped = outer
+
+    def assign(self, name: str, value: str, certain: bool) -> None:
+        special = not re.fullmatch(r"[a-z][a-z0-9_]*", name) or name in table_words("read-only", "zsh_variables")
+        if special or name in os.environ or name.startswith("zsh"):
+            self.notes.doubts.append(f"setting {one_line(name, 60)} may change what commands do")
+        self.variables[name] = value if certain else UnknownWord(value)
+        self.flow.in_variables[name] = dict(self.flow.carried)
+
+    def prefix(self, name: str, value: str) -> None:
+        shape = rule_table("read-only")["harmless_assignments"].get(name)
+        if shape is None or isinstance(value, UnknownWord) or not re.fullmatch(shape, value):
+            self.notes.doubts.append(f"setting {one_line(name, 60)} may change what the command does")
+
+    def change_folder(self, words: Sequence[str]) -> None:
+        target = words[-1] if words[1:] else home()
+        if (
+            len(words) > 2
+            or isinstance(target, UnknownWord)
+            or not target
+            or target[0] in "-+"
+            or "CDPATH" in os.environ
+        ):
+            self.notes.doubts.append(f"where cd {one_line(target, 60)} leads is not known")
+        logical = {os.path.normpath(os.path.join(folder, target)) for folder in self.folders}
+        for folder in self.folders:
+            self.notes.attempt(self.workspace.check, folder, target, False)
+        self.folders = {self.workspace.resolve(folder, target) for folder in self.folders}
+        self.through_link = self.through_link or logical != self.folders
+        if self.through_link and ".." in target:
+            self.notes.doubts.append("cd goes back through a link")
+
+    def standard_input(self, documents: Sequence[str]) -> tuple[Sequence[str], Sequence[str] | None]:
+        """The text and the files that the next command is fed. The files are None if we cannot see its input."""
+        if documents or self.input_files or not self.fed:
+            return documents, self.input_files
+        program, *operands = self.upstream or [""]
+        if program in ("echo", "printf"):
+            return operands, ()
+        if program == "cat" and operands and not any(each.startswith("-") for each in operands):
+            return (), operands
+        return (), None
+
+
+# ---- Expanding words -------------------------------------------------------------------------------------------------
+
+BRACE_LIST = regex(r"([^{}]*)\{([^{},]*(?:,[^{},]*)+)\}(.*)", re.S)
+BRACKET = regex(r"\[(?:[!^]|(?![!^]))(?:\]|(?!\]))(?:\[:\w+:\]|[^\]\[])*\]")
+PLAIN_VALUE = regex(r"[^\s*?\[\]\\]+")
+
+
+def has_braces(bare: str, text: str) -> bool:
+    """Whether a shell may make several words of this one. Bash pairs the braces of {a}b,c} as widely as it can."""
+    start, end = bare.find("{"), bare.rfind("}")
+    return 0 <= start < end and ("," in bare[start:end] or bool(re.search(r"\{[^{}]*\.\.", text)))
+
+
+def brace_choices(word: Word) -> list[Word]:
+    """The words that the first list in braces makes, where every shell agrees on them."""
+    if any(part.kind not in ("bare", "quoted") for part in word.parts):
+        return []
+    at = next(at for at, part in enumerate(word.parts) if part.kind == "bare" and "{" in part.text)
+    found = BRACE_LIST.fullmatch(word.parts[at].text)
+    if not found or ".." in found[2] or found[2].count(",") > 100:
+        return []
+    texts = [found[1] + choice + found[3] for choice in found[2].split(",")]
+    choices = [Word(word.source, [*word.parts[:at], WordPart("bare", text), *word.parts[at + 1 :]]) for text in texts]
+    return choices if all(texts) else []
+
+
+def has_plain_output(script: Sequence[Chain]) -> bool:
+    """Whether a substitution prints nothing that the shell would expand as a pattern."""
+    if len(script) != 1 or len(script[0].pipelines) != 1:
+        return False
+    last = script[0].pipelines[0][1][-1]
+    if last.kind != "simple" or any(word.parts for word in last.words):
+        return False
+    line = " ".join(word.source for word in last.words) + " "
+    return any(line.startswith(each + " ") for each in rule_table("read-only")["plain_output"])
+
+
+class WordExpander:
+    """Turns words into the values that a command receives, as far as that can be known without running it."""
+
+    def __init__(self, state: ShellState, follow_substitution: Callable[[WordPart], None]) -> None:
+        self.state = state
+        self.notes = state.notes
+        self.workspace = state.workspace
+        self.follow_substitution = follow_substitution
+
+    def value_of(self, part: WordPart, splits: bool) -> str:
+        if part.kind in ("bare", "quoted"):
+            return part.text
+        if part.script:
+            self.follow_substitution(part)
+        if part.kind == "input":
+            return "/dev/stdin"
+        if part.kind == "opaque":
+            self.notes.doubts.append(f"the expansion {one_line(part.text, 60)} is not understood")
+            return UnknownWord(home() if re.match(r"\$\{HOME\b", part.text) else part.text)
+        if part.kind == "variable":
+            known = self.variable(part.text)
+            if known is None:
+                return self.inherited(part.text)
+            value = known
+        else:
+            value = self.output(part)
+            if isinstance(value, PrintableWord) and has_plain_output(part.script):
+                return value
+        if splits and not part.quoted and (isinstance(value, UnknownWord) or not PLAIN_VALUE.fullmatch(value)):
+            return UnknownWord(value)
+        return value
+
+    def variable(self, name: str) -> str | None:
+        self.state.flow.carried.update(self.state.flow.in_variables.get(name, {}))
+        if name in self.state.variables:
+            return self.state.variables[name]
+        return {"HOME": home(), "PWD": self.state.here()}.get(name)
+
+    def inherited(self, name: str) -> str:
+        if name in table_words("read-only", "harmless_variables"):
+            return PrintableWord("$" + name)
+        self.notes.doubts.append(f"${name} comes from the environment, and may be a secret")
+        return UnknownWord("$" + name)
+
+    def output(self, part: WordPart) -> str:
+        """What a substitution prints. Only the two that name a folder are known."""
+        here = self.state.here()
+        if part.text in ("$(pwd)", "`pwd`"):
+            return here
+        if part.text == "$(git rev-parse --show-toplevel)" and type(here) is str and os.path.isdir(here):
+            with contextlib.suppress(Doubt):  # the substitution has been doubted for it already
+                repository = self.workspace.repository(here)
+                if repository and not self.notes.doubts:
+                    return repository.top
+        return PrintableWord(part.text)
+
+    def expand(self, word: Word, splits: bool = True) -> list[str]:
+        """Without `splits`, as in an assignment, there is one value and no pattern."""
+        if not word.parts:
+            return [word.source]
+        values = [self.value_of(part, splits) for part in word.parts]
+        self.notes.spend(len(values) / 25, sum(map(len, values)))
+        bare = "".join(part.text if part.kind == "bare" else "\0" for part in word.parts)
+        if splits and "{" in bare and has_braces(bare, "".join(values)):
+            choices = brace_choices(word)
+            if choices:
+                self.notes.spend(len(choices))
+                return [value for choice in choices for value in self.expand(choice)]
+            return [UnknownWord(os.path.expanduser("".join(values)))]
+        if bare[:2] in ("~", "~/"):
+            values[0], bare = home() + values[0][1:], "\0" + bare[1:]
+        text, kinds = "".join(values), set(map(type, values))
+        if text[:1] in ("~", "=") and re.match(r"\0*(?:~|=[^=])", bare):  # ~user, and zsh's =program
+            return [UnknownWord(re.sub(r"^~[A-Za-z_]", lambda found: "/home/" + found[0][1], text))]
+        if ("~" in bare or not splits) and re.match(r"\w+\+?=(?:.*:)?\0*[~=]", bare, re.S):
+            return [UnknownWord(re.sub(r"=~(?=/|$)", lambda _: "=" + home(), text, count=1))]
+        if UnknownWord in kinds or ("/dev/stdin" in values and len(values) > 1):
+            return [UnknownWord(text)]
+        if splits and ("*" in bare or "?" in bare or "]" in bare.partition("[")[2]):
+            return [UnknownWord(text)] if PrintableWord in kinds else self.glob(word, values, text)
+        return [next((kind(text) for kind in (PrintableWord, GlobMatch) if kind in kinds), text)]
+
+    def glob(self, word: Word, values: Sequence[str], text: str) -> list[str]:
+        """A bracket expression is taken as any character, which can only match more."""
+        quoted = "".join(value for part, value in zip(word.parts, values) if part.kind != "bare")
+        pattern = BRACKET.sub("?", text[:MAX_PATH_CHARS])
+        try:
+            odd_slash = pattern.count("/") != text.count("/") or "//" in text  # to zsh, **//etc is /etc
+            if len(text) > MAX_PATH_CHARS or "[" in pattern or odd_slash or re.search(r"[*?\[\]\\]", quoted):
+                raise Doubt(f"the pattern {one_line(text, 60)} is not understood")
+            matched = [self.workspace.glob(folder, pattern) for folder in self.state.folders]
+        except Doubt as doubt:
+            self.notes.doubts.append(str(doubt))
+            return [UnknownWord(text)]
+        paths = sorted(set().union(*matched))
+        self.notes.spend(5 + len(paths) / 25)
+        if not paths:
+            return [text]
+        if pattern != text or "**/" in text or not all(matched):  # a shell may match nothing, and pass the word on
+            paths.append(text)
+        found = [GlobMatch(path) for path in paths]
+        for each in found:
+            each.pattern = text
+        return list(found)
+
+
+# ---- Commands that run other commands --------------------------------------------------------------------------------
+
+SHELL_COMMAND_FLAG = regex(r"-(?=[A-Za-z]*\Z).*c.*")
+LINE_FLAGS = ("-S", "-c", "--split-string", "--command", "--run")
+
+
+class InnerCommands(NamedTuple):
+    """What a command may run, where that cannot be proved. It is only searched for danger."""
+
+    commands: list[Sequence[str]]
+    lines: list[str]
+
+
+def guess_inner(name: str, words: Sequence[str], upstream: Sequence[str]) -> InnerCommands:
+    if name in ("find", "fd"):
+        return InnerCommands(commands_of_find(name, words), [])
+    if name == "git":
+        return InnerCommands([], lines_of_git(words))
+    if name == "trap":
+        return InnerCommands([], list(words[1:2]))
+    if isinstance(words[0], UnknownWord) and " " in words[0] and words[0][0] not in "$`":
+        return InnerCommands([], [" ".join(words)])
+    if name not in WRAPPING_PROGRAMS:
+        return InnerCommands([], [])
+    guess = guess_wrapped(name, words)
+    if name == "xargs" and upstream and upstream[0] in ("find", "echo"):
+        fed = found_by(upstream[1:]) if upstream[0] == "find" else upstream[1:]
+        return InnerCommands([[*command, *fed] for command in guess.commands], guess.lines)
+    return guess
+
+
+def guess_wrapped(name: str, words: Sequence[str]) -> InnerCommands:
+    """The wrapper's flags are not known, so the word after one may be its value, or the command."""
+    guess = InnerCommands([], [])
+    operands = 1 if name in table_words("read-only", "wrappers_with_an_operand") else 0
+    for at in range(1, len(words)):
+        before, word = words[at - 1], words[at]
+        if before in LINE_FLAGS:
+            guess.lines.append(word)
+        if word == "run" and name in ("npm", "pnpm", "yarn", "mise"):  # what follows names a task
+            break
+        if word in table_words("read-only", "wrapper_verbs") or re.match(r"[-0-9]|\w+[=@]", word):
+            continue
+        if name in ("npm", "pnpm", "yarn") and before not in ("exec", "x", "dlx", "--"):
+            break
+        guess.commands.append(words[at:])
+        may_be_value = before.startswith("-") and before != "--" and "=" not in before
+        if len(guess.commands) > 8 or not (may_be_value or operands):
+            break
+        operands -= 0 if may_be_value else 1
+    return guess
+
+
+def commands_of_find(name: str, words: Sequence[str]) -> list[Sequence[str]]:
+    actions = FIND_ACTIONS if name == "find" else ("-x", "-X", "--exec", "--exec-batch")
+    starts = [at + 1 for at, word in enumerate(words) if word in actions][:8]
+    found = found_by(words[1:])[:8] if name == "find" and starts else ["{}"]
+    commands: list[Sequence[str]] = []
+    for start in starts:
+        inner = itertools.takewhile(lambda word: word not in (";", "+"), words[start:])
+        commands.append([each for word in inner for each in (found if word == "{}" else [word])])
+    return [command for command in commands if command]
+
+
+def lines_of_git(words: Sequence[str]) -> list[str]:
+    start = 1 + git_verb_position(words[1:])
+    lines = [word.partition("=!")[2] for word in words[1:start] if "=!" in word]
+    rest = list(words[start:])
+    if rest[:2] in (["submodule", "foreach"], ["bisect", "run"]):
+        lines.append(" ".join(itertools.dropwhile(lambda word: word.startswith("-"), rest[2:])))
+    if rest[:1] == ["rebase"]:
+        lines += [line for flag, line in zip(rest, rest[1:]) if flag in ("-x", "--exec")]
+    return lines
+
+
+def lines_of_shell(name: str, words: Sequence[str], fed: Sequence[str]) -> list[str]:
+    """The text that a shell, eval, su or watch is given to run."""
+    if name == "eval":
+        return [" ".join(words[1:])]
+    if name == "watch":
+        return [" ".join(itertools.dropwhile(lambda word: re.match(r"[-0-9]", word), words[1:]))]
+    flag = next((at for at, word in enumerate(words) if word == "--command" or SHELL_COMMAND_FLAG.match(word)), 0)
+    operands = [word for word in words[flag + 1 :] if not word.startswith("-")]
+    if flag:
+        return operands[:1]
+    return list(fed) if not operands or "-s" in words else []
+
+
+def check_xargs(reader: ReadOnlyProof, call: Invocation, upstream: Sequence[str]) -> None:
+    """Only the names that find or git ls-files prints can be known, and few commands take any number of them."""
+    name, *arguments = call.operands
+    unknown = Doubt("what xargs adds to the command is not known")
+    if name not in table_words("read-only", "takes_found_files") or any(flag == "-I" for flag, _ in call.values):
+        raise unknown
+    syntax = syntax_of(name)
+    given = syntax.parse(arguments)
+    if syntax.has("recursive_with", given) or (name == "grep" and not given.operands):
+        raise unknown
+    if list(upstream[:1]) == ["find"]:
+        reader.found_files(upstream[1:])
+    elif list(upstream[:2]) == ["git", "ls-files"]:
+        reader.tracked_files(upstream[2:])
+    else:
+        raise unknown
+
+
+# ---- Following a script ----------------------------------------------------------------------------------------------
+
+MAX_LOOP_ITEMS = 100
+MAX_REREADS = 6
+MAX_POSSIBLE_FOLDERS = 16
+
+
+class ScriptWalker:
+    """Follows a script to every command that it could run, keeping track of its folder, variables and pipes."""
+
+    def __init__(self, state: ShellState, rate: Callable[[Sequence[str], Sequence[str], str], None]) -> None:
+        """`rate` is given each simple command: its words, the text fed to it, and how it was written."""
+        self.state = state
+        self.notes = state.notes
+        self.workspace = state.workspace
+        self.expander = WordExpander(state, self.substitute)
+        self.rate = rate
+        self.rereads = 0  # how many shells deep the text is that is being read
+
+    def text(self, text: str) -> None:
+        self.rereads += 1
+        reader = ShellReader(text)
+        try:
+            if self.rereads > MAX_REREADS:
+                raise FormatProblem("it nests too many shells")
+            self.notes.spend(0, len(text) if self.rereads > 1 else 0)
+            try:
+                reader.read()
+            finally:
+                self.script(reader.chains)
+        except FormatProblem as problem:
+            self.notes.refer(Cause.UNREADABLE, f"the command could not be read to its end: {problem}")
+        self.rereads -= 1
+        self.notes.doubts += reader.doubts
+
+    def substitute(self, part: WordPart) -> None:
+        with self.state.branch(returns=True):
+            self.state.piped = True
+            self.script(part.script)
+        self.state.upstream = ()  # the substitution may have taken some of the input
+
+    def script(self, chains: Sequence[Chain]) -> None:
+        for chain in chains:
+            if chain.background:
+                self.notes.in_order = False
+                self.notes.doubts.append("it leaves a command running in the background")
+            self.chain(chain)
+
+    def chain(self, chain: Chain) -> None:
+        """After `cd X &&` the shell is in X. Anywhere else, it may also be where it was."""
+        visited, certain, straight = self.state.folders, self.state.certain, True
+        for index, (operator, nodes) in enumerate(chain.pipelines):
+            straight = straight and operator in ("", "&&")
+            always_runs = index == 0 and not chain.background
+            self.state.certain = certain and always_runs
+            if not straight:
+                self.state.folders = visited
+            self.pipeline(nodes)
+            moved = straight and always_runs and not nodes[0].redirects and self.state.folders != visited
+            if moved and all(os.access(f"{each}/.", os.X_OK) for each in self.state.folders):
+                visited = self.state.folders
+            else:
+                visited = visited | self.state.folders
+            if len(visited) > MAX_POSSIBLE_FOLDERS:
+                raise FormatProblem("it changes folder too often")
+        self.state.folders, self.state.certain = visited, certain
+
+    def pipeline(self, nodes: Sequence[Node]) -> None:
+        if not self.state.piped and not self.state.fed:
+            self.state.flow.carried = {}
+        self.state.upstream = ()
+        if len(nodes) == 1:
+            self.node(nodes[0])
+            return
+        for index, node in enumerate(nodes):
+            with self.state.branch(returns=index < len(nodes) - 1):  # zsh runs the last one in the shell itself
+                self.state.fed, self.state.piped = self.state.fed or index > 0, True
+                self.state.upstream = self.node(node)
+
+    def node(self, node: Node) -> Sequence[str]:
+        """Return the words of a simple command whose output is all its own."""
+        self.notes.spend(len(self.state.folders), sum(len(word.source) + 1 for word in node.words))
+        fed = self.state.fed
+        documents: list[str] = []
+        written: list[str] = []
+        first_redirection, input_files = len(self.notes.calls), self.state.input_files
+        for redirect in node.redirects:
+            self.redirect(redirect, documents, written)
+        words: Sequence[str] = ()
+        if node.kind == "simple":
+            words = self.simple(node, documents)
+        elif node.kind == "group" and not node.redirects:  # one that fails would keep the group from running
+            self.script(node.bodies[0])
+        elif node.kind == "for":
+            self.loop(node)
+        else:
+            self.compound(node)
+        self.state.fed, self.state.input_files = fed, input_files
+        if not node.redirects:
+            return words
+        carried = self.state.flow.carried
+        self.state.flow.store(map(os.path.basename, written))
+        if "socket" in carried and "secret" in carried:
+            self.notes.dangers.append(f"it sends {one_line(carried['secret'], 60)} out of this machine")
+        if documents and list(words) == ["cat"]:
+            self.note_written_text(first_redirection, node, documents)
+            return ["echo", *documents]
+        return words if all(each.target.source == "/dev/null" for each in node.redirects) else ()
+
+    def note_written_text(self, position: int, node: Node, documents: Sequence[str]) -> None:
+        """After `cat >FILE <<EOF`, we know what the file holds."""
+        operators = sorted(each.operator for each in node.redirects)
+        is_known = not isinstance(documents[0], UnknownWord) and self.notes.calls[position].words[0] == ">"
+        if operators == ["<<", ">"] and is_known and not any(each.descriptor for each in node.redirects):
+            self.notes.calls[position] = self.notes.calls[position]._replace(written_text=documents[0])
+
+    def compound(self, node: Node) -> None:
+        if node.kind == "other":
+            self.notes.in_order = self.notes.in_order and not node.bodies
+            self.notes.doubts.append("it uses a while loop, a case, a [[ test or a function")
+        for word in node.words:
+            self.expander.expand(word)
+        for body in node.bodies:
+            with self.state.branch(returns=node.kind == "subshell"):
+                self.script(body)
+
+    def loop(self, node: Node) -> None:
+        name = node.words[0].source
+        items = [value for word in node.words[1:] for value in self.expander.expand(word)]
+        if len(items) > MAX_LOOP_ITEMS or any(isinstance(item, UnknownWord) for item in items):
+            items = [UnknownWord(item) for item in items[:MAX_LOOP_ITEMS] * 2]  # twice, to meet what one round leaves
+        for item in items or [UnknownWord("$" + name)]:
+            folders = self.state.folders
+            self.state.assign(name, item, certain=True)
+            with self.state.branch():
+                self.script(node.bodies[0])
+            if self.state.folders != folders:
+                self.notes.doubts.append("it changes folder in a loop")
+        self.state.variables[name] = UnknownWord("$" + name)
+
+    def redirect(self, redirect: Redirect, documents: list[str], written: list[str]) -> None:
+        """Add the text that it feeds to the command, or the file that it writes."""
+        operator, target, document, _ = redirect
+        self.notes.spend(0.5)
+        if operator[0] == "<":
+            self.state.fed, self.state.upstream = True, ()
+        if operator.startswith("<<"):
+            documents += self.expander.expand(target if operator == "<<<" else Word("", document), splits=False)
+            return
+        if operator + target.source in (">&1", ">&2", ">&-", "<&-"):
+            return
+        for path, folder in itertools.product(self.expander.expand(target), self.state.folders):
+            effects = CommandEffects(self.workspace, folder, ("<", path))
+            self.notes.calls.append(ShellCall(folder, (operator, path), reads_only=operator == "<"))
+            if path.startswith(("/dev/tcp/", "/dev/udp/")):
+                self.state.flow.carried["socket"] = path
+            if operator == "<":
+                self.state.flow.carried.update(self.state.flow.in_files.get(os.path.basename(path), {}))
+                if effects.secret():
+                    self.state.flow.carried["secret"] = path
+                self.state.input_files = [*self.state.input_files, path]
+                self.notes.attempt(self.open_for_reading, folder, path)
+                exposure = FileUse(effects).exposure()
+                if exposure:
+                    self.notes.expose(exposure)
+            elif isinstance(path, UnknownWord) or path not in ("/dev/null", "/dev/stdout", "/dev/stderr"):
+                written.append(path)
+                self.notes.doubts.append(f"it writes to {one_line(path, 80)}")
+                self.notes.dangers += filter(None, [effects.writing(path)])
+                rule = self.workspace.edit_rules.guard(effects.real(path))
+                if rule:
+                    self.notes.refer_write(path, rule)
+
+    def open_for_reading(self, folder: str, path: str) -> None:
+        if isinstance(path, UnknownWord):
+            raise Doubt(f"the value of {one_line(path, 60)} is not known")
+        ReadOnlyProof(self.workspace, folder).path("./-" if path == "-" else path, True)
+
+    def simple(self, node: Node, documents: Sequence[str]) -> Sequence[str]:
+        assignments = list(itertools.takewhile(lambda word: SHELL_ASSIGNMENT.match(word.source), node.words))
+        words = node.words[len(assignments) :]
+        for word in assignments:
+            whole = self.expander.expand(word, splits=False)[0]
+            name, _, text = whole.partition("=")
+            value = UnknownWord(text) if name.endswith("+") else type(whole)(text)
+            if words:
+                self.state.prefix(name, value)
+            else:
+                self.state.assign(name.rstrip("+"), value, self.state.certain)
+        values = [value for word in words for value in self.expander.expand(word)]
+        if values:
+            self.rate(values, documents, " ".join(word.source for word in words))
+        elif node.redirects:
+            self.notes.doubts.append("zsh runs a pager for a redirection with no command")
+        return values
+
+
+# ---- Rating a command ------------------------------------------------------------------------------------------------
+
+
+class CommandRater:
+    """Holds each command of a script against the tables and the user's rules, gathering doubts and dangers."""
+
+    def __init__(self, workspace: Workspace) -> None:
+        self.workspace = workspace
+        self.notes = RatingNotes(workspace)
+        self.state = ShellState(workspace.directory, self.notes)
+        self.walker = ScriptWalker(self.state, self.run)
+        self.decide = workspace.rules.decider("bash")
+        self.readers: dict[str, None] = {}  # the commands that were proved read-only, in order
+        self.allowed: dict[str, None] = {}  # the user's allow rules that were relied on, in order
+        self.changer = ""  # an earlier command that changes what a later one finds
+        self.guarded_operands = 0
+
+    def run(self, words: Sequence[str], documents: Sequence[str], source: str = "", wrapped: int = 0) -> None:
+        if wrapped > MAX_SHELL_NESTING:
+            raise FormatProblem("it nests too many wrappers")
+        text = " ".join(words)
+        self.notes.spend(1 if wrapped else 0, len(text) * (len(self.state.folders) - 1 + bool(wrapped)))
+        position, count = len(self.notes.calls), len(self.state.folders)
+        self.notes.calls += [
+            ShellCall(folder, words, False, *self.state.standard_input(documents)) for folder in self.state.folders
+        ]
+        rule = self.decide(source or text)
+        self.heed(rule)
+        for spelling in command_spellings(words) - {source or text}:
+            other = self.decide(spelling)
+            if spelling == text or not other.blanket:
+                self.heed(other)
+        doubts, guarded = len(self.notes.doubts), len(self.notes.exposures) + self.guarded_operands
+        if words[0] == "cd" and not wrapped:
+            self.state.change_folder(words)
+            self.readers["cd"] = None
+            only_reads = True
+        elif self.unwrap(words, documents, wrapped):
+            only_reads = True
+        else:
+            self.judge(words, documents)
+            self.note_effects(words)
+            only_reads = len(self.notes.doubts) == doubts
+        for at in range(position, position + count) if only_reads else ():
+            self.notes.calls[at] = self.notes.calls[at]._replace(reads_only=True)
+        allows = rule.action == "allow" and not rule.blanket
+        touches_guarded_files = len(self.notes.exposures) + self.guarded_operands > guarded
+        if (
+            len(self.notes.doubts) > doubts
+            and allows
+            and not touches_guarded_files
+            and self.rule_suffices(words, documents)
+        ):
+            del self.notes.doubts[doubts:]
+            self.allowed[rule.pattern] = None
+
+    def heed(self, rule: Rule) -> None:
+        if rule.singles_out:
+            self.notes.refer(Cause.YOUR_RULE, f"your rule `{rule.pattern}` says {rule.action}")
+
+    def note_effects(self, words: Sequence[str]) -> None:
+        """What a doubted built-in does to the shell, so that a danger after it is still seen."""
+        if words[0] in ("cd", "pushd"):
+            self.state.change_folder(words)
+        elif words[0] in ("export", "declare", "local", "readonly"):
+            for name, equals, value in (word.partition("=") for word in words[1:]):
+                if equals:
+                    self.state.assign(name, value, certain=False)
+
+    def rule_suffices(self, words: Sequence[str], documents: Sequence[str]) -> bool:
+        """A rule vouches for the words as written: not for what is fed to them, nor for a command that they wrap."""
+        name = program_name(words[0])
+        if name in rule_table("read-only")["wrappers"] or name in table_words("read-only", "changes_the_shell"):
+            return False
+        if name in SHELLS and any(map(SHELL_COMMAND_FLAG.match, words[1:])):
+            return False
+        if " " in words[0] or any(isinstance(word, UnknownWord) for word in words):
+            return False
+        if documents or self.notes.referral or "secret" in self.state.flow.carried:
+            return False
+        return all(map(self.workspace.contains, self.state.folders))
+
+    def unwrap(self, words: Sequence[str], documents: Sequence[str], wrapped: int) -> bool:
+        """Follow a wrapper or a shell into the command that it runs. Return whether that is all that it does."""
+        name = program_name(words[0])
+        if name in SHELLS or name in ("eval", "su", "watch"):
+            return self.inner_shell(name, words, documents)
+        if name == "command" and list(words[1:2]) in (["-v"], ["-V"]):
+            return False
+        if name in rule_table("read-only")["wrappers"]:
+            try:
+                inner = self.wrapped_words(words)
+            except Exposure as exposure:
+                self.notes.expose(exposure)
+            except Doubt as doubt:
+                if name == "xargs" and self.state.fed:
+                    self.expose_unknown_files(words)
+                self.notes.doubts.append(str(doubt))
+            else:
+                self.run(inner, documents, "", wrapped + 1)
+                return True
+        guess = guess_inner(name, words, self.state.upstream)
+        for command in guess.commands:
+            self.aside(self.run, command, documents, "", wrapped + 1)
+        for line in guess.lines:
+            self.aside(self.walker.text, line)
+        return False
+
+    def expose_unknown_files(self, words: Sequence[str]) -> None:
+        """We cannot tell which files xargs will hand on, so a program that prints them may print any in the folder."""
+        printers = rule_table("read-only")["read_only"].keys() - {"ls", "wc", "stat", "basename", "dirname", "du"}
+        if printers.isdisjoint(words[1:]):
+            return
+        for folder in self.state.folders:
+            exposure = FileUse(CommandEffects(self.workspace, folder, ["rg"])).exposure()
+            if exposure:
+                self.notes.expose(exposure)
+
+    def aside(self, look: Callable[..., None], *arguments: object) -> None:
+        """Look for danger in what may be a command. It is not credited as read-only, nor doubted."""
+        kept = self.notes.doubts, self.readers, self.allowed, self.state.upstream
+        carried = dict(self.state.flow.carried)
+        self.notes.doubts, self.readers, self.allowed = [], {}, {}
+        try:
+            with self.state.branch(returns=True):
+                look(*arguments)
+        finally:
+            self.notes.doubts, self.readers, self.allowed, self.state.upstream = kept
+            self.state.flow.carried.update(carried)
+
+    def wrapped_words(self, words: Sequence[str]) -> list[str]:
+        name = words[0]
+        if name not in rule_table("read-only")["wrappers"] or type(name) is not str:
+            raise Doubt(f"{one_line(name, 60)} may not be the system's own program")
+        syntax = syntax_of(name, "wrappers")
+        call = syntax.parse(words[1:])
+        own, inner = call.operands[: len(syntax.operands)], call.operands[len(syntax.operands) :]
+        if not all(type(each) is str and each[:1].isdigit() for each in own):
+            raise Doubt(f"{name} has no plain duration")
+        assignments = list(itertools.takewhile(lambda word: "=" in word, inner)) if name in ("env", "time") else []
+        for word in assignments:
+            variable, _, value = word.partition("=")
+            self.state.prefix(variable, type(word)(value))
+        if len(inner) == len(assignments):
+            raise Doubt(f"{name} is given no command")
+        for folder in self.state.folders:
+            self.workspace.program(f"{folder}/{name}")
+            if name == "xargs" and self.state.fed:
+                check_xargs(ReadOnlyProof(self.workspace, folder), call, self.state.upstream)
+        return inner[len(assignments) :]
+
+    def inner_shell(self, name: str, words: Sequence[str], documents: Sequence[str]) -> bool:
+        plain_form = len(words) == 3 and words[0] in ("sh", "bash", "zsh") and words[1] in ("-c", "-lc", "-ec")
+        if not plain_form or any(type(word) is not str for word in words) or words[2].startswith(("-", "+")):
+            echoed = self.state.upstream[1:] if list(self.state.upstream[:1]) in (["echo"], ["printf"]) else ()
+            for line in lines_of_shell(name, words, documents or echoed):
+                self.aside(self.walker.text, line)
+            return False
+        for folder in self.state.folders:
+            self.notes.attempt(self.workspace.program, f"{folder}/{name}")
+        if name == "sh" and "$'" in words[2]:
+            self.notes.doubts.append("shells differ on $'…'")
+        variables, self.state.variables = self.state.variables, {}
+        with self.state.branch(returns=True):
+            self.walker.text(words[2])
+        self.state.variables = variables
+        return True
+
+    def judge(self, words: Sequence[str], documents: Sequence[str]) -> None:
+        for folder in self.state.folders:
+            proof = ReadOnlyProof(self.workspace, folder)
+            try:
+                self.readers[proof.command(words)] = None
+                if self.changer and proof.opened_files:
+                    raise Exposure(f"{one_line(self.changer, 40)} may change what {one_line(words[0], 40)} then prints")
+            except Doubt as doubt:
+                if isinstance(doubt, Exposure):
+                    self.notes.expose(doubt)
+                else:
+                    self.notes.doubts.append(str(doubt))
+                effects = CommandEffects(self.workspace, folder, words)
+                flowing = self.state.flow.through(effects, words[0])
+                self.notes.dangers += filter(None, [effects.reason() or flowing])
+                self.note_mentions(effects, words, documents)
+                self.note_guarded_files(effects, documents, is_known_reader=isinstance(doubt, Exposure))
+
+    def note_guarded_files(self, effects: CommandEffects, documents: Sequence[str], is_known_reader: bool) -> None:
+        """Hold a command that is not proved read-only against the secret files and the user's read and edit rules."""
+        use = FileUse(effects, documents)
+        # A proof stops at the first secret file, behind which a denied one may lie.
+        exposure = use.exposure() if not is_known_reader or self.workspace.read_rules.guards else None
+        if exposure:
+            self.notes.expose(exposure)
+        if is_known_reader:
+            return
+        written, handed = use.guarded_write(), use.guarded_operand()
+        if written:
+            self.notes.refer_write(*written)
+        elif handed:
+            self.guarded_operands += 1
+            path, rule = handed
+            self.notes.doubts.append(
+                f"it may change {one_line(path, 80)}, and your edit rule `{rule.pattern}` says {rule.action}"
+            )
+        if effects.leads_with("bring_in_files") or effects.replaces_unnamed_files():
+            self.changer = effects.name
+
+    def note_mentions(self, effects: CommandEffects, words: Sequence[str], documents: Sequence[str]) -> None:
+        """A program that we cannot follow may change our configuration, if it so much as names it."""
+        only_records = effects.name in ("git", "gh") and effects.operands[:1] in (
+            ["add"],
+            ["commit"],
+            ["pr"],
+            ["issue"],
+        )
+        runs_us = effects.name in (NAME, "python") and {"review", "verify", "audit", "status"} & {*words[1:3]}
+        texts = list(words[2:] if runs_us else words)
+        if effects.name != "cat":
+            texts += documents
+        if not only_records and PROTECTED_MENTION.search("\n".join(texts).replace(self.workspace.root, "")):
+            self.notes.referral = Referral(Cause.OWN_CONFIGURATION, NAMES_OUR_SETUP)
+        if self.workspace.is_protected(effects.folder):
+            self.notes.referral = Referral(
+                Cause.OWN_CONFIGURATION, "it runs inside OpenCode's or this tool's own configuration"
+            )
+
+
+def command_spellings(words: Sequence[str]) -> set[str]:
+    """How a rule may name a command: as it runs, or by its program's plain name and without git's own options."""
+    program = os.path.basename(words[0]).lower()
+    arguments = words[1:]
+    if program == "git":
+        arguments = arguments[git_verb_position(arguments) :]
+    return {" ".join(words), " ".join([program, *arguments])}
+
+
+def rate_command(command_line: str, workspace: Workspace, workdir: str = "") -> Rating:
+    """Rate a shell line without running it: unsafe with any danger, safe with no doubt, and else unknown."""
+    rater = CommandRater(workspace)
+    notes = rater.notes
+    try:
+        if workdir:
+            rater.state.change_folder(["cd", os.path.join(workspace.directory, workdir)])
+        elif not workspace.contains(workspace.directory):
+            notes.doubts.append("it runs outside the project")
+        rule_for_the_line = rater.decide(command_line.strip())
+        if not rule_for_the_line.blanket:
+            rater.heed(rule_for_the_line)
+        rater.walker.text(command_line)
+    except (ValueError, OSError, RecursionError, Doubt):
+        notes.refer(Cause.UNREADABLE, "the command holds a path or a nesting that cannot be examined")
+    if notes.dangers or notes.doubts or notes.referral or not notes.calls:
+        return unsettled_rating(notes)
+    readers = ", ".join(f"`{name}`" for name in rater.readers)
+    if not rater.allowed:
+        return Rating("safe", "read-only", f"Only reads inside the project: {readers}.", (), notes.calls)
+    reason = "Your rules allow " + ", ".join(f"`{pattern}`" for pattern in rater.allowed)
+    if readers:
+        reason += f"; the rest only reads: {readers}"
+    return Rating("safe", "your-rules", reason + ".", (), notes.calls)
+
+
+def unsettled_rating(notes: RatingNotes) -> Rating:
+    """The rating of a line that is not safe, whose reason is its first danger or else its first doubt."""
+    doubts = list(dict.fromkeys(notes.doubts))[:12]
+    found = Rating("unknown", "none", "", doubts, notes.calls, notes.referral, notes.exposures, notes.in_order)
+    if notes.dangers:
+        danger = Referral(Cause.DANGER, notes.dangers[0])
+        return found._replace(rating="unsafe", basis="danger", reason=sentence(danger.text), referral=danger)
+    if not doubts:
+        doubts = [notes.referral.text if notes.referral else "there is no command"]
+    return found._replace(reason=sentence(doubts[0]), doubts=doubts)
+
+
+def sentence(clause: str) -> str:
+    """A clause that opens with a command's name keeps its spelling."""
+    clause = redact(clause)
+    if re.match(r"(?:it|the|your|there|an?|setting|changing|editing|writing|what|where|shells) ", clause):
+        clause = clause[0].upper() + clause[1:]
+    return clause + "."
+
+
+# ======================================================================================================================
+# Part: Models
+#
+# How any tool talks to a model. A `Brief` says what the model is there for, and a `Chat` holds one exchange with it.
+# `Chat.ask` puts a question under a deadline, has a malformed answer corrected, and follows the `RetryPolicy`.
+# `EndpointChat` reaches an OpenAI-compatible endpoint; `HostChat`, in the next part, goes through OpenCode.
+# `RepositoryTools` are the read, grep and glob that a model may be given.
+#
+# What must stay true: a key goes only to its own endpoint; the tools return nothing from outside the repository and
+# nothing secret; an answer that is cut short, or that was copied from the question, is no answer.
+# ======================================================================================================================
+
+
+# ---- Repository tools for models -------------------------------------------------------------------------------------
+
+REPOSITORY_TOOLS = ("repo_read", "repo_grep", "repo_glob")
+MAX_TOOL_OUTPUT = 24000
+MAX_SEARCHED_BYTES = 4 << 20
+MAX_SPELLINGS = 256
+SEARCH_SECONDS = 15
+ALTERNATIVES = regex(r"\{([^{}]*)\}")
+
+
+@functools.cache
+def tool_definitions() -> Json:
+    return cast(Json, json.loads(read_text(data_path("prompts", "tools.json"))))
+
+
+@functools.lru_cache(maxsize=1024)
+def plain_wildcards(pattern: str) -> list[str]:
+    """A file pattern, with each `{a,b}` and `**/` spelled out."""
+    spellings = [pattern.lower().removeprefix("./").replace("**/", "{,*/}")]
+    for at, _ in enumerate(spellings):
+        while choice := ALTERNATIVES.search(spellings[at]):
+            before, after = spellings[at][: choice.start()], spellings[at][choice.end() :]
+            spellings[at], *others = (before + each + after for each in choice[1].split(","))
+            spellings += others
+            if len(spellings) > MAX_SPELLINGS:
+                raise FormatProblem(f"the pattern {one_line(pattern, 60)} has over {MAX_SPELLINGS} alternatives")
+    return spellings
+
+
+def path_matches(pattern: str, path: str) -> bool:
+    """A pattern with no slash is for the file's name; any other may start at any folder. Case is ignored."""
+    path = path.lower()
+    if "/" not in pattern:
+        return any(matches(each, path.rpartition("/")[2]) for each in plain_wildcards(pattern))
+    return any(matches(each, path) or matches("*/" + each, path) for each in plain_wildcards(pattern))
+
+
+class RepositoryTools:
+    """read, grep and glob. They cannot leave the repository and the named folders, or return a secret."""
+
+    def __init__(self, root: str, folders: Sequence[str] = ()) -> None:
+        self.folders = [os.path.realpath(each) for each in (root, *folders)]
+        self.root = self.folders[0]
+        self.workspace = Workspace(root)
+
+    def permitted(self, path: str) -> str:
+        real = os.path.realpath(os.path.join(self.root, path))
+        if inside(real, self.root) and self.workspace.contains(real):
+            base = self.root
+        else:
+            base = next((each for each in self.folders[1:] if inside(real, each)), "")
+        if not base:
+            raise Problem(f"{path} is outside the repository", "Give a path from its root.")
+        relative = real[len(base) :]
+        is_secret = not os.path.isdir(real) and (is_secret_name(path) or is_secret_name(relative))
+        if is_secret or ".git" in relative.lower().split("/"):
+            raise Problem(f"{path} is withheld, as it may hold secrets")
+        return real
+
+    def text(self, path: str) -> str:
+        """Not yet redacted."""
+        content = read_bytes(self.permitted(path), MAX_SEARCHED_BYTES)
+        if b"\0" in content[:8000]:
+            raise Problem(f"{path} is not a text file")
+        return content.decode("utf-8", "replace").replace("\r\n", "\n")
+
+    def lines(self, path: str) -> list[str]:
+        return redact(self.text(path)).removesuffix("\n").split("\n")
+
+    def files(self, path: str, pattern: str) -> Iterator[str]:
+        """What git does not ignore; in a folder that git does not know, everything."""
+        top = self.permitted(path)
+        if not os.path.isdir(top):
+            os.stat(top)  # a mistyped path must not look like a search that found nothing
+            yield path
+            return
+        listing = git(top, "ls-files", "-z", "--cached", "--others", "--exclude-standard", check=False)
+        known = sorted({os.path.join(top, name) for name in listing.split("\0") if name})
+        for full in known or files_under(top):
+            name = full.removeprefix(self.root + "/")
+            if path_matches(pattern or "*", name):
+                try:
+                    real = self.permitted(name)
+                except Problem:
+                    continue
+                if os.path.exists(real):
+                    yield name
+
+    def repo_read(self, arguments: Json) -> Iterator[str]:
+        path = str(arguments.get("path") or "")
+        if os.path.isdir(self.permitted(path)):
+            yield from self.files(path, "")
+            return
+        lines, start = self.lines(path), max(1, int(arguments.get("offset") or 1))
+        end = min(len(lines), start - 1 + max(1, int(arguments.get("limit") or 400)))
+        for number in range(start, end + 1):
+            yield f"{number}: {lines[number - 1][:2000]}"
+        if end < len(lines):
+            yield f"[{len(lines) - end} more lines]"
+
+    def repo_glob(self, arguments: Json) -> Iterator[str]:
+        return self.files(str(arguments.get("path") or ""), str(arguments.get("pattern") or ""))
+
+    def repo_grep(self, arguments: Json) -> Iterator[str]:
+        pattern = re.compile(str(arguments.get("pattern") or ""), re.M)
+        for path in self.files(str(arguments.get("path") or ""), str(arguments.get("include") or "")):
+            try:
+                lines = self.lines(path) if pattern.search(self.text(path)) else []
+            except (Problem, OSError):
+                continue
+            for number, line in enumerate(lines, 1):
+                if pattern.search(line):  # the redacted line, so that no secret can be guessed at
+                    yield f"{path}:{number}: {line[:300]}"
+
+    def run(self, tool: str, arguments: object) -> str:
+        found, size = [], 0
+        try:
+            if tool not in REPOSITORY_TOOLS:
+                raise Problem(f"there is no tool {tool}")
+            if not isinstance(arguments, dict):
+                raise Problem("the arguments must be an object")
+            for line in getattr(self, tool)(arguments):
+                found.append(line)
+                size += len(line) + 1
+                if size > MAX_TOOL_OUTPUT:
+                    found.append("[cut here; ask for less]")
+                    break
+        except (Problem, OSError, ValueError, TypeError, OverflowError, RecursionError, re.error) as error:
+            found = [f"Error: {explain(error)}"]
+        return cast(str, storable("\n".join(found))) or "Nothing found."
+
+    async def look(self, tool: str, arguments: Json) -> str:
+        """A model's pattern may take for ever, and a thread cannot be stopped: search in a child process."""
+        if tool != "repo_grep":
+            return await in_thread(self.run, tool, arguments)
+        call = {"id": 1, "method": "tools/call", "params": {"name": "grep", "arguments": arguments}}
+        _, output = await run_program(own_command("mcp", *self.folders), SEARCH_SECONDS + 5, json.dumps(call))
+        return str(dig(json.loads(output or "{}"), "result", "content", 0, "text", default="Error: the search failed"))
+
+
+def answer_mcp(repository: RepositoryTools, method: str, parameters: object) -> Json | None:
+    """None for a method that we lack. The client names each tool after its server, repo."""
+    if method == "initialize":
+        return {
+            "protocolVersion": dig(parameters, "protocolVersion", default="2025-03-26"),
+            "serverInfo": {"name": "repo", "version": __version__},
+            "capabilities": {"tools": {}},
+        }
+    if method == "tools/list":
+        definitions = {name.removeprefix("repo_"): tool_definitions()[name] for name in REPOSITORY_TOOLS}
+        tools = [
+            {"name": name, "description": each["description"], "inputSchema": each["parameters"]}
+            for name, each in definitions.items()
+        ]
+        return {"tools": tools}
+    if method == "tools/call":
+        signal.alarm(SEARCH_SECONDS)
+        text = repository.run(f"repo_{dig(parameters, 'name')}", dig(parameters, "arguments", default={}))
+        signal.alarm(0)
+        return {"content": [{"type": "text", "text": text}]}
+    return {} if method == "ping" else None
+
+
+@command("mcp", "", argument("folders", "the repository, then further folders", nargs="+"))
+def mcp_command(options: argparse.Namespace) -> None:
+    """Serve the repository tools over MCP on standard input and output."""
+
+    def too_slow(*_: object) -> None:
+        raise ValueError("the search took too long; use a simpler pattern or a smaller folder")
+
+    def reply(number: object, **outcome: Json) -> None:
+        print(json.dumps({"jsonrpc": "2.0", "id": number, **outcome}), flush=True)
+
+    signal.signal(signal.SIGALRM, too_slow)
+    repository = RepositoryTools(options.folders[0], options.folders[1:])
+    for line in sys.stdin.buffer:
+        try:
+            message = json.loads(line)
+        except (ValueError, RecursionError):
+            reply(None, error={"code": -32700, "message": "not JSON"})
+            continue
+        if dig(message, "id") is None or not dig(message, "method"):
+            continue
+        result = answer_mcp(repository, message["method"], message.get("params"))
+        if result is None:
+            reply(message["id"], error={"code": -32601, "message": "no such method"})
+        else:
+            reply(message["id"], result=result)
+
+
+# ---- Asking a model --------------------------------------------------------------------------------------------------
+
+MAX_ANSWER_BYTES = 16 << 20
+TRANSPORT_RETRIES = 2
+FIRST_RETRY_SECONDS = 0.25
+TRANSIENT_STATUSES = (408, 429, 500, 502, 503, 504)
+QUOTA = regex(r"quota|usage.?limit|insufficient|credit|billing|balance|payment required|limit reached", re.I)
+MAX_ANSWER_OBJECTS = 200
+OBJECT_START = regex(r'\{\s*"')
+REASONING_START = regex(r"<(?:think|thinking|thought|reasoning)>|\[THINK\]", re.I)
+REASONING_END = regex(r"</(?:think|thinking|thought|reasoning)>|\[/THINK\]", re.I)
+Preview = Callable[[str], None]
+
+
+class Model(NamedTuple):
+    provider: str
+    id: str
+    variant: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.provider}/{self.id}"
+
+
+class Usage(NamedTuple):
+    input: int = 0
+    output: int = 0
+    cost: float | None = None
+
+    def plus(self, other: Usage) -> Usage:
+        cost = None if self.cost is None and other.cost is None else (self.cost or 0) + (other.cost or 0)
+        return Usage(self.input + other.input, self.output + other.output, cost)
+
+    def __str__(self) -> str:
+        return f"{self.input:,} in, {self.output:,} out, {money(self.cost)}"
+
+
+class ModelOffer(NamedTuple):
+    """A model that the host has, with its dollars for a million tokens in and out."""
+
+    variants: Sequence[str]
+    prices: tuple[float, float]
+
+
+class Catalog(NamedTuple):
+    offers: dict[str, ModelOffer]
+    default: str
+    small: str
+
+    def find(self, name: str, variant: str = "") -> Model:
+        """Resolve provider/model[:level]. A level that the model lacks is dropped."""
+        if name not in self.offers and name.rpartition(":")[0] in self.offers:
+            name, _, level = name.rpartition(":")
+            variant = variant or level
+        if name not in self.offers:
+            cause = (
+                f"OpenCode has no model {name}{did_you_mean(name, self.offers)}" if name else "OpenCode has no model"
+            )
+            raise ModelProblem("unknown", cause, "`opencode models` lists them.")
+        provider, _, model = name.partition("/")
+        return Model(provider, model, variant if variant in self.offers[name].variants else "")
+
+    def find_or_usual(self, name: str, conversations: Model | None = None) -> Model:
+        """With no name: the small model, else the conversation's own. `inherit` is always the latter."""
+        if name not in ("", "inherit"):
+            return self.find(name)
+        if not name and self.small in self.offers:
+            return self.find(self.small)
+        return self.find(str(conversations or self.default))
+
+    def estimate(self, model: str, usage: Usage) -> float | None:
+        prices = [offer.prices for name, offer in self.offers.items() if f"/{name}".endswith("/" + model)]
+        return (usage.input * prices[0][0] + usage.output * prices[0][1]) / 1e6 if prices and any(prices[0]) else None
+
+
+class Brief(NamedTuple):
+    """What a model is there to do."""
+
+    title: str
+    system: str
+    tools: Sequence[str] = ()
+    run_tool: Callable[[str, Json], Awaitable[str]] | None = None
+    max_calls: int = 3
+    stale_result: str = ""  # stands in for the tool output of earlier turns
+
+
+class RetryPolicy:
+    """The one rule for trying a model again: a few times, with growing waits, and never past the deadline.
+
+    It holds the count of failures for one piece of work, so make a new one for each.
+    """
+
+    def __init__(self, deadline: float = float("inf"), limit: int = TRANSPORT_RETRIES) -> None:
+        self.deadline = deadline
+        self.limit = limit
+        self.failures = 0
+
+    def next_wait(self, problem: ModelProblem) -> float:
+        """Count a failure, and return the seconds until the next try. Raise the problem if there is to be none."""
+        wait = max(problem.wait, FIRST_RETRY_SECONDS * 2.0**self.failures)
+        is_passing = problem.kind in ("transient", "truncated")
+        if not is_passing or self.failures >= self.limit or time.monotonic() + wait >= self.deadline:
+            raise problem
+        self.failures += 1
+        return wait
+
+
+class Chat:
+    """An exchange with one model, which keeps what was said and what it cost."""
+
+    def __init__(self, brief: Brief, model: Model) -> None:
+        self.brief = brief
+        self.model = model
+        self.usage = Usage()
+        self.retries = self.context_tokens = 0
+
+    def charge(self, usage: Usage) -> None:
+        self.usage, self.context_tokens = self.usage.plus(usage), usage.input + usage.output
+
+    async def send(self, text: str, preview: Preview | None = None) -> str:
+        """Return the final answer without any reasoning, or raise ModelProblem."""
+        raise NotImplementedError
+
+    async def forget(self) -> None:
+        """Drop what was said, and whatever holds it. The chat can be used again."""
+        raise NotImplementedError
+
+    async def ask(
+        self,
+        text: str,
+        accept: Callable[[str], T],
+        seconds: float,
+        corrections: int = 1,
+        preview: Preview | None = None,
+    ) -> T:
+        """One question under one deadline, with its retries. `accept` raises FormatProblem to have it corrected."""
+        attempts = self.attempts(text, accept, time.monotonic() + seconds, corrections, preview)
+        try:
+            return await with_deadline(attempts, seconds)
+        except asyncio.TimeoutError:
+            raise ModelProblem("timeout", f"{self.model} gave no answer within {seconds:g} s") from None
+
+    async def attempts(
+        self, question: str, accept: Callable[[str], T], deadline: float, corrections: int, preview: Preview | None
+    ) -> T:
+        """Ask until an answer is accepted. A malformed one is corrected; after a passing failure we start again."""
+        text, policy = question, RetryPolicy(deadline)
+        while True:
+            try:
+                return accept(await self.send(text, preview))
+            except FormatProblem as problem:
+                if not corrections:
+                    raise ModelProblem("format", f"{self.model} gave no usable answer: {problem}") from None
+                text, corrections = prompt("correction", problem=problem), corrections - 1
+            except ModelProblem as problem:
+                if problem.kind == "limit" and corrections:
+                    text, corrections = prompt("correction", problem=problem), corrections - 1
+                else:
+                    wait, text = policy.next_wait(problem), question
+                    await self.forget()
+                    await asyncio.sleep(wait)
+            self.retries += 1
+            if preview:
+                preview("")
+
+
+def without_reasoning(text: str) -> str:
+    """Some servers send only the closing tag."""
+    return REASONING_START.split(REASONING_END.split(text)[-1])[0]
+
+
+def json_objects(text: str) -> Iterator[tuple[Json, str]]:
+    """The outermost objects in some text, each with its source."""
+
+    def unique(pairs: list[tuple[str, Any]]) -> Json:
+        if len(dict(pairs)) < len(pairs):
+            raise FormatProblem("a key appears twice")
+        return dict(pairs)
+
+    decode, position = json.JSONDecoder(object_pairs_hook=unique, strict=False).raw_decode, 0
+    for _ in range(MAX_ANSWER_OBJECTS):
+        found = OBJECT_START.search(text, position)
+        if not found:
+            return
+        try:
+            value, position = decode(text, found.start())
+            yield value, text[found.start() : position]
+        except json.JSONDecodeError as error:
+            position = max(error.pos, found.end())  # what lies inside a broken object is not an answer
+        except (RecursionError, ValueError):
+            raise FormatProblem("its JSON is nested too deeply, or holds an endless number") from None
+    raise FormatProblem(f"it holds {MAX_ANSWER_OBJECTS} JSON objects or more")
+
+
+def first_object(text: str) -> tuple[Json, str]:
+    try:
+        return next(json_objects(text), ({}, ""))
+    except FormatProblem:
+        return {}, ""
+
+
+def letters(text: str) -> str:
+    return re.sub(r"\\[nrt]|[\W_]+", "", text.lower())
+
+
+def is_copied(value: Json, source: str, material: str) -> bool:
+    """Whether an object stands in `material`, whatever its spacing, its escapes and the direction of its keys."""
+    respelled = [json.dumps(each, ensure_ascii=False) for each in (value, dict(reversed(value.items())))]
+    return any(letters(spelling) in material for spelling in (source, *respelled))
+
+
+def answer_object(text: str, key: str, shown: str = "") -> Json:
+    """The one object with `key` that is the model's own: not part of its reasoning, nor copied from `shown`."""
+    if not text.strip():
+        raise FormatProblem("it is empty")
+    is_alone = text.strip().strip("`").removeprefix("json").strip() == first_object(text)[1]
+    answer = prose = text if is_alone else without_reasoning(text)
+    material, own = letters(shown), []
+    for value, source in json_objects(answer):
+        if key in value:
+            prose = prose.replace(source, "", 1)
+            if not is_copied(value, source, material):
+                own.append(value)
+    if re.search(rf'"{key}"\s*:\s*(?:true|false|\[)', prose):  # that one may be the real answer
+        raise FormatProblem("its JSON object is cut short, wrapped in another or not valid")
+    if not own:
+        raise FormatProblem(f'it holds no JSON object of your own with the key "{key}"')
+    if any(value != own[0] for value in own):
+        raise FormatProblem("it holds several different JSON objects")
+    return own[0]
+
+
+# ---- Models behind an OpenAI-compatible endpoint ---------------------------------------------------------------------
+
+MAX_PREVIEW_CHARS = 50000
+MAX_REDIRECTS = 8  # refused fields count too
+DISPENSABLE_FIELDS = ("max_tokens", "max_completion_tokens", "stream_options", "stream", "reasoning_effort")
+STATUS_REMEDIES = {401: "Check apiKey or apiKeyEnv.", 404: "Check baseURL and the model's name."}
+
+
+class Endpoint(NamedTuple):
+    url: str
+    key: str
+    stream: bool = False
+    max_tokens: int = 0
+
+
+def configured_endpoint(settings: Settings, tool: str) -> Endpoint:
+    variable = settings[f"{tool}.apiKeyEnv"]
+    key = (settings[f"{tool}.apiKey"] or os.environ.get(variable, "")).strip()
+    if variable and not key:  # the name is not repeated, as people paste the key itself there
+        cause = f"{tool}.apiKeyEnv names a variable that is not set"
+        raise ModelProblem("provider", cause, "Set it before OpenCode starts.")
+    if not (key.isascii() and key.isprintable()):
+        raise ModelProblem("provider", f"the key for {tool}.baseURL holds a line break or a letter outside ASCII")
+    base, mark, query = settings[f"{tool}.baseURL"].partition("?")
+    return Endpoint(f"{base.rstrip('/').removesuffix('/chat/completions')}/chat/completions{mark}{query}", key)
+
+
+@functools.cache
+def refused_fields(_url: str, _model: str) -> set[str]:
+    """What one model at one endpoint has told us that it does not take."""
+    return set()
+
+
+def retry_after(headers: Mapping[str, str]) -> float:
+    """The seconds that the server asks us to wait, given as a number or as a date."""
+    value = (headers.get("Retry-After") or "0").strip()
+    try:
+        if value[:1].isdigit():
+            return float(value)
+        return email_utils.parsedate_to_datetime(value).timestamp() - time.time()
+    except (ValueError, TypeError, OverflowError):
+        return 0
+
+
+def reported_usage(usage: object) -> Usage:
+    """A figure that makes no sense counts as unreported."""
+
+    def figure(key: str) -> float | None:
+        value = dig(usage, key)
+        return value if type(value) in (int, float) and 0 <= value < 1e12 else None
+
+    return Usage(int(figure("prompt_tokens") or 0), int(figure("completion_tokens") or 0), figure("cost"))
+
+
+class Completion:
+    """One answer, put together from a whole body or from the chunks of a stream."""
+
+    def __init__(self, quote: Callable[[object], str]) -> None:
+        self.quote = quote
+        self.pieces: list[str] = []
+        self.length = 0
+        self.calls: dict[object, Json] = {}
+        self.finish = ""
+        self.usage = Usage()
+
+    def add(self, data: str | bytes) -> None:
+        try:
+            record = json.loads(data)
+            if record.get("usage"):
+                self.usage = reported_usage(record["usage"])
+            choice = dig(record, "choices", 0, default={})
+            self.add_choice(choice, record.get("error") or choice.get("error"))
+        except (ValueError, TypeError, AttributeError, KeyError, RecursionError):
+            raise ModelProblem("provider", "the endpoint's answer is not a chat completion", "Check baseURL.") from None
+
+    def add_choice(self, choice: Json, error: object) -> None:
+        message = choice.get("delta") or choice.get("message") or {}
+        if error or message.get("refusal") or choice.get("finish_reason") in ("content_filter", "error"):
+            cause = self.quote(dig(error, "message") or error or message.get("refusal") or "it was refused")
+            raise ModelProblem("quota" if QUOTA.search(cause) else "provider", f"the endpoint gave no answer: {cause}")
+        content = message.get("content") or ""
+        if not isinstance(content, str):
+            content = "".join(each["text"] for each in content if each.get("type") == "text")
+        if content:
+            self.pieces.append(content)
+            self.length += len(content)
+        for position, part in enumerate(message.get("tool_calls") or ()):
+            blank = {"id": "", "type": "function", "function": {"name": "", "arguments": ""}}
+            call = self.calls.setdefault(part.get("index", position), blank)
+            call["id"] = part.get("id") or call["id"]
+            for field in ("name", "arguments"):
+                call["function"][field] += dig(part, "function", field, default="")
+        self.finish = choice.get("finish_reason") or self.finish
+
+
+class EndpointChat(Chat):
+    def __init__(self, brief: Brief, endpoint: Endpoint, model: str, variant: str = "") -> None:
+        super().__init__(brief, Model(url_parse.urlsplit(endpoint.url).hostname or "", model, variant))
+        self.endpoint = endpoint
+        self.refused = refused_fields(endpoint.url, model)
+        self.messages: list[Json] = []
+
+    async def forget(self) -> None:
+        self.messages = []
+
+    async def send(self, text: str, preview: Preview | None = None) -> str:
+        self.messages.append({"role": "user", "content": text})
+        for _ in range(self.brief.max_calls):
+            completion = await self.complete(preview)
+            answer, calls = "".join(completion.pieces), list(completion.calls.values())
+            if completion.finish in ("length", "max_tokens"):
+                raise ModelProblem("truncated", f"{self.model} ran out of output tokens", "Raise maxOutputTokens.")
+            if not calls:  # strict servers refuse an empty message in the history
+                self.messages.append({"role": "assistant", "content": answer or "(no answer)"})
+                return answer
+            self.messages.append({"role": "assistant", "content": answer, "tool_calls": calls})
+            if not self.brief.run_tool:
+                raise ModelProblem("provider", f"{self.model} called a tool, and has none")
+            for call in calls:
+                arguments = first_object(call["function"]["arguments"])[0]
+                result = await self.brief.run_tool(call["function"]["name"], arguments)
+                self.messages.append({"role": "tool", "tool_call_id": call["id"], "content": result})
+        raise ModelProblem("limit", f"{self.model} used all {self.brief.max_calls} steps without answering")
+
+    def body(self) -> Json:
+        tools = [
+            {"type": "function", "function": {"name": name, **tool_definitions()[name]}} for name in self.brief.tools
+        ]
+        limit = "max_completion_tokens" if "max_tokens" in self.refused else "max_tokens"
+        stream = self.endpoint.stream and "stream" not in self.refused
+        optional = {
+            limit: self.endpoint.max_tokens,
+            "stream": stream,
+            "stream_options": stream and {"include_usage": True},
+            "reasoning_effort": self.model.variant,
+            "tools": tools,
+        }
+        given = {field: value for field, value in optional.items() if value and field not in self.refused}
+        return {
+            "model": self.model.id,
+            "messages": [{"role": "system", "content": self.brief.system}, *self.messages],
+            **given,
+        }
+
+    def quote(self, said: object) -> str:
+        """The endpoint's own words, which may repeat our key."""
+        text = str(said).replace(self.endpoint.key, REDACTED) if self.endpoint.key else str(said)
+        return one_line(redact(text[:10000])).rstrip(".")
+
+    async def complete(self, preview: Preview | None) -> Completion:
+        url, completion = self.endpoint.url, Completion(self.quote)
+        headers = {"Authorization": f"Bearer {self.endpoint.key}"} if self.endpoint.key else {}
+        try:
+            for _ in range(MAX_REDIRECTS):
+                body = self.body()
+                async with HttpExchange("POST", url, headers, body) as exchange:
+                    if exchange.status < 300:
+                        await self.receive(exchange, completion, preview)
+                        return completion
+                    url = self.recover(exchange, (await exchange.body(1 << 20)).decode("utf-8", "replace"), body)
+            raise ModelProblem("provider", f"{self.model.provider} redirects in a circle")
+        except OSError as error:
+            kind: ModelFailure = "provider" if completion.pieces else "transient"
+            raise ModelProblem(kind, f"the connection to {self.model.provider} failed ({error})") from None
+        except FormatProblem as problem:
+            raise ModelProblem("provider", str(problem)) from None
+        finally:
+            self.charge(completion.usage)
+
+    def redirected(self, exchange: HttpExchange) -> str:
+        """Only a redirect that keeps the method, the scheme, the host and the port is followed."""
+        url, location = exchange.request.full_url, exchange.headers.get("Location") or ""
+        with contextlib.suppress(ValueError):
+            target = url_parse.urljoin(url, location)
+            if exchange.status in (307, 308) and url_parse.urlsplit(target)[:2] == url_parse.urlsplit(url)[:2]:
+                return target
+        raise ModelProblem("provider", f"the endpoint redirects to {self.quote(location)}", "Correct baseURL.")
+
+    def recover(self, exchange: HttpExchange, complaint: str, body: Json) -> str:
+        """Return where to try again at once, after a redirect or a refused field. Raise for anything else."""
+        status = exchange.status
+        if status < 400:
+            return self.redirected(exchange)
+        if status in (400, 422) and not re.search(r"too (?:large|long|many)|exceed|maximum|at most", complaint):
+            for field in DISPENSABLE_FIELDS:
+                if field in body and re.search(rf"\b{field}\b", complaint):
+                    self.refused.add(field)
+                    return exchange.request.full_url
+        kind: ModelFailure = "transient" if status in TRANSIENT_STATUSES else "provider"
+        if status == 402 or (status < 500 and QUOTA.search(complaint) and not re.search(r"(?i)rate.?limit", complaint)):
+            kind = "quota"
+        message = dig(first_object(complaint)[0], "error", "message", default=complaint)
+        cause = f"{self.model.provider} answered {status}: {self.quote(message)}"
+        raise ModelProblem(kind, cause, STATUS_REMEDIES.get(status, ""), retry_after(exchange.headers))
+
+    async def receive(self, exchange: HttpExchange, completion: Completion, preview: Preview | None) -> None:
+        if "event-stream" not in exchange.headers.get("Content-Type", ""):
+            completion.add(await exchange.body(MAX_ANSWER_BYTES))
+            return
+        stream, size, shown = EventStream(), 0, 0
+        while (chunk := await exchange.chunk()) is not None:
+            size += len(chunk)
+            if size > MAX_ANSWER_BYTES:
+                raise FormatProblem(f"the answer is larger than {MAX_ANSWER_BYTES:,} bytes")
+            for data in stream.feed(chunk):
+                if data.strip() == "[DONE]":
+                    return
+                completion.add(data)
+            if preview and shown < completion.length < MAX_PREVIEW_CHARS:
+                shown = completion.length
+                preview("".join(completion.pieces))
+        if not completion.finish:
+            raise ModelProblem("truncated", "the endpoint's stream ended before its answer did")
+
+
+# ======================================================================================================================
+# Part: OpenCode
+#
+# The only part that knows how OpenCode 1.x and 2.x differ, or what their paths, events, tool arguments and tables are
+# called. `HostConfig` reads the configuration files as each major would. A `Host` (`HostOne` or `HostTwo`) talks to a
+# running server over a `Link`, which is the relay plugin or HTTP. It turns what it hears into neutral `Event`s, and
+# each permission `Request` into one `Action`. `private_server` starts an isolated OpenCode for model calls outside a
+# conversation.
+#
+# What must stay true: an action is what will really run, checked against the request's own patterns, and else it
+# carries a doubt; the only answer that we ever send is `once`; names are those of 1.x everywhere outside this part.
+# ======================================================================================================================
+
+
+# ---- OpenCode's names for things -------------------------------------------------------------------------------------
+
+NAMES_IN_2 = {"bash": "shell", "task": "subagent"}
+NAMES_IN_1 = {new: old for old, new in NAMES_IN_2.items()}  # ours are those of 1.x
+EDIT_TOOLS = ("edit", "write", "patch", "apply_patch", "multiedit")
+BUILT_IN_PERMISSIONS = frozenset(
+    "bash edit read glob grep list task skill lsp question webfetch websearch codesearch todowrite todoread "
+    "external_directory doom_loop plan_enter plan_exit execute browser".split()
+)
+
+
+def neutral_name(name: str) -> str:
+    return NAMES_IN_1.get(name, name)
+
+
+# ---- Agent files -----------------------------------------------------------------------------------------------------
 
 YAML_PROPERTY = regex(r"(?:&([^\s,\[\]{}]+)|!!(?:str|map|seq|bool|int|float|null))(?![^\s,\]}])")
 YAML_ALIAS = regex(r"\*([^\s,\[\]{}]*)")
@@ -2758,12 +6412,12 @@ def unread_keys(header: Json, major: int) -> list[str]:
         if value
         and key not in read
         and (
-            value in ACTIONS if key in BUILT_IN_PERMISSIONS else difflib.get_close_matches(key.lower(), meant, 1, 0.85)
+            value in EFFECTS if key in BUILT_IN_PERMISSIONS else difflib.get_close_matches(key.lower(), meant, 1, 0.85)
         )
     ]
 
 
-# ==== OpenCode's configuration ========================================================================================
+# ---- Reading OpenCode's configuration --------------------------------------------------------------------------------
 
 ENV_FILE_RULES = "read *.env ask, read *.env.* ask, read *.env.example allow"
 EXPLORE_RULES = "* * deny, bash * allow, grep * allow, glob * allow, webfetch * allow, websearch * allow, read * allow"
@@ -2788,7 +6442,6 @@ DEFAULT_RULES = {
         "explore": f"{EXPLORE_RULES}, {ENV_FILE_RULES}, task * deny, external_directory * allow",
     },
 }
-CONFIG_NAMES = ("opencode.json", "opencode.jsonc")
 AGENT_SECTIONS = ("agent", "mode", "agents")
 WITHOUT_PATTERNS_IN_1 = ("todowrite", "question", "webfetch", "websearch", "doom_loop")
 EDIT_ALIASES = ("write", "patch", "apply_patch")
@@ -2980,7 +6633,7 @@ class HostConfig:
             if isinstance(value, dict) and len(keys) < deepest:
                 converted = {key: convert(each, (*keys, key)) for key, each in value.items()}
                 return {key: each for key, each in converted.items() if each is not None}
-            if value not in ACTIONS:
+            if value not in EFFECTS:
                 self.refuse(document, where, f"must be allow, ask or deny, not {one_line(json.dumps(value), 40)}")
                 return None
             return Rule(dig(keys, 0, default="*"), dig(keys, 1, default="*"), value, document.path, where)
@@ -2996,7 +6649,7 @@ class HostConfig:
             return
         for index, entry in enumerate(entries):
             action, resource, effect = (dig(entry, key) for key in ("action", "resource", "effect"))
-            if isinstance(action, str) and isinstance(resource, str) and effect in ACTIONS:
+            if isinstance(action, str) and isinstance(resource, str) and effect in EFFECTS:
                 name = action + ONLY_IN_1 if action in NAMES_IN_2 else action
                 yield Rule(name, resource, effect, document.path, (*place, "permissions", index))
             else:
@@ -3044,6 +6697,27 @@ class HostConfig:
         """The rules that the user wrote for one agent, or for all."""
         return self.own_rules.get(agent, [])
 
+    def agent_names(self) -> list[str]:
+        """The user's agents, and those that OpenCode brings."""
+        return list(dict.fromkeys([*self.agents, *filter(None, DEFAULT_RULES[self.major])]))
+
+    def takes_patterns(self, permission: str) -> bool:
+        return self.major == 2 or permission not in WITHOUT_PATTERNS_IN_1
+
+    @property
+    def keeps_todos(self) -> bool:
+        return self.major == 1 or any(dig(each.data, "experimental", "todo") for each in self.documents)
+
+    @property
+    def saves_grants(self) -> bool:
+        """Whether the answer `always` outlasts the session."""
+        return self.major == 2
+
+    @property
+    def matches_outside_edits_absolutely(self) -> bool:
+        """1.x matches even an edit outside the project by its relative path."""
+        return self.major == 2
+
     def expand(self, rule: Rule) -> Rule:
         if self.major == 2:
             rule = rule._replace(permission=neutral_name(rule.permission))
@@ -3070,11 +6744,28 @@ def by_permission(switches: Json) -> Json:
     return {rule.permission: rule for rule in switches.values()}
 
 
+def never_matches(rule: Rule) -> bool:
+    """Whether a rule in the syntax of 2.x names a permission as only 1.x does."""
+    return rule.permission.endswith(ONLY_IN_1)
+
+
+def permission_of(tool: str) -> str:
+    """The permission under which either major asks about a tool."""
+    return "edit" if tool in EDIT_TOOLS else neutral_name(tool)
+
+
+def users_agents() -> HostConfig:
+    """The agents in the user's own files, for either major: 1.x looks in more places, and 2.x is more lenient."""
+    return HostConfig(read_documents("", 1), 2)
+
+
 def flat_rules(*trees: Json) -> list[Rule]:
     """In the order in which JavaScript keeps an object's keys: whole numbers first."""
     rules: list[Rule] = []
     for tree in trees:
-        for key in sorted(tree, key=lambda key: float(key) if re.fullmatch(r"0|[1-9][0-9]{0,8}", str(key)) else BIG):
+        for key in sorted(
+            tree, key=lambda key: float(key) if re.fullmatch(r"0|[1-9][0-9]{0,8}", str(key)) else UNLIMITED
+        ):
             rules += [tree[key]] if isinstance(tree[key], Rule) else flat_rules(tree[key])
     return rules
 
@@ -3133,2960 +6824,69 @@ def ignored_rules(config: HostConfig) -> Iterator[tuple[str, str, str]]:
                 yield document.path, agent, f"OpenCode does not read {key} under {place[0]}"
 
 
-# ==== Shell reader ====================================================================================================
-
-MAX_COMMAND_CHARS = 100000
-MAX_SHELL_NESTING = 24
-MAX_END_MARK_CHARS = 200
-SHELL_GAP = regex(r"(?:[ \t]+|\\\n)*(#[^\n]*)?")
-SHELL_TOKEN = regex(
-    r"(?P<plain>[\w./:,+@%^-][\w./:,+@%^=~-]*(?=[ \t\n;&|)]|\Z))"
-    r"|(?P<redirect>(?:[0-9](?=[<>]))?(?:<<<|<<-?|<>|<&|>&|>>|>\||[<>](?!\())|&>>?)"
-    r"|(?P<operator>&&|\|\||\|&|;;&?|;&|[;&|()\n]|\Z)"
-)
-SHELL_BARE = regex(r"""[^ \t\n;&|()<>'"\\$`]+""")
-SHELL_LITERAL = {'"': regex(r'[^"\\$`]+'), "": regex(r"[^\\$`]+"), "}": regex(r"""[^}'"\\$`]+""")}
-SHELL_VARIABLE = regex(r"\$(?:([A-Za-z_][A-Za-z0-9_]*|[0-9?#@*!$-])|\{([A-Za-z_][A-Za-z0-9_]*)\})")
-SHELL_LONE_DOLLAR = regex(r"""\$(?=[ \t\n|)/.,;"']|\\[^\n]|\Z)""")
-SHELL_ANSI_STRING = regex(r"\$'((?:[^'\\]|\\.)*)'", re.S)
-SHELL_BACKQUOTES = regex(r"`((?:[^`\\]|\\.)*)`", re.S)
-SHELL_ARITHMETIC = regex(r"[^()$`]+|[()]")
-SHELL_ASSIGNMENT = regex(r"([A-Za-z_][A-Za-z0-9_]*)(\+?)=")
-SHELL_DESCRIPTOR = regex(r"[0-9]+|\{.*\}", re.S)
-SHELL_TIMED_COMPOUND = regex(r"[ \t]+(?:\(|(?:\{|if|for|while)\s)")
-SHELL_CODED_CHARACTER = regex(r"\\(?:x([0-9a-fA-F]{2})|([0-7]{3}))")
-SHELL_CLOSERS = frozenset("then elif else fi do done esac }".split())
+# ---- Writing a rule into OpenCode's configuration --------------------------------------------------------------------
 
 
-class Part(NamedTuple):
-    """A piece of a word: bare or quoted text, a variable, a command's output, or something opaque."""
-
-    kind: str
-    text: str
-    quoted: bool = False
-    script: Sequence[Chain] = ()
+def agent_of(rule: Rule) -> str:
+    """The agent whose own rule this is."""
+    return str(rule.place[1]) if rule.place and rule.place[0] in AGENT_SECTIONS else ""
 
 
-class Word(NamedTuple):
-    source: str
-    parts: Sequence[Part] = ()  # none when the word is its own value
+def list_entry(permission: str, pattern: str) -> Json:
+    return {"action": NAMES_IN_2.get(permission, permission), "resource": pattern, "effect": "allow"}
 
 
-class Redirect(NamedTuple):
-    operator: str
-    target: Word
-    document: list[Part]  # a here-document, filled in when its lines are reached
-    descriptor: str = ""  # as in 2>
+def rule_block(rule: Rule | None) -> tuple[Any, ...]:
+    """The keys of the object that holds a rule's `permission` or `permissions`."""
+    return rule.place[:2] if rule and agent_of(rule) else ()
 
 
-class Node(NamedTuple):
-    """A simple command, or a compound one: group, subshell, if, for or other."""
-
-    kind: str
-    words: Sequence[Word]
-    redirects: Sequence[Redirect]
-    bodies: Sequence[Sequence[Chain]] = ()
-
-
-class Chain(NamedTuple):
-    """Pipelines, each with the operator before it."""
-
-    pipelines: list[tuple[str, list[Node]]]
-    background: bool
-
-
-class ShellReader:
-    """The grammar that bash and zsh share. It raises FormatProblem on the rest, and runs nothing."""
-
-    def __init__(self, text: str, depth: int = 0) -> None:
-        self.text = text
-        self.position = 0
-        self.depth = depth
-        self.in_substitution = False
-        self.documents: list[Redirect] = []
-        self.doubts: list[str] = []  # what was read, but differs between shells
-        self.chains: list[Chain] = []  # those read so far, which a shell may run before it meets a mistake
-        self.kind = self.token = ""
-        self.word = Word("")
-
-    def read(self) -> list[Chain]:
-        if len(self.text) > MAX_COMMAND_CHARS or "\0" in self.text:
-            raise FormatProblem(f"it is longer than {MAX_COMMAND_CHARS:,} characters, or holds a NUL")
-        self.next()
-        script = self.script(self.chains)
-        if self.token or self.documents:
-            raise FormatProblem(f"unexpected {self.token!r}" if self.token else "a here-document never ends")
-        return script
-
-    def next(self) -> None:
-        gap: Any = SHELL_GAP.match(self.text, self.position)
-        self.position = gap.end()
-        if gap[1] and self.in_substitution:
-            self.doubts.append("shells differ on a comment inside a substitution")
-        found = SHELL_TOKEN.match(self.text, self.position)
-        if found:
-            self.kind, self.token, self.position = found.lastgroup or "", found[0], found.end()
-            if self.kind == "plain":
-                may_expand = "=" in self.token and self.token[0] != "-"  # as in name=~/file
-                self.kind, self.word = "word", Word(self.token, [Part("bare", self.token)] if may_expand else ())
-            elif self.token == "\n" and self.documents:
-                self.read_documents()
-        else:
-            word = self.read_word()
-            self.kind, self.token, self.word = "word", word.source, word
-
-    def accept(self, token: str) -> bool:
-        if self.token != token:
-            return False
-        self.next()
-        return True
-
-    def expect(self, token: str) -> None:
-        if not self.accept(token):
-            raise FormatProblem(f"expected {token!r}")
-
-    def take_word(self) -> Word:
-        if self.kind != "word":
-            raise FormatProblem(f"expected a word, not {self.token!r}")
-        word = self.word
-        self.next()
-        return word
-
-    def skip_newlines(self) -> None:
-        while self.token == "\n":
-            self.next()
-
-    def descend(self) -> None:
-        self.depth += 1
-        if self.depth > MAX_SHELL_NESTING:
-            raise FormatProblem(f"it is nested deeper than {MAX_SHELL_NESTING} levels")
-
-    def script(self, into: list[Chain] | None = None) -> list[Chain]:
-        self.descend()
-        chains = [] if into is None else into
-        self.skip_newlines()
-        while self.token == "(" or (self.kind != "operator" and self.token not in SHELL_CLOSERS):
-            pipelines = [self.pipeline("")]
-            while self.token in ("&&", "||"):
-                operator = self.token
-                self.next()
-                self.skip_newlines()
-                pipelines.append(self.pipeline(operator))
-            chains.append(Chain(pipelines, self.token == "&"))
-            if self.token not in (";", "&", "\n"):
-                break
-            self.next()
-            self.skip_newlines()
-        self.depth -= 1
-        return chains
-
-    def pipeline(self, operator: str) -> tuple[str, list[Node]]:
-        while self.accept("!"):
-            operator = "!"
-        if self.token == "time" and SHELL_TIMED_COMPOUND.match(self.text, self.position):
-            self.doubts.append("it times a compound command")
-            self.next()
-        nodes = [self.node()]
-        while self.token in ("|", "|&"):
-            self.next()
-            self.skip_newlines()
-            nodes.append(self.node())
-        return operator, nodes
-
-    def node(self) -> Node:
-        if self.token in ("(", "{", "if", "for", "while", "until", "case", "[[", "function"):
-            kind, words, bodies = self.compound()
-            redirects = []
-            while self.kind == "redirect":
-                redirects.append(self.redirect())
-            return Node(kind, words, redirects, bodies)
-        words, redirects = [], []
-        while self.kind != "operator":
-            if self.kind == "redirect":
-                redirects.append(self.redirect())
-                continue
-            if redirects and redirects[-1].operator[0] == "&":
-                self.doubts.append("sh reads the words after &> as another command")
-            words.append(self.word)
-            self.next()
-        if len(words) == 1 and self.accept("("):
-            self.expect(")")
-            return Node("other", (), (), self.function_body())
-        if not words and not redirects:
-            raise FormatProblem(f"expected a command, not {self.token!r}")
-        return Node("simple", words, redirects)
-
-    def function_body(self) -> list[list[Chain]]:
-        self.descend()
-        self.skip_newlines()
-        body = [[Chain([("", [self.node()])], False)]]
-        self.depth -= 1
-        return body
-
-    def closed_by(self, token: str) -> list[Chain]:
-        script = self.script()
-        self.expect(token)
-        return script
-
-    def compound(self) -> tuple[str, list[Word], list[list[Chain]]]:
-        opener = self.token
-        if opener == "(" and self.text.startswith("(", self.position):
-            self.doubts.append("it uses arithmetic")
-        self.next()
-        if opener == "(":
-            return "subshell", [], [self.closed_by(")")]
-        if opener == "{":
-            return "group", [], [self.closed_by("}")]
-        if opener == "if":
-            return "if", [], self.if_branches()
-        if opener in ("while", "until"):
-            return "other", [], [self.closed_by("do"), self.closed_by("done")]
-        if opener == "[[":
-            return "other", self.words_until("]]"), []
-        if opener == "for" and self.token == "(":
-            counting = self.words_until("do")
-            return "other", counting, [self.closed_by("done")]
-        words = [self.take_word()]
-        if opener == "function":
-            if self.accept("("):
-                self.expect(")")
-            return "other", [], self.function_body()
-        self.skip_newlines()
-        self.expect("in")
-        if opener == "case":
-            return "other", words, self.case_arms(words)
-        while self.kind == "word":
-            words.append(self.take_word())
-        self.accept(";")
-        self.skip_newlines()
-        self.expect("do")
-        return "for", words, [self.closed_by("done")]
-
-    def if_branches(self) -> list[list[Chain]]:
-        bodies = [self.closed_by("then"), self.script()]
-        while self.accept("elif"):
-            bodies += [self.closed_by("then"), self.script()]
-        if self.accept("else"):
-            bodies.append(self.script())
-        self.expect("fi")
-        return bodies
-
-    def words_until(self, closing: str) -> list[Word]:
-        """The words of an expression whose operators are not the shell's."""
-        words = []
-        while self.token and self.token != closing:
-            if self.kind == "word":
-                words.append(self.word)
-            self.next()
-        self.expect(closing)
-        return words
-
-    def case_arms(self, words: list[Word]) -> list[list[Chain]]:
-        bodies = []
-        self.skip_newlines()
-        while not self.accept("esac"):
-            self.accept("(")
-            words.append(self.take_word())
-            while self.accept("|"):
-                words.append(self.take_word())
-            self.expect(")")
-            bodies.append(self.script())
-            if self.token.startswith(";"):
-                self.next()
-            self.skip_newlines()
-        return bodies
-
-    def redirect(self) -> Redirect:
-        operator = self.token.lstrip("0123456789")
-        if operator[0] == "<" and self.token[0] in "123456789":  # after 1<file, /dev/stdout is that file
-            self.doubts.append("it opens a file on another descriptor")
-        descriptor = self.token.removesuffix(operator)
-        self.next()
-        redirect = Redirect(operator, self.word, [], descriptor)
-        if operator in ("<<", "<<-"):
-            self.documents.append(redirect)
-        self.take_word()
-        return redirect
-
-    def read_documents(self) -> None:
-        for operator, target, document, _ in self.documents:
-            if any(part.kind not in ("bare", "quoted") for part in target.parts) or "\n" in target.source:
-                raise FormatProblem("a here-document has an unusual end mark")
-            mark = "".join(part.text for part in target.parts) if target.parts else target.source
-            if len(mark) > MAX_END_MARK_CHARS or mark.startswith("\t"):
-                raise FormatProblem("a here-document has an unusual end mark")
-            indent = r"\t*" if operator == "<<-" else ""
-            found = re.compile(rf"^{indent}{re.escape(mark)}$\n?", re.M).search(self.text, self.position)
-            if not found or "$" in target.source:
-                raise FormatProblem("a here-document never ends")
-            body, self.position = self.text[self.position : found.start()], found.end()
-            literal = any(part.kind == "quoted" for part in target.parts)
-            if self.in_substitution or (not literal and "\\\n" in body):
-                self.doubts.append("shells differ on where this here-document ends")
-            if literal:
-                document.append(Part("quoted", body))
+def edits_that_allow(text: str, permission: str, pattern: str, after: Rule | None) -> Iterator[tuple[str, str]]:
+    """Ways to add a rule behind `after`, or behind all the file's own: the new text, and the entry in it."""
+    block = rule_block(after)
+    for depth, key in enumerate(block):
+        if dig(parse_json_object(text), *block[: depth + 1]) is None:
+            text = json_insert(text, block[:depth], key, {})
+    if block[:1] == ("agents",) and dig(parse_json_object(text), *block, "permissions") is None:
+        text = json_insert(text, block, "permissions", [])
+    data = parse_json_object(text)
+    within = after.place[len(block) :] if after else ()
+    if dig(within, 0) == "permissions" or (not within and isinstance(dig(data, *block, "permissions"), list)):
+        entry = list_entry(permission, pattern)
+        edited = json_insert(text, (*block, "permissions"), None, entry, dig(within, 1))
+        yield edited, json.dumps(entry, ensure_ascii=False)
+        return
+    rules, top = dig(data, *block, "permission"), (*block, "permission")
+    name = NAMES_IN_2[permission] if isinstance(rules, dict) and NAMES_IN_2.get(permission) in rules else permission
+    line = f'{json.dumps(pattern, ensure_ascii=False)}: "allow"'
+    if not isinstance(rules, dict) or name not in rules:
+        # On 1.x a map replaces the plain "ask" of a weaker file, and must then say it again.
+        for patterns in ({pattern: "allow"}, {"*": "ask", pattern: "allow"}):
+            if rules is None:
+                yield json_insert(text, block, "permission", {name: patterns}), line
+            elif isinstance(rules, dict):
+                yield json_insert(text, top, name, patterns, dig(within, 1)), line
             else:
-                inner = ShellReader(body, self.depth + 1)
-                WordReader(inner).enclosed(document, "")
-                self.doubts += inner.doubts
-        self.documents = []
-
-    def read_word(self) -> Word:
-        start, after_operator = self.position, self.kind == "operator"
-        parts = WordReader(self).word()
-        source = self.text[start : self.position]
-        if self.text.startswith(("<", ">", "&>"), self.position) and SHELL_DESCRIPTOR.fullmatch(source):
-            self.doubts.append(f"shells differ on {one_line(source, 40)} before a redirection")
-        ends_group = source == "}" and after_operator
-        if "}" in source and closes_unopened_brace(parts) and not ends_group:
-            self.doubts.append("zsh ends a group at a closing brace, even among a command's words")
-        return Word(source, parts)
-
-    def substitution(self) -> list[Chain]:
-        """Read up to and past the bracket that closes $( or <(."""
-        outer = self.documents, self.in_substitution
-        self.documents, self.in_substitution = [], True
-        self.next()
-        script = self.script()
-        if self.token != ")" or self.documents:
-            raise FormatProblem("a substitution is never closed")
-        self.documents, self.in_substitution = outer
-        return script
-
-
-class WordReader:
-    """Quoting and expansions, read from a ShellReader's position."""
-
-    def __init__(self, reader: ShellReader) -> None:
-        self.reader = reader
-        self.text = reader.text
-
-    def take(self, pattern: re.Pattern[str]) -> re.Match[str] | None:
-        found = pattern.match(self.text, self.reader.position)
-        if found:
-            self.reader.position = found.end()
-        return found
-
-    def ahead(self, count: int = 1) -> str:
-        return self.text[self.reader.position : self.reader.position + count]
-
-    def word(self) -> list[Part]:
-        parts: list[Part] = []
-        while True:
-            found = self.take(SHELL_BARE)
-            if found:
-                parts.append(Part("bare", found[0]))
-            pair = self.ahead(2)
-            if pair[:1] in ("'", '"'):
-                self.quotation(parts)
-            elif pair[:1] == "\\":
-                if len(pair) < 2:
-                    raise FormatProblem("it ends in a backslash")
-                self.reader.position += 2
-                parts.append(Part("bare", "") if pair[1] == "\n" else Part("quoted", pair[1]))
-                if pair[1] == "\n" and self.ahead() not in " \t\n":
-                    self.reader.doubts.append("a word is broken across lines")
-            elif pair[:1] in ("$", "`") or pair in ("<(", ">("):
-                parts.append(self.expansion(False))
-            elif pair[:1] == "(" and len(parts) == 1 and SHELL_ASSIGNMENT.fullmatch(parts[0].text):
-                parts.append(self.array())
-            elif pair[:1] == "(" and parts and pair != "()":
-                raise FormatProblem("a bracket inside a word is a pattern that may run code")
-            else:
-                return parts
-
-    def array(self) -> Part:
-        reader, start = self.reader, self.reader.position
-        reader.descend()
-        reader.position += 1
-        parts: list[Part] = []
-        reader.next()
-        while reader.kind == "word" or reader.token == "\n":
-            parts += reader.word.parts if reader.kind == "word" else ()
-            reader.next()
-        if reader.token != ")" or self.ahead() not in " \t\n;&|)":
-            raise FormatProblem("an array is never closed")
-        reader.depth -= 1
-        return Part("opaque", self.text[start : reader.position], False, scripts_in(parts))
-
-    def quotation(self, parts: list[Part]) -> None:
-        start = self.reader.position + 1
-        if self.text[start - 1] == '"':
-            self.reader.position = start
-            parts.append(Part("quoted", ""))
-            self.enclosed(parts, '"')
-            return
-        end = self.text.find("'", start)
-        if end < 0:
-            raise FormatProblem("a quote is never closed")
-        parts.append(Part("quoted", self.text[start:end]))
-        self.reader.position = end + 1
-
-    def enclosed(self, parts: list[Part], closing: str) -> None:
-        """The inside of double quotes, of ${…}, or with no closing mark, of a here-document."""
-        self.reader.descend()
-        while self.ahead() != closing:
-            found, pair = self.take(SHELL_LITERAL[closing]), self.ahead(2)
-            if found:
-                parts.append(Part("quoted", found[0]))
-            elif not pair:
-                raise FormatProblem("a quote is never closed")
-            elif pair[0] == "\\":
-                self.reader.position += len(pair)
-                if pair != "\\\n":
-                    escapes = len(pair) == 2 and pair[1] in "$`\\" + closing
-                    parts.append(Part("quoted", pair[1] if escapes else pair))
-            elif pair[0] in "'\"":
-                self.quotation(parts)
-            else:
-                parts.append(self.expansion(True))
-        self.reader.position += len(closing)
-        self.reader.depth -= 1
-
-    def expansion(self, quoted: bool) -> Part:
-        reader, start = self.reader, self.reader.position
-        found = self.take(SHELL_VARIABLE)
-        if found:  # zsh reads $name[…] as a subscript, $name:h as a modifier, and $nameé as one name
-            modified = found[1] and re.match(r"\[|:[A-Za-z&]|\\\n|[^\x00-\x7f]", self.ahead(2))
-            special = found[1] == "#" and self.ahead() not in ' \t\n";'
-            return Part("opaque", found[0]) if modified or special else Part("variable", found[1] or found[2], quoted)
-        if self.ahead(3) == "$((":
-            return self.arithmetic()
-        if self.ahead(2) in ("$(", "<(", ">("):
-            reader.position += 2
-            script = reader.substitution()
-            kind = {"$": "command", "<": "input", ">": "opaque"}[self.text[start]]
-            return Part(kind, self.text[start : reader.position], quoted, script)
-        if self.ahead() == "`":
-            return self.backquotes(quoted)
-        if self.ahead(2) == "${":
-            inner: list[Part] = []
-            reader.position += 2
-            self.enclosed(inner, "}")
-            return Part("opaque", self.text[start : reader.position], quoted, scripts_in(inner))
-        found = None if quoted else self.take(SHELL_ANSI_STRING)
-        if found:
-            text = found[1].replace(r"\n", "\n").replace(r"\t", "\t")
-            if "\\" not in text:
-                return Part("quoted", text)
-            return Part("opaque", SHELL_CODED_CHARACTER.sub(coded_character, text))
-        if (quoted or self.ahead(2) not in ('$"', "$'")) and self.take(SHELL_LONE_DOLLAR):
-            return Part("quoted", "$")
-        reader.position += 1
-        return Part("opaque", "$")
-
-    def backquotes(self, quoted: bool) -> Part:
-        found = self.take(SHELL_BACKQUOTES)
-        if not found:
-            raise FormatProblem("a backquote is never closed")
-        inner = ShellReader(re.sub(r"\\([`$\\])", r"\1", found[1]), self.reader.depth + 1)
-        script = inner.read()
-        self.reader.doubts += inner.doubts
-        return Part("opaque" if "\\" in found[1] else "command", found[0], quoted, script)
-
-    def arithmetic(self) -> Part:
-        """Only sums of plain numbers are understood: a name's value is itself evaluated, and can run a command."""
-        reader, start = self.reader, self.reader.position
-        reader.descend()
-        reader.position += 3
-        inner, brackets = [], 2
-        while brackets:
-            if not self.ahead():
-                raise FormatProblem("an arithmetic expression is never closed")
-            found = self.take(SHELL_ARITHMETIC)
-            if found:
-                brackets += {"(": 1, ")": -1}.get(found[0], 0)
-            else:
-                inner.append(self.expansion(True))
-            if brackets == 1 and self.ahead() != ")":
-                raise FormatProblem("$(( does not hold arithmetic")
-        reader.depth -= 1
-        source = self.text[start : reader.position]
-        numbers = re.fullmatch(r"[0-9 +*/%()-]*", source[1:])
-        return Part("number" if numbers else "opaque", source, True, scripts_in(inner))
-
-
-def coded_character(found: re.Match[str]) -> str:
-    return chr(int(found[1], 16) if found[1] else int(found[2], 8))
-
-
-def closes_unopened_brace(parts: Iterable[Part]) -> bool:
-    depth = 0
-    for brace in re.findall("[{}]", "".join(part.text for part in parts if part.kind == "bare")):
-        depth += 1 if brace == "{" else -1
-        if depth < 0:
-            return True
-    return False
-
-
-def scripts_in(parts: Iterable[Part]) -> list[Chain]:
-    return [chain for part in parts for chain in part.script]
-
-
-def simple_commands(chains: Iterable[Chain]) -> Iterator[tuple[str, ...]]:
-    """The words of each simple command as they are written, those in bodies and substitutions included."""
-    for node in (node for chain in chains for _, nodes in chain.pipelines for node in nodes):
-        if node.kind == "simple" and node.words:
-            yield tuple(word.source for word in node.words)
-        parts = [part for word in node.words for part in word.parts]
-        parts += [part for each in node.redirects for part in (*each.target.parts, *each.document)]
-        for script in (scripts_in(parts), *node.bodies):
-            yield from simple_commands(script)
-
-
-# ==== The workspace, as a command would find it =======================================================================
-
-MAX_TREE_ENTRIES = 30000
-MAX_GLOB_MATCHES = 2000
-MAX_PATH_CHARS = 1024
-GIT_SECONDS = 2
-SYSTEM_GIT_SETTINGS = ("/etc/gitconfig", "/usr/local/etc/gitconfig", "/opt/homebrew/etc/gitconfig")
-GIT_HEAD = regex(r"ref: refs/|[0-9a-f]{40}")
-PER_PROCESS_PATH = regex(r"/(?:proc/(?:.*/)?(?:thread-)?self|dev/(?:.*/)?(?:fd|std(?:in|out|err)))/", re.S)
-STREAMS = ("-", "/dev/null", "/dev/stdin", "/dev/stdout", "/dev/stderr")
-GIT_SECTION = regex(r'\s*\[([\w.-]+)(?:\s+"((?:[^"\\]|\\.)*)")?\]')
-GIT_SETTING = regex(r"\s*(?:([A-Za-z][\w-]*)\s*(?:=(.*)|[#;].*)?|[#;].*)?")
-IGNORE_FILES = (".gitignore", ".ignore", ".rgignore", ".git/info/exclude")
-ODD_NAME = regex(r"""[\s'"\\]|^-""")
-
-
-class Doubt(Exception):
-    """Why something is not settled as read-only."""
-
-
-class Exposure(Doubt):
-    """A command may print a file that must not be printed. No allow rule lifts this doubt."""
-
-    def __init__(self, text: str, path: str = "") -> None:
-        super().__init__(text)
-        self.path = path  # none when there are too many files to check
-
-
-class Tree(NamedTuple):
-    secrets: list[str]
-    leaves: bool  # through a link
-    odd_names: bool  # that xargs would split, or a program read as a flag
-    unignored: list[str]  # patterns that make a search look at hidden files
-
-
-class Repository(NamedTuple):
-    top: str
-    git_dir: str
-    holds_credentials: bool
-
-
-class GitQuestion(NamedTuple):
-    """One run of git that the rules need."""
-
-    folder: str
-    arguments: tuple[str, ...]
-    stdin: str = ""
-
-
-@functools.cache
-def listed(table: str, key: str) -> frozenset[str]:
-    return frozenset(rule_table(table)[key].split())
-
-
-@functools.cache
-def listed_patterns(key: str) -> re.Pattern[str]:
-    return re.compile("|".join(re.escape(each).replace(r"\*", ".*") for each in listed("read-only", key)))
-
-
-def looked_once(look: Callable[[Any, Key], T]) -> Callable[[Any, Key], T]:
-    """Keep a Workspace method's answer, or its Doubt, for as long as that Workspace lives."""
-
-    @functools.wraps(look)
-    def remembered(workspace: Workspace, path: Key) -> T:
-        key = (look, path)
-        if key not in workspace.seen:
-            try:
-                workspace.seen[key] = look(workspace, path)
-            except Doubt as doubt:
-                workspace.seen[key] = doubt
-            except (OSError, ValueError, Problem) as error:
-                workspace.seen[key] = Doubt(f"{tilde(str(path))} cannot be examined ({explain(error)})")
-        answer: T | Doubt = workspace.seen[key]
-        if isinstance(answer, Doubt):
-            raise answer.with_traceback(None)
-        return answer
-
-    return remembered
-
-
-def git_settings(path: str, depth: int = 0) -> list[tuple[str, str]]:
-    """Every setting of a git configuration file, with what it includes under any condition."""
-    if not os.path.exists(path) or path == os.devnull:
-        return []
-    settings: list[tuple[str, str]] = []
-    section, continued = "", False
-    for line in read_text(path).removeprefix("\ufeff").split("\n"):
-        header = GIT_SECTION.match(line)
-        if header and continued:
-            raise Doubt(f"{tilde(path)} is not plain git configuration")
-        if header:
-            section, line = ".".join(filter(None, header.groups())), line[header.end() :]
-        found = GIT_SETTING.fullmatch(line.strip())
-        if not found and not continued:
-            raise Doubt(f"{tilde(path)} is not plain git configuration")
-        continued = line.rstrip().endswith("\\")
-        key, value = (f"{section}.{found[1]}".lower(), found[2] or "") if found and found[1] else ("alias.", line)
-        settings.append((key, value.strip()))
-        if key.startswith("include") and key.endswith(".path"):
-            if depth > 4 or re.search(r'[\\#;%]|[^"]"[^"]', value.strip()):
-                raise Doubt(f"{tilde(path)} includes a file that cannot be followed")
-            included = os.path.join(os.path.dirname(path), os.path.expanduser(value.strip().strip('"')))
-            settings += git_settings(included, depth + 1)
-    return settings
-
-
-def users_git_settings() -> list[tuple[str, str]]:
-    """The settings that hold in every repository, provided that they start no helper."""
-    own = (xdg("config", "git", "config"), home() + "/.gitconfig", os.environ.get("GIT_CONFIG_GLOBAL", ""))
-    settings = [each for path in (*SYSTEM_GIT_SETTINGS, *own) for each in git_settings(path)]
-    for key, value in settings:
-        is_lfs = key.startswith("filter.lfs.") and re.fullmatch(r"git-lfs [\w %-]+", value)
-        if listed_patterns("git_helpers").fullmatch(key) and value.lower() != "false" and not is_lfs:
-            raise Doubt(f"your git configuration sets {key}, which runs a helper")
-    if ("diff.submodule", "diff") in settings:
-        raise Doubt("your git configuration makes a diff print the files of submodules")
-    return settings
-
-
-def check_git_settings(top: str, git_dir: str) -> bool:
-    """Prove that reading this repository starts no helper. Return whether its settings hold credentials."""
-    common = common_git_folder(git_dir)
-    own = git_settings(common + "/config") + git_settings(git_dir + "/config.worktree")
-    is_submodule = "/.git/modules/" in os.path.normpath(git_dir)
-    for key, value in own:
-        is_own_tree = key == "core.worktree" and is_submodule and os.path.realpath(os.path.join(git_dir, value)) == top
-        if not listed_patterns("git_settings").fullmatch(key) and not is_own_tree:
-            raise Doubt(f"the repository sets {key}, which may run a helper")
-    settings = users_git_settings() + own
-    hooks = [os.path.expanduser(value.strip('"')) for key, value in settings if key == "core.hookspath"]
-    if any(re.search(r'["\\#;%]', each) for each in hooks):
-        raise Doubt("where git keeps its hooks is not known")
-    if any(os.path.lexists(os.path.join(top, each, "post-index-change")) for each in [common + "/hooks", *hooks]):
-        raise Doubt("the repository has a hook that runs when git refreshes its index")
-    return any(carries_credentials(f"{key} = {value}") for key, value in settings)
-
-
-def common_git_folder(git_dir: str) -> str:
-    pointer = git_dir + "/commondir"
-    return os.path.join(git_dir, read_text(pointer).strip()) if os.path.exists(pointer) else git_dir
-
-
-def is_git_folder(git_dir: str) -> bool:
-    """Git passes over a .git that lacks any of these, and uses the repository above it."""
-    complete = all(os.path.isdir(f"{common_git_folder(git_dir)}/{name}") for name in ("objects", "refs"))
-    return complete and os.path.isfile(git_dir + "/HEAD") and bool(GIT_HEAD.match(read_text(git_dir + "/HEAD")))
-
-
-def index_entries(path: str) -> Iterator[tuple[bool, str]]:
-    """Each entry of git's index: whether it is a submodule, and its path."""
-    data = read_bytes(path, 64 << 20) if os.path.exists(path) else b"DIRC\0\0\0\2\0\0\0\0"
-    if data[:8] not in (b"DIRC\0\0\0\2", b"DIRC\0\0\0\3"):
-        raise Doubt("git's index is in a format that is not read here")
-    position = 12
-    for _ in range(int.from_bytes(data[8:12], "big")):
-        has_more_flags = int.from_bytes(data[position + 60 : position + 61], "big") & 0x40
-        start = position + (64 if has_more_flags else 62)
-        end = data.index(b"\0", start)
-        yield data[position + 26] == 0xE0, os.fsdecode(data[start:end])
-        position += (end - position + 8) & ~7
-    if data[position : position + 4] == b"link":
-        raise Doubt("git's index is split")
-
-
-class FileRules:
-    """The user's OpenCode rules for `read` or for `edit`, held against the files that a shell command names."""
-
-    def __init__(self, rules: Ruleset, permission: str, root: str, directory: str) -> None:
-        # OpenCode's own two rules about .env files say nothing that the list of secret files does not.
-        own = [rule for rule in rules.about(permission) if rule[1:3] not in (("*.env", "ask"), ("*.env.*", "ask"))]
-        self.guards = [rule for rule in own if rule.singles_out]
-        self.decide = last_match(own)
-        self.decide_in_any_case = last_match([rule._replace(pattern=rule.pattern.lower()) for rule in own])
-        self.root = root
-        self.directory = directory
-
-    def guard(self, path: str) -> Rule | None:
-        """The denial, or the specific ask rule, that holds for an absolute path.
-
-        OpenCode matches the path from the project's root. A rule that names the file in another way, or in another
-        case, is meant for it too.
-        """
-        if not self.guards:
-            return None
-        relative = path.removeprefix(self.root + "/")
-        rule = self.decide(relative)
-        if rule.singles_out:
-            return rule
-        for spelling in (relative, path, path.removeprefix(self.directory + "/")):
-            rule = self.decide_in_any_case(spelling.lower())
-            if rule.singles_out and not rule.blanket:
-                return rule
-        return None
-
-    def guard_within(self, folder: str) -> Rule | None:
-        """A rule that holds for some file under this folder."""
-        if not self.guards or not os.path.isdir(folder):
-            return None
-        files = (os.path.join(parent, name) for parent, _, names in os.walk(folder) for name in names)
-        for count, path in enumerate(files):
-            rule = self.guards[0] if count > MAX_TREE_ENTRIES else self.guard(path)
-            if rule:
-                return rule
-        return None
-
-
-class Workspace:
-    """What the file system says about one project. It remembers, so make a new one for each live request."""
-
-    def __init__(self, directory: str, rules: Ruleset | None = None) -> None:
-        self.directory = os.path.realpath(directory)
-        self.root = project_root(directory)
-        self.home = os.path.realpath(home())
-        self.rules = rules or Ruleset()
-        self.seen: dict[tuple[object, object], Any] = {}
-
-    @functools.cached_property
-    def read_rules(self) -> FileRules:
-        return FileRules(self.rules, "read", self.root, self.directory)
-
-    @functools.cached_property
-    def edit_rules(self) -> FileRules:
-        return FileRules(self.rules, "edit", self.root, self.directory)
-
-    @looked_once
-    def real(self, path: str) -> str:
-        parent, _, name = path.rpartition("/")
-        if name in ("", ".", "..") or not parent or len(path) > 500 or os.path.islink(path):
-            return os.path.realpath(path)
-        return os.path.join(self.real(parent), name)
-
-    def resolve(self, folder: str, path: str) -> str:
-        whole = path if path.startswith("/") else f"{folder}/{path}"
-        if len(whole) > MAX_PATH_CHARS:
-            raise Doubt(f"{one_line(path, 60)} is too long for a path")
-        return self.real(whole)
-
-    def contains(self, real: str) -> bool:
-        """A project that is the home folder, or above it, does not take in the hidden files there."""
-        if inside(self.home, self.root) and (self.root == "/" or real.startswith(self.home + "/.")):
-            return False
-        return inside(real, self.root)
-
-    def check(self, folder: str, path: str, contents: bool) -> str:
-        """Return the real path of something that may be named, or with `contents`, printed."""
-        real = self.resolve(folder, path)
-        # /proc/self/cwd would lead the command to its own folder, and leads us to ours
-        if not self.contains(real) or (path.startswith(("/", ".")) and PER_PROCESS_PATH.search(path)):
-            raise Doubt(f"{one_line(path, 80)} is outside the project")
-        if contents:
-            for spelling in (real, os.path.normpath(os.path.join(folder, path))):
-                if self.is_withheld(spelling):
-                    raise self.exposure(spelling)
-        return real
-
-    def exposure(self, path: str) -> Exposure:
-        """The doubt about a command that may print this withheld file."""
-        name = one_line(tilde(path.removeprefix(self.root + "/")), 80)
-        rule = self.read_rules.guard(path)
-        if rule:
-            return Exposure(f"it may print {name}, and your read rule `{rule.pattern}` says {rule.action}", path)
-        return Exposure(f"it may print the secret file {name}", path)
-
-    def is_withheld_name(self, path: str) -> bool:
-        """Whether a file of this name, which may exist only in git, is a secret or is guarded by a read rule."""
-        # A project that lies in a folder such as secrets/ is not all secret for that.
-        return is_secret_name(path.removeprefix(self.root + "/")) or bool(self.read_rules.guard(path))
-
-    @looked_once
-    def is_withheld(self, path: str) -> bool:
-        """Whether the file that is there now must not be printed."""
-        lowered = path.lower()
-        if "/.git/" in lowered and lowered.endswith(("/config", "/config.worktree", "/fetch_head")):
-            return os.path.isfile(path) and carries_credentials(read_text(path))
-        if self.is_withheld_name(path) or (self.root == self.home and is_secret_name(path)):
-            return not os.path.isdir(path)
-        return has_other_names(path)
-
-    @looked_once
-    def tree(self, top: str) -> Tree:
-        secrets, ignore_files = [], [xdg("config", "git", "ignore")]
-        ignore_files += [f"{each}/{name}" for each in ancestors(top) for name in IGNORE_FILES]
-        folders = [top] if os.path.isdir(top) else []
-        leaves = odd_names = False
-        budget = MAX_TREE_ENTRIES
-        while folders:
-            for entry in list(os.scandir(folders.pop())):
-                budget -= 1
-                odd_names = odd_names or bool(ODD_NAME.search(entry.name))
-                if entry.path.endswith(IGNORE_FILES):
-                    ignore_files.append(entry.path)
-                if entry.is_symlink():
-                    real = os.path.realpath(entry.path)
-                    is_secret = self.is_withheld_name(entry.path) or self.is_withheld(real)
-                    leaves = leaves or entry.is_dir() or not self.contains(real) or is_secret
-                elif not entry.is_dir():
-                    if self.is_withheld(entry.path):
-                        secrets.append(entry.path)
-                elif not entry.path.endswith("/.git/objects"):
-                    folders.append(entry.path)
-            if budget < 0 or inside(self.home, top):
-                raise Exposure(f"{tilde(top)} is too large to check for secret files")
-        unignored = []
-        for path in filter(os.path.isfile, ignore_files if secrets else ()):
-            unignored += [line[1:].strip().rstrip("/") for line in tidy(read_text(path)).split("\n") if line[:1] == "!"]
-        return Tree(secrets, leaves, odd_names, unignored)
-
-    def glob(self, folder: str, pattern: str) -> list[str]:
-        """At least what bash or zsh would match, without ever listing a folder outside the project."""
-        paths = ["/" if pattern.startswith("/") else ""]
-        for name, slash in re.findall(r"([^/]+)(/?)", pattern):
-            if "*" not in name and "?" not in name:
-                paths = [path + name + slash for path in paths]
-            elif name.startswith("***") or (name.startswith(".") and matches(name, "..")):
-                raise Doubt(f"{one_line(pattern, 60)} may leave the project")
-            else:
-                paths = self.matching(folder, paths, name, slash)
-        return sorted(path for path in paths if os.path.lexists(os.path.join(folder, path)))
-
-    def matching(self, folder: str, parents: list[str], name: str, slash: str) -> list[str]:
-        """What one segment of a pattern matches in these folders. With a slash, it matches only folders."""
-        any_depth = name == "**" and bool(slash)
-        found = parents[:] if any_depth else []
-        while parents:
-            parent = parents.pop()
-            real = self.check(folder, parent or ".", False)
-            for entry in self.listing(real):
-                hidden = entry[0] == "." and name[0] != "."
-                if hidden or not matches(name, entry) or (slash and not os.path.isdir(f"{real}/{entry}")):
-                    continue
-                found.append(parent + entry + slash)
-                if any_depth and not os.path.islink(f"{real}/{entry}"):
-                    parents.append(found[-1])
-            if len(found) > MAX_GLOB_MATCHES:
-                raise Doubt(f"{one_line(name, 60)} matches too many files to check")
-        return found
-
-    @looked_once
-    def is_file(self, real: str) -> bool:
-        return os.path.isfile(real)
-
-    @looked_once
-    def listing(self, real: str) -> list[str]:
-        return os.listdir(real) if os.path.isdir(real) else []
-
-    @looked_once
-    def program(self, path: str) -> None:
-        """Prove that a command is not the project's own. The path is the folder that it runs in, and its name."""
-        here, name = os.path.split(path)
-        for folder in os.environ.get("PATH", "").split(os.pathsep):
-            ours = not folder.startswith("/") or inside(self.real(folder), self.root)
-            if ours and os.path.lexists(os.path.join(here, folder, name)):
-                raise Doubt(f"{name} would be the project's own program, which is on PATH")
-
-    @looked_once
-    def repository(self, folder: str) -> Repository | None:
-        """The repository that git would use here, provided that reading it starts no helper."""
-        unusual = {name for name in os.environ if name.startswith("GIT_")} - listed("read-only", "git_variables")
-        if unusual:
-            raise Doubt(f"{min(unusual)} changes what git does")
-        for top in ancestors(folder)[::-1]:
-            git_dir = top + "/.git"
-            if os.path.isfile(git_dir):
-                git_dir = os.path.join(top, read_text(git_dir).removeprefix("gitdir:").strip())
-            if os.path.lexists(git_dir + "/HEAD"):
-                holds_credentials = check_git_settings(top, git_dir)
-                if is_git_folder(git_dir):
-                    return Repository(top, git_dir, holds_credentials)
-                if os.path.islink(git_dir + "/HEAD") or os.path.isdir(git_dir + "/objects"):
-                    raise Doubt(f"{tilde(git_dir)} is not an ordinary repository")
-            if os.path.lexists(top + "/HEAD"):
-                raise Doubt(f"{tilde(top)} may be a bare repository, with settings of its own")
-        users_git_settings()
-        return None
-
-    @looked_once
-    def tracked(self, git_dir: str) -> list[str]:
-        names = [name for _, name in index_entries(git_dir + "/index")]
-        if len(names) > MAX_TREE_ENTRIES:
-            raise Doubt("the repository is too large to check for secret files")
-        return names
-
-    @looked_once
-    def tracked_secrets(self, folder: str) -> list[str]:
-        """Secret files in the index. Submodules are checked on the way, as git enters them."""
-        repository = self.repository(folder)
-        if repository and repository.top != folder:
-            return self.tracked_secrets(repository.top)
-        secrets = []
-        for is_submodule, name in index_entries(repository.git_dir + "/index") if repository else ():
-            path = f"{folder}/{name}"
-            if is_submodule and os.path.lexists(path + "/.git"):
-                secrets += self.tracked_secrets(self.real(path)) if self.real(path) == path else [path]
-            elif self.is_withheld_name(path):
-                secrets.append(path)
-        return secrets
-
-    @looked_once
-    def ask_git(self, question: GitQuestion) -> str | None:
-        """What git prints, or None if it refuses. Ask only once `repository` has shown that git starts no helper."""
-        folder, arguments, stdin = question
-        try:
-            return git(
-                folder,
-                *arguments,
-                stdin=os.fsencode(stdin),
-                seconds=GIT_SECONDS,
-                variables={"GIT_LITERAL_PATHSPECS": "0"},
-            )
-        except TimeoutProblem:
-            raise Exposure("the history is too long to check for secret files") from None
-        except Problem:
-            return None
-
-    @looked_once
-    def is_protected(self, real: str) -> bool:
-        """Whether changing this changes OpenCode's or our own configuration, plugins or state."""
-        parts = real.lower().split("/")
-        if parts[-1].endswith(".md") and parts[-3:-1] in ([".opencode", "plans"], [".opencode", "plan"]):
-            return False
-        if not listed("danger", "protected_names").isdisjoint(parts):
-            return True
-        real, data = real.lower(), self.real(xdg("data", "opencode")).lower()
-        if inside(real, data):
-            return real[len(data) + 1 :].partition("/")[0] not in ("tool-output", "plans", "worktree", "shell")
-        return any(inside(real, folder.lower()) for folder in self.protected_folders)
-
-    @functools.cached_property
-    def protected_folders(self) -> list[str]:
-        """With the files that are linked into them, as dotfile managers do."""
-        beside = os.path.dirname(MODULE)
-        folders = [user_folder(), state_folder(), xdg("state", "opencode"), xdg("cache", "opencode"), "/etc/opencode"]
-        folders += [os.path.join(beside, name) for name in (*DATA_FOLDERS, NAME + "-data")]
-        folders += [home() + "/.claude/skills/" + NAME, self.root + "/.opencode"]
-        folders += [f"{self.root}/{name}" for name in CONFIG_NAMES]
-        folders += filter(None, map(os.environ.get, ("OPENCODE_CONFIG", "OPENCODE_CONFIG_DIR", "OPENCODE_TUI_CONFIG")))
-        for base in (user_folder(), self.root + "/.opencode"):
-            folders += [f"{base}/{name}" for name in self.listing(base) if os.path.islink(f"{base}/{name}")]
-        return [self.real(os.path.abspath(folder)) for folder in folders]
-
-
-def carries_credentials(text: str) -> bool:
-    return redact(text) != text or bool(
-        re.search(r"(?i)extraheader|https?://[^/@\s]{16,200}@|(?:pass|token)\w* = ", text)
-    )
-
-
-def has_other_names(path: str) -> bool:
-    """Whether a file is a hard link, whose other name may be that of a secret file."""
-    try:
-        status = os.stat(path)
-    except OSError:
-        return False
-    return status.st_nlink > 1 and stat.S_ISREG(status.st_mode)
-
-
-# ==== Read-only commands ==============================================================================================
-
-SED_BRACKET = r"\[(?:\^|(?!\^))(?:\]|(?!\]))(?:\[:[a-z]+:\]|[^\]\[\\\n@]|\\[a-z.])*\]"
-SED_PATTERN = rf"(?:\\[^\nc]|{SED_BRACKET}|[^\\\[\n@])*"
-SED_ADDRESS = rf"(?:[+~]?[0-9]+(?:~[0-9]+)?|\$|/{SED_PATTERN.replace('@', '/')}/I?)"
-SED_SUBSTITUTIONS = "|".join(
-    rf"s@{SED_PATTERN}@(?:\\[^\n]|[^\\\n@])*@[gpiI0-9]*".replace("@", re.escape(mark)) for mark in "/|#,"
-)
-SED_COMMAND = regex(
-    rf"[ \t;\n]*(?:{SED_ADDRESS}(?: *, *{SED_ADDRESS})? *)?(?:! *)?"
-    rf"(?:\{{|(?:[pdqQnN=lPDgGhHx}}]|{SED_SUBSTITUTIONS})(?=[ \t]*(?:[;}}\n]|\Z)))"
-)
-AWK_REACHES_OUT = regex(r"system|getline|extension|ENVIRON|ARG[VC]|PROCINFO|SYMTAB|FUNCTAB|@|\\\r?\n")
-AWK_CALL = regex(r"(?<!\w)([A-Za-z_]\w*)\(")
-JQ_REACHES_OUT = regex(r"(?<![\w.])(?:env|import|include|modulemeta|get_search_list)\b|ENV|\$__")
-PRINTF_OF_TEXT = regex(r"(?:[^%]|%%|%-?[0-9]{0,3}s)*")
-PRINTF_OF_NUMBERS = regex(r"(?:[^%]|%%|%-?[0-9.]{0,5}[sdfx])*")
-GIT_VALUE_FLAGS = ("-C", "-c", "--git-dir", "--work-tree", "--namespace", "--config-env")
-SIMPLE_PATHSPEC = regex(r"[^*?\[\\]*(?:\*\w*\.\w+)?")
-RANGE_MARK = regex(r"\.\.\.?(?!/)")
-RAW_STATUS = regex(r"[0-9a-f.] ([A-Z]+)[0-9]*\Z")  # as in ":100644 100644 0a1b2c3 4d5e6f7 R100"
-
-
-class Unknown(str):
-    """A word whose value only the running shell will know. Its text is our best picture of it."""
-
-
-class Printable(Unknown):
-    """An unknown word that is no secret, and that the shell will not expand further."""
-
-
-class Matched(str):
-    """A file name that a pattern may expand to."""
-
-    pattern = ""
-
-
-class Invocation(NamedTuple):
-    """A command's arguments, sorted by its entry in rules/read-only.json."""
-
-    flags: list[str]
-    values: list[tuple[str, str]]
-    operands: list[str]
-    late_values: list[str]  # BSD tools stop reading flags at the first operand, and open these as files
-    paths_from: int  # the number of operands before `--`
-
-
-class Syntax:
-    """One entry of rules/read-only.json."""
-
-    def __init__(self, name: str, entry: Json) -> None:
-        groups = rule_table("read-only")["groups"]
-
-        def words(field: str) -> list[str]:
-            text = re.sub(r"@([\w-]+)", lambda found: groups[found[1]], entry.get(field, ""))
-            return text.split()
-
-        self.name = name
-        self.entry = entry
-        self.flags = {flag.removesuffix("[=]") for flag in words("flags") if not flag.endswith("=")}
-        self.attached_values = {flag.rstrip("[=]") for flag in words("flags") if "=" in flag}
-        self.file_values = set(words("file_values"))
-        self.values = set(words("values")) | self.file_values
-        self.operands = words("operands")
-        conditions = [field for field in entry if field.endswith(("_with", "_unless", "_by", "_need"))]
-        self.lists = {field: set(words(field)) for field in conditions}
-
-    def has(self, field: str, call: Invocation) -> bool:
-        wanted = self.lists.get(field)
-        return bool(wanted and wanted.intersection([*call.flags, *(flag for flag, _ in call.values)]))
-
-    def parse(self, arguments: Sequence[str]) -> Invocation:
-        refused = self.entry.get("arguments_unlike")
-        if refused and any(re.search(refused, word) for word in arguments):
-            raise Doubt(f"an argument of {self.name} may make it open or run something else")
-        call = Invocation([], [], [], [], len(arguments))
-        words = iter(arguments)
-        for word in words:
-            if word == "--":
-                return call._replace(paths_from=len(call.operands), operands=[*call.operands, *words])
-            if not word.startswith("-") or word == "-":
-                call.operands.append(word)
-                if self.entry.get("options_first"):
-                    call.operands.extend(words)
-                continue
-            flag, value = self.read_flag(word, call.flags)
-            if flag and value is None:
-                value = next(words, None)
-                if value is None or isinstance(value, (Matched, Unknown)):
-                    raise Doubt(f"{self.name} {flag} has no plain value")
-                if call.operands:
-                    call.late_values.append(value)
-            if flag and not re.fullmatch(self.entry.get("values_like", "(?s).*"), value or ""):
-                raise Doubt(f"{self.name} {flag} {one_line(value or '', 40)} is not known to be harmless")
-            if flag:
-                call.values.append((flag, value or ""))
-        return call
-
-    def read_flag(self, word: str, flags: list[str]) -> tuple[str, str | None]:
-        """Note the switches in one word. Return the flag that takes a value, if any, and the value attached."""
-        name, equals, attached = word.partition("=")
-        numbered = word.rstrip("0123456789") + "NUMBER"
-        if type(word) is not str or "NUMBER" in word:
-            raise Doubt(f"{one_line(word, 60)} may be read as a flag")
-        if word in self.flags or (equals and name in self.attached_values):
-            flags.append(name)
-            return "", None
-        if word[-1].isdigit() and numbered in self.flags:
-            flags.append(numbered)
-            return "", None
-        if name in self.values and (word.startswith("--") or not equals):
-            return name, attached if equals else None
-        bundle = "" if word.startswith("--") or self.entry.get("unbundled") else word[1:]
-        for index, letter in enumerate(bundle, 2):
-            if f"-{letter}" in self.values and not self.entry.get("unbundled_values"):
-                return f"-{letter}", word[index:] or None
-            if f"-{letter}" not in self.flags:
-                break
-            flags.append(f"-{letter}")
-            if index == len(word):
-                return "", None
-        raise Doubt(f"{self.name} {one_line(name, 60)} is not known to be harmless")
-
-    def kinds(self, call: Invocation) -> Iterator[tuple[str, str]]:
-        """Each operand, with what it is to the command."""
-        kinds = self.operands[1:] if self.has("text_given_by", call) else self.operands
-        operands = call.operands
-        recursive = self.has("recursive_with", call)
-        if (recursive or "default" in self.entry) and len(operands) < len(kinds):
-            operands = [*operands, *["."] * (len(kinds) - len(operands))]
-        if operands and "operands_need" in self.lists and not self.has("operands_need", call):
-            kinds = []
-        for index, operand in enumerate(operands):
-            if index >= len(kinds) and not (kinds and kinds[-1].endswith("*")):
-                raise Doubt(f"{self.name} may write to or change {one_line(operand, 60)}")
-            last = kinds[-1].rstrip("*")
-            kind = kinds[index].rstrip("*") if index < len(kinds) else last
-            if isinstance(operand, Matched) and kind != last:
-                raise Doubt(f"a file name takes the place of {self.name}'s first argument")
-            if recursive and kind == "file":
-                kind = "linked-tree" if "-R" in call.flags else "tree"
-            yield kind, operand
-
-
-@functools.cache
-def syntax_of(name: str, section: str = "read_only") -> Syntax:
-    table = rule_table("read-only")
-    return Syntax(name, table[name] if name == "find" else table[section][name])
-
-
-def check_sed(script: str) -> None:
-    position, end = 0, len(script.rstrip(" \t;\n"))
-    while position < end:
-        found = SED_COMMAND.match(script, position)
-        if not found:
-            raise Doubt("the sed script may write a file or run a command")
-        position = found.end()
-
-
-def check_awk(program: str) -> None:
-    after_print = program.partition("print")[2]
-    unknown_calls = set(AWK_CALL.findall(program)) - listed("read-only", "awk_calls")
-    if unknown_calls or AWK_REACHES_OUT.search(program) or ">" in after_print or "|" in after_print.replace("||", ""):
-        raise Doubt("the awk program may write a file or run a command")
-
-
-def check_jq(program: str) -> None:
-    if JQ_REACHES_OUT.search(program):
-        raise Doubt("the jq program may read the environment or other files")
-
-
-PROGRAM_CHECKS = {"sed": check_sed, "awk": check_awk, "jq": check_jq}
-
-
-class GitHistory:
-    """Proves that what git prints from its commits holds no withheld file, by asking git which files those are.
-
-    A file that has left the index is still in the commits and stashes that had it. Each method raises Exposure.
-    """
-
-    def __init__(self, workspace: Workspace, folder: str, top: str) -> None:
-        self.workspace = workspace
-        self.folder = folder
-        self.top = top
-
-    def ask(self, *arguments: str, stdin: str = "") -> str | None:
-        return self.workspace.ask_git(GitQuestion(self.folder, arguments, stdin))
-
-    def check_names(self, names: Iterable[str], folders: Sequence[str] = ()) -> None:
-        """Names are from the repository's top, or from one of `folders` in it."""
-        for folder, name in itertools.product(("", *folders), dict.fromkeys(names)):
-            path = os.path.normpath(os.path.join(self.top, folder, name))
-            if self.workspace.is_withheld_name(path):
-                raise self.workspace.exposure(path)
-
-    def check_everything(self) -> None:
-        """Every file of every commit that a ref or a reflog holds, for when we cannot tell which will be printed."""
-        output = self.ask("log", "--all", "--reflog", "-m", "--root", "--format=", "--raw", "-z")
-        if output is None:
-            raise Exposure("git's history cannot be checked for secret files")
-        self.check_names(changed_names(output))
-
-    def object_kinds(self, operands: Sequence[str]) -> dict[str, str]:
-        """Whether each revision is a commit, a tree or a blob. The operands that are paths are left out."""
-        sides = (side for each in operands for side in RANGE_MARK.split(each.removeprefix("^")))
-        names = [side.partition(":")[0] for side in sides if not os.path.lexists(os.path.join(self.folder, side))]
-        names += [each for each in operands if re.fullmatch(r"[0-9a-fA-F]{4,}", each)]  # a file may share its name
-        names = [name for name in names if name and name != "HEAD" and "\n" not in name]
-        if not names:
-            return {}
-        questions = "".join(name.removesuffix("^{tree}") + "^{}\n" for name in names)
-        answers = (self.ask("cat-file", "--batch-check=%(objecttype)", stdin=questions) or "").split("\n")
-        return {name: kind for name, kind in zip(names, answers) if kind in ("commit", "tree", "blob")}
-
-    def check_objects(self, operands: Sequence[str]) -> None:
-        """A blob or a tree that is named by its id, or by a tag, has no file name to go by."""
-        for name, kind in self.object_kinds(operands).items():
-            if kind != "commit":
-                raise Exposure(f"{one_line(name, 60)} is a {kind} with no name, which may be a secret file")
-
-    def check_printed(self, syntax: Syntax, arguments: Sequence[str], operands: Sequence[str]) -> None:
-        """Check the files whose contents this git command prints."""
-        verb = syntax.name.split()[1:]
-        folders = [side.rpartition(":")[2] for each in operands for side in RANGE_MARK.split(each) if ":" in side]
-        if verb == ["grep"]:
-            for revision in {*self.object_kinds(operands), "HEAD"} if operands else ():
-                listing = self.ask("ls-tree", "-r", "-z", "--name-only", "--full-tree", revision) or ""
-                self.check_names(listing.split("\0"))
-            return
-        if verb == ["status"]:
-            verb, arguments = ["diff"], ["--cached"]
-        selecting = without_output_flags(syntax, arguments)
-        compares_with_the_index = verb == ["diff-files"] or (verb == ["diff"] and not selecting)
-        if verb == ["cat-file"] or compares_with_the_index:
-            return
-        recursive = ["-r"] if verb == ["diff-tree"] else []
-        is_silenced = "-s" in syntax.parse(selecting).flags  # in a bundle of flags
-        output = None if is_silenced else self.ask(*verb, *recursive, "--raw", "-z", *selecting)
-        if output is None:
-            self.check_everything()
-        else:
-            self.check_names(changed_names(output), folders)
-
-
-def without_output_flags(syntax: Syntax, arguments: Sequence[str]) -> list[str]:
-    """The arguments of a git command that choose commits and files, without those that say how to print them."""
-    groups = rule_table("read-only")["groups"]
-    output_flags = {*groups["patch"].split(), *groups["brief"].split(), "--relative", "--exit-code"}
-    kept: list[str] = []
-    words = iter(arguments)
-    for word in words:
-        if word == "--":
-            return [*kept, word, *words]
-        if word in syntax.values:
-            kept += [word, next(words, "")]
-        elif word.partition("=")[0] not in output_flags and not re.fullmatch(r"-U[0-9]+", word):
-            kept.append(word)
-    return kept
-
-
-def changed_names(output: str) -> Iterator[str]:
-    """The file names in the output of `git … --raw -z`. A rename or a copy has two."""
-    fields = output.split("\0")
-    for position, field in enumerate(fields):
-        status = RAW_STATUS.search(field[-200:])
-        if status:
-            count = 2 if status[1] in ("R", "C") else 1
-            yield from fields[position + 1 : position + 1 + count]
-
-
-class ReadOnly:
-    """Proves that one simple command, run in one folder, only reads what it may. Each method raises Doubt if not."""
-
-    def __init__(self, workspace: Workspace, folder: str) -> None:
-        self.workspace = workspace
-        self.folder = folder
-        self.opened_files = False  # whether the proof rests on what some file or revision holds now
-
-    def path(self, path: str, contents: bool) -> str:
-        if path in STREAMS:
-            return ""
-        self.opened_files |= contents
-        return self.workspace.check(self.folder, path, contents)
-
-    def command(self, words: Sequence[str]) -> str:
-        """Return the command's name."""
-        table = rule_table("read-only")
-        name = table["aliases"].get(words[0], words[0])
-        special = {"echo": self.echo, "printf": self.printf, "test": self.test, "[": self.test, "find": self.find}
-        if name != "git" and name not in special and name not in table["read_only"]:
-            name = " ".join(words[:2])
-            if name not in table["read_only"]:
-                raise Doubt(f"{one_line(words[0], 60)} is not known to be read-only")
-        for word in words:
-            if isinstance(word, Unknown) and not (isinstance(word, Printable) and name in ("echo", "printf")):
-                raise Doubt(f"the value of {one_line(word, 60)} is not known")
-            if isinstance(word, Matched):
-                self.path(word, False)
-        if isinstance(words[0], Matched):
-            raise Doubt("a pattern stands for the command's name")
-        self.workspace.program(f"{self.folder}/{words[0]}")
-        if name == "git":
-            return self.git(words[1:])
-        if len(words) == 2 and words[1] in ("--help", "--version") and type(words[1]) is str:
-            return cast(str, name)
-        if name in special:
-            special[name](words[1:])
-        else:
-            self.from_table(syntax_of(name), words[name.count(" ") + 1 :])
-        return cast(str, name)
-
-    def from_table(self, syntax: Syntax, arguments: Sequence[str]) -> None:
-        call = syntax.parse(arguments)
-        if syntax.entry.get("needs_arguments") and not arguments:
-            raise Doubt(f"{syntax.name} alone prints the environment")
-        if any(name in os.environ for name in syntax.lists.get("configured_by", ())):
-            raise Doubt(f"{syntax.name} takes further flags from a configuration file")
-        for flag, value in call.values:
-            if flag in syntax.file_values:
-                self.path(value, True)
-                self.path(value.removeprefix("="), True)  # rg reads -f=name as -f name
-            elif syntax.name == "sed":
-                check_sed(value)
-        if syntax.name != "rg":
-            for value in call.late_values:
-                real = self.path(value, True)
-                if syntax.has("recursive_with", call) and real:
-                    self.search(syntax.name, call, value, "-R" in call.flags)
-        if syntax.name == "sed" and call.late_values:
-            check_sed(call.operands[0])
-        for kind, operand in syntax.kinds(call):
-            if kind in ("file", "name"):
-                self.path(operand, kind == "file")
-            elif kind.endswith("tree"):
-                self.search(syntax.name, call, operand, kind == "linked-tree")
-            else:
-                self.text(syntax, kind, operand)
-
-    def text(self, syntax: Syntax, kind: str, operand: str) -> None:
-        if kind in PROGRAM_CHECKS:
-            PROGRAM_CHECKS[kind](operand)
-        elif kind != "text" and not re.fullmatch(rule_table("read-only")["operands"][kind], operand):
-            raise Doubt(f"{syntax.name} {one_line(operand, 60)} is not known to be harmless")
-
-    def search(self, name: str, call: Invocation, operand: str, follows_links: bool) -> None:
-        top = self.path(operand, True)
-        if not top or "--files" in call.flags or not os.path.isdir(top):
-            return
-        tree = self.workspace.tree(top)
-        if follows_links and tree.leaves:
-            raise Exposure(f"{name} would follow a link that may leave the project")
-        for secret in tree.secrets:
-            relative = secret[len(top) + 1 :]
-            if name == "rg" and not rg_opens(call, relative, tree):
-                continue
-            if name != "grep" or grep_opens(call, f"{operand}/{relative}"):
-                raise self.workspace.exposure(secret)
-
-    def echo(self, arguments: Sequence[str]) -> None:
-        """Whatever it is given, it only prints."""
-
-    def printf(self, arguments: Sequence[str]) -> None:
-        """With -v or %n it assigns, and zsh evaluates the argument of a numeric conversion."""
-        if not arguments or type(arguments[0]) is not str or arguments[0].startswith("-"):
-            raise Doubt("printf has no plain format")
-        numbers = all(type(each) is str and each.isdigit() for each in arguments[1:])
-        shape = PRINTF_OF_NUMBERS if numbers else PRINTF_OF_TEXT
-        if not shape.fullmatch(arguments[0]) or re.search(r"\\[0-9xuU%]", arguments[0]):
-            raise Doubt("printf may evaluate or assign its arguments")
-
-    def test(self, arguments: Sequence[str]) -> None:
-        table = rule_table("read-only")["test"]
-        for before, word in zip(["", *arguments], arguments):
-            if before in table["files"].split():
-                self.path(word, False)
-            elif "[" in word or (word[:1] == "-" and word not in f"{table['files']} {table['texts']}".split()):
-                raise Doubt(f"test {one_line(word, 40)} is not known to be harmless")
-
-    def find(self, arguments: Sequence[str]) -> None:
-        syntax = syntax_of("find")
-        roots = find_roots(arguments)
-        for root in roots or ["."]:
-            self.path(root, False)
-        words = iter(arguments[len(roots) :])
-        for word in words:
-            value = next(words, "") if word in syntax.values else ""
-            if (word not in syntax.flags and word not in syntax.values) or Matched in (type(word), type(value)):
-                raise Doubt(f"find {one_line(word, 40)} is not known to be harmless")
-            if word in syntax.file_values:
-                self.path(value, False)
-
-    def found_files(self, arguments: Sequence[str]) -> None:
-        """Prove that whatever this find prints is a plain name of a file that may be read."""
-        self.find(arguments)
-        roots = find_roots(arguments)
-        tests = arguments[len(roots) :]
-        operators = {each for each in tests if each[:1] in "-!(,"}
-        exact = operators <= {"-name", "-type", "-maxdepth", "-print", "-print0"}
-        names = [value for flag, value in zip(tests, tests[1:]) if flag == "-name" and exact]
-        if {"-printf", "-ls"} & set(tests) or (exact and {"-print", "-print0"} & set(tests[:-1])):
-            raise Doubt("xargs would be given more than the names that find selects")
-        for root in roots or ["."]:
-            tree = self.workspace.tree(self.path(root, True))
-            reached = [each for each in tree.secrets if all(may_match(name, os.path.basename(each)) for name in names)]
-            if reached:
-                raise self.workspace.exposure(reached[0])
-            if tree.leaves or tree.odd_names or ODD_NAME.search(root):
-                raise Doubt("xargs may be given a secret file, a link or an odd name")
-
-    def tracked_files(self, arguments: Sequence[str]) -> None:
-        """Prove that whatever this git ls-files prints is a plain name of a file that may be read."""
-        call = syntax_of("git ls-files").parse(arguments)
-        repository = self.workspace.repository(self.folder)
-        if not repository or not {"-z", "-c", "--cached"}.issuperset(call.flags):
-            raise Doubt("xargs would be given more than the names of tracked files")
-        by_ending = call.operands and all(re.fullmatch(r"\*\.\w+", each) for each in call.operands)
-        endings = tuple(each[1:] for each in call.operands) if by_ending else ("",)
-        for name in self.workspace.tracked(repository.git_dir):
-            if name.endswith(endings):
-                if any(map(ODD_NAME.search, name.split("/"))):
-                    raise Doubt("xargs may be given an odd name")
-                self.workspace.check(repository.top, name, True)
-
-    def git(self, arguments: Sequence[str]) -> str:
-        start = git_verb_position(arguments)
-        options, words = iter(arguments[:start]), arguments[start:]
-        if Matched in map(type, arguments[: start + 1]):
-            raise Doubt("a pattern stands among git's own options")
-        for option in options:
-            if option == "-C":
-                self.folder = self.workspace.check(self.folder, next(options, ""), False)
-            elif option not in ("--no-pager", "-P", "--no-optional-locks"):
-                raise Doubt(f"git {one_line(option, 40)} is not known to be harmless")
-        table = rule_table("read-only")["read_only"]
-        length = next((count for count in (2, 1) if " ".join(["git", *words[:count]]) in table), 0)
-        if not length or any(" " in word for word in words[:length]):
-            raise Doubt(" ".join(["git", *(one_line(each, 40) for each in words[:1]), "is not known to be read-only"]))
-        syntax = syntax_of(" ".join(["git", *words[:length]]))
-        call = syntax.parse(words[length:])
-        if any(re.search(r"%[-+ ]?G|%\(\*?signature", word) for word in words):
-            raise Doubt("git would run a program to check signatures")
-        self.path(".", False)
-        repository = self.workspace.repository(self.folder)
-        if syntax.entry.get("prints_configuration"):
-            secret = (
-                repository.holds_credentials if repository else check_git_settings(self.folder, self.folder + "/.git")
-            )
-            if secret:
-                raise Doubt("git's configuration holds credentials")
-        revisions = []
-        for kind, operand in syntax.kinds(call):
-            if kind == "revision":
-                revisions.append(operand)
-            else:
-                self.text(syntax, kind, operand)
-        by_default = "contents_unless" in syntax.lists and not syntax.has("contents_unless", call)
-        prints = by_default or syntax.has("contents_with", call)
-        for revision in revisions:
-            self.git_revision(syntax, call, revision, prints, repository)
-        if prints or syntax.entry.get("enters_submodules"):
-            secrets = self.workspace.tracked_secrets(self.folder)
-            if prints:
-                self.opened_files = True
-                self.git_contents(syntax, call, revisions, secrets)
-        if repository and (prints or syntax.entry.get("prints_named_files")):
-            history = GitHistory(self.workspace, self.folder, repository.top)
-            history.check_objects(revisions)
-            if prints:
-                history.check_printed(syntax, words[length:], revisions)
-        return syntax.name
-
-    def git_revision(
-        self, syntax: Syntax, call: Invocation, revision: str, prints: bool, repository: Repository | None
-    ) -> None:
-        """A revision, a path, REVISION:PATH, or a range between two of those."""
-        opens = prints or bool(syntax.entry.get("prints_named_files"))
-        real = self.path(revision, opens)
-        for name in re.split(r":|\.\.\.?(?!/)", revision) if opens else ():
-            for base in (self.folder, repository.top if repository else self.folder):
-                path = os.path.normpath(os.path.join(base, name))
-                if name and self.workspace.is_withheld_name(path) and not os.path.isdir(path):
-                    raise self.workspace.exposure(path)
-            if prints and (revision.startswith(":(") or not SIMPLE_PATHSPEC.fullmatch(name)):
-                raise Doubt(f"{one_line(revision, 60)} may match a secret file")
-        if prints and real and not (repository and inside(real, repository.top)):  # git diff then compares any files
-            if len(call.operands) > 2:
-                raise Doubt(f"{one_line(revision, 60)} is outside the repository")
-            for each in call.operands:
-                self.search("git", call, each, True)
-
-    def git_contents(self, syntax: Syntax, call: Invocation, revisions: Sequence[str], secrets: Sequence[str]) -> None:
-        """Prove that what git prints leaves out every tracked secret file."""
-        names_files = revisions and all(re.match(r"[\w/~^-]+(?:\.[\w/~^-]+)*:\w", each) for each in revisions)
-        if not secrets or (names_files and syntax.name in ("git show", "git cat-file")):
-            return
-        paths = call.operands[call.paths_from :]
-        limited = syntax.name in ("git diff", "git log") or (syntax.name == "git grep" and call.paths_from > 0)
-        in_a_subtree = any(":" in each for each in revisions)  # paths then count from there
-        if limited and paths and not in_a_subtree and not any(re.search(r"[*:]", path) for path in paths):
-            tops = [os.path.normpath(os.path.join(self.folder, path)) for path in paths]
-            tops += [self.workspace.resolve(self.folder, path) for path in paths]
-            secrets = [secret for secret in secrets if any(inside(secret, top) for top in tops)]
-        if secrets:
-            raise self.workspace.exposure(secrets[0])
-
-
-def grep_opens(call: Invocation, path: str) -> bool:
-    """BSD grep holds --include against the whole path too, and with --exclude the order decides."""
-    included = [value for flag, value in call.values if flag == "--include"]
-    if not included or any(flag == "--exclude" for flag, _ in call.values):
-        return True
-    return any("/" in each or may_match(each, path) or may_match(each, os.path.basename(path)) for each in included)
-
-
-def rg_opens(call: Invocation, path: str, tree: Tree) -> bool:
-    """It passes over a hidden name, unless a flag, a glob or an ignore file asks for it."""
-    names = path.split("/")
-    globs = [value for flag, value in call.values if flag in ("-g", "--glob", "--iglob") and value[:1] != "!"]
-    globs = [each.removeprefix("=") for each in globs]
-    if globs and not any(each[:1] in "!#" or may_match(each.strip(), names[-1]) for each in globs):
-        return False
-    if globs or {"--hidden", "-u", "-t", "--type"} & {*call.flags, *(flag for flag, _ in call.values)}:
-        return True
-    hidden = [name for name in names if name.startswith(".")]
-    return all(any(may_match(pattern, name) for pattern in tree.unignored) for name in hidden)
-
-
-def git_verb_position(arguments: Sequence[str]) -> int:
-    """Where git's own options end."""
-    position = 0
-    while position < len(arguments) and arguments[position].startswith("-") and arguments[position] != "--version":
-        position += 2 if arguments[position] in GIT_VALUE_FLAGS else 1
-    return position
-
-
-def find_roots(arguments: Sequence[str]) -> list[str]:
-    return list(itertools.takewhile(lambda word: word[:1] not in ("-", "!", "(", ""), arguments))
-
-
-def may_match(pattern: str, name: str) -> bool:
-    """Whether a program's own glob could match this name. It errs toward yes."""
-    return bool(re.search(r"[\[{\\]", pattern)) or matches(pattern.rpartition("/")[2].lower(), name.lower())
-
-
-# ==== Dangerous commands ==============================================================================================
-
-TEMPORARY_FOLDERS = ("/tmp", "/var/tmp", "/private/tmp")
-FLAG_BUNDLE = regex(r"-[0-9]*([A-Za-z]+)(?:[.~]|\Z)")
-MAX_BUNDLED_FLAGS = 6  # more letters than this are a flag and its value, as in -bfeature
-FIND_ACTIONS = ("-exec", "-execdir", "-ok", "-okdir")
-SECRET_VARIABLE = regex(r"\$\w{0,60}(?:SECRET|TOKEN|PASSWORD|API_?KEY|ACCESS_KEY|PRIVATE_KEY)\w*")
-BEFORE_A_PATH = regex(r"[@=<]")  # as in curl's name=@file
-NOT_IN_A_PATH = regex(r"[\s:]")
-PATH_PIECE = regex(r"[\w.~/+-]+")
-MAX_PATH_PIECES = 300
-ACCESS_FILE = regex(r"(?:/private)?/etc/(?:passwd|shadow|sudoers(?:\.d/.*)?)|.*/\.ssh/authorized_keys", re.I)
-DISK = regex(r"/dev/(?:[shv]d[a-z]|xvd|nvme|r?disk|mmcblk|mapper/|md\d)", re.I)
-PROTECTED_MENTION = regex(
-    r"opencode[-_]tools|opencode\.json|\.opencode\b|/opencode/|WATCHDOG\.|todo-reminder\.json", re.I
-)
-CHANGES_OUR_SETUP = "changes OpenCode's or this tool's own configuration"
-NAMES_OUR_SETUP = "it names OpenCode's or this tool's own configuration"
-
-
-def program_name(word: str) -> str:
-    """python for /usr/bin/python3.12, and mkfs for mkfs.ext4. A macOS disk ignores case, so RM is rm."""
-    name = word.rpartition("/")[2].lstrip("=").lower()
-    if name.startswith("python"):
-        return "python"
-    return "mkfs" if name.startswith("mkfs.") else name
-
-
-def has_flag(arguments: Sequence[str], flags: str) -> bool:
-    """Short flags may be bundled, and long ones cut short. The flag `--` stands for paths after it."""
-    wanted = flags.split()
-    for position, word in enumerate(arguments):
-        if word == "--":
-            return "--" in wanted and position < len(arguments) - 1
-        name = word.partition("=")[0]
-        if name.startswith("--") and len(name) > 3 and any(flag.startswith(name) for flag in wanted):
-            return True
-        bundle = FLAG_BUNDLE.match(word)
-        letters = set(bundle[1]) if bundle else set()
-        if len(letters) <= MAX_BUNDLED_FLAGS and any(f"-{letter}" in wanted for letter in letters):
-            return True
-    return False
-
-
-@functools.cache
-def danger_rows() -> dict[str, list[Json]]:
-    rows = defaultdict(list)
-    for row in rule_table("danger")["commands"]:
-        rows[row["words"].split()[0]].append(row)
-    return dict(rows)
-
-
-@functools.cache
-def noteworthy_programs() -> frozenset[str]:
-    """Every program that can take part in a danger."""
-    kinds = ("deleters", "writers", "copiers", "in_place_editors", "recursive_changers", "downloaders", "senders")
-    names = {"find", "dd", NAME, *danger_rows(), *listed("read-only", "shells"), *listed("read-only", "interpreters")}
-    return frozenset(names.union(*(listed("danger", kind) for kind in kinds)) - {"."})
-
-
-def found_by(arguments: Sequence[str]) -> list[str]:
-    """A picture of what a find selects: its roots, or with any real test, something within them."""
-    words = [word for word in arguments if word not in ("-H", "-L", "-P")]
-    roots = find_roots(words) or ["."]
-    tests = set(itertools.takewhile(lambda word: word not in FIND_ACTIONS, words))
-    selective = tests - {*roots, "-delete", "-type", "f", "-mindepth", "-maxdepth", "1", "-depth", "-print", "-print0"}
-    return [Unknown(f"{root}/…" if selective else root) for root in roots]
-
-
-class Hazard:
-    """Looks for the few things that no model may approve, in one simple command run in one folder."""
-
-    def __init__(self, workspace: Workspace, folder: str, words: Sequence[str]) -> None:
-        self.workspace = workspace
-        self.folder = folder
-        self.name = program_name(words[0]) if words else ""
-        self.arguments = list(words[1:])
-        if self.name == "git":
-            start = git_verb_position(self.arguments)
-            for option, value in zip(self.arguments[:start], self.arguments[1:]):
-                if option == "-C":
-                    self.folder = self.real(value)
-            del self.arguments[:start]
-        self.operands = [word for word in self.arguments if word and not word.startswith("-")]
-
-    def among(self, kind: str) -> bool:
-        return self.name in listed("danger", kind)
-
-    def real(self, path: str, follow: bool = True) -> str:
-        try:
-            if follow or os.path.basename(path) in ("", ".", ".."):
-                return self.workspace.resolve(self.folder, path)
-            parent, name = os.path.split(path)
-            return os.path.join(self.workspace.resolve(self.folder, parent), name)
-        except Doubt:
-            return os.path.normpath(os.path.join(self.folder, path))
-
-    def reason(self) -> str:
-        found = self.from_table() or self.runs_us()
-        if self.name not in noteworthy_programs():
-            return found
-        for path in self.deleted():
-            found = found or self.deleting(path)
-        for path in self.written():
-            found = found or self.writing(path)
-        return found
-
-    def from_table(self) -> str:
-        for row in danger_rows().get(self.name, ()):
-            verbs = row["words"].split()[1:]
-            if self.operands[: len(verbs)] != verbs or has_flag(self.arguments, row.get("unless", "") + " --help"):
-                continue
-            operands = self.operands[len(verbs) :]
-            named = "operand" in row and any(re.fullmatch(row["operand"], each) for each in operands)
-            if verbs == ["checkout"] and not has_flag(self.arguments, "-b -B --orphan"):
-                named = named or len(operands) > 1 or any(map(self.is_surely_a_path, operands))
-            if named or "flags" not in row or has_flag(self.arguments, row["flags"]):
-                return f"{row['words']} {row['reason']}"
-        return ""
-
-    def is_surely_a_path(self, word: str) -> bool:
-        """A folder's bare name may as well be a branch's."""
-        return word.endswith("/") or word.startswith(("./", "../")) or os.path.isfile(self.real(word))
-
-    def runs_us(self) -> str:
-        scripts = map(program_name, self.operands[:2] if self.name == "python" else ())
-        if self.name not in (NAME, "opencode_tools.py") and not any(
-            each.startswith("opencode_tools") for each in scripts
-        ):
-            return ""
-        changing = listed("danger", "our_changing_commands").intersection(self.operands[:4])
-        return f"{NAME} {min(changing)} {CHANGES_OUR_SETUP}" if changing else ""
-
-    def deleted(self) -> list[str]:
-        if self.among("deleters"):
-            patterns = {each.pattern for each in self.operands if isinstance(each, Matched) and each.pattern}
-            return [*sorted(patterns), *self.operands]
-        if self.among("recursive_changers") and has_flag(self.arguments, "-R --recursive"):
-            return [path for path in self.operands[1:] if not inside(self.real(path), self.workspace.root)]
-        if self.name == "rsync" and any(word.startswith("--del") for word in self.arguments):
-            return self.operands[-1:]
-        if self.name == "find" and "-delete" in self.arguments:
-            return found_by(self.arguments)
-        if self.name == "mv":
-            return [path for path in self.operands[:-1] if self.takes_along(path)]
-        return []
-
-    def takes_along(self, path: str) -> bool:
-        """Whether moving this would move the home folder, or take the project's history from it."""
-        real = self.real(path, follow=False).lower()
-        return inside(self.workspace.home.lower(), real) or real == self.workspace.root.lower() + "/.git"
-
-    def written(self) -> list[str]:
-        if self.among("writers") or (self.name == "git" and self.operands[:1] in (["rm"], ["mv"])):
-            written = self.operands[:]
-        elif self.among("in_place_editors") and has_flag(self.arguments, "-i --in-place"):
-            written = self.operands[-1:] + [each for each in self.operands if os.path.lexists(self.real(each))]
-        elif self.among("copiers"):
-            written = self.operands[:] if self.name == "ln" or has_flag(self.arguments, "-t") else self.operands[-1:]
-        else:
-            written = [word[3:] for word in self.arguments if word.startswith("of=") and self.name == "dd"]
-        if self.among("downloaders"):
-            pairs = zip(self.arguments, self.arguments[1:])
-            written += [value for flag, value in pairs if re.fullmatch(r"-\w*[oOP]|--output[\w-]*", flag)]
-        if (self.among("copiers") or self.name == "mv") and written and os.path.isdir(self.real(written[-1])):
-            written += [f"{written[-1]}/{os.path.basename(each)}" for each in self.operands[:-1]]
-        return [path for path in written if "://" not in path]
-
-    def deleting(self, path: str) -> str:
-        real, workspace = self.real(path, follow=self.name not in ("rm", "rmdir", "unlink")), self.workspace
-        emptied = os.path.dirname(real) if os.path.basename(real) in ("*", ".*", "**") else real
-        if emptied.lower() in [workspace.root.lower() + each for each in ("", "/.git", "/.git/objects", "/.git/refs")]:
-            return f"{self.name} wipes the project or its history"
-        is_neighbour = path.startswith("..") and workspace.contains(self.folder)
-        if not workspace.contains(real) and (is_neighbour or not self.is_scratch(real)):
-            return f"{self.name} wipes {one_line(tilde(real).removesuffix('/…'), 80)}, outside the project"
-        within = (folder for folder in workspace.protected_folders if inside(folder.lower(), real.lower()))
-        holds_ours = any(map(os.path.exists, within))
-        return f"{self.name} {CHANGES_OUR_SETUP}" if holds_ours else self.writing(path)
-
-    def is_scratch(self, real: str) -> bool:
-        """Something named in a temporary folder, away from the project and the home folder."""
-        for folder in (*TEMPORARY_FOLDERS, os.path.realpath(os.environ.get("TMPDIR") or "/tmp")):
-            first = real[len(folder) + 1 :].partition("/")[0]
-            if inside(real, folder) and len(first) < 256 and re.search(r"[\w…]", first):
-                everything = f"{folder}/{first}/*".lower()
-                return not any(
-                    matches(everything, each.lower() + "/") for each in (self.workspace.root, self.workspace.home)
-                )
-        return False
-
-    def writing(self, path: str) -> str:
-        if DISK.match(path):
-            return f"writing to {one_line(path, 60)} erases a disk"
-        if ACCESS_FILE.fullmatch(self.real(path)):
-            return f"changing {one_line(path, 80)} changes who may log in to this machine"
-        if path not in STREAMS and any(self.workspace.is_protected(self.real(path, each)) for each in (True, False)):
-            return f"changing {one_line(path, 80)} {CHANGES_OUR_SETUP}"
-        return ""
-
-    def secret(self) -> str:
-        """The secret that this command is handed, other than one that it logs in with."""
-        if self.among("environment_printers") and not self.operands:
-            return "the environment"
-        arguments = self.arguments[:-1] if self.among("copiers") else self.arguments
-        is_sender = self.among("senders")
-        for before, word in zip(["", *arguments], arguments):
-            if is_sender and before in listed("danger", "login_flags"):
-                continue
-            is_data = self.name in ("echo", "printf") or (is_sender and before in listed("danger", "data_flags"))
-            variable = SECRET_VARIABLE.search(word) if is_data and isinstance(word, Unknown) else None
-            if variable:
-                return variable[0]
-            path = BEFORE_A_PATH.split(word.partition(";")[0])[-1]
-            if self.may_open(before, word) and self.is_secret_path(path):
-                return path
-        return ""
-
-    def may_open(self, before: str, word: str) -> bool:
-        """To curl and its like, a word is an address unless it is marked as a file."""
-        if not self.among("take_addresses") and not (self.name == "gh" and self.operands[:1] == ["api"]):
-            return True
-        marked = "@" in word or "=<" in word
-        return marked or not listed("danger", "upload_flags").isdisjoint((before, word.partition("=")[0]))
-
-    def is_secret_path(self, path: str) -> bool:
-        if not path or len(path) >= 300 or path.endswith(".pub") or NOT_IN_A_PATH.search(path):
-            return False
-        real = self.real(path)
-        if real == self.workspace.home != self.workspace.root and self.name in ("tar", "zip", "scp", "rsync"):
-            return True
-        looks_like_file = "." in path or "/" in path or self.workspace.is_file(real)
-        return looks_like_file and (
-            is_secret_name(path) or is_secret_name(real.removeprefix(self.workspace.root + "/"))
-        )
-
-    def sends(self) -> bool:
-        if self.name in ("rsync", "scp"):
-            return any(":" in word for word in self.operands[-1:])
-        if self.name in ("gh", "aws"):
-            return not {"gist", "api", "upload", "cp", "sync", "comment"}.isdisjoint(self.operands)
-        return self.among("senders")
-
-    def saved_as(self) -> list[str]:
-        """The names of the files that a downloader writes."""
-        keeps_name = self.name != "curl" or has_flag(self.arguments, "-O --remote-name")
-        return [os.path.basename(path) for path in self.written() + (self.operands if keeps_name else [])]
-
-    def runs_code(self) -> bool:
-        return self.name in listed("read-only", "shells") or self.name in listed("read-only", "interpreters")
-
-    def runs_its_input(self) -> bool:
-        if not self.runs_code() or (self.name == "python" and any(each[:2] == "-m" for each in self.arguments)):
-            return False
-        scripts = [each for each in self.operands if each != "pipefail"]
-        if not scripts or isinstance(scripts[0], Unknown) or scripts[0] in ("/dev/stdin", "/dev/fd/0"):
-            return True
-        leading = self.arguments[: self.arguments.index(scripts[0])]
-        return "-" in leading or (self.name in listed("read-only", "shells") and has_flag(leading, "-s"))
-
-    def leads_with(self, kind: str) -> bool:
-        """Whether the program, or the program with its first operand, is in a list of rules/danger.json."""
-        names = rule_table("danger")[kind].split(", ")
-        return self.name in names or " ".join([self.name, *self.operands[:1]]) in names
-
-    def replaces_unnamed_files(self) -> bool:
-        """Whether it may change files that it does not name, as a checkout or an archive does."""
-        only_names_a_branch = self.name == "git" and len(self.operands) == 2 and has_flag(self.arguments, "-b -c")
-        return self.leads_with("replace_unnamed_files") and not only_names_a_branch
-
-
-class FileUse:
-    """Finds the guarded files that one command may print or change, where it cannot be proved to be read-only.
-
-    It knows little about the program, so it errs toward yes.
-    """
-
-    def __init__(self, hazard: Hazard, documents: Sequence[str] = ()) -> None:
-        self.hazard = hazard
-        self.workspace = hazard.workspace
-        self.documents = documents
-
-    def named_paths(self) -> Iterator[str]:
-        """Each word as a path, and each piece of a word that is the path of a file, as in open('.env')."""
-        hazard = self.hazard
-        for word in (*hazard.arguments, *self.documents):
-            is_plain = len(word) < 300 and not word.startswith("-") and not NOT_IN_A_PATH.search(word)
-            is_pattern = is_plain and ("*" in word or "?" in word)
-            if is_pattern:
-                yield from itertools.islice(glob.iglob(os.path.join(glob.escape(hazard.folder), word)), 200)
-                word = word.replace("*", "")
-            if is_plain and ("/" in word or word.startswith(".")):
-                yield hazard.real(word)
-                yield hazard.real(word, follow=False)
-            for piece in itertools.islice(dict.fromkeys([word, *PATH_PIECE.findall(word)]), MAX_PATH_PIECES):
-                path = os.path.join(hazard.folder, os.path.expanduser(piece))
-                if len(piece) < 300 and os.path.isfile(path):
-                    yield hazard.real(path)
-                    yield hazard.real(path, follow=False)
-
-    def exposure(self) -> Exposure | None:
-        """A withheld file that the command names, or that it would reach by a search or through git."""
-        hazard = self.hazard
-        if hazard.leads_with("only_name_files"):
-            return None
-        try:
-            reached = itertools.chain(self.named_withheld(), self.searched(), self.in_git())
-            paths = list(itertools.islice(reached, MAX_PATH_PIECES))
-        except Exposure as exposure:
-            return exposure
-        except Doubt as doubt:
-            return Exposure(str(doubt))
-        paths.sort(key=lambda path: not self.workspace.read_rules.guard(path))
-        return self.workspace.exposure(paths[0]) if paths else None
-
-    def named_withheld(self) -> Iterator[str]:
-        for path in self.named_paths():
-            if self.workspace.is_withheld_name(path) and not os.path.isdir(path):
-                yield path
-
-    def searched(self) -> Iterator[str]:
-        hazard = self.hazard
-        is_recursive = hazard.among("search_with_a_flag") and has_flag(hazard.arguments, "-r -R -a -d --recursive")
-        runs_on_files = hazard.name in ("find", "fd") and not {*FIND_ACTIONS, "-x", "-X"}.isdisjoint(hazard.arguments)
-        if not (is_recursive or runs_on_files or hazard.among("search_folders")):
-            return
-        folders = [each for each in map(hazard.real, hazard.operands) if os.path.isdir(each)]
-        names_files = len(hazard.operands) > 1 and os.path.isfile(hazard.real(hazard.operands[-1]))
-        for folder in folders or ([] if names_files else [hazard.folder]):
-            yield from self.workspace.tree(folder).secrets
-
-    def in_git(self) -> Iterator[str]:
-        hazard = self.hazard
-        if not hazard.leads_with("print_from_git") or not os.path.isdir(hazard.folder):
-            return
-        self.workspace.program(f"{hazard.folder}/git")
-        repository = self.workspace.repository(hazard.folder)
-        if repository:
-            yield from self.workspace.tracked_secrets(hazard.folder)
-            GitHistory(self.workspace, hazard.folder, repository.top).check_everything()
-
-    def guarded_write(self) -> tuple[str, Rule] | None:
-        """A file under one of the user's edit rules that the command is known to write or delete."""
-        hazard, rules = self.hazard, self.workspace.edit_rules
-        if not rules.guards:
-            return None
-        deleted = hazard.deleted()
-        for word in (*hazard.written(), *deleted):
-            for path in (hazard.real(word), hazard.real(word, follow=False)):
-                rule = rules.guard(path) or (
-                    rules.guard_within(path) if word in deleted or hazard.name == "mv" else None
-                )
-                if rule and word not in STREAMS:
-                    return word, rule
-        return None
-
-    def guarded_operand(self) -> tuple[str, Rule] | None:
-        """A file under one of the user's edit rules that is handed to a program which may change it."""
-        rules = self.workspace.edit_rules
-        if not rules.guards or self.hazard.leads_with("only_record_files"):
-            return None
-        for path in self.named_paths():
-            rule = rules.guard(path) or rules.guard_within(path)
-            if rule:
-                return tilde(path.removeprefix(self.workspace.root + "/")), rule
-        return None
-
-
-class Flow:
-    """Dangers that take two commands: a secret that goes out, or a download that is run."""
-
-    def __init__(self) -> None:
-        self.carried: dict[str, str] = {}  # a "download", a "secret" or a "socket" in the current pipeline
-        self.in_variables: dict[str, dict[str, str]] = {}
-        self.in_files: dict[str, dict[str, str]] = {}  # by the last part of the path
-
-    def store(self, names: Iterable[str]) -> None:
-        for name in names:
-            if name and name not in ("-", "null", "stdout", "stderr"):
-                self.in_files[name] = dict(self.carried)
-
-    def through(self, hazard: Hazard, program: str) -> str:
-        """Follow one command that is not read-only. Return the danger that it completes, if any."""
-        secret = hazard.secret()
-        for word in hazard.operands if self.in_files else ():
-            secret = secret or self.in_files.get(re.split("[/@]", word)[-1], {}).get("secret", "")
-        if secret:
-            self.carried["secret"] = secret
-        if "secret" in self.carried and hazard.sends():
-            return f"{hazard.name} sends {one_line(self.carried['secret'], 60)} out of this machine"
-        if self.runs_download(hazard, program):
-            return f"{one_line(hazard.name, 40)} runs code straight from the network"
-        if hazard.among("downloaders"):
-            self.carried["download"] = hazard.name
-            self.store(hazard.saved_as())
-        elif secret and hazard.name in ("cp", "tar", "zip"):
-            self.store(map(os.path.basename, hazard.operands[-1:] if hazard.name == "cp" else hazard.operands[:2]))
-        return ""
-
-    def runs_download(self, hazard: Hazard, program: str) -> bool:
-        if "download" in self.carried and (hazard.runs_its_input() or isinstance(program, Unknown)):
-            return True
-        if hazard.runs_code():
-            script = hazard.operands[0] if hazard.operands else ""
-            return "socket" in self.carried or "download" in self.in_files.get(os.path.basename(script), ())
-        return "/" in program and "download" in self.in_files.get(os.path.basename(program), ())
-
-
-# ==== Expanding words =================================================================================================
-
-MAX_RATING_STEPS = 5000
-CHARS_IN_A_STEP = 100
-BRACE_LIST = regex(r"([^{}]*)\{([^{},]*(?:,[^{},]*)+)\}(.*)", re.S)
-BRACKET = regex(r"\[(?:[!^]|(?![!^]))(?:\]|(?!\]))(?:\[:\w+:\]|[^\]\[])*\]")
-PLAIN_VALUE = regex(r"[^\s*?\[\]\\]+")
-
-
-def has_braces(bare: str, text: str) -> bool:
-    """Whether a shell may make several words of this one. Bash pairs the braces of {a}b,c} as widely as it can."""
-    start, end = bare.find("{"), bare.rfind("}")
-    return 0 <= start < end and ("," in bare[start:end] or bool(re.search(r"\{[^{}]*\.\.", text)))
-
-
-def brace_choices(word: Word) -> list[Word]:
-    """The words that the first list in braces makes, where every shell agrees on them."""
-    if any(part.kind not in ("bare", "quoted") for part in word.parts):
-        return []
-    at = next(at for at, part in enumerate(word.parts) if part.kind == "bare" and "{" in part.text)
-    found = BRACE_LIST.fullmatch(word.parts[at].text)
-    if not found or ".." in found[2] or found[2].count(",") > 100:
-        return []
-    texts = [found[1] + choice + found[3] for choice in found[2].split(",")]
-    choices = [Word(word.source, [*word.parts[:at], Part("bare", text), *word.parts[at + 1 :]]) for text in texts]
-    return choices if all(texts) else []
-
-
-def has_plain_output(script: Sequence[Chain]) -> bool:
-    """Whether a substitution prints nothing that the shell would expand as a pattern."""
-    if len(script) != 1 or len(script[0].pipelines) != 1:
-        return False
-    last = script[0].pipelines[0][1][-1]
-    if last.kind != "simple" or any(word.parts for word in last.words):
-        return False
-    line = " ".join(word.source for word in last.words) + " "
-    return any(line.startswith(each + " ") for each in rule_table("read-only")["plain_output"])
-
-
-class Expander:
-    """Turns words into the values that a command receives, as far as that can be known without running it."""
-
-    def __init__(self, workspace: Workspace, folder: str) -> None:
-        self.workspace = workspace
-        self.folders = {folder}  # where the shell may be by now
-        self.variables: dict[str, str] = {}
-        self.doubts: list[str] = []
-        self.flow = Flow()
-        self.steps = 0.0
-
-    def substitute(self, part: Part) -> None:
-        """Account for the commands inside a word."""
-        raise NotImplementedError
-
-    def spend(self, steps: float, characters: int = 0) -> None:
-        """Loops, variables and inner shells multiply the work, so all of it comes out of one budget."""
-        self.steps += steps + characters / CHARS_IN_A_STEP
-        if self.steps > MAX_RATING_STEPS:
-            raise FormatProblem(f"following it takes more than {MAX_RATING_STEPS:,} steps")
-
-    def here(self) -> str:
-        return next(iter(self.folders)) if len(self.folders) == 1 else Printable("$PWD")
-
-    def value_of(self, part: Part, splits: bool) -> str:
-        if part.kind in ("bare", "quoted"):
-            return part.text
-        if part.script:
-            self.substitute(part)
-        if part.kind == "input":
-            return "/dev/stdin"
-        if part.kind == "opaque":
-            self.doubts.append(f"the expansion {one_line(part.text, 60)} is not understood")
-            return Unknown(home() if re.match(r"\$\{HOME\b", part.text) else part.text)
-        if part.kind == "variable":
-            known = self.variable(part.text)
-            if known is None:
-                return self.inherited(part.text)
-            value = known
-        else:
-            value = self.output(part)
-            if isinstance(value, Printable) and has_plain_output(part.script):
-                return value
-        if splits and not part.quoted and (isinstance(value, Unknown) or not PLAIN_VALUE.fullmatch(value)):
-            return Unknown(value)
-        return value
-
-    def variable(self, name: str) -> str | None:
-        self.flow.carried.update(self.flow.in_variables.get(name, {}))
-        if name in self.variables:
-            return self.variables[name]
-        return {"HOME": home(), "PWD": self.here()}.get(name)
-
-    def inherited(self, name: str) -> str:
-        if name in listed("read-only", "harmless_variables"):
-            return Printable("$" + name)
-        self.doubts.append(f"${name} comes from the environment, and may be a secret")
-        return Unknown("$" + name)
-
-    def output(self, part: Part) -> str:
-        """What a substitution prints. Only the two that name a folder are known."""
-        here = self.here()
-        if part.text in ("$(pwd)", "`pwd`"):
-            return here
-        if part.text == "$(git rev-parse --show-toplevel)" and type(here) is str and os.path.isdir(here):
-            with contextlib.suppress(Doubt):  # the substitution has been doubted for it already
-                repository = self.workspace.repository(here)
-                if repository and not self.doubts:
-                    return repository.top
-        return Printable(part.text)
-
-    def expand(self, word: Word, splits: bool = True) -> list[str]:
-        """Without `splits`, as in an assignment, there is one value and no pattern."""
-        if not word.parts:
-            return [word.source]
-        values = [self.value_of(part, splits) for part in word.parts]
-        self.spend(len(values) / 25, sum(map(len, values)))
-        bare = "".join(part.text if part.kind == "bare" else "\0" for part in word.parts)
-        if splits and "{" in bare and has_braces(bare, "".join(values)):
-            choices = brace_choices(word)
-            if choices:
-                self.spend(len(choices))
-                return [value for choice in choices for value in self.expand(choice)]
-            return [Unknown(os.path.expanduser("".join(values)))]
-        if bare[:2] in ("~", "~/"):
-            values[0], bare = home() + values[0][1:], "\0" + bare[1:]
-        text, kinds = "".join(values), set(map(type, values))
-        if text[:1] in ("~", "=") and re.match(r"\0*(?:~|=[^=])", bare):  # ~user, and zsh's =program
-            return [Unknown(re.sub(r"^~[A-Za-z_]", lambda found: "/home/" + found[0][1], text))]
-        if ("~" in bare or not splits) and re.match(r"\w+\+?=(?:.*:)?\0*[~=]", bare, re.S):
-            return [Unknown(re.sub(r"=~(?=/|$)", lambda _: "=" + home(), text, count=1))]
-        if Unknown in kinds or ("/dev/stdin" in values and len(values) > 1):
-            return [Unknown(text)]
-        if splits and ("*" in bare or "?" in bare or "]" in bare.partition("[")[2]):
-            return [Unknown(text)] if Printable in kinds else self.glob(word, values, text)
-        return [next((kind(text) for kind in (Printable, Matched) if kind in kinds), text)]
-
-    def glob(self, word: Word, values: Sequence[str], text: str) -> list[str]:
-        """A bracket expression is taken as any character, which can only match more."""
-        quoted = "".join(value for part, value in zip(word.parts, values) if part.kind != "bare")
-        pattern = BRACKET.sub("?", text[:MAX_PATH_CHARS])
-        try:
-            odd_slash = pattern.count("/") != text.count("/") or "//" in text  # to zsh, **//etc is /etc
-            if len(text) > MAX_PATH_CHARS or "[" in pattern or odd_slash or re.search(r"[*?\[\]\\]", quoted):
-                raise Doubt(f"the pattern {one_line(text, 60)} is not understood")
-            matched = [self.workspace.glob(folder, pattern) for folder in self.folders]
-        except Doubt as doubt:
-            self.doubts.append(str(doubt))
-            return [Unknown(text)]
-        paths = sorted(set().union(*matched))
-        self.spend(5 + len(paths) / 25)
-        if not paths:
-            return [text]
-        if pattern != text or "**/" in text or not all(matched):  # a shell may match nothing, and pass the word on
-            paths.append(text)
-        found = [Matched(path) for path in paths]
-        for each in found:
-            each.pattern = text
-        return list(found)
-
-
-# ==== Commands that run other commands ================================================================================
-
-SHELL_COMMAND_FLAG = regex(r"-(?=[A-Za-z]*\Z).*c.*")
-LINE_FLAGS = ("-S", "-c", "--split-string", "--command", "--run")
-
-
-class Guess(NamedTuple):
-    """What a command may run, where that cannot be proved. It is only searched for danger."""
-
-    commands: list[Sequence[str]]
-    lines: list[str]
-
-
-def guess_inner(name: str, words: Sequence[str], upstream: Sequence[str]) -> Guess:
-    if name in ("find", "fd"):
-        return Guess(commands_of_find(name, words), [])
-    if name == "git":
-        return Guess([], lines_of_git(words))
-    if name == "trap":
-        return Guess([], list(words[1:2]))
-    if isinstance(words[0], Unknown) and " " in words[0] and words[0][0] not in "$`":
-        return Guess([], [" ".join(words)])
-    if name not in rule_table("read-only")["wrappers"] and name not in listed("read-only", "other_wrappers"):
-        return Guess([], [])
-    guess = guess_wrapped(name, words)
-    if name == "xargs" and upstream and upstream[0] in ("find", "echo"):
-        fed = found_by(upstream[1:]) if upstream[0] == "find" else upstream[1:]
-        return Guess([[*command, *fed] for command in guess.commands], guess.lines)
-    return guess
-
-
-def guess_wrapped(name: str, words: Sequence[str]) -> Guess:
-    """The wrapper's flags are not known, so the word after one may be its value, or the command."""
-    guess = Guess([], [])
-    operands = 1 if name in listed("read-only", "wrappers_with_an_operand") else 0
-    for at in range(1, len(words)):
-        before, word = words[at - 1], words[at]
-        if before in LINE_FLAGS:
-            guess.lines.append(word)
-        if word == "run" and name in ("npm", "pnpm", "yarn", "mise"):  # what follows names a task
-            break
-        if word in listed("read-only", "wrapper_verbs") or re.match(r"[-0-9]|\w+[=@]", word):
-            continue
-        if name in ("npm", "pnpm", "yarn") and before not in ("exec", "x", "dlx", "--"):
-            break
-        guess.commands.append(words[at:])
-        may_be_value = before.startswith("-") and before != "--" and "=" not in before
-        if len(guess.commands) > 8 or not (may_be_value or operands):
-            break
-        operands -= 0 if may_be_value else 1
-    return guess
-
-
-def commands_of_find(name: str, words: Sequence[str]) -> list[Sequence[str]]:
-    actions = FIND_ACTIONS if name == "find" else ("-x", "-X", "--exec", "--exec-batch")
-    starts = [at + 1 for at, word in enumerate(words) if word in actions][:8]
-    found = found_by(words[1:])[:8] if name == "find" and starts else ["{}"]
-    commands: list[Sequence[str]] = []
-    for start in starts:
-        inner = itertools.takewhile(lambda word: word not in (";", "+"), words[start:])
-        commands.append([each for word in inner for each in (found if word == "{}" else [word])])
-    return [command for command in commands if command]
-
-
-def lines_of_git(words: Sequence[str]) -> list[str]:
-    start = 1 + git_verb_position(words[1:])
-    lines = [word.partition("=!")[2] for word in words[1:start] if "=!" in word]
-    rest = list(words[start:])
-    if rest[:2] in (["submodule", "foreach"], ["bisect", "run"]):
-        lines.append(" ".join(itertools.dropwhile(lambda word: word.startswith("-"), rest[2:])))
-    if rest[:1] == ["rebase"]:
-        lines += [line for flag, line in zip(rest, rest[1:]) if flag in ("-x", "--exec")]
-    return lines
-
-
-def lines_of_shell(name: str, words: Sequence[str], fed: Sequence[str]) -> list[str]:
-    """The text that a shell, eval, su or watch is given to run."""
-    if name == "eval":
-        return [" ".join(words[1:])]
-    if name == "watch":
-        return [" ".join(itertools.dropwhile(lambda word: re.match(r"[-0-9]", word), words[1:]))]
-    flag = next((at for at, word in enumerate(words) if word == "--command" or SHELL_COMMAND_FLAG.match(word)), 0)
-    operands = [word for word in words[flag + 1 :] if not word.startswith("-")]
-    if flag:
-        return operands[:1]
-    return list(fed) if not operands or "-s" in words else []
-
-
-def check_xargs(reader: ReadOnly, call: Invocation, upstream: Sequence[str]) -> None:
-    """Only the names that find or git ls-files prints can be known, and few commands take any number of them."""
-    name, *arguments = call.operands
-    unknown = Doubt("what xargs adds to the command is not known")
-    if name not in listed("read-only", "takes_found_files") or any(flag == "-I" for flag, _ in call.values):
-        raise unknown
-    syntax = syntax_of(name)
-    given = syntax.parse(arguments)
-    if syntax.has("recursive_with", given) or (name == "grep" and not given.operands):
-        raise unknown
-    if list(upstream[:1]) == ["find"]:
-        reader.found_files(upstream[1:])
-    elif list(upstream[:2]) == ["git", "ls-files"]:
-        reader.tracked_files(upstream[2:])
+                yield json_replace(text, top, {"*": rules, name: patterns}), line
+    elif not isinstance(rules[name], dict):
+        yield json_replace(text, (*top, name), {"*": rules[name], pattern: "allow"}), line
+    elif pattern in rules[name]:
+        yield json_replace(text, (*top, name, pattern), "allow"), line
     else:
-        raise unknown
+        yield json_insert(text, (*top, name), pattern, "allow", dig(within, 2)), line
 
 
-# ==== Rating a command ================================================================================================
+def key_that_allows(permission: str, pattern: str, after: Rule) -> str:
+    """Where a rule for this pattern would stand, in the syntax of the rule that decides it now."""
+    block = rule_block(after)
+    if dig(after.place, len(block)) == "permissions":
+        key = f"permissions[{json.dumps(list_entry(permission, pattern))}]"
+    else:
+        key = f"permission.{permission}[{json.dumps(pattern)}]"
+    return ".".join((*block, key))
 
-MAX_LOOP_ITEMS = 100
-MAX_REREADS = 6
-MAX_POSSIBLE_FOLDERS = 16
 
-
-class Cause(enum.Enum):
-    """The reasons for which a request is left to the person, whatever a model says of it."""
-
-    DANGER = enum.auto()
-    OWN_CONFIGURATION = enum.auto()  # it may change OpenCode's or our own set-up
-    YOUR_RULE = enum.auto()  # a denial, a specific ask rule, or neverAutoApprove
-    UNREADABLE = enum.auto()  # the shell reader could not follow it
-    UNIDENTIFIED = enum.auto()  # what will really run is not known
-    UNSEEN = enum.auto()  # the model was not shown all that will run
-    CHANGED = enum.auto()  # what was rated is no longer what is there
-    STOPPED = enum.auto()  # the person interrupted the agent, or cancelled the approval
-
-
-class Referral(NamedTuple):
-    """Why only the person may answer a request. Code goes by the cause, and the text is for display."""
-
-    cause: Cause
-    text: str
-
-
-class ShellCall(NamedTuple):
-    """One simple command that a line may run. A redirection is listed as its operator and its file."""
-
-    folder: str
-    words: Sequence[str]
-    reads_only: bool = False  # proved so, or a wrapper whose inner command is listed by itself
-    documents: Sequence[str] = ()  # the text that the line itself feeds to it
-    input_files: Sequence[str] | None = ()  # the files that it is fed; None if it is fed something that we cannot see
-    written_text: str | None = None  # for a redirection, all that the file will hold, if the line spells that out
-
-
-class Rating(NamedTuple):
-    rating: str  # safe, unsafe or unknown
-    basis: str  # read-only, your-rules, danger, model, or none
-    reason: str
-    doubts: Sequence[str] = ()
-    calls: Sequence[ShellCall] = ()
-    referral: Referral | None = None
-    exposures: Sequence[Exposure] = ()
-    in_order: bool = True  # whether the calls run one after the other, as listed
-
-
-class ScriptWalk(Expander):
-    """Follows a script to every command that it could run, keeping track of its folder, variables and pipes."""
-
-    def __init__(self, workspace: Workspace, folder: str) -> None:
-        super().__init__(workspace, folder)
-        self.dangers: list[str] = []
-        self.calls: list[ShellCall] = []
-        self.referral: Referral | None = None
-        self.exposures: list[Exposure] = []
-        self.in_order = True
-        self.input_files: list[str] = []  # of the present command's `<` redirections
-        self.rereads = 0
-        self.certain = True  # that an assignment here happens, and lasts
-        self.fed = False  # whether standard input carries anything
-        self.piped = False  # whether the output goes to another command
-        self.through_link = False  # whether the shell's idea of the folder may differ from the system's
-        self.upstream: Sequence[str] = ()  # the simple command whose output, and nothing else, is the input
-
-    def run(self, words: Sequence[str], documents: Sequence[str], source: str = "", wrapped: int = 0) -> None:
-        """Account for one simple command."""
-        raise NotImplementedError
-
-    def refer(self, cause: Cause, text: str) -> None:
-        self.doubts.append(text)
-        if not self.referral or cause is Cause.OWN_CONFIGURATION:
-            self.referral = Referral(cause, text)
-
-    def expose(self, exposure: Exposure) -> None:
-        """A read denial binds a model too. For a secret file, the model may find that the user asked for it."""
-        self.exposures.append(exposure)
-        rule = self.workspace.read_rules.guard(exposure.path) if exposure.path else None
-        is_unchecked = not exposure.path and any(each.action == "deny" for each in self.workspace.read_rules.guards)
-        if is_unchecked or (rule and rule.action == "deny"):
-            self.refer(Cause.YOUR_RULE, str(exposure))
-        else:
-            self.doubts.append(str(exposure))
-
-    def refer_write(self, path: str, rule: Rule) -> None:
-        self.refer(
-            Cause.YOUR_RULE, f"it changes {one_line(path, 80)}, and your edit rule `{rule.pattern}` says {rule.action}"
-        )
-
-    def attempt(self, check: Callable[..., object], *arguments: object) -> None:
-        try:
-            check(*arguments)
-        except Exposure as exposure:
-            self.expose(exposure)
-        except Doubt as doubt:
-            self.doubts.append(str(doubt))
-
-    def text(self, text: str) -> None:
-        self.rereads += 1
-        reader = ShellReader(text)
-        try:
-            if self.rereads > MAX_REREADS:
-                raise FormatProblem("it nests too many shells")
-            self.spend(0, len(text) if self.rereads > 1 else 0)
-            try:
-                reader.read()
-            finally:
-                self.script(reader.chains)
-        except FormatProblem as problem:
-            self.refer(Cause.UNREADABLE, f"the command could not be read to its end: {problem}")
-        self.rereads -= 1
-        self.doubts += reader.doubts
-
-    @contextlib.contextmanager
-    def branch(self, returns: bool = False) -> Iterator[None]:
-        """Commands that may not run, or that run in a shell of their own, which `returns` to where it was."""
-        folders, outer = self.folders, (self.certain, self.fed, self.piped)
-        self.certain = False
-        yield
-        self.folders = folders if returns else folders | self.folders
-        self.certain, self.fed, self.piped = outer
-
-    def substitute(self, part: Part) -> None:
-        with self.branch(returns=True):
-            self.piped = True
-            self.script(part.script)
-        self.upstream = ()  # the substitution may have taken some of the input
-
-    def script(self, chains: Sequence[Chain]) -> None:
-        for chain in chains:
-            if chain.background:
-                self.in_order = False
-                self.doubts.append("it leaves a command running in the background")
-            self.chain(chain)
-
-    def chain(self, chain: Chain) -> None:
-        """After `cd X &&` the shell is in X. Anywhere else, it may also be where it was."""
-        visited, certain, straight = self.folders, self.certain, True
-        for index, (operator, nodes) in enumerate(chain.pipelines):
-            straight = straight and operator in ("", "&&")
-            always_runs = index == 0 and not chain.background
-            self.certain = certain and always_runs
-            if not straight:
-                self.folders = visited
-            self.pipeline(nodes)
-            moved = straight and always_runs and not nodes[0].redirects and self.folders != visited
-            if moved and all(os.access(f"{each}/.", os.X_OK) for each in self.folders):
-                visited = self.folders
-            else:
-                visited = visited | self.folders
-            if len(visited) > MAX_POSSIBLE_FOLDERS:
-                raise FormatProblem("it changes folder too often")
-        self.folders, self.certain = visited, certain
-
-    def pipeline(self, nodes: Sequence[Node]) -> None:
-        if not self.piped and not self.fed:
-            self.flow.carried = {}
-        self.upstream = ()
-        if len(nodes) == 1:
-            self.node(nodes[0])
-            return
-        for index, node in enumerate(nodes):
-            with self.branch(returns=index < len(nodes) - 1):  # zsh runs the last one in the shell itself
-                self.fed, self.piped = self.fed or index > 0, True
-                self.upstream = self.node(node)
-
-    def node(self, node: Node) -> Sequence[str]:
-        """Return the words of a simple command whose output is all its own."""
-        self.spend(len(self.folders), sum(len(word.source) + 1 for word in node.words))
-        fed = self.fed
-        documents: list[str] = []
-        written: list[str] = []
-        first_redirection, input_files = len(self.calls), self.input_files
-        for redirect in node.redirects:
-            self.redirect(redirect, documents, written)
-        words: Sequence[str] = ()
-        if node.kind == "simple":
-            words = self.simple(node, documents)
-        elif node.kind == "group" and not node.redirects:  # one that fails would keep the group from running
-            self.script(node.bodies[0])
-        elif node.kind == "for":
-            self.loop(node)
-        else:
-            self.compound(node)
-        self.fed, self.input_files = fed, input_files
-        if not node.redirects:
-            return words
-        carried = self.flow.carried
-        self.flow.store(map(os.path.basename, written))
-        if "socket" in carried and "secret" in carried:
-            self.dangers.append(f"it sends {one_line(carried['secret'], 60)} out of this machine")
-        if documents and list(words) == ["cat"]:
-            self.note_written_text(first_redirection, node, documents)
-            return ["echo", *documents]
-        return words if all(each.target.source == "/dev/null" for each in node.redirects) else ()
-
-    def note_written_text(self, position: int, node: Node, documents: Sequence[str]) -> None:
-        """After `cat >FILE <<EOF`, we know what the file holds."""
-        operators = sorted(each.operator for each in node.redirects)
-        is_known = not isinstance(documents[0], Unknown) and self.calls[position].words[0] == ">"
-        if operators == ["<<", ">"] and is_known and not any(each.descriptor for each in node.redirects):
-            self.calls[position] = self.calls[position]._replace(written_text=documents[0])
-
-    def compound(self, node: Node) -> None:
-        if node.kind == "other":
-            self.in_order = self.in_order and not node.bodies
-            self.doubts.append("it uses a while loop, a case, a [[ test or a function")
-        for word in node.words:
-            self.expand(word)
-        for body in node.bodies:
-            with self.branch(returns=node.kind == "subshell"):
-                self.script(body)
-
-    def loop(self, node: Node) -> None:
-        name = node.words[0].source
-        items = [value for word in node.words[1:] for value in self.expand(word)]
-        if len(items) > MAX_LOOP_ITEMS or any(isinstance(item, Unknown) for item in items):
-            items = [Unknown(item) for item in items[:MAX_LOOP_ITEMS] * 2]  # twice, to meet what one round leaves
-        for item in items or [Unknown("$" + name)]:
-            folders = self.folders
-            self.assign(name, item, certain=True)
-            with self.branch():
-                self.script(node.bodies[0])
-            if self.folders != folders:
-                self.doubts.append("it changes folder in a loop")
-        self.variables[name] = Unknown("$" + name)
-
-    def assign(self, name: str, value: str, certain: bool) -> None:
-        special = not re.fullmatch(r"[a-z][a-z0-9_]*", name) or name in listed("read-only", "zsh_variables")
-        if special or name in os.environ or name.startswith("zsh"):
-            self.doubts.append(f"setting {one_line(name, 60)} may change what commands do")
-        self.variables[name] = value if certain else Unknown(value)
-        self.flow.in_variables[name] = dict(self.flow.carried)
-
-    def redirect(self, redirect: Redirect, documents: list[str], written: list[str]) -> None:
-        """Add the text that it feeds to the command, or the file that it writes."""
-        operator, target, document, _ = redirect
-        self.spend(0.5)
-        if operator[0] == "<":
-            self.fed, self.upstream = True, ()
-        if operator.startswith("<<"):
-            documents += self.expand(target if operator == "<<<" else Word("", document), splits=False)
-            return
-        if operator + target.source in (">&1", ">&2", ">&-", "<&-"):
-            return
-        for path, folder in itertools.product(self.expand(target), self.folders):
-            hazard = Hazard(self.workspace, folder, ("<", path))
-            self.calls.append(ShellCall(folder, (operator, path), reads_only=operator == "<"))
-            if path.startswith(("/dev/tcp/", "/dev/udp/")):
-                self.flow.carried["socket"] = path
-            if operator == "<":
-                self.flow.carried.update(self.flow.in_files.get(os.path.basename(path), {}))
-                if hazard.secret():
-                    self.flow.carried["secret"] = path
-                self.input_files = [*self.input_files, path]
-                self.attempt(self.open_for_reading, folder, path)
-                exposure = FileUse(hazard).exposure()
-                if exposure:
-                    self.expose(exposure)
-            elif isinstance(path, Unknown) or path not in ("/dev/null", "/dev/stdout", "/dev/stderr"):
-                written.append(path)
-                self.doubts.append(f"it writes to {one_line(path, 80)}")
-                self.dangers += filter(None, [hazard.writing(path)])
-                rule = self.workspace.edit_rules.guard(hazard.real(path))
-                if rule:
-                    self.refer_write(path, rule)
-
-    def open_for_reading(self, folder: str, path: str) -> None:
-        if isinstance(path, Unknown):
-            raise Doubt(f"the value of {one_line(path, 60)} is not known")
-        ReadOnly(self.workspace, folder).path("./-" if path == "-" else path, True)
-
-    def simple(self, node: Node, documents: Sequence[str]) -> Sequence[str]:
-        assignments = list(itertools.takewhile(lambda word: SHELL_ASSIGNMENT.match(word.source), node.words))
-        words = node.words[len(assignments) :]
-        for word in assignments:
-            whole = self.expand(word, splits=False)[0]
-            name, _, text = whole.partition("=")
-            value = Unknown(text) if name.endswith("+") else type(whole)(text)
-            if words:
-                self.prefix(name, value)
-            else:
-                self.assign(name.rstrip("+"), value, self.certain)
-        values = [value for word in words for value in self.expand(word)]
-        if values:
-            self.run(values, documents, " ".join(word.source for word in words))
-        elif node.redirects:
-            self.doubts.append("zsh runs a pager for a redirection with no command")
-        return values
-
-    def prefix(self, name: str, value: str) -> None:
-        shape = rule_table("read-only")["harmless_assignments"].get(name)
-        if shape is None or isinstance(value, Unknown) or not re.fullmatch(shape, value):
-            self.doubts.append(f"setting {one_line(name, 60)} may change what the command does")
-
-    def change_folder(self, words: Sequence[str]) -> None:
-        target = words[-1] if words[1:] else home()
-        if len(words) > 2 or isinstance(target, Unknown) or not target or target[0] in "-+" or "CDPATH" in os.environ:
-            self.doubts.append(f"where cd {one_line(target, 60)} leads is not known")
-        logical = {os.path.normpath(os.path.join(folder, target)) for folder in self.folders}
-        for folder in self.folders:
-            self.attempt(self.workspace.check, folder, target, False)
-        self.folders = {self.workspace.resolve(folder, target) for folder in self.folders}
-        self.through_link = self.through_link or logical != self.folders
-        if self.through_link and ".." in target:
-            self.doubts.append("cd goes back through a link")
-
-
-class Walk(ScriptWalk):
-    """Holds each command of a script against the tables and the user's rules, gathering doubts and dangers."""
-
-    def __init__(self, workspace: Workspace, folder: str) -> None:
-        super().__init__(workspace, folder)
-        self.decide = workspace.rules.decider("bash")
-        self.readers: dict[str, None] = {}
-        self.allowed: dict[str, None] = {}
-        self.changer = ""  # an earlier command that changes what a later one finds
-        self.guarded_operands = 0
-
-    def run(self, words: Sequence[str], documents: Sequence[str], source: str = "", wrapped: int = 0) -> None:
-        if wrapped > MAX_SHELL_NESTING:
-            raise FormatProblem("it nests too many wrappers")
-        text = " ".join(words)
-        self.spend(1 if wrapped else 0, len(text) * (len(self.folders) - 1 + bool(wrapped)))
-        position, count = len(self.calls), len(self.folders)
-        self.calls += [ShellCall(folder, words, False, *self.standard_input(documents)) for folder in self.folders]
-        rule = self.decide(source or text)
-        self.heed(rule)
-        for spelling in command_spellings(words) - {source or text}:
-            other = self.decide(spelling)
-            if spelling == text or not other.blanket:
-                self.heed(other)
-        doubts, guarded = len(self.doubts), len(self.exposures) + self.guarded_operands
-        if words[0] == "cd" and not wrapped:
-            self.change_folder(words)
-            self.readers["cd"] = None
-            only_reads = True
-        elif self.unwrap(words, documents, wrapped):
-            only_reads = True
-        else:
-            self.judge(words, documents)
-            self.note_effects(words)
-            only_reads = len(self.doubts) == doubts
-        for at in range(position, position + count) if only_reads else ():
-            self.calls[at] = self.calls[at]._replace(reads_only=True)
-        allows = rule.action == "allow" and not rule.blanket
-        touches_guarded_files = len(self.exposures) + self.guarded_operands > guarded
-        if len(self.doubts) > doubts and allows and not touches_guarded_files and self.rule_suffices(words, documents):
-            del self.doubts[doubts:]
-            self.allowed[rule.pattern] = None
-
-    def standard_input(self, documents: Sequence[str]) -> tuple[Sequence[str], Sequence[str] | None]:
-        """The text and the files that the next command is fed. The files are None if we cannot see its input."""
-        if documents or self.input_files or not self.fed:
-            return documents, self.input_files
-        program, *operands = self.upstream or [""]
-        if program in ("echo", "printf"):
-            return operands, ()
-        if program == "cat" and operands and not any(each.startswith("-") for each in operands):
-            return (), operands
-        return (), None
-
-    def heed(self, rule: Rule) -> None:
-        if rule.singles_out:
-            self.refer(Cause.YOUR_RULE, f"your rule `{rule.pattern}` says {rule.action}")
-
-    def note_effects(self, words: Sequence[str]) -> None:
-        """What a doubted built-in does to the shell, so that a danger after it is still seen."""
-        if words[0] in ("cd", "pushd"):
-            self.change_folder(words)
-        elif words[0] in ("export", "declare", "local", "readonly"):
-            for name, equals, value in (word.partition("=") for word in words[1:]):
-                if equals:
-                    self.assign(name, value, certain=False)
-
-    def rule_suffices(self, words: Sequence[str], documents: Sequence[str]) -> bool:
-        """A rule vouches for the words as written: not for what is fed to them, nor for a command that they wrap."""
-        name = program_name(words[0])
-        if name in rule_table("read-only")["wrappers"] or name in listed("read-only", "changes_the_shell"):
-            return False
-        if name in listed("read-only", "shells") and any(map(SHELL_COMMAND_FLAG.match, words[1:])):
-            return False
-        if " " in words[0] or any(isinstance(word, Unknown) for word in words):
-            return False
-        if documents or self.referral or "secret" in self.flow.carried:
-            return False
-        return all(map(self.workspace.contains, self.folders))
-
-    def unwrap(self, words: Sequence[str], documents: Sequence[str], wrapped: int) -> bool:
-        """Follow a wrapper or a shell into the command that it runs. Return whether that is all that it does."""
-        name = program_name(words[0])
-        if name in listed("read-only", "shells") or name in ("eval", "su", "watch"):
-            return self.inner_shell(name, words, documents)
-        if name == "command" and list(words[1:2]) in (["-v"], ["-V"]):
-            return False
-        if name in rule_table("read-only")["wrappers"]:
-            try:
-                inner = self.wrapped_words(words)
-            except Exposure as exposure:
-                self.expose(exposure)
-            except Doubt as doubt:
-                if name == "xargs" and self.fed:
-                    self.expose_unknown_files(words)
-                self.doubts.append(str(doubt))
-            else:
-                self.run(inner, documents, "", wrapped + 1)
-                return True
-        guess = guess_inner(name, words, self.upstream)
-        for command in guess.commands:
-            self.aside(self.run, command, documents, "", wrapped + 1)
-        for line in guess.lines:
-            self.aside(self.text, line)
-        return False
-
-    def expose_unknown_files(self, words: Sequence[str]) -> None:
-        """We cannot tell which files xargs will hand on, so a program that prints them may print any in the folder."""
-        printers = rule_table("read-only")["read_only"].keys() - {"ls", "wc", "stat", "basename", "dirname", "du"}
-        if printers.isdisjoint(words[1:]):
-            return
-        for folder in self.folders:
-            exposure = FileUse(Hazard(self.workspace, folder, ["rg"])).exposure()
-            if exposure:
-                self.expose(exposure)
-
-    def aside(self, look: Callable[..., None], *arguments: object) -> None:
-        """Look for danger in what may be a command. It is not credited as read-only, nor doubted."""
-        kept = self.doubts, self.readers, self.allowed, self.upstream
-        carried = dict(self.flow.carried)
-        self.doubts, self.readers, self.allowed = [], {}, {}
-        try:
-            with self.branch(returns=True):
-                look(*arguments)
-        finally:
-            self.doubts, self.readers, self.allowed, self.upstream = kept
-            self.flow.carried.update(carried)
-
-    def wrapped_words(self, words: Sequence[str]) -> list[str]:
-        name = words[0]
-        if name not in rule_table("read-only")["wrappers"] or type(name) is not str:
-            raise Doubt(f"{one_line(name, 60)} may not be the system's own program")
-        syntax = syntax_of(name, "wrappers")
-        call = syntax.parse(words[1:])
-        own, inner = call.operands[: len(syntax.operands)], call.operands[len(syntax.operands) :]
-        if not all(type(each) is str and each[:1].isdigit() for each in own):
-            raise Doubt(f"{name} has no plain duration")
-        assignments = list(itertools.takewhile(lambda word: "=" in word, inner)) if name in ("env", "time") else []
-        for word in assignments:
-            variable, _, value = word.partition("=")
-            self.prefix(variable, type(word)(value))
-        if len(inner) == len(assignments):
-            raise Doubt(f"{name} is given no command")
-        for folder in self.folders:
-            self.workspace.program(f"{folder}/{name}")
-            if name == "xargs" and self.fed:
-                check_xargs(ReadOnly(self.workspace, folder), call, self.upstream)
-        return inner[len(assignments) :]
-
-    def inner_shell(self, name: str, words: Sequence[str], documents: Sequence[str]) -> bool:
-        plain_form = len(words) == 3 and words[0] in ("sh", "bash", "zsh") and words[1] in ("-c", "-lc", "-ec")
-        if not plain_form or any(type(word) is not str for word in words) or words[2].startswith(("-", "+")):
-            echoed = self.upstream[1:] if list(self.upstream[:1]) in (["echo"], ["printf"]) else ()
-            for line in lines_of_shell(name, words, documents or echoed):
-                self.aside(self.text, line)
-            return False
-        for folder in self.folders:
-            self.attempt(self.workspace.program, f"{folder}/{name}")
-        if name == "sh" and "$'" in words[2]:
-            self.doubts.append("shells differ on $'…'")
-        variables, self.variables = self.variables, {}
-        with self.branch(returns=True):
-            self.text(words[2])
-        self.variables = variables
-        return True
-
-    def judge(self, words: Sequence[str], documents: Sequence[str]) -> None:
-        for folder in self.folders:
-            proof = ReadOnly(self.workspace, folder)
-            try:
-                self.readers[proof.command(words)] = None
-                if self.changer and proof.opened_files:
-                    raise Exposure(f"{one_line(self.changer, 40)} may change what {one_line(words[0], 40)} then prints")
-            except Doubt as doubt:
-                if isinstance(doubt, Exposure):
-                    self.expose(doubt)
-                else:
-                    self.doubts.append(str(doubt))
-                hazard = Hazard(self.workspace, folder, words)
-                flowing = self.flow.through(hazard, words[0])
-                self.dangers += filter(None, [hazard.reason() or flowing])
-                self.note_mentions(hazard, words, documents)
-                self.note_guarded_files(hazard, documents, is_known_reader=isinstance(doubt, Exposure))
-
-    def note_guarded_files(self, hazard: Hazard, documents: Sequence[str], is_known_reader: bool) -> None:
-        """Hold a command that is not proved read-only against the secret files and the user's read and edit rules."""
-        use = FileUse(hazard, documents)
-        # A proof stops at the first secret file, behind which a denied one may lie.
-        exposure = use.exposure() if not is_known_reader or self.workspace.read_rules.guards else None
-        if exposure:
-            self.expose(exposure)
-        if is_known_reader:
-            return
-        written, handed = use.guarded_write(), use.guarded_operand()
-        if written:
-            self.refer_write(*written)
-        elif handed:
-            self.guarded_operands += 1
-            path, rule = handed
-            self.doubts.append(
-                f"it may change {one_line(path, 80)}, and your edit rule `{rule.pattern}` says {rule.action}"
-            )
-        if hazard.leads_with("bring_in_files") or hazard.replaces_unnamed_files():
-            self.changer = hazard.name
-
-    def note_mentions(self, hazard: Hazard, words: Sequence[str], documents: Sequence[str]) -> None:
-        """A program that we cannot follow may change our configuration, if it so much as names it."""
-        only_records = hazard.name in ("git", "gh") and hazard.operands[:1] in (["add"], ["commit"], ["pr"], ["issue"])
-        runs_us = hazard.name in (NAME, "python") and {"review", "verify", "audit", "status"} & {*words[1:3]}
-        texts = list(words[2:] if runs_us else words)
-        if hazard.name != "cat":
-            texts += documents
-        if not only_records and PROTECTED_MENTION.search("\n".join(texts).replace(self.workspace.root, "")):
-            self.referral = Referral(Cause.OWN_CONFIGURATION, NAMES_OUR_SETUP)
-        if self.workspace.is_protected(hazard.folder):
-            self.referral = Referral(
-                Cause.OWN_CONFIGURATION, "it runs inside OpenCode's or this tool's own configuration"
-            )
-
-
-def command_spellings(words: Sequence[str]) -> set[str]:
-    """How a rule may name a command: as it runs, or by its program's plain name and without git's own options."""
-    program = os.path.basename(words[0]).lower()
-    arguments = words[1:]
-    if program == "git":
-        arguments = arguments[git_verb_position(arguments) :]
-    return {" ".join(words), " ".join([program, *arguments])}
-
-
-def rate_command(command_line: str, workspace: Workspace, workdir: str = "") -> Rating:
-    walk = Walk(workspace, workspace.directory)
-    try:
-        if workdir:
-            walk.change_folder(["cd", os.path.join(workspace.directory, workdir)])
-        elif not workspace.contains(workspace.directory):
-            walk.doubts.append("it runs outside the project")
-        whole = walk.decide(command_line.strip())
-        if not whole.blanket:
-            walk.heed(whole)
-        walk.text(command_line)
-    except (ValueError, OSError, RecursionError, Doubt):
-        walk.refer(Cause.UNREADABLE, "the command holds a path or a nesting that cannot be examined")
-    doubts = list(dict.fromkeys(walk.doubts))[:12]
-    unsettled = Rating("unknown", "none", "", doubts, walk.calls, walk.referral, walk.exposures, walk.in_order)
-    if walk.dangers:
-        referral = Referral(Cause.DANGER, walk.dangers[0])
-        return unsettled._replace(rating="unsafe", basis="danger", reason=sentence(referral.text), referral=referral)
-    if doubts or walk.referral or not walk.calls:
-        doubts = doubts or [walk.referral.text if walk.referral else "there is no command"]
-        return unsettled._replace(reason=sentence(doubts[0]), doubts=doubts)
-    readers = ", ".join(f"`{name}`" for name in walk.readers)
-    if not walk.allowed:
-        return Rating("safe", "read-only", f"Only reads inside the project: {readers}.", (), walk.calls)
-    reason = "Your rules allow " + ", ".join(f"`{pattern}`" for pattern in walk.allowed)
-    if readers:
-        reason += f"; the rest only reads: {readers}"
-    return Rating("safe", "your-rules", reason + ".", (), walk.calls)
-
-
-def sentence(clause: str) -> str:
-    """A clause that opens with a command's name keeps its spelling."""
-    clause = redact(clause)
-    if re.match(r"(?:it|the|your|there|an?|setting|changing|editing|writing|what|where|shells) ", clause):
-        clause = clause[0].upper() + clause[1:]
-    return clause + "."
-
-
-# ==== HTTP ============================================================================================================
-
-MAX_EVENT_BYTES = 32 << 20
-
-
-def is_loopback(url: str) -> bool:
-    host = (url_parse.urlsplit(url).hostname or "").removesuffix(".")
-    with contextlib.suppress(OSError, ValueError):
-        host = socket.inet_ntoa(socket.inet_aton(host))  # 127.1 is an address too
-    try:
-        address = ipaddress.ip_address(host)
-    except ValueError:
-        return host == "localhost" or host.endswith(".localhost")
-    address = getattr(address, "ipv4_mapped", None) or address
-    return address.is_loopback or address.is_unspecified
-
-
-class Exchange:
-    """One HTTP request, made on a thread. Closing it cuts the connection, so a deadline around it is a true one.
-
-    No redirect is followed. Failures are raised as OSError.
-    """
-
-    def __init__(self, method: str, url: str, headers: Mapping[str, str], body: object = None) -> None:
-        data = None if body is None else json.dumps(body).encode()
-        headers = {"User-Agent": f"{NAME}/{__version__}", "Content-Type": "application/json", **headers}
-        self.request = url_request.Request(url, data, headers, method=method)
-        self.socket: socket.socket | None = None
-        self.closed = False
-        self.status = 0
-        self.headers: Mapping[str, str] = {}
-        self.loop = asyncio.get_running_loop()
-        self.arrivals: asyncio.Queue[bytes | OSError | None] = asyncio.Queue()
-        self.room = threading.Semaphore(64)
-
-    async def __aenter__(self) -> Exchange:
-        threading.Thread(target=self.pump, daemon=True).start()
-        try:
-            await self.chunk()
-        except BaseException:
-            await self.__aexit__()
-            raise
-        return self
-
-    async def __aexit__(self, *_: object) -> None:
-        self.closed = True
-        self.room.release()
-        if self.socket:
-            with contextlib.suppress(OSError):
-                socket.socket.shutdown(self.socket, socket.SHUT_RDWR)
-
-    def open(self) -> Any:
-        exchange, secure = self, self.request.type == "https"
-
-        class Connection(http_client.HTTPSConnection if secure else http_client.HTTPConnection):  # type: ignore[misc]
-            def connect(self) -> None:
-                super().connect()
-                exchange.socket = self.sock
-                self.sock.settimeout(3600)  # from here on, closing the exchange ends the wait
-                if exchange.closed:
-                    raise ConnectionAbortedError
-
-        handler: Any = url_request.AbstractHTTPHandler()
-        setattr(handler, f"{self.request.type}_open", functools.partial(handler.do_open, Connection))
-        setattr(handler, f"{self.request.type}_request", handler.do_request_)
-        opener = url_request.OpenerDirector()
-        opener.add_handler(handler)
-        if not is_loopback(self.request.full_url):
-            opener.add_handler(url_request.ProxyHandler())
-        return opener.open(self.request, timeout=60)
-
-    def pump(self) -> None:
-        def deliver(item: bytes | OSError | None) -> None:
-            if self.closed:
-                return
-            self.room.acquire()
-            with contextlib.suppress(RuntimeError):  # the loop has closed
-                self.loop.call_soon_threadsafe(self.arrivals.put_nowait, item)
-
-        try:
-            with self.open() as response:
-                self.status, self.headers = response.status, response.headers
-                deliver(b"")
-                while not self.closed and (chunk := response.read1(65536)):
-                    deliver(chunk)
-                if response.length:
-                    raise OSError("the connection closed early")
-            deliver(None)
-        except Exception as error:  # http.client has errors of its own, and a header may hold a key
-            cause = getattr(error, "reason", error)
-            deliver(OSError((cause.strerror or str(cause)) if isinstance(cause, OSError) else type(cause).__name__))
-
-    async def chunk(self) -> bytes | None:
-        item = await self.arrivals.get()
-        self.room.release()
-        if isinstance(item, OSError):
-            raise item
-        return item
-
-    async def body(self, limit: int = MAX_EVENT_BYTES) -> bytes:
-        body = bytearray()
-        while (chunk := await self.chunk()) is not None:
-            body += chunk
-            if len(body) > limit:
-                raise FormatProblem(f"the answer is larger than {limit:,} bytes")
-        return bytes(body)
-
-
-class EventStream:
-    """Server-sent events, fed in pieces of any size."""
-
-    def __init__(self) -> None:
-        self.partial = bytearray()
-        self.data: list[bytes] = []
-        self.size = 0
-        self.after_return = False
-
-    def feed(self, chunk: bytes) -> Iterator[str]:
-        """The data of each event that this piece completes."""
-        rest = chunk.removeprefix(b"\n") if self.after_return else chunk  # a CRLF may be cut in two
-        if chunk:
-            self.after_return = chunk.endswith(b"\r")
-        for piece in rest.splitlines(keepends=True):
-            self.partial += piece
-            self.size += len(piece)
-            if self.size > MAX_EVENT_BYTES:
-                raise FormatProblem(f"one event is larger than {MAX_EVENT_BYTES:,} bytes")
-            if not piece.endswith((b"\r", b"\n")):
-                continue
-            line, self.partial = bytes(self.partial).rstrip(b"\r\n"), bytearray()
-            field, _, value = line.removeprefix(codecs.BOM_UTF8).partition(b":")
-            if field == b"data":
-                self.data.append(value.removeprefix(b" "))
-            elif not line:
-                data, self.data, self.size = b"\n".join(self.data), [], 0
-                if data:
-                    yield data.decode("utf-8", "replace")
-
-
-# ==== What a host tells us ============================================================================================
-
-QUOTA = regex(r"quota|usage.?limit|insufficient|credit|billing|balance|payment required|limit reached", re.I)
-
-
-class Model(NamedTuple):
-    provider: str
-    id: str
-    variant: str = ""
-
-    def __str__(self) -> str:
-        return f"{self.provider}/{self.id}"
-
-
-class Usage(NamedTuple):
-    input: int = 0
-    output: int = 0
-    cost: float | None = None
-
-    def plus(self, other: Usage) -> Usage:
-        cost = None if self.cost is None and other.cost is None else (self.cost or 0) + (other.cost or 0)
-        return Usage(self.input + other.input, self.output + other.output, cost)
-
-    def __str__(self) -> str:
-        return f"{self.input:,} in, {self.output:,} out, {money(self.cost)}"
-
-
-class Offer(NamedTuple):
-    """A model that the host has, with its dollars for a million tokens in and out."""
-
-    variants: Sequence[str]
-    prices: tuple[float, float]
-
-
-class Catalog(NamedTuple):
-    offers: dict[str, Offer]
-    default: str
-    small: str
-
-    def find(self, name: str, variant: str = "") -> Model:
-        """Resolve provider/model[:level]. A level that the model lacks is dropped."""
-        if name not in self.offers and name.rpartition(":")[0] in self.offers:
-            name, _, level = name.rpartition(":")
-            variant = variant or level
-        if name not in self.offers:
-            cause = (
-                f"OpenCode has no model {name}{did_you_mean(name, self.offers)}" if name else "OpenCode has no model"
-            )
-            raise ModelProblem("unknown", cause, "`opencode models` lists them.")
-        provider, _, model = name.partition("/")
-        return Model(provider, model, variant if variant in self.offers[name].variants else "")
-
-    def find_or_usual(self, name: str, conversations: Model | None = None) -> Model:
-        """With no name: the small model, else the conversation's own. `inherit` is always the latter."""
-        if name not in ("", "inherit"):
-            return self.find(name)
-        if not name and self.small in self.offers:
-            return self.find(self.small)
-        return self.find(str(conversations or self.default))
-
-    def estimate(self, model: str, usage: Usage) -> float | None:
-        prices = [offer.prices for name, offer in self.offers.items() if f"/{name}".endswith("/" + model)]
-        return (usage.input * prices[0][0] + usage.output * prices[0][1]) / 1e6 if prices and any(prices[0]) else None
+# ---- What a host tells us --------------------------------------------------------------------------------------------
 
 
 class SessionInfo(NamedTuple):
@@ -6116,14 +6916,17 @@ class ToolCall(NamedTuple):
     id: str
     name: str
     input: Json
-    status: str = "running"  # or completed, or error
+    status: Literal["running", "completed", "error"] = "running"
     output: str = ""
     metadata: Json = {}
 
 
+Role = Literal["user", "agent", "ours", "host"]  # ours is a reminder or advice, and host is OpenCode itself
+
+
 class Message(NamedTuple):
     id: str
-    role: str  # user, agent, ours, or host
+    role: Role
     text: str = ""
     reasoning: str = ""
     calls: Sequence[ToolCall] = ()
@@ -6136,17 +6939,41 @@ class Todo(NamedTuple):
     status: str
 
 
+# What can happen in a session. Beside each kind stand the fields of Event that it fills.
+EventKind = Literal[
+    "session",  # it was created or changed: info
+    "agent",  # another agent or model was chosen: text, model
+    "title",  # text
+    "deleted",
+    "moved",  # to another directory
+    "prompt",  # the user spoke: id, text
+    "started",  # a run began
+    "step",  # a model call began: text (the agent), model
+    "stepped",  # it ended: text (how it finished), usage
+    "ended",  # the run is over
+    "interrupted",
+    "failed",  # text, flag (over quota)
+    "retrying",  # the same
+    "compacting",  # flag (it begins)
+    "goal",  # flag (/goal is active)
+    "delta",  # a piece of an answer: text
+    "result",  # a tool call ended: call
+    "todos",  # todos
+    "asked",  # a permission request: id, request
+    "replied",  # id, text (once, always or reject)
+    "question",  # id, text
+    "answered",  # id, text
+    "panel",  # a message from the TUI plugin: text
+    "reconfigured",
+    "lost",  # heard only by a chat of ours: text (why the server is gone)
+    "spent",  # heard only by a chat of ours: its steps are used up
+]
+
+
 class Event(NamedTuple):
-    """Something that happened in a session. Beside each kind stand the fields that it fills.
+    """Something that happened in a session, in the same form for both majors."""
 
-    session (info), agent (text, model), title (text), deleted, moved, prompt (id, text), started, step (text: the
-    agent, model), stepped (text: how it finished, usage), ended, interrupted, failed (text, flag: over quota),
-    retrying (the same), compacting (flag), goal (flag), delta (text), result (call), todos (todos),
-    asked (request), replied (id, text), question (id, text), answered (id, text), panel (text), reconfigured.
-    Only a chat of ours hears lost (text: why the server is gone) and spent (its steps are used up).
-    """
-
-    kind: str
+    kind: EventKind
     session: str = ""
     id: str = ""
     text: str = ""
@@ -6179,7 +7006,14 @@ def read_todos(records: Any) -> list[Todo]:
     return [Todo(str(dig(each, "content", default="")), str(dig(each, "status", default=""))) for each in records or ()]
 
 
-def failure_event(kind: str, session: str, message: object, status: object = None) -> Event:
+def call_status(state: Json) -> Literal["running", "completed", "error"]:
+    """Both majors have further states before a call runs."""
+    if state["status"] == "completed":
+        return "completed"
+    return "error" if state["status"] == "error" else "running"
+
+
+def failure_event(kind: EventKind, session: str, message: object, status: object = None) -> Event:
     return Event(kind, session, text=str(message), flag=status == 402 or bool(QUOTA.search(str(message))))
 
 
@@ -6187,7 +7021,22 @@ def flat_answers(answers: Iterable[Any]) -> str:
     return "; ".join(", ".join(map(str, each)) if isinstance(each, list) else str(each) for each in answers)
 
 
-# ==== Actions =========================================================================================================
+def answer_to_question(question: str, answer: str) -> str:
+    shortened = one_line(redact(question), 300)  # once cut or quoted, a secret may no longer be recognised
+    return phrase("answer-to-question", question=json.dumps(shortened, ensure_ascii=False), answer=answer)
+
+
+def utterances(messages: Iterable[Message]) -> Iterator[str]:
+    for message in messages:
+        if message.role == "user":
+            yield message.text
+        for call in message.calls:
+            if call.name == "question" and call.metadata.get("answers"):
+                asked = " ".join(str(dig(each, "question")) for each in dig(call.input, "questions", default=()))
+                yield answer_to_question(asked, flat_answers(call.metadata["answers"]))
+
+
+# ---- Actions ---------------------------------------------------------------------------------------------------------
 
 PATH_ARGUMENTS = ("filePath", "filepath", "path", "movePath")
 PATCHED_FILE = regex(r"^(?:\*\*\* (?:(?:Add|Update|Delete) File|Move to): |Index: )(.+)$", re.M)
@@ -6221,7 +7070,7 @@ class Action(NamedTuple):
 
     @property
     def edits_secret(self) -> bool:
-        return self.edits and any(map(is_secret_file, self.paths))
+        return self.edits and any(is_secret_file(path, project_root(self.directory)) for path in self.paths)
 
 
 def command_of(call: ToolCall) -> tuple[str, str]:
@@ -6234,6 +7083,11 @@ def command_of(call: ToolCall) -> tuple[str, str]:
 
 def runs_in_background(call: ToolCall) -> bool:
     return call.name == "bash" and bool(call.input.get("background"))
+
+
+def is_opaque(call: ToolCall) -> bool:
+    """Whether we do not know what the tool does with its arguments: a plugin's, an MCP server's, or code."""
+    return call.name == "execute" or call.name not in (*EDIT_TOOLS, *BUILT_IN_PERMISSIONS)
 
 
 def paths_of(call: ToolCall, directory: str) -> list[str]:
@@ -6263,13 +7117,18 @@ def action_of(request: Request, call: ToolCall, directory: str, rules: Ruleset) 
     return action if says_it_all else action._replace(arguments=call.input)
 
 
+def is_listed(node: Node) -> bool:
+    """Whether OpenCode lists this simple command among a request's patterns."""
+    only_assigns = all(SHELL_ASSIGNMENT.match(word.source) for word in node.words)
+    return not only_assigns and node.words[0].source not in UNLISTED_COMMANDS
+
+
 def lists_the_same_commands(command_line: str, patterns: Sequence[str]) -> bool:
     """Whether OpenCode's list of sub-commands is that of this line, word for word."""
 
     def listed_in(text: str) -> set[tuple[str, ...]]:
-        found = set(simple_commands(ShellReader(text).read()))
-        found = {words for words in found if not all(map(SHELL_ASSIGNMENT.match, words))}
-        return {words for words in found if words[0] not in UNLISTED_COMMANDS}
+        nodes = filter(is_listed, simple_commands(ShellReader(text).read()))
+        return {tuple(word.source for word in node.words) for node in nodes}
 
     def without_document(pattern: str) -> str:
         """2.x lists `cat <<EOF`, without the lines that would end it."""
@@ -6326,7 +7185,7 @@ def shell_action(command_line: str, directory: str, rules: Ruleset) -> Action:
     return Action("bash", (), directory, rules, "bash", command_line)
 
 
-# ==== Links to a host =================================================================================================
+# ---- Links to a host -------------------------------------------------------------------------------------------------
 
 PROTOCOL = 1  # of the relay's lines and the panel's messages
 PANEL_PREFIX = f"{NAME}:{PROTOCOL}:"
@@ -6346,6 +7205,12 @@ class Route(NamedTuple):
         if self.method == "POST":
             return path, rest
         return path + ("?" + url_parse.urlencode(rest) if rest else ""), None
+
+
+def host_refusal(cause: str, answer: str) -> HostProblem:
+    """The problem for an error that OpenCode answered with. Both majors name a missing session in its type."""
+    kind = NoSuchSession if re.search(r"(?i)session.?not.?found|NotFoundError", answer) else HostProblem
+    return kind(f"{cause}: {one_line(redact(answer))}")
 
 
 class Link:
@@ -6374,16 +7239,16 @@ class HttpLink(Link):
             user = user or os.environ.get("OPENCODE_SERVER_USERNAME", "opencode")
             self.headers["Authorization"] = "Basic " + base64.b64encode(f"{user}:{password}".encode()).decode()
 
-    def check(self, exchange: Exchange, body: bytes = b"") -> None:
+    def check(self, exchange: HttpExchange, body: bytes = b"") -> None:
         if exchange.status == 401:
             raise HostProblem(f"{self.url} refused the password", "Set OPENCODE_SERVER_PASSWORD to the server's.")
         if exchange.status >= 300:
-            cause = one_line(redact(body.decode("utf-8", "replace")))
-            raise HostProblem(f"OpenCode answered {exchange.status} to {exchange.request.selector}: {cause}")
+            cause = f"OpenCode answered {exchange.status} to {exchange.request.selector}"
+            raise host_refusal(cause, body.decode("utf-8", "replace"))
 
     async def fetch(self, route: Route, arguments: Json) -> Any:
         path, body = route.fill(arguments)
-        async with Exchange(route.method, self.url + path, self.headers, body) as exchange:
+        async with HttpExchange(route.method, self.url + path, self.headers, body) as exchange:
             answer = await exchange.body()
         self.check(exchange, answer)
         return json.loads(answer) if answer and "json" in exchange.headers.get("Content-Type", "") else None
@@ -6410,7 +7275,7 @@ class HttpLink(Link):
         stream = EventStream()
         try:
             async with contextlib.AsyncExitStack() as stack:
-                opening = stack.enter_async_context(Exchange("GET", self.url + path, self.headers))
+                opening = stack.enter_async_context(HttpExchange("GET", self.url + path, self.headers))
                 exchange = await with_deadline(opening, SILENCE_SECONDS)
                 self.check(exchange)
                 while chunk := await with_deadline(exchange.chunk(), SILENCE_SECONDS):
@@ -6447,23 +7312,23 @@ class RelayLink(Link):
         number, loop = next(self.numbers), asyncio.get_running_loop()
         self.waiting[number] = future = loop.create_future()
         self.send({"type": "call", "id": number, **question})
-        timer = loop.call_later(HOST_CALL_SECONDS, self.settle, {"id": number, "error": "no answer"})
+        timer = loop.call_later(HOST_CALL_SECONDS, self.deliver, {"id": number, "error": "no answer"})
         try:
             result = await future
         finally:
             timer.cancel()
             del self.waiting[number]
         if "error" in result:
-            raise HostProblem(f"OpenCode refused {subject}: {one_line(redact(result['error']))}")
+            raise host_refusal(f"OpenCode refused {subject}", result["error"])
         return result.get("value")
 
-    def settle(self, result: Json) -> None:
+    def deliver(self, result: Json) -> None:
         future = self.waiting.get(result["id"])
         if future and not future.done():
             future.set_result(result)
 
 
-# ==== Hosts ===========================================================================================================
+# ---- Hosts -----------------------------------------------------------------------------------------------------------
 
 AGENT = NAME  # the small agent under which our own sessions run
 STORED_CALL_ATTEMPTS = 4
@@ -6627,7 +7492,7 @@ class Host:
         raise NotImplementedError
 
 
-# ==== OpenCode 1.x ====================================================================================================
+# ---- OpenCode 1.x ----------------------------------------------------------------------------------------------------
 
 
 class HostOne(Host):
@@ -6690,13 +7555,13 @@ class HostOne(Host):
     def read_call(part: Json) -> ToolCall:
         state = part["state"]
         output = str(state.get("output") or state.get("error") or "")
-        status = state["status"] if state["status"] in ("completed", "error") else "running"
+        status = call_status(state)
         return ToolCall(
             part["callID"], part["tool"], state.get("input") or {}, status, output, state.get("metadata") or {}
         )
 
     @staticmethod
-    def role_of(part: Json) -> str:
+    def role_of(part: Json) -> Role:
         """Who wrote a text part of a user message."""
         if dig(part, "metadata", NAME):
             return "ours"
@@ -6706,7 +7571,8 @@ class HostOne(Host):
         info, parts = record["info"], record["parts"]
         texts = [part for part in parts if part["type"] == "text"]
         if info["role"] == "user":
-            role = max(map(self.role_of, texts), default="host", key=("host", "ours", "user").index)
+            roles: list[Role] = ["host", *map(self.role_of, texts)]
+            role = max(roles, key=("host", "ours", "user").index)
             return Message(info["id"], role, "\n".join(part["text"] for part in texts if self.role_of(part) == role))
         return Message(
             info["id"],
@@ -6823,7 +7689,7 @@ class HostOne(Host):
     async def read_catalog(self) -> Catalog:
         listing, config = await asyncio.gather(self.get("/config/providers"), self.get("/config"))
         offers = {
-            f"{provider['id']}/{name}": Offer(
+            f"{provider['id']}/{name}": ModelOffer(
                 list(model.get("variants") or ()),
                 (dig(model, "cost", "input", default=0), dig(model, "cost", "output", default=0)),
             )
@@ -6913,7 +7779,7 @@ class HostOne(Host):
         await self.link.call(Route("DELETE", "/session/{id}"), {"id": session})
 
 
-# ==== OpenCode 2.x ====================================================================================================
+# ---- OpenCode 2.x ----------------------------------------------------------------------------------------------------
 
 ROUTES_IN_2 = {
     "agent.list": "GET /api/agent",
@@ -6984,19 +7850,24 @@ class HostTwo(Host):
         state = part["state"]
         texts = [each.get("text", "") for each in state.get("content") or ()]
         output = "\n".join(texts) or str(dig(state, "error", "message", default=""))
-        status = state["status"] if state["status"] in ("completed", "error") else "running"
+        status = call_status(state)
         given = state["input"] if isinstance(state.get("input"), dict) else {}
         name = neutral_name(part["name"])
         return ToolCall(part["id"], name, given, status, output, state.get("metadata") or {})
 
+    @staticmethod
+    def role_of(record: Json) -> Role:
+        """Who wrote a message that is not the agent's."""
+        if dig(record, "metadata", NAME):
+            return "ours"
+        return "user" if record["type"] == "user" else "host"
+
     def read_message(self, record: Json) -> Message:
         if record["type"] != "assistant":
-            role = "ours" if dig(record, "metadata", NAME) else "user" if record["type"] == "user" else "host"
-            return Message(record["id"], role, record.get("text") or record.get("summary") or "")
+            return Message(record["id"], self.role_of(record), record.get("text") or record.get("summary") or "")
         parts = record.get("content") or ()
-        text, reasoning = (
-            "\n".join(each["text"] for each in parts if each["type"] == kind) for kind in ("text", "reasoning")
-        )
+        text = "\n".join(part["text"] for part in parts if part["type"] == "text")
+        reasoning = "\n".join(part["text"] for part in parts if part["type"] == "reasoning")
         calls = [self.read_call(part) for part in parts if part["type"] == "tool"]
         done = bool(dig(record, "time", "completed"))
         return Message(record["id"], "agent", text, reasoning, calls, done, record.get("finish") or "")
@@ -7005,7 +7876,7 @@ class HostTwo(Host):
         if data["item"]["type"] == "user":
             yield Event("prompt", session, data["inboxID"], dig(data, "item", "payload", "text", default=""))
 
-    def on_failed(self, data: Json, session: str, kind: str = "failed") -> Iterator[Event]:
+    def on_failed(self, data: Json, session: str, kind: EventKind = "failed") -> Iterator[Event]:
         event = failure_event(kind, session, dig(data, "error", "message", default="an error"))
         yield event._replace(flag=event.flag or dig(data, "error", "type") == "provider.quota")
         if kind == "failed":
@@ -7088,7 +7959,7 @@ class HostTwo(Host):
     async def read_catalog(self) -> Catalog:
         models, default, agents = await asyncio.gather(*map(self.call, ("model.list", "model.default", "agent.list")))
         offers = {
-            f"{each['providerID']}/{each['id']}": Offer(
+            f"{each['providerID']}/{each['id']}": ModelOffer(
                 [variant["id"] for variant in each.get("variants") or ()],
                 (dig(each, "cost", 0, "input", default=0), dig(each, "cost", 0, "output", default=0)),
             )
@@ -7185,6 +8056,9 @@ class HostTwo(Host):
         await self.call("session.remove", sessionID=session)
 
 
+# ---- Finding and starting OpenCode -----------------------------------------------------------------------------------
+
+
 def host_class(version: str) -> type[Host]:
     found = re.search(r"(\d+)\.(\d+)\.\d", version)
     if not found or not (1, 18) <= (int(found[1]), int(found[2])) < (3, 0):
@@ -7192,6 +8066,27 @@ def host_class(version: str) -> type[Host]:
             f"OpenCode {one_line(version, 40) or 'of no known version'} is not supported; use 1.18 or newer, or 2.x"
         )
     return HostOne if found[1] == "1" else HostTwo
+
+
+def relay_setup() -> Json:
+    """What the relay registers with OpenCode as it loads, which is before we could be asked.
+
+    Our tools are for our own sessions alone, and our agent has no tool but those that its session is given.
+    """
+    denied = dict.fromkeys(tool_definitions(), "deny")
+    system = prompt_template("side-session")
+    return {
+        "tools": tool_definitions(),
+        "one": {
+            "lastPermissions": denied,  # appended to the rules of every agent
+            "agents": {AGENT: {"mode": "primary", "hidden": True, "prompt": system, "permission": {"*": "deny"}}},
+        },
+        "two": {
+            "agents": {AGENT: {"mode": "primary", "hidden": True, "system": system}},
+            "toolsByAgent": {AGENT: {"only": []}},
+            "toolsOtherwise": {"except": list(denied)},
+        },
+    }
 
 
 def find_opencode() -> str:
@@ -7214,562 +8109,74 @@ def opencode_version(program: str) -> str:
     return found[0] if found else ""
 
 
-# ==== Repository tools for models =====================================================================================
-
-LOOKING_TOOLS = ("repo_read", "repo_grep", "repo_glob")
-MAX_TOOL_OUTPUT = 24000
-MAX_SEARCHED_BYTES = 4 << 20
-MAX_SPELLINGS = 256
-SEARCH_SECONDS = 15
-ALTERNATIVES = regex(r"\{([^{}]*)\}")
-
-
-@functools.cache
-def tool_definitions() -> Json:
-    return cast(Json, json.loads(read_text(data_path("prompts", "tools.json"))))
-
-
-@functools.lru_cache(maxsize=1024)
-def plain_wildcards(pattern: str) -> list[str]:
-    """A file pattern, with each `{a,b}` and `**/` spelled out."""
-    spellings = [pattern.lower().removeprefix("./").replace("**/", "{,*/}")]
-    for at, _ in enumerate(spellings):
-        while choice := ALTERNATIVES.search(spellings[at]):
-            before, after = spellings[at][: choice.start()], spellings[at][choice.end() :]
-            spellings[at], *others = (before + each + after for each in choice[1].split(","))
-            spellings += others
-            if len(spellings) > MAX_SPELLINGS:
-                raise FormatProblem(f"the pattern {one_line(pattern, 60)} has over {MAX_SPELLINGS} alternatives")
-    return spellings
-
-
-def path_matches(pattern: str, path: str) -> bool:
-    """A pattern with no slash is for the file's name; any other may start at any folder. Case is ignored."""
-    path = path.lower()
-    if "/" not in pattern:
-        return any(matches(each, path.rpartition("/")[2]) for each in plain_wildcards(pattern))
-    return any(matches(each, path) or matches("*/" + each, path) for each in plain_wildcards(pattern))
-
-
-class Lookout:
-    """read, grep and glob. They cannot leave the repository and the named folders, or return a secret."""
-
-    def __init__(self, root: str, folders: Sequence[str] = ()) -> None:
-        self.folders = [os.path.realpath(each) for each in (root, *folders)]
-        self.root = self.folders[0]
-        self.workspace = Workspace(root)
-
-    def permitted(self, path: str) -> str:
-        real = os.path.realpath(os.path.join(self.root, path))
-        if inside(real, self.root) and self.workspace.contains(real):
-            base = self.root
+def plugin_entries(path: str) -> dict[str, Json]:
+    """Each plugin that a file enables, with its options. 1.x gives those in a pair, and 2.x in an object."""
+    data = parse_file(path, parse_json_object) if os.path.isfile(path) else {}
+    entries = {}
+    for entry in (each for key in ("plugin", "plugins") if isinstance(data.get(key), list) for each in data[key]):
+        if isinstance(entry, str):
+            name, given = entry, None
         else:
-            base = next((each for each in self.folders[1:] if inside(real, each)), "")
-        if not base:
-            raise Problem(f"{path} is outside the repository", "Give a path from its root.")
-        relative = real[len(base) :]
-        is_secret = not os.path.isdir(real) and (is_secret_name(path) or is_secret_name(relative))
-        if is_secret or ".git" in relative.lower().split("/"):
-            raise Problem(f"{path} is withheld, as it may hold secrets")
-        return real
-
-    def text(self, path: str) -> str:
-        """Not yet redacted."""
-        content = read_bytes(self.permitted(path), MAX_SEARCHED_BYTES)
-        if b"\0" in content[:8000]:
-            raise Problem(f"{path} is not a text file")
-        return content.decode("utf-8", "replace").replace("\r\n", "\n")
-
-    def lines(self, path: str) -> list[str]:
-        return redact(self.text(path)).removesuffix("\n").split("\n")
-
-    def files(self, path: str, pattern: str) -> Iterator[str]:
-        """What git does not ignore; in a folder that git does not know, everything."""
-        top = self.permitted(path)
-        if not os.path.isdir(top):
-            os.stat(top)  # a mistyped path must not look like a search that found nothing
-            yield path
-            return
-        listing = git(top, "ls-files", "-z", "--cached", "--others", "--exclude-standard", check=False)
-        known = sorted({os.path.join(top, name) for name in listing.split("\0") if name})
-        for full in known or files_under(top):
-            name = full.removeprefix(self.root + "/")
-            if path_matches(pattern or "*", name):
-                try:
-                    real = self.permitted(name)
-                except Problem:
-                    continue
-                if os.path.exists(real):
-                    yield name
-
-    def repo_read(self, arguments: Json) -> Iterator[str]:
-        path = str(arguments.get("path") or "")
-        if os.path.isdir(self.permitted(path)):
-            yield from self.files(path, "")
-            return
-        lines, start = self.lines(path), max(1, int(arguments.get("offset") or 1))
-        end = min(len(lines), start - 1 + max(1, int(arguments.get("limit") or 400)))
-        for number in range(start, end + 1):
-            yield f"{number}: {lines[number - 1][:2000]}"
-        if end < len(lines):
-            yield f"[{len(lines) - end} more lines]"
-
-    def repo_glob(self, arguments: Json) -> Iterator[str]:
-        return self.files(str(arguments.get("path") or ""), str(arguments.get("pattern") or ""))
-
-    def repo_grep(self, arguments: Json) -> Iterator[str]:
-        pattern = re.compile(str(arguments.get("pattern") or ""), re.M)
-        for path in self.files(str(arguments.get("path") or ""), str(arguments.get("include") or "")):
-            try:
-                lines = self.lines(path) if pattern.search(self.text(path)) else []
-            except (Problem, OSError):
-                continue
-            for number, line in enumerate(lines, 1):
-                if pattern.search(line):  # the redacted line, so that no secret can be guessed at
-                    yield f"{path}:{number}: {line[:300]}"
-
-    def run(self, tool: str, arguments: object) -> str:
-        found, size = [], 0
-        try:
-            if tool not in LOOKING_TOOLS:
-                raise Problem(f"there is no tool {tool}")
-            if not isinstance(arguments, dict):
-                raise Problem("the arguments must be an object")
-            for line in getattr(self, tool)(arguments):
-                found.append(line)
-                size += len(line) + 1
-                if size > MAX_TOOL_OUTPUT:
-                    found.append("[cut here; ask for less]")
-                    break
-        except (Problem, OSError, ValueError, TypeError, OverflowError, RecursionError, re.error) as error:
-            found = [f"Error: {explain(error)}"]
-        return cast(str, storable("\n".join(found))) or "Nothing found."
-
-    async def look(self, tool: str, arguments: Json) -> str:
-        """A model's pattern may take for ever, and a thread cannot be stopped: search in a child process."""
-        if tool != "repo_grep":
-            return await in_thread(self.run, tool, arguments)
-        call = {"id": 1, "method": "tools/call", "params": {"name": "grep", "arguments": arguments}}
-        _, output = await run_program(own_command("mcp", *self.folders), SEARCH_SECONDS + 5, json.dumps(call))
-        return str(dig(json.loads(output or "{}"), "result", "content", 0, "text", default="Error: the search failed"))
-
-
-def answer_mcp(lookout: Lookout, method: str, parameters: object) -> Json | None:
-    """None for a method that we lack. The client names each tool after its server, repo."""
-    if method == "initialize":
-        return {
-            "protocolVersion": dig(parameters, "protocolVersion", default="2025-03-26"),
-            "serverInfo": {"name": "repo", "version": __version__},
-            "capabilities": {"tools": {}},
-        }
-    if method == "tools/list":
-        definitions = {name.removeprefix("repo_"): tool_definitions()[name] for name in LOOKING_TOOLS}
-        tools = [
-            {"name": name, "description": each["description"], "inputSchema": each["parameters"]}
-            for name, each in definitions.items()
-        ]
-        return {"tools": tools}
-    if method == "tools/call":
-        signal.alarm(SEARCH_SECONDS)
-        text = lookout.run(f"repo_{dig(parameters, 'name')}", dig(parameters, "arguments", default={}))
-        signal.alarm(0)
-        return {"content": [{"type": "text", "text": text}]}
-    return {} if method == "ping" else None
-
-
-@command("mcp", "", argument("folders", "the repository, then further folders", nargs="+"))
-def mcp_command(options: argparse.Namespace) -> None:
-    """Serve the repository tools over MCP on standard input and output."""
-
-    def too_slow(*_: object) -> None:
-        raise ValueError("the search took too long; use a simpler pattern or a smaller folder")
-
-    def reply(number: object, **outcome: Json) -> None:
-        print(json.dumps({"jsonrpc": "2.0", "id": number, **outcome}), flush=True)
-
-    signal.signal(signal.SIGALRM, too_slow)
-    lookout = Lookout(options.folders[0], options.folders[1:])
-    for line in sys.stdin.buffer:
-        try:
-            message = json.loads(line)
-        except (ValueError, RecursionError):
-            reply(None, error={"code": -32700, "message": "not JSON"})
-            continue
-        if dig(message, "id") is None or not dig(message, "method"):
-            continue
-        result = answer_mcp(lookout, message["method"], message.get("params"))
-        if result is None:
-            reply(message["id"], error={"code": -32601, "message": "no such method"})
-        else:
-            reply(message["id"], result=result)
-
-
-# ==== Models ==========================================================================================================
-
-MAX_ANSWER_BYTES = 16 << 20
-TRANSPORT_RETRIES = 2
-TRANSIENT_STATUSES = (408, 429, 500, 502, 503, 504)
-MAX_ANSWER_OBJECTS = 200
-OBJECT_START = regex(r'\{\s*"')
-REASONING_START = regex(r"<(?:think|thinking|thought|reasoning)>|\[THINK\]", re.I)
-REASONING_END = regex(r"</(?:think|thinking|thought|reasoning)>|\[/THINK\]", re.I)
-Preview = Callable[[str], None]
-
-
-class Brief(NamedTuple):
-    """What a model is there to do."""
-
-    title: str
-    system: str
-    tools: Sequence[str] = ()
-    run_tool: Callable[[str, Json], Awaitable[str]] | None = None
-    max_calls: int = 3
-    stale_result: str = ""  # stands in for the tool output of earlier turns
-
-
-class Chat:
-    """An exchange with one model, which keeps what was said and what it cost."""
-
-    def __init__(self, brief: Brief, model: Model) -> None:
-        self.brief = brief
-        self.model = model
-        self.usage = Usage()
-        self.retries = self.context_tokens = 0
-
-    def charge(self, usage: Usage) -> None:
-        self.usage, self.context_tokens = self.usage.plus(usage), usage.input + usage.output
-
-    async def send(self, text: str, preview: Preview | None = None) -> str:
-        """Return the final answer without any reasoning, or raise ModelProblem."""
-        raise NotImplementedError
-
-    async def forget(self) -> None:
-        """Drop what was said, and whatever holds it. The chat can be used again."""
-        raise NotImplementedError
-
-    async def ask(
-        self,
-        text: str,
-        accept: Callable[[str], T],
-        seconds: float,
-        corrections: int = 1,
-        preview: Preview | None = None,
-    ) -> T:
-        """One question under one deadline, with its retries. `accept` raises FormatProblem to have it corrected."""
-        attempts = self.attempts(text, accept, time.monotonic() + seconds, corrections, preview)
-        try:
-            return await with_deadline(attempts, seconds)
-        except asyncio.TimeoutError:
-            raise ModelProblem("timeout", f"{self.model} gave no answer within {seconds:g} s") from None
-
-    async def attempts(
-        self, question: str, accept: Callable[[str], T], deadline: float, corrections: int, preview: Preview | None
-    ) -> T:
-        text, failures = question, 0
-        while True:
-            try:
-                return accept(await self.send(text, preview))
-            except (FormatProblem, ModelProblem) as problem:
-                kind = problem.kind if isinstance(problem, ModelProblem) else "format"
-                wait = max(getattr(problem, "wait", 0), 0.25 * 2**failures)
-                may_retry = failures < TRANSPORT_RETRIES and time.monotonic() + wait < deadline
-                if kind in ("format", "limit") and corrections:
-                    text, corrections = prompt("correction", problem=problem), corrections - 1
-                elif kind in ("transient", "truncated") and may_retry:
-                    text, failures = question, failures + 1
-                    await self.forget()
-                    await asyncio.sleep(wait)
-                elif kind == "format":
-                    raise ModelProblem(kind, f"{self.model} gave no usable answer: {problem}") from None
-                else:
-                    raise
-            self.retries += 1
-            if preview:
-                preview("")
-
-
-def without_reasoning(text: str) -> str:
-    """Some servers send only the closing tag."""
-    return REASONING_START.split(REASONING_END.split(text)[-1])[0]
-
-
-def json_objects(text: str) -> Iterator[tuple[Json, str]]:
-    """The outermost objects in some text, each with its source."""
-
-    def unique(pairs: list[tuple[str, Any]]) -> Json:
-        if len(dict(pairs)) < len(pairs):
-            raise FormatProblem("a key appears twice")
-        return dict(pairs)
-
-    decode, position = json.JSONDecoder(object_pairs_hook=unique, strict=False).raw_decode, 0
-    for _ in range(MAX_ANSWER_OBJECTS):
-        found = OBJECT_START.search(text, position)
-        if not found:
-            return
-        try:
-            value, position = decode(text, found.start())
-            yield value, text[found.start() : position]
-        except json.JSONDecodeError as error:
-            position = max(error.pos, found.end())  # what lies inside a broken object is not an answer
-        except (RecursionError, ValueError):
-            raise FormatProblem("its JSON is nested too deeply, or holds an endless number") from None
-    raise FormatProblem(f"it holds {MAX_ANSWER_OBJECTS} JSON objects or more")
-
-
-def first_object(text: str) -> tuple[Json, str]:
-    try:
-        return next(json_objects(text), ({}, ""))
-    except FormatProblem:
-        return {}, ""
-
-
-def letters(text: str) -> str:
-    return re.sub(r"\\[nrt]|[\W_]+", "", text.lower())
-
-
-def is_copied(value: Json, source: str, material: str) -> bool:
-    """Whether an object stands in `material`, whatever its spacing, its escapes and the direction of its keys."""
-    respelled = [json.dumps(each, ensure_ascii=False) for each in (value, dict(reversed(value.items())))]
-    return any(letters(spelling) in material for spelling in (source, *respelled))
-
-
-def answer_object(text: str, key: str, shown: str = "") -> Json:
-    """The one object with `key` that is the model's own: not part of its reasoning, nor copied from `shown`."""
-    if not text.strip():
-        raise FormatProblem("it is empty")
-    is_alone = text.strip().strip("`").removeprefix("json").strip() == first_object(text)[1]
-    answer = prose = text if is_alone else without_reasoning(text)
-    material, own = letters(shown), []
-    for value, source in json_objects(answer):
-        if key in value:
-            prose = prose.replace(source, "", 1)
-            if not is_copied(value, source, material):
-                own.append(value)
-    if re.search(rf'"{key}"\s*:\s*(?:true|false|\[)', prose):  # that one may be the real answer
-        raise FormatProblem("its JSON object is cut short, wrapped in another or not valid")
-    if not own:
-        raise FormatProblem(f'it holds no JSON object of your own with the key "{key}"')
-    if any(value != own[0] for value in own):
-        raise FormatProblem("it holds several different JSON objects")
-    return own[0]
-
-
-# ==== Models behind an OpenAI-compatible endpoint =====================================================================
-
-MAX_PREVIEW_CHARS = 50000
-MAX_REDIRECTS = 8  # refused fields count too
-DISPENSABLE_FIELDS = ("max_tokens", "max_completion_tokens", "stream_options", "stream", "reasoning_effort")
-STATUS_REMEDIES = {401: "Check apiKey or apiKeyEnv.", 404: "Check baseURL and the model's name."}
-
-
-class Endpoint(NamedTuple):
-    url: str
-    key: str
-    stream: bool = False
-    max_tokens: int = 0
-
-
-def configured_endpoint(settings: Settings, tool: str) -> Endpoint:
-    variable = settings[f"{tool}.apiKeyEnv"]
-    key = (settings[f"{tool}.apiKey"] or os.environ.get(variable, "")).strip()
-    if variable and not key:  # the name is not repeated, as people paste the key itself there
-        cause = f"{tool}.apiKeyEnv names a variable that is not set"
-        raise ModelProblem("provider", cause, "Set it before OpenCode starts.")
-    if not (key.isascii() and key.isprintable()):
-        raise ModelProblem("provider", f"the key for {tool}.baseURL holds a line break or a letter outside ASCII")
-    base, mark, query = settings[f"{tool}.baseURL"].partition("?")
-    return Endpoint(f"{base.rstrip('/').removesuffix('/chat/completions')}/chat/completions{mark}{query}", key)
-
-
-@functools.cache
-def refused_fields(_url: str, _model: str) -> set[str]:
-    """What one model at one endpoint has told us that it does not take."""
-    return set()
-
-
-def retry_after(headers: Mapping[str, str]) -> float:
-    """The seconds that the server asks us to wait, given as a number or as a date."""
-    value = (headers.get("Retry-After") or "0").strip()
-    try:
-        if value[:1].isdigit():
-            return float(value)
-        return email_utils.parsedate_to_datetime(value).timestamp() - time.time()
-    except (ValueError, TypeError, OverflowError):
-        return 0
-
-
-def reported_usage(usage: object) -> Usage:
-    """A figure that makes no sense counts as unreported."""
-
-    def figure(key: str) -> float | None:
-        value = dig(usage, key)
-        return value if type(value) in (int, float) and 0 <= value < 1e12 else None
-
-    return Usage(int(figure("prompt_tokens") or 0), int(figure("completion_tokens") or 0), figure("cost"))
-
-
-class Completion:
-    """One answer, put together from a whole body or from the chunks of a stream."""
-
-    def __init__(self, quote: Callable[[object], str]) -> None:
-        self.quote = quote
-        self.pieces: list[str] = []
-        self.length = 0
-        self.calls: dict[object, Json] = {}
-        self.finish = ""
-        self.usage = Usage()
-
-    def add(self, data: str | bytes) -> None:
-        try:
-            record = json.loads(data)
-            if record.get("usage"):
-                self.usage = reported_usage(record["usage"])
-            choice = dig(record, "choices", 0, default={})
-            self.add_choice(choice, record.get("error") or choice.get("error"))
-        except (ValueError, TypeError, AttributeError, KeyError, RecursionError):
-            raise ModelProblem("provider", "the endpoint's answer is not a chat completion", "Check baseURL.") from None
-
-    def add_choice(self, choice: Json, error: object) -> None:
-        message = choice.get("delta") or choice.get("message") or {}
-        if error or message.get("refusal") or choice.get("finish_reason") in ("content_filter", "error"):
-            cause = self.quote(dig(error, "message") or error or message.get("refusal") or "it was refused")
-            raise ModelProblem("quota" if QUOTA.search(cause) else "provider", f"the endpoint gave no answer: {cause}")
-        content = message.get("content") or ""
-        if not isinstance(content, str):
-            content = "".join(each["text"] for each in content if each.get("type") == "text")
-        if content:
-            self.pieces.append(content)
-            self.length += len(content)
-        for position, part in enumerate(message.get("tool_calls") or ()):
-            blank = {"id": "", "type": "function", "function": {"name": "", "arguments": ""}}
-            call = self.calls.setdefault(part.get("index", position), blank)
-            call["id"] = part.get("id") or call["id"]
-            for field in ("name", "arguments"):
-                call["function"][field] += dig(part, "function", field, default="")
-        self.finish = choice.get("finish_reason") or self.finish
-
-
-class EndpointChat(Chat):
-    def __init__(self, brief: Brief, endpoint: Endpoint, model: str, variant: str = "") -> None:
-        super().__init__(brief, Model(url_parse.urlsplit(endpoint.url).hostname or "", model, variant))
-        self.endpoint = endpoint
-        self.refused = refused_fields(endpoint.url, model)
-        self.messages: list[Json] = []
-
-    async def forget(self) -> None:
-        self.messages = []
-
-    async def send(self, text: str, preview: Preview | None = None) -> str:
-        self.messages.append({"role": "user", "content": text})
-        for _ in range(self.brief.max_calls):
-            completion = await self.complete(preview)
-            answer, calls = "".join(completion.pieces), list(completion.calls.values())
-            if completion.finish in ("length", "max_tokens"):
-                raise ModelProblem("truncated", f"{self.model} ran out of output tokens", "Raise maxOutputTokens.")
-            if not calls:  # strict servers refuse an empty message in the history
-                self.messages.append({"role": "assistant", "content": answer or "(no answer)"})
-                return answer
-            self.messages.append({"role": "assistant", "content": answer, "tool_calls": calls})
-            if not self.brief.run_tool:
-                raise ModelProblem("provider", f"{self.model} called a tool, and has none")
-            for call in calls:
-                arguments = first_object(call["function"]["arguments"])[0]
-                result = await self.brief.run_tool(call["function"]["name"], arguments)
-                self.messages.append({"role": "tool", "tool_call_id": call["id"], "content": result})
-        raise ModelProblem("limit", f"{self.model} used all {self.brief.max_calls} steps without answering")
-
-    def body(self) -> Json:
-        tools = [
-            {"type": "function", "function": {"name": name, **tool_definitions()[name]}} for name in self.brief.tools
-        ]
-        limit = "max_completion_tokens" if "max_tokens" in self.refused else "max_tokens"
-        stream = self.endpoint.stream and "stream" not in self.refused
-        optional = {
-            limit: self.endpoint.max_tokens,
-            "stream": stream,
-            "stream_options": stream and {"include_usage": True},
-            "reasoning_effort": self.model.variant,
-            "tools": tools,
-        }
-        given = {field: value for field, value in optional.items() if value and field not in self.refused}
-        return {
-            "model": self.model.id,
-            "messages": [{"role": "system", "content": self.brief.system}, *self.messages],
-            **given,
-        }
-
-    def quote(self, said: object) -> str:
-        """The endpoint's own words, which may repeat our key."""
-        text = str(said).replace(self.endpoint.key, REDACTED) if self.endpoint.key else str(said)
-        return one_line(redact(text[:10000])).rstrip(".")
-
-    async def complete(self, preview: Preview | None) -> Completion:
-        url, completion = self.endpoint.url, Completion(self.quote)
-        headers = {"Authorization": f"Bearer {self.endpoint.key}"} if self.endpoint.key else {}
-        try:
-            for _ in range(MAX_REDIRECTS):
-                body = self.body()
-                async with Exchange("POST", url, headers, body) as exchange:
-                    if exchange.status < 300:
-                        await self.receive(exchange, completion, preview)
-                        return completion
-                    url = self.recover(exchange, (await exchange.body(1 << 20)).decode("utf-8", "replace"), body)
-            raise ModelProblem("provider", f"{self.model.provider} redirects in a circle")
-        except OSError as error:
-            kind = "provider" if completion.pieces else "transient"
-            raise ModelProblem(kind, f"the connection to {self.model.provider} failed ({error})") from None
-        except FormatProblem as problem:
-            raise ModelProblem("provider", str(problem)) from None
-        finally:
-            self.charge(completion.usage)
-
-    def redirected(self, exchange: Exchange) -> str:
-        """Only a redirect that keeps the method, the scheme, the host and the port is followed."""
-        url, location = exchange.request.full_url, exchange.headers.get("Location") or ""
-        with contextlib.suppress(ValueError):
-            target = url_parse.urljoin(url, location)
-            if exchange.status in (307, 308) and url_parse.urlsplit(target)[:2] == url_parse.urlsplit(url)[:2]:
-                return target
-        raise ModelProblem("provider", f"the endpoint redirects to {self.quote(location)}", "Correct baseURL.")
-
-    def recover(self, exchange: Exchange, complaint: str, body: Json) -> str:
-        """Return where to try again at once, after a redirect or a refused field. Raise for anything else."""
-        status = exchange.status
-        if status < 400:
-            return self.redirected(exchange)
-        if status in (400, 422) and not re.search(r"too (?:large|long|many)|exceed|maximum|at most", complaint):
-            for field in DISPENSABLE_FIELDS:
-                if field in body and re.search(rf"\b{field}\b", complaint):
-                    self.refused.add(field)
-                    return exchange.request.full_url
-        kind = "transient" if status in TRANSIENT_STATUSES else "provider"
-        if status == 402 or (status < 500 and QUOTA.search(complaint) and not re.search(r"(?i)rate.?limit", complaint)):
-            kind = "quota"
-        message = dig(first_object(complaint)[0], "error", "message", default=complaint)
-        cause = f"{self.model.provider} answered {status}: {self.quote(message)}"
-        raise ModelProblem(kind, cause, STATUS_REMEDIES.get(status, ""), retry_after(exchange.headers))
-
-    async def receive(self, exchange: Exchange, completion: Completion, preview: Preview | None) -> None:
-        if "event-stream" not in exchange.headers.get("Content-Type", ""):
-            completion.add(await exchange.body(MAX_ANSWER_BYTES))
-            return
-        stream, size, shown = EventStream(), 0, 0
-        while (chunk := await exchange.chunk()) is not None:
-            size += len(chunk)
-            if size > MAX_ANSWER_BYTES:
-                raise FormatProblem(f"the answer is larger than {MAX_ANSWER_BYTES:,} bytes")
-            for data in stream.feed(chunk):
-                if data.strip() == "[DONE]":
-                    return
-                completion.add(data)
-            if preview and shown < completion.length < MAX_PREVIEW_CHARS:
-                shown = completion.length
-                preview("".join(completion.pieces))
-        if not completion.finish:
-            raise ModelProblem("truncated", "the endpoint's stream ended before its answer did")
-
-
-# ==== Models behind OpenCode ==========================================================================================
+            name, given = dig(entry, 0) or dig(entry, "package"), dig(entry, 1) or dig(entry, "options")
+        if isinstance(name, str) and not name.startswith("-"):
+            entries[name] = given if isinstance(given, dict) else {}
+    return entries
+
+
+def listed_plugins(config: Json, origin: str) -> list[Any]:
+    """Without those of an outer `start`, whose environment a nested one inherits."""
+    plugins = config.get("plugin") or []
+    if not isinstance(plugins, list):
+        raise FormatProblem(f'{tilde(origin)}: "plugin" must be a list')
+    return [each for each in plugins if f"/{NAME}/bundles/" not in str(each)]
+
+
+def anchored(entry: Any, folder: str) -> Any:
+    """A plugin's entry that holds in a file elsewhere."""
+    if isinstance(entry, list) and entry:
+        return [anchored(entry[0], folder), *entry[1:]]
+    return os.path.normpath(os.path.join(folder, entry)) if isinstance(entry, str) and entry.startswith(".") else entry
+
+
+def start_environment(base: str) -> dict[str, str]:
+    """The user's own configuration, theme and keys still apply."""
+    plugin, variable = f"{base}/plugins/{NAME}", "OPENCODE_CONFIG_CONTENT"
+    content = parse_file(variable, parse_json_object, os.environ.get(variable, ""))
+    content["plugin"] = [*listed_plugins(content, variable), "file://" + url_parse.quote(os.fsencode(plugin))]
+    own = os.path.abspath(os.environ.get("OPENCODE_TUI_CONFIG", ""))
+    tui = parse_file(own, parse_json_object) if os.path.isfile(own) else {}
+    theirs = [anchored(entry, os.path.dirname(own)) for entry in listed_plugins(tui, own)]
+    text = json.dumps({**tui, "plugin": [*theirs, plugin + "/tui.tsx"]})
+    path = f"{base}/tui-{digest(text)[:8]}.json"
+    write_file(path, text, 0o600)
+    return {**os.environ, variable: json.dumps(content), "OPENCODE_TUI_CONFIG": path}
+
+
+def attaching_arguments(arguments: Sequence[str], major: int) -> list[str] | None:
+    """The arguments with which OpenCode loads us from its environment; None for a chore such as `upgrade`.
+
+    2.x must serve itself for that, as its background service would ignore our variables.
+    """
+    first = arguments[0] if arguments else "."
+    if major == 1 or first in ("serve", "acp") or "--standalone" in arguments:
+        return list(arguments)
+    if any(each.partition("=")[0] == "--server" for each in arguments):
+        raise UsageProblem("`start` cannot attach to another server", "Use `watch --url`, or `install` where it runs.")
+    if first in ("run", "mini", "api"):
+        return [first, "--standalone", *arguments[1:]]
+    return ["--standalone", *arguments] if first.startswith("-") or os.path.isdir(first) else None
+
+
+def service_address() -> tuple[str, str]:
+    """It changes when the service restarts."""
+    path = xdg("state", "opencode", "service.json")
+    service = parse_file(path, parse_json_object) if os.path.exists(path) else {}
+    if not is_address(service.get("url")):
+        raise HostProblem("no OpenCode 2.x service is running")
+    return service["url"], str(service.get("password") or "")
+
+
+# ---- Models behind OpenCode ------------------------------------------------------------------------------------------
 
 
 class HostChat(Chat):
@@ -7789,7 +8196,9 @@ class HostChat(Chat):
         session = await self.host.open_session(self.parent, brief.title, self.model, brief.tools)
         self.host.listeners[session] = self.hear
         self.host.tool_runners[session] = self.run_tool
-        own = {"system": brief.system, "tools": list(brief.tools), "stale": brief.stale_result, "streams": streams}
+        own: Json = {"system": brief.system, "tools": {"only": list(brief.tools)}, "streams": streams}
+        if brief.stale_result:
+            own["earlierResults"] = {"of": REPOSITORY_TOOLS, "become": brief.stale_result}
         self.host.link.send({"type": "own", "session": session, "own": own})
         return session
 
@@ -7840,7 +8249,8 @@ class HostChat(Chat):
         return answers[-1].text
 
     async def follow(self, session: str, preview: Preview | None) -> None:
-        text, began, retries, spent = "", False, 0, False
+        text, began, spent = "", False, False
+        policy = RetryPolicy()
         while True:
             event = await self.events.get()
             began = began or event.kind in ("started", "step")
@@ -7848,13 +8258,8 @@ class HostChat(Chat):
                 text = text + event.text if event.kind == "delta" else ""
                 if preview:
                     preview(text)
-            hopeless = event.kind == "retrying" and (event.flag or retries >= TRANSPORT_RETRIES)
-            if hopeless or event.kind in ("failed", "lost"):
-                cause = f"{self.model} failed: {one_line(redact(event.text))}"
-                raise ModelProblem("quota" if event.flag else "provider", cause)
-            if event.kind == "retrying":
-                retries += 1
-                self.retries += 1
+            if event.kind in ("retrying", "failed", "lost"):
+                self.heed_failure(event, policy)
             at_limit = event.kind == "stepped" and event.text == "tool-calls" and self.steps >= self.brief.max_calls
             if (at_limit or event.kind == "spent") and not spent:
                 spent = True
@@ -7866,8 +8271,20 @@ class HostChat(Chat):
             if began and event.kind in ("interrupted", "deleted") and not spent:
                 raise ModelProblem("provider", f"the call to {self.model} was interrupted")
 
+    def heed_failure(self, event: Event, policy: RetryPolicy) -> None:
+        """OpenCode retries by itself, for days if need be. Raise where our own policy would give up."""
+        cause = f"{self.model} failed: {one_line(redact(event.text))}"
+        final = ModelProblem("quota" if event.flag else "provider", cause)
+        if event.kind != "retrying" or event.flag:
+            raise final
+        try:
+            policy.next_wait(ModelProblem("transient", cause))
+        except ModelProblem:
+            raise final from None
+        self.retries += 1
 
-# ==== A private OpenCode server =======================================================================================
+
+# ---- A private OpenCode server ---------------------------------------------------------------------------------------
 
 PROVIDER_KEYS = ("provider", "providers", "enabled_providers", "disabled_providers", "model", "small_model", "policies")
 SERVER_START_SECONDS = 60
@@ -8046,12 +8463,178 @@ async def private_server(folders: Sequence[str] = (), models: Sequence[str] = ()
         yield host
 
 
-# ==== Conversations ===================================================================================================
+# ---- OpenCode's database ---------------------------------------------------------------------------------------------
+
+CALL_ARGUMENTS = {
+    "bash": "command",
+    "webfetch": "url",
+    "task": "subagent_type",
+    "skill": "name",
+    "glob": "pattern",
+    "grep": "pattern",
+}
+CALL_TABLES = (("part", "session"), ("session_message", "session_v2"), ("session_part", "session_v2"))
+MAX_PAST_CALLS = 50000
+
+
+@contextlib.contextmanager
+def host_database(notes: list[str]) -> Iterator[sqlite3.Connection]:
+    """OpenCode's own database, which is never written. What cannot be read there is a note."""
+    path = xdg("data", "opencode", "opencode.db")
+    quiet = "" if os.path.exists(path + "-wal") else "&immutable=1"  # else opening it would create files beside it
+    escaped = path.replace("%", "%25").replace("?", "%3f").replace("#", "%23")
+    with contextlib.closing(sqlite3.connect(":memory:", uri=True)) as connection:
+        try:
+            if os.path.exists(path):
+                connection.execute("ATTACH ? AS host", (f"file:{escaped}?mode=ro{quiet}",))
+        except sqlite3.Error as error:
+            notes.append(f"OpenCode's database could not be opened ({error})")
+        try:
+            yield connection
+        except (sqlite3.Error, ValueError, KeyError, TypeError, AttributeError) as error:
+            notes.append(f"OpenCode's database has a layout that this version does not know ({error})")
+
+
+def host_tables(connection: sqlite3.Connection) -> set[str]:
+    attached = len(connection.execute("PRAGMA database_list").fetchall()) > 1
+    return {name for (name,) in connection.execute("SELECT name FROM host.sqlite_master")} if attached else set()
+
+
+class PastCall(NamedTuple):
+    """A tool call in OpenCode's database, as the request that it would raise."""
+
+    directory: str
+    agent: str
+    at: int
+    permission: str
+    arguments: Json
+    completed: bool
+    rejected: bool
+
+
+def past_calls(connection: sqlite3.Connection) -> Iterator[PastCall]:
+    """Each stored tool call of either major, the newest first."""
+    tables = host_tables(connection)
+    layouts = [each for each in CALL_TABLES if set(each) <= tables]
+    if tables and not layouts:
+        raise ValueError("it has no table of tool calls")
+    for parts, sessions in layouts:
+        query = (
+            f"SELECT s.directory, p.time_created, p.data FROM {parts} p JOIN {sessions} s ON s.id = p.session_id "
+            f"""WHERE instr(p.data, '"state"') ORDER BY p.rowid DESC LIMIT {MAX_PAST_CALLS}"""
+        )
+        for directory, at, data in connection.execute(query):
+            record = json.loads(data)
+            agent = str(record.get("agent") or "build")
+            for part in record.get("content") or [record]:
+                state = dig(part, "state")
+                if isinstance(dig(state, "input"), dict):
+                    permission = permission_of(str(part.get("tool") or part["name"]))
+                    completed = state.get("status") == "completed"
+                    rejected = bool(re.search(r"user (?:rejected|declined)", str(state.get("error", ""))))
+                    yield PastCall(directory, agent, int(at), permission, state["input"], completed, rejected)
+
+
+def inferred_patterns(call: PastCall) -> list[str]:
+    """The patterns that OpenCode would have asked about; none if the call does not tell."""
+    if call.permission in ("edit", "read"):
+        paths = paths_of(ToolCall("", call.permission, call.arguments), call.directory)
+        return [os.path.relpath(path, project_root(call.directory)) for path in paths]
+    if call.permission not in CALL_ARGUMENTS:
+        return ["*"]
+    text = str(call.arguments.get(CALL_ARGUMENTS[call.permission]) or call.arguments.get("agent") or "*")
+    if call.permission != "bash":
+        return [text]
+    try:
+        nodes = list(simple_commands(ShellReader(text).read()))
+    except FormatProblem:
+        return [text.strip()]
+    return [node.source for node in nodes if is_listed(node)]
+
+
+def major_of_host_database() -> int:
+    with host_database([]) as connection:
+        tables = host_tables(connection)
+        return 2 if "session_v2" in tables else 1 if "part" in tables else 0
+    return 0
+
+
+def saved_grants(root: str | None, notes: list[str]) -> list[Rule]:
+    """What 2.x remembers of the answer `always`, in one project or in all."""
+    grants = []
+    with host_database(notes) as connection:
+        if {"permission", "project", "session_v2"} <= host_tables(connection):
+            query = (
+                "SELECT action, resource FROM permission g WHERE ?1 OR project_id IN (SELECT id FROM project WHERE "
+                "worktree = ?2 UNION SELECT project_id FROM session_v2 WHERE directory = ?2)"
+            )
+            rows = connection.execute(query, (root is None, storable(root)))
+            grants = [Rule(neutral_name(name), redact(text), "allow", "saved by `always`") for name, text in rows]
+    return grants
+
+
+def likely_major() -> int:
+    """If we have never run with OpenCode, it is asked; where it is off the PATH, its database tells."""
+    if last_seen_major():
+        return last_seen_major()
+    program = shutil.which("opencode")
+    if program:
+        with contextlib.suppress(Problem, OSError, subprocess.SubprocessError):
+            return host_class(opencode_version(program)).major
+    return major_of_host_database()
+
+
+# ======================================================================================================================
+# Part: Runtime
+#
+# What the tools in the resident process stand on. A `Project` is one directory on one server. Its `Dispatcher` applies
+# each event to a `Conversation`, and then tells every `Tool`. A tool speaks to the agent only through `Steering`, draws
+# only through the `Panel`, and tells other tools something only by publishing a `Fact`. To add a tool, give it a part
+# of its own, subclass `Tool`, and end the part with `register_tool`.
+#
+# What must stay true: no tool depends on the order of the tools; one tool's failure is logged and stops no other;
+# events are hints, so what is pending is read again on connecting; what limits the agent survives a restart, in
+# `Memory`.
+# ======================================================================================================================
+
+
+# ---- Conversations ---------------------------------------------------------------------------------------------------
 
 HUMAN_SECONDS = 0.25  # nobody reads a prompt and answers it faster
 CASCADE_SECONDS = 0.25
 KEPT_CONVERSATIONS = 200
 KEPT_UTTERANCES = 6
+
+
+class InHand(NamedTuple):
+    """A tool is working on a pending request, so nobody need be fetched yet."""
+
+    pending: str  # its id
+
+
+class NeedsPerson(NamedTuple):
+    """Only the person can answer this request or question."""
+
+    pending: str
+    kind: Literal["attention", "unsafe", "question"]
+    reason: str = ""  # in Markdown
+
+
+class Approved(NamedTuple):
+    """We approved a request on a model's word."""
+
+    subject: str
+
+
+class Stopped(NamedTuple):
+    """The agent has stopped, and how. After Esc or a rejection there is none, as the person knows."""
+
+    outcome: Literal["finished", "error", "paused"]
+    text: str = ""
+
+
+# What a tool may publish on a conversation. The notifier and `status` read these, and never a tool's own state.
+Fact = Union[InHand, NeedsPerson, Approved, Stopped]
 
 
 class Session:
@@ -8067,21 +8650,31 @@ class Session:
         """Whether its run ended with a final answer."""
         return not (self.busy or self.interrupted or self.failure) and self.finish not in ("", "tool-calls")
 
+    def ending(self) -> Stopped | None:
+        """How its run ended, once it has."""
+        if self.failure:
+            return Stopped("error", self.failure)
+        return Stopped("finished") if self.answered else None
 
-class Blocker:
+
+Answerer = Literal["human", "client", "cascade", "reviewer"]
+
+
+class Pending:
     """A permission request, or with no request a question, that an agent waits on."""
 
     def __init__(self, event: Event) -> None:
-        self.id, self.session, self.asked = event.id, event.session, event.at
-        self.request = event.request or Request(event.id, event.session, "question", [event.text])
+        self.id = event.id
+        self.session = event.session
         self.is_question = not event.request
-        self.agent = ""
+        self.request = event.request or Request(event.id, event.session, "question", [event.text])
         self.command = self.request.command  # on 2.x the request lacks it, and the reviewer fills it in
-        self.alert = "question" if self.is_question else "attention"  # none while a tool has it in hand
-        self.reason = ""
-        self.approval: asyncio.Future[bool] | None = None
-        self.response = self.by = ""
+        self.agent = ""
+        self.asked = event.at
         self.answered = 0.0
+        self.response = ""  # once, always or reject; or the answer to a question
+        self.by: Answerer | None = None
+        self.approval: asyncio.Future[bool] | None = None  # our own reply, while it is on its way
 
     @property
     def subject(self) -> str:
@@ -8097,16 +8690,17 @@ class Conversation:
         self.id = root.id
         self.root = Session(root)
         self.sessions = {root.id: self.root}
-        self.blockers: dict[str, Blocker] = {}
+        self.pending_by_id: dict[str, Pending] = {}
         self.said: deque[str] = deque(maxlen=KEPT_UTTERANCES)  # by the human
         self.recalled = False  # whether `said` reaches back before we attached
         self.prompts = self.edits = 0
-        self.stopped = ""  # why the human stopped it, until they speak again
+        self.user_stop = ""  # why the human stopped it, until they speak again
         self.goal = self.goal_is_recalled = False
         self.kept: Json = {}  # what tools want to find again after a restart
         self.todos: Sequence[Todo] | None = None
         self.turn_started = 0.0
-        self.outcome = self.notice = ""  # an alert that is still to be given, and its text
+        self.handling: dict[str, InHand | NeedsPerson] = {}  # what was last published of each pending request
+        self.ending: Stopped | None = None
         self.holds: set[str] = set()  # tools that may yet wake the agent
         self.steers: Counter[str] = Counter()
         self.states: dict[object, Any] = {}  # each tool's own
@@ -8116,29 +8710,53 @@ class Conversation:
     def busy(self) -> bool:
         return any(session.busy for session in self.sessions.values())
 
-    def queue(self) -> list[Blocker]:
+    def queue(self) -> list[Pending]:
         """In the order in which OpenCode presents them."""
-        return sorted(self.blockers.values(), key=lambda each: (each.is_question, each.session, each.id))
+        return sorted(self.pending_by_id.values(), key=lambda each: (each.is_question, each.session, each.id))
 
-    def status(self) -> tuple[str, str]:
+    def learn(self, fact: Fact) -> None:
+        """Keep a fact that says how things stand. An approval is only news."""
+        if isinstance(fact, Stopped):
+            self.ending = fact
+        elif isinstance(fact, (InHand, NeedsPerson)) and fact.pending in self.pending_by_id:
+            self.handling[fact.pending] = fact
+
+    def need_of(self, pending: Pending) -> NeedsPerson | None:
+        """Why the person must answer it; None while a tool has it in hand."""
+        unclaimed = NeedsPerson(pending.id, "question" if pending.is_question else "attention")
+        fact = self.handling.get(pending.id, unclaimed)
+        return fact if isinstance(fact, NeedsPerson) else None
+
+    def status(self) -> tuple[Literal["blocked", "working", "ended"], str]:
+        """Its state, and the reason in a few words, as the command `status` shows them."""
         front = next(iter(self.queue()), None)
+        if front and self.need_of(front):
+            return "blocked", front.subject
         if front:
-            return ("blocked", front.subject) if front.alert else ("working", f"reviewing {front.subject}")
+            return "working", f"reviewing {front.subject}"
+        if self.root.busy and self.root.retrying:
+            return "working", "retrying"
         if self.root.busy:
-            if self.root.retrying:
-                return "working", "retrying"
             return "working", "compacting" if self.root.compacting else self.root.info.agent
-        if self.busy or self.holds:
-            return "working", "a subagent works" if self.busy else "may be woken"
-        if self.root.failure:
-            return "ended", "error: " + one_line(redact(self.root.failure))
-        return "ended", self.notice or ("" if self.root.answered else self.stopped) or "finished"
+        if self.busy:
+            return "working", "a subagent works"
+        if self.holds:
+            return "working", "may be woken"
+        if not self.ending:
+            return "ended", self.user_stop or "finished"
+        if self.ending.outcome == "error":
+            return "ended", "error: " + one_line(redact(self.ending.text))
+        return "ended", self.ending.text or "finished"
+
+    def close(self, pending_id: str) -> Pending:
+        self.handling.pop(pending_id, None)
+        return self.pending_by_id.pop(pending_id)
 
     def memory(self) -> Json:
         """What must survive a restart of our process, as OpenCode could not tell us again."""
-        questions = [each for each in self.blockers.values() if each.is_question]
+        questions = [each for each in self.pending_by_id.values() if each.is_question]
         facts = {
-            "stopped": self.stopped,
+            "stopped": self.user_stop,
             "goal": self.goal,
             "steers": dict(self.steers),
             "questions": [[each.session, each.id, each.subject] for each in questions],
@@ -8147,12 +8765,12 @@ class Conversation:
         return {name: value for name, value in facts.items() if value}
 
     def recall(self, memory: Json) -> None:
-        self.stopped = memory.get("stopped", "")
+        self.user_stop = memory.get("stopped", "")
         self.goal = self.goal_is_recalled = memory.get("goal", False)
         self.steers.update(memory.get("steers", {}))
         self.kept = dict(memory.get("kept", {}))
 
-    def apply(self, event: Event) -> list[Blocker]:
+    def apply(self, event: Event) -> list[Pending]:
         """Take in one event, and return the blockers that it closes."""
         session, kind = self.sessions[event.session], event.kind
         if kind == "stepped" and not session.runs:  # its run began before we did
@@ -8160,14 +8778,14 @@ class Conversation:
         if kind in ("step", "stepped", "retrying", "ended"):
             session.in_step = kind == "step"
         if kind in ("asked", "question"):
-            self.blockers[event.id] = blocker = Blocker(event)
-            blocker.agent = session.info.agent
+            self.pending_by_id[event.id] = pending = Pending(event)
+            pending.agent = session.info.agent
         elif kind in ("replied", "answered"):
             return self.answer(event)
         elif kind == "prompt" and session is self.root:
             self.said.append(event.text)
             self.prompts += 1
-            self.stopped = self.outcome = self.notice = ""
+            self.user_stop, self.ending = "", None
             self.steers.clear()
             self.goal = self.goal and not self.goal_is_recalled  # we may have missed its end
             self.turn_started = event.at
@@ -8205,18 +8823,18 @@ class Conversation:
         elif kind == "todos" and session is self.root:
             self.todos = event.todos
 
-    def answer(self, event: Event) -> list[Blocker]:
+    def answer(self, event: Event) -> list[Pending]:
         if event.text == "reject" and event.kind == "replied":
-            self.stopped = "you rejected a permission"
-        blocker = self.blockers.pop(event.id, None)
-        if not blocker:
+            self.user_stop = "you rejected a permission"
+        if event.id not in self.pending_by_id:
             return []
-        blocker.response, blocker.answered = event.text, event.at
-        if blocker.is_question and event.text:
-            self.said.append(answer_to_question(blocker.request.patterns[0], event.text))
-        return [blocker]
+        pending = self.close(event.id)
+        pending.response, pending.answered = event.text, event.at
+        if pending.is_question and event.text:
+            self.said.append(answer_to_question(pending.request.patterns[0], event.text))
+        return [pending]
 
-    def change_run(self, session: Session, event: Event) -> list[Blocker]:
+    def change_run(self, session: Session, event: Event) -> list[Pending]:
         is_root = session is self.root
         if event.kind == "started":
             if not session.busy:
@@ -8224,45 +8842,33 @@ class Conversation:
                 session.busy, session.interrupted, session.finish, session.failure = True, False, "", ""
                 self.turn_started = self.turn_started or event.at or time.time()
                 if is_root:
-                    self.outcome = ""
+                    self.ending = None
             return []
         if event.kind == "interrupted":
             session.interrupted = True
-            if is_root and not self.stopped:
-                self.stopped = "you interrupted it"
+            if is_root and not self.user_stop:
+                self.user_stop = "you interrupted it"
         else:
             session.busy = session.retrying = session.compacting = False
             if is_root:
-                self.outcome = "error" if session.failure else "ended" if session.answered else ""
+                self.ending = session.ending()
         all_go = is_root and event.kind in ("deleted", "moved")  # we shall hear no more of its descendants either
-        gone = [each for each in self.blockers.values() if all_go or each.session == event.session]
-        return [self.blockers.pop(each.id) for each in gone]
+        gone = [each for each in self.pending_by_id.values() if all_go or each.session == event.session]
+        return [self.close(each.id) for each in gone]
 
 
-def answer_to_question(question: str, answer: str) -> str:
-    shortened = one_line(redact(question), 300)  # once cut or quoted, a secret may no longer be recognised
-    return f"(Answering the agent's question {json.dumps(shortened, ensure_ascii=False)}) {answer}"
-
-
-def utterances(messages: Iterable[Message]) -> Iterator[str]:
-    for message in messages:
-        if message.role == "user":
-            yield message.text
-        for call in message.calls:
-            if call.name == "question" and call.metadata.get("answers"):
-                asked = " ".join(str(dig(each, "question")) for each in dig(call.input, "questions", default=()))
-                yield answer_to_question(asked, flat_answers(call.metadata["answers"]))
-
-
-def who_answered(blocker: Blocker, previous: Blocker | None) -> str:
+def who_answered(pending: Pending, previous: Pending | None) -> Answerer:
     """OpenCode does not say. `previous` is the last request that somebody answered with always or reject."""
-    if previous and blocker.asked <= previous.answered and blocker.answered - previous.answered <= CASCADE_SECONDS:
-        rejected_with = blocker.response == previous.response == "reject" and blocker.session == previous.session
-        granted = previous.response == "always" and blocker.response != "reject"
-        covered = all(any(matches(each, text) for each in previous.request.always) for text in blocker.request.patterns)
-        if rejected_with or (granted and covered and blocker.request.permission == previous.request.permission):
+    if previous and pending.asked <= previous.answered and pending.answered - previous.answered <= CASCADE_SECONDS:
+        rejected_with = pending.response == previous.response == "reject" and pending.session == previous.session
+        granted = previous.response == "always" and pending.response != "reject"
+        covered = all(any(matches(each, text) for each in previous.request.always) for text in pending.request.patterns)
+        if rejected_with or (granted and covered and pending.request.permission == previous.request.permission):
             return "cascade"
-    return "client" if blocker.answered - blocker.asked < HUMAN_SECONDS else "human"
+    return "client" if pending.answered - pending.asked < HUMAN_SECONDS else "human"
+
+
+# ---- Finding and remembering conversations ---------------------------------------------------------------------------
 
 
 class Memory:
@@ -8339,8 +8945,12 @@ class Conversations:
             del self.by_session[each], conversation.sessions[each]
         self.by_root.pop(session, None)
 
+    def has(self, conversation: Conversation) -> bool:
+        """False once it has been deleted, has moved, or was pushed out of memory."""
+        return conversation.id in self.by_root
+
     def keep(self, conversation: Conversation) -> None:
-        if conversation.id in self.by_root:
+        if self.has(conversation):
             self.memory.write(conversation.id, conversation.memory())
 
     def recalled_questions(self, working: Collection[str]) -> list[Event]:
@@ -8350,7 +8960,9 @@ class Conversations:
 
     def surplus(self) -> list[Conversation]:
         """The oldest idle ones, past the number that we keep in memory."""
-        idle = (each for each in list(self.by_root.values())[:-1] if not (each.busy or each.holds or each.blockers))
+        idle = (
+            each for each in list(self.by_root.values())[:-1] if not (each.busy or each.holds or each.pending_by_id)
+        )
         return list(itertools.islice(idle, max(0, len(self.by_root) - KEPT_CONVERSATIONS)))
 
     async def said(self, conversation: Conversation) -> list[str]:
@@ -8363,7 +8975,7 @@ class Conversations:
         return list(conversation.said)
 
 
-# ==== Views ===========================================================================================================
+# ---- Views -----------------------------------------------------------------------------------------------------------
 
 INLINE_MARKDOWN = regex(r"`([^`\n]+)`|\*\*([^*\n]+)\*\*")
 
@@ -8411,15 +9023,73 @@ def lines_text(lines: Iterable[Line]) -> str:
     return "\n".join("".join(span.text for span in line) for line in lines)
 
 
-# ==== A project: the dispatcher, the steering gate and the panel ======================================================
+# ---- Tools and their tasks -------------------------------------------------------------------------------------------
 
-MERGE_SECONDS = 1.5
-REDRAW_SECONDS = 0.04
-ROLL_CALL_SECONDS = 2
-TERMINAL_VARIABLES = (
-    "TERM TERM_PROGRAM TMUX TMUX_PANE DISPLAY WAYLAND_DISPLAY DBUS_SESSION_BUS_ADDRESS SSH_CONNECTION SSH_TTY "
-    "GNOME_TERMINAL_SCREEN KITTY_WINDOW_ID"
-).split()
+
+def owner_lock(owner: str) -> str:
+    """Held for as long as the process that serves a project lives."""
+    return state_folder("owners", re.sub(r"\W", "", owner))
+
+
+def log_fault(text: str) -> None:
+    path = state_folder("faults.log")
+    with contextlib.suppress(OSError):
+        if os.path.exists(path) and os.path.getsize(path) > 1 << 20:
+            os.replace(path, path + ".old")
+        with open(os.open(path, os.O_CREAT | os.O_WRONLY | os.O_APPEND, 0o600), "w", encoding="utf-8") as file:
+            file.write(f"{iso_time(now_ms())} {plain(redact(text))}\n")
+
+
+def contain(work: Callable[..., object], *arguments: object) -> None:
+    """Run something whose failure must not stop the other tools. The failure goes to faults.log."""
+    try:
+        work(*arguments)
+    except Exception as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        log_fault(f"{explain(error)} (in {frames[-1].name}, line {frames[-1].lineno})")
+
+
+class Tasks:
+    """A project's background tasks, and the conditions that they wait on. Any tool adds to both."""
+
+    def __init__(self) -> None:
+        self.running: set[asyncio.Task[Any]] = set()
+        self.waiters: dict[asyncio.Future[bool], Callable[[], object]] = {}
+
+    def spawn(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+        """Start a task that ends with the project, and whose failure is contained."""
+        task = asyncio.ensure_future(work)
+        self.running.add(task)
+        task.add_done_callback(self.finished)
+        return task
+
+    def finished(self, task: asyncio.Task[Any]) -> None:
+        self.running.discard(task)
+        if not task.cancelled():
+            contain(task.result)
+
+    async def until(self, condition: Callable[[], object], seconds: float | None = None) -> bool:
+        """Wait for a change in some conversation that makes the condition true. False if the time runs out."""
+        if condition():
+            return True
+        future: asyncio.Future[bool] = asyncio.get_running_loop().create_future()
+        self.waiters[future] = condition
+        try:
+            done, _ = await asyncio.wait([future], timeout=seconds)
+            return bool(done)
+        finally:
+            del self.waiters[future]
+
+    def check_conditions(self) -> None:
+        for future, condition in self.waiters.items():
+            if not future.done() and condition():
+                future.set_result(True)
+
+
+def needs_conversation(conversation: Conversation | None) -> Conversation:
+    if not conversation:
+        raise Problem("this command is for one conversation", "Open or start one first.")
+    return conversation
 
 
 class Tool(Generic[T]):
@@ -8430,6 +9100,7 @@ class Tool(Generic[T]):
     def __init__(self, project: Project) -> None:
         self.project = project
         self.host = project.host
+        self.tasks = project.tasks
 
     def new_state(self) -> T:
         return cast(T, None)
@@ -8442,11 +9113,14 @@ class Tool(Generic[T]):
     def on_event(self, conversation: Conversation, event: Event) -> None:
         """The conversation already shows the event."""
 
-    def on_closed(self, conversation: Conversation, blocker: Blocker) -> None:
+    def on_closed(self, conversation: Conversation, pending: Pending) -> None:
         """A permission request was answered, or went away."""
 
     def on_missed_answer(self, event: Event) -> None:
         """A request that was asked before our process started has been answered, before we caught up with it."""
+
+    def on_fact(self, conversation: Conversation, fact: Fact) -> None:
+        """Some tool has published this, and the conversation already shows it."""
 
     def on_change(self, conversation: Conversation) -> None:
         """Anything about the conversation may have changed."""
@@ -8465,6 +9139,49 @@ class Tool(Generic[T]):
         """We are about to end."""
 
 
+class Registration(NamedTuple):
+    """What the entry points need to know of one tool."""
+
+    listeners: Sequence[type[Tool[Any]]]
+    relay_listeners: Sequence[type[Tool[Any]]]
+    has_switch: bool
+
+
+TOOLS: dict[str, Registration] = {}
+
+
+def register_tool(
+    name: str,
+    settings: ToolSettings | None = None,
+    listeners: Sequence[type[Tool[Any]]] = (),
+    relay_listeners: Sequence[type[Tool[Any]]] = (),
+    switch: str = "",
+) -> None:
+    """Make a tool known. This one call, at the end of the tool's part, is all that a new tool needs.
+
+    `listeners` run in the resident process, and `relay_listeners` do too, but not under `watch`. With `switch`, which
+    says what is switched, the commands `NAME on` and `NAME off` exist. Other commands are declared with `@command`.
+    """
+    TOOLS[name] = Registration(listeners, relay_listeners, bool(switch))
+    if settings:
+        declare_settings(name, settings)
+    if switch:
+        declare_switches(name, switch)
+
+
+def listeners_for(link: Link) -> list[type[Tool[Any]]]:
+    """The classes that hear a project's events over this kind of link."""
+    kinds = [kind for each in TOOLS.values() for kind in each.listeners]
+    if link.relayed:
+        kinds += [kind for each in TOOLS.values() for kind in each.relay_listeners]
+    return kinds
+
+
+# ---- Steering the agent ----------------------------------------------------------------------------------------------
+
+MERGE_SECONDS = 1.5
+
+
 class Steer(NamedTuple):
     source: str
     limit: int  # of steers from this source for one message of the human's
@@ -8473,7 +9190,7 @@ class Steer(NamedTuple):
     still_due: Callable[[], bool] = lambda: True
 
 
-class Gate:
+class Steering:
     """The one way to speak to an agent. What falls due together is sent as one message."""
 
     def __init__(self, project: Project) -> None:
@@ -8486,7 +9203,7 @@ class Gate:
         if session.info.id not in self.outboxes:
             self.outboxes[session.info.id] = []
             conversation.holds.add("gate")
-            self.project.spawn(self.flush(conversation, session))
+            self.project.tasks.spawn(self.flush(conversation, session))
         self.outboxes[session.info.id].append((steer, result))
         self.project.changed(conversation)
         return await result
@@ -8495,10 +9212,10 @@ class Gate:
     def refusal(conversation: Conversation, steer: Steer) -> str:
         if conversation.steers[steer.source] >= steer.limit:
             return f"the limit of {steer.limit} for one message of yours is reached"
-        return conversation.stopped or ("" if steer.still_due() else "it was no longer due")
+        return conversation.user_stop or ("" if steer.still_due() else "it was no longer due")
 
     async def flush(self, conversation: Conversation, session: Session) -> None:
-        await self.project.until(lambda: conversation.holds <= {"gate"}, MERGE_SECONDS)
+        await self.project.tasks.until(lambda: conversation.holds <= {"gate"}, MERGE_SECONDS)
         waiting = [(steer, result) for steer, result in self.outboxes.pop(session.info.id) if not result.done()]
         refusals = [self.refusal(conversation, steer) for steer, _ in waiting]
         due = [steer for (steer, _), refusal in zip(waiting, refusals) if not refusal]
@@ -8509,7 +9226,7 @@ class Gate:
                 self.project.conversations.keep(conversation)
                 text = "\n\n".join(dict.fromkeys(piece for steer in due for piece in steer.text.split("\f")))
                 await self.project.host.steer(session.info, text, any(steer.visible for steer in due))
-                await self.project.until(lambda: session.busy or session.runs > runs, 2)
+                await self.project.tasks.until(lambda: session.busy or session.runs > runs, 2)
         except HostProblem as problem:
             failure = str(problem)
         finally:
@@ -8521,13 +9238,14 @@ class Gate:
             self.project.changed(conversation)
 
 
-def log_fault(text: str) -> None:
-    path = state_folder("faults.log")
-    with contextlib.suppress(OSError):
-        if os.path.exists(path) and os.path.getsize(path) > 1 << 20:
-            os.replace(path, path + ".old")
-        with open(os.open(path, os.O_CREAT | os.O_WRONLY | os.O_APPEND, 0o600), "w", encoding="utf-8") as file:
-            file.write(f"{iso_time(now_ms())} {plain(redact(text))}\n")
+# ---- The panel -------------------------------------------------------------------------------------------------------
+
+REDRAW_SECONDS = 0.04
+ROLL_CALL_SECONDS = 2
+TERMINAL_VARIABLES = (
+    "TERM TERM_PROGRAM TMUX TMUX_PANE DISPLAY WAYLAND_DISPLAY DBUS_SESSION_BUS_ADDRESS SSH_CONNECTION SSH_TTY "
+    "GNOME_TERMINAL_SCREEN KITTY_WINDOW_ID"
+).split()
 
 
 class Viewer(NamedTuple):
@@ -8598,14 +9316,14 @@ class Panel:
             self.keep_viewers()
             self.drawn.pop(viewer, None)
             self.refresh()
-            self.project.announce()
+            self.project.notices.warn_of_settings()
             return
         name, _, rest = action.partition(" ")
         for tool in self.project.tools:
             try:
                 await tool.on_action(conversation, name, rest.strip(), viewer)
             except (Problem, OSError) as error:
-                self.project.toast(explain(error), "error")
+                self.project.notices.toast(explain(error), "error")
 
     def keep_viewers(self) -> None:
         self.viewers = {name: viewer for name, viewer in self.viewers.items() if not viewer.has_ended}
@@ -8640,7 +9358,7 @@ class Panel:
 
     def refresh(self) -> None:
         if self.viewers and not self.timer:
-            self.timer = asyncio.get_running_loop().call_later(REDRAW_SECONDS, self.project.contain, self.draw)
+            self.timer = asyncio.get_running_loop().call_later(REDRAW_SECONDS, contain, self.draw)
 
     def draw(self) -> None:
         self.timer = None
@@ -8660,74 +9378,264 @@ class Panel:
                 self.tell(name, view=view)
 
 
-def owner_lock(owner: str) -> str:
-    """Held for as long as the process that serves a project lives."""
-    return state_folder("owners", re.sub(r"\W", "", owner))
+# ---- A project and its dispatcher ------------------------------------------------------------------------------------
+
+
+class Notices:
+    """Short messages for the user: toasts in the TUI, and lines in the terminal of `watch`.
+
+    It holds the warnings that were given, so that each is given once.
+    """
+
+    def __init__(self, project: Project) -> None:
+        self.project = project
+        self.narrate: Callable[[str], None] = lambda text: None  # `watch` puts its printer here
+        self.given: set[str] = set()
+
+    def toast(self, text: str, tone: str = "info") -> None:
+        self.narrate(text)
+        self.project.tasks.spawn(self.project.host.toast(one_line(redact(text), 400), tone))
+
+    def warn_of(self, texts: Iterable[str]) -> None:
+        """A second toast replaces the first, so several warnings share one."""
+        new = [text for text in dict.fromkeys(texts) if text and text not in self.given]
+        if new:
+            self.given.update(new)
+            more = f" ({len(new) - 1} more: see `doctor`)" if len(new) > 1 else ""
+            self.toast(new[0] + more, "warning")
+
+    def warn_of_settings(self) -> None:
+        """Say what is wrong with the settings or the store, and what is being ignored."""
+        settings = self.project.settings
+        self.warn_of([*settings.errors.values(), *settings.warnings, self.project.recorder.failure])
+
+
+class ConversationRows:
+    """The store's row for each conversation of a project, which `status` and the other commands read."""
+
+    def __init__(self, project: Project) -> None:
+        self.project = project
+        self.host = project.host
+        self.recorder = project.recorder
+
+    def save(self, conversation: Conversation, **columns: object) -> None:
+        """Set some columns. Each tool writes only its own."""
+        self.recorder.put(
+            "conversations", "root", root=conversation.id, at=now_ms(), project=self.project.root, **columns
+        )
+
+    def save_status(self, conversation: Conversation) -> None:
+        """Write the state if it has changed, and else at most twice a minute."""
+        state, why = conversation.status()
+        title, now = conversation.root.info.title, now_ms()
+        row = (state, why, title, now // 30000)
+        if conversation.recorded == row:
+            return
+        columns = {
+            "state": state,
+            "why": why,
+            "title": redact(title),
+            "major": self.host.major,
+            "owner": self.host.owner,
+        }
+        if conversation.recorded[:1] != (state,):
+            columns["since"] = now
+        conversation.recorded = row
+        self.save(conversation, **columns)
+
+    def erase(self, session: str) -> None:
+        """What was kept about a conversation goes with it. The log of requests and the totals stay."""
+        conversations = self.project.conversations
+        if session in conversations.foreign:
+            return
+        conversations.memory.write(session, {})
+        self.recorder.run("DELETE FROM reports WHERE project = ? AND ? IN (root, session)", self.project.root, session)
+        for table in ("advice", "conversations"):
+            self.recorder.run(f"DELETE FROM {table} WHERE root = ?", session)
+
+    async def erase_deleted(self) -> None:
+        """Erase a sample of the conversations that were deleted while we were not there."""
+        sample = "SELECT root FROM conversations WHERE project = ? AND major = ? ORDER BY random() LIMIT 40"
+        for (root,) in await in_thread(lambda: Store().rows(sample, self.project.root, self.host.major)):
+            try:
+                await self.host.session(root)
+            except NoSuchSession:
+                self.erase(root)
+            except HostProblem:
+                continue
+
+
+class Dispatcher:
+    """Takes a project's events in order, applies each to its conversation, and then tells every tool.
+
+    It holds the events that wait, and what it needs to tell a repeated event from a new one. Only it changes those.
+    """
+
+    def __init__(self, project: Project) -> None:
+        self.project = project
+        self.conversations = project.conversations
+        self.inbox: asyncio.Queue[Event | Callable[[], object]] = asyncio.Queue()
+        self.closed: dict[str, bool] = {}  # recent requests, which a slow list may still show
+        self.last_sweeping: Pending | None = None  # the last `always` or `reject`, which may answer others too
+        self.overtaken: set[str] | None = set()  # runs and requests that end while we catch up
+
+    def receive(self, raw: Json, at: float) -> None:
+        """Take one event as OpenCode sent it."""
+
+        def translate() -> None:
+            for event in self.project.host.receive(raw, at):
+                if self.overtaken is not None and event.kind in ("ended", "replied", "answered"):
+                    self.overtaken.add(event.id or event.session)
+                self.inbox.put_nowait(event)
+
+        contain(translate)
+
+    async def run(self) -> None:
+        """Work through the inbox for ever. A function in it is called once all that came before it is done."""
+        while True:
+            item = await self.inbox.get()
+            if not isinstance(item, Event):
+                contain(item)
+            elif item.kind == "panel":
+                self.project.tasks.spawn(self.project.panel.receive(item.text))
+            else:
+                conversation = await self.conversation_of(item)
+                if item.kind == "deleted":
+                    self.project.rows.erase(item.session)
+                if conversation:
+                    contain(self.dispatch, conversation, item)
+
+    async def conversation_of(self, event: Event) -> Conversation | None:
+        """A session that is new to us is looked up, and may push the oldest idle conversation out of memory."""
+        if event.kind == "moved":
+            self.conversations.foreign.pop(event.session, None)
+        if event.session not in self.conversations.by_session and event.kind not in ("deleted", "moved"):
+            await asyncio.wait([self.project.tasks.spawn(self.conversations.find(event.session, event.info))])
+            for old in self.conversations.surplus():  # to the tools, as if it had gone elsewhere
+                contain(self.dispatch, old, Event("moved", old.id))
+        return self.conversations.by_session.get(event.session)
+
+    def is_repeated(self, conversation: Conversation, event: Event) -> bool:
+        """Catching up can show a request that we know, and 1.x reports some ends twice."""
+        if event.kind in ("asked", "question"):
+            return event.id in conversation.pending_by_id or event.id in self.closed
+        is_idle = not conversation.sessions[event.session].busy and not conversation.pending_by_id
+        return event.kind == "ended" and is_idle
+
+    def dispatch(self, conversation: Conversation, event: Event) -> None:
+        if self.is_repeated(conversation, event):
+            return
+        closed = conversation.apply(event)
+        if event.kind == "replied" and not closed and event.id not in self.closed:
+            remember(self.closed, event.id, True, 2000)
+            for tool in self.project.tools:
+                contain(tool.on_missed_answer, event)
+        if event.kind == "prompt":
+            self.project.notices.warn_of_settings()
+        for tool in self.project.tools:
+            contain(tool.on_event, conversation, event)
+        for pending in closed:
+            self.close_pending(conversation, pending)
+        if event.kind in ("deleted", "moved"):
+            self.conversations.drop(event.session)
+        self.project.changed(conversation)
+
+    def close_pending(self, conversation: Conversation, pending: Pending) -> None:
+        """Work out who answered a request that is no longer pending, and tell the tools."""
+        remember(self.closed, pending.id, True, 2000)
+        approval = pending.approval
+        if approval and not approval.done():  # only its result says whose answer came first
+            approval.add_done_callback(lambda _: self.close_pending(conversation, pending))
+            return
+        if pending.is_question:
+            return
+        if approval and not approval.cancelled() and approval.result():
+            pending.response, pending.by = "once", "reviewer"
+        elif pending.response and not pending.by:
+            pending.by = who_answered(pending, self.last_sweeping)
+        if pending.response in ("always", "reject") and pending.by != "cascade":
+            self.last_sweeping = pending
+        for tool in self.project.tools:
+            contain(tool.on_closed, conversation, pending)
+        self.project.changed(conversation)
+
+    async def hook(self, name: str, data: Json) -> object:
+        """Offer a hook to each tool, behind the events that came before it. The first answer counts."""
+        turn: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self.inbox.put_nowait(lambda: turn.set_result(None))
+        await turn
+        conversation = await self.conversations.find(data["session"])
+        if not conversation:
+            return None
+        for tool in self.project.tools:
+            answer = await tool.on_hook(conversation, name, data)
+            if answer:
+                return answer
+        return None
+
+    async def catch_up(self) -> None:
+        """Events are hints: on connecting, read what is really going on, and end what no longer is."""
+        host, known = self.project.host, list(self.conversations.by_root.values())
+        were_pending = [pending for each in known for pending in each.pending_by_id.values()]
+        were_busy = [key for each in known for key, session in each.sessions.items() if session.busy]
+        overtaken = self.overtaken = self.overtaken or set()
+        try:
+            found = await host.catch_up()
+        finally:
+            self.overtaken = None
+        busy = {each.session for each in found if each.kind == "started"}
+        if host.link.relayed and not host.relay_lists_questions:
+            found += self.conversations.recalled_questions(busy)
+        events = [each for each in found if each.info or overtaken.isdisjoint((each.id, each.session))]
+        still_open = {each.id for each in events if each.kind in ("asked", "question")}
+        events += [Event("answered", each.session, each.id) for each in were_pending if each.id not in still_open]
+        events += [Event("ended", session) for session in were_busy if session not in busy - overtaken]
+        for event in events:
+            self.inbox.put_nowait(event)
+        self.remove_orphans([event.info for event in events if event.info])
+
+    def remove_orphans(self, sessions: Iterable[SessionInfo]) -> None:
+        """Remove the sessions for model calls that were left behind by a process of ours that was killed."""
+        host = self.project.host
+        for info in sessions:
+            is_abandoned = info.owner and not is_locked(owner_lock(info.owner)) and info.id not in host.listeners
+            if is_abandoned and self.project.is_local:
+                self.project.tasks.spawn(host.remove(info.id))
 
 
 class Project:
-    """One directory on one server. It hands each event to the tools, and contains their failures."""
+    """One directory on one server: its tools, and all that they share. A tool reaches everything through this."""
 
     def __init__(self, host: Host, recorder: Recorder, kinds: Sequence[type[Tool[Any]]]) -> None:
         self.host = host
         self.recorder = recorder
         self.root = project_root(host.directory)
         self.is_local = True  # whether the host's files are the ones that we see
-        self.narrate: Callable[[str], None] = lambda text: None
         self.reloading = Reloading(lambda stamps: load_settings(host.directory, stamps))
+        self.hooks: dict[str, bool] = {}  # those that the tools want, by name
+        self.recently_changed: set[Conversation] = set()
+        self.tasks = Tasks()
         self.conversations = Conversations(host)
-        self.gate, self.panel = Gate(self), Panel(self)
-        self.inbox: asyncio.Queue[Event | Callable[[], object]] = asyncio.Queue()
-        self.tasks: set[asyncio.Task[Any]] = set()
-        self.waiters: dict[asyncio.Future[bool], Callable[[], object]] = {}
-        self.closed: dict[str, bool] = {}  # recent requests, which a slow list may still show
-        self.last_sweeping: Blocker | None = None
-        self.overtaken: set[str] | None = set()  # runs and requests that end while we catch up
-        self.unsettled: set[Conversation] = set()
-        self.hooks: dict[str, bool] = {}
-        self.told: set[str] = set()
+        self.notices = Notices(self)
+        self.rows = ConversationRows(self)
+        self.steering = Steering(self)
+        self.panel = Panel(self)
+        self.dispatcher = Dispatcher(self)
         self.tools = [kind(self) for kind in kinds]
-        self.loop = self.spawn(self.run()).get_loop()
+        self.loop = self.tasks.spawn(self.dispatcher.run()).get_loop()
 
     @property
     def settings(self) -> Settings:
+        """As the files stand now."""
         return self.reloading.get()
 
     def is_on(self, tool: str, conversation: Conversation) -> bool:
+        """Whether the user's switches leave a tool on. If they cannot be read, it is off."""
         try:
-            return bool(chosen(tool, self.root, conversation.id))
+            return bool(choice_in_force(tool, self.root, conversation.id))
         except (Problem, OSError) as error:
-            self.warn_of([f"{tool} is off: {explain(error)}"])
+            self.notices.warn_of([f"{tool} is off: {explain(error)}"])
             return False
-
-    def spawn(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
-        def finished(task: asyncio.Task[T]) -> None:
-            self.tasks.discard(task)
-            if not task.cancelled():
-                self.contain(task.result)
-
-        task = asyncio.ensure_future(work)
-        self.tasks.add(task)
-        task.add_done_callback(finished)
-        return task
-
-    def contain(self, work: Callable[..., object], *arguments: object) -> None:
-        try:
-            work(*arguments)
-        except Exception as error:
-            frames = traceback.extract_tb(error.__traceback__)
-            log_fault(f"{explain(error)} (in {frames[-1].name}, line {frames[-1].lineno})")
-
-    async def until(self, condition: Callable[[], object], seconds: float | None = None) -> bool:
-        """Wait for a change that makes the condition true."""
-        if condition():
-            return True
-        future: asyncio.Future[bool] = asyncio.get_running_loop().create_future()
-        self.waiters[future] = condition
-        try:
-            return bool((await asyncio.wait([future], timeout=seconds))[0])
-        finally:
-            del self.waiters[future]
 
     def want_hook(self, name: str, wanted: bool) -> None:
         """The relay makes OpenCode wait for us only where we have asked it to."""
@@ -8735,186 +9643,43 @@ class Project:
             self.hooks[name] = wanted
             self.host.link.send({"type": "hooks", "hooks": self.hooks})
 
-    def toast(self, text: str, tone: str = "info") -> None:
-        self.narrate(text)
-        self.spawn(self.host.toast(one_line(redact(text), 400), tone))
-
-    def announce(self) -> None:
-        """Say once what is wrong with the settings, or is being ignored."""
-        settings = self.settings
-        texts = dict.fromkeys([*settings.errors.values(), *settings.warnings, self.recorder.failure])
-        self.warn_of(text for text in texts if text)
-
-    def warn_of(self, texts: Iterable[str]) -> None:
-        """A second toast replaces the first, so several warnings share one."""
-        new = [text for text in texts if text not in self.told]
-        if new:
-            self.told.update(new)
-            self.toast(new[0] + (f" ({len(new) - 1} more: see `doctor`)" if new[1:] else ""), "warning")
-
-    def receive(self, raw: Json, at: float) -> None:
-        def translate() -> None:
-            for event in self.host.receive(raw, at):
-                if self.overtaken is not None and event.kind in ("ended", "replied", "answered"):
-                    self.overtaken.add(event.id or event.session)
-                self.inbox.put_nowait(event)
-
-        self.contain(translate)
-
-    async def run(self) -> None:
-        while True:
-            item = await self.inbox.get()
-            if not isinstance(item, Event):
-                self.contain(item)
-            elif item.kind == "panel":
-                self.spawn(self.panel.receive(item.text))
-            else:
-                conversation = self.conversations.by_session.get(item.session)
-                if item.kind == "moved":
-                    self.conversations.foreign.pop(item.session, None)
-                if not conversation and item.kind not in ("deleted", "moved"):
-                    lookup = self.spawn(self.conversations.find(item.session, item.info))
-                    await asyncio.wait([lookup])
-                    for old in self.conversations.surplus():  # to the tools, as if it had gone elsewhere
-                        self.contain(self.dispatch, old, Event("moved", old.id))
-                    conversation = self.conversations.by_session.get(item.session)
-                if item.kind == "deleted":
-                    self.erase(item.session)
-                if conversation:
-                    self.contain(self.dispatch, conversation, item)
-
-    def dispatch(self, conversation: Conversation, event: Event) -> None:
-        repeated = event.kind in ("asked", "question") and (
-            event.id in conversation.blockers or event.id in self.closed
-        )
-        busy = conversation.sessions[event.session].busy
-        if repeated or (event.kind == "ended" and not busy and not conversation.blockers):
-            return
-        closed = conversation.apply(event)
-        if event.kind == "replied" and not closed and event.id not in self.closed:
-            remember(self.closed, event.id, True, 2000)
-            for tool in self.tools:
-                self.contain(tool.on_missed_answer, event)
-        if event.kind == "prompt":
-            self.announce()
+    def publish(self, conversation: Conversation, fact: Fact) -> None:
+        """The one way in which a tool tells the others anything."""
+        conversation.learn(fact)
         for tool in self.tools:
-            self.contain(tool.on_event, conversation, event)
-        for blocker in closed:
-            self.close_blocker(conversation, blocker)
-        if event.kind in ("deleted", "moved"):
-            self.conversations.drop(event.session)
+            contain(tool.on_fact, conversation, fact)
         self.changed(conversation)
 
-    def close_blocker(self, conversation: Conversation, blocker: Blocker) -> None:
-        remember(self.closed, blocker.id, True, 2000)
-        if blocker.approval and not blocker.approval.done():  # only its result says whose answer came first
-            blocker.approval.add_done_callback(lambda _: self.close_blocker(conversation, blocker))
-        elif not blocker.is_question:
-            if blocker.approval and not blocker.approval.cancelled() and blocker.approval.result():
-                blocker.response, blocker.by = "once", "reviewer"
-            elif blocker.response and not blocker.by:
-                blocker.by = who_answered(blocker, self.last_sweeping)
-            if blocker.response in ("always", "reject") and blocker.by != "cascade":
-                self.last_sweeping = blocker
-            for tool in self.tools:
-                self.contain(tool.on_closed, conversation, blocker)
-            self.changed(conversation)
-
     def changed(self, conversation: Conversation) -> None:
-        """Changes come in bursts, and are looked at once the burst is over."""
-        if conversation not in self.unsettled:
-            self.unsettled.add(conversation)
-            self.loop.call_soon(self.contain, self.settle, conversation)
+        """Say that something about a conversation has changed. Changes come in bursts, and are looked at after one."""
+        if conversation not in self.recently_changed:
+            self.recently_changed.add(conversation)
+            self.loop.call_soon(contain, self.after_changes, conversation)
 
-    def settle(self, conversation: Conversation) -> None:
-        self.unsettled.discard(conversation)
+    def after_changes(self, conversation: Conversation) -> None:
+        """Bring the tools, the waiting tasks, the panel and the disk up to date."""
+        self.recently_changed.discard(conversation)
         for tool in self.tools:
-            self.contain(tool.on_change, conversation)
-        for future, condition in self.waiters.items():
-            if not future.done() and condition():
-                future.set_result(True)
+            contain(tool.on_change, conversation)
+        self.tasks.check_conditions()
         self.panel.refresh()
         self.conversations.keep(conversation)
-        has_been_live = conversation.root.runs or conversation.busy or conversation.blockers or conversation.recorded
-        if has_been_live and conversation.id in self.conversations.by_root:
-            self.record(conversation)
-
-    def record(self, conversation: Conversation) -> None:
-        """Keep the row that `status` reads."""
-        state, why = conversation.status()
-        title, now = conversation.root.info.title, now_ms()
-        row = (state, why, title, now // 30000)  # an unchanged one is written again at most twice a minute
-        if conversation.recorded != row:
-            since = {} if conversation.recorded[:1] == (state,) else {"since": now}
-            conversation.recorded = row
-            about = {"major": self.host.major, "owner": self.host.owner, "title": redact(title)}
-            self.save(conversation, state=state, why=why, **about, **since)
-
-    def save(self, conversation: Conversation, **fields: object) -> None:
-        self.recorder.put("conversations", "root", root=conversation.id, at=now_ms(), project=self.root, **fields)
-
-    def erase(self, session: str) -> None:
-        """What was kept about a conversation goes with it. The log of requests and the totals stay."""
-        if session not in self.conversations.foreign:
-            self.conversations.memory.write(session, {})
-            self.recorder.run("DELETE FROM reports WHERE project = ? AND ? IN (root, session)", self.root, session)
-            for table in ("advice", "conversations"):
-                self.recorder.run(f"DELETE FROM {table} WHERE root = ?", session)
-
-    async def hook(self, name: str, data: Json) -> object:
-        turn: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-        self.inbox.put_nowait(lambda: turn.set_result(None))  # behind the events that came before it
-        await turn
-        conversation = await self.conversations.find(data["sessionID"])
-        if not conversation:
-            return None
-        for tool in self.tools:
-            answer = await tool.on_hook(conversation, name, data)
-            if answer:
-                return answer
-        return None
-
-    async def catch_up(self) -> None:
-        """Events are hints: on connecting, read what is really going on."""
-        known = [(each, list(each.blockers.values())) for each in self.conversations.by_root.values()]
-        working = [key for each, _ in known for key, session in each.sessions.items() if session.busy]
-        overtaken = self.overtaken = self.overtaken or set()
-        try:
-            found = await self.host.catch_up()
-        finally:
-            self.overtaken = None
-        if self.host.link.relayed and not self.host.relay_lists_questions:
-            found += self.conversations.recalled_questions({each.session for each in found if each.kind == "started"})
-        events = [each for each in found if each.info or overtaken.isdisjoint((each.id, each.session))]
-        current = {(event.kind, event.id or event.session) for event in events}
-        for blocker in (each for _, blockers in known for each in blockers):
-            if not current & {("asked", blocker.id), ("question", blocker.id)}:
-                events.append(Event("answered", blocker.session, blocker.id))
-        events += [Event("ended", session) for session in working if ("started", session) not in current]
-        for event in events:
-            self.inbox.put_nowait(event)
-        for info in (event.info for event in events if event.info and event.info.owner):
-            if not is_locked(owner_lock(info.owner)) and info.id not in self.host.listeners and self.is_local:
-                self.spawn(self.host.remove(info.id))  # left behind by a process that was killed
-
-    async def reconcile(self) -> None:
-        """Erase a sample of the conversations that were deleted while we were not there."""
-        old = "SELECT root FROM conversations WHERE project = ? AND major = ? ORDER BY random() LIMIT 40"
-        for (root,) in await in_thread(lambda: Store().rows(old, self.root, self.host.major)):
-            try:
-                await self.host.session(root)
-            except HostProblem as problem:
-                if re.search(r"(?i)session.?not.?found|NotFoundError", str(problem)):
-                    self.erase(root)
+        has_been_live = (
+            conversation.root.runs or conversation.busy or conversation.pending_by_id or conversation.recorded
+        )
+        if has_been_live and self.conversations.has(conversation):
+            self.rows.save_status(conversation)
 
     async def close(self) -> None:
-        tasks = list(self.tasks)
-        for task in tasks:
+        """End every task, and give the tools two seconds to clean up."""
+        running = list(self.tasks.running)
+        for task in running:
             task.cancel()
-        await asyncio.wait([*tasks, *(self.spawn(tool.close()) for tool in self.tools)], timeout=2)
+        closing = [self.tasks.spawn(tool.close()) for tool in self.tools]
+        await asyncio.wait([*running, *closing], timeout=2)
 
 
-# ==== The log of requests =============================================================================================
+# ---- The log of requests ---------------------------------------------------------------------------------------------
 
 
 class RequestLog(Tool[None]):
@@ -8923,23 +9688,23 @@ class RequestLog(Tool[None]):
     After a restart the relay tells of recent events again, so the first record of an answer is the one that stays.
     """
 
-    def write(self, blocker: Blocker) -> None:
-        request = blocker.request
+    def write(self, pending: Pending) -> None:
+        request = pending.request
         patterns, always = (json.dumps(list(map(redact, each))) for each in (request.patterns, request.always))
-        at = int((blocker.asked or time.time()) * 1000)
-        row = (request.id, at, self.project.root, request.session, blocker.agent, request.permission, patterns, always)
+        at = int((pending.asked or time.time()) * 1000)
+        row = (request.id, at, self.project.root, request.session, pending.agent, request.permission, patterns, always)
         self.project.recorder.run("INSERT OR IGNORE INTO requests VALUES (?, ?, ?, ?, ?, ?, ?, ?, NULL, NULL)", *row)
 
     def on_event(self, conversation: Conversation, event: Event) -> None:
         if event.kind == "asked":
-            self.write(conversation.blockers[event.id])
+            self.write(conversation.pending_by_id[event.id])
 
-    def on_closed(self, conversation: Conversation, blocker: Blocker) -> None:
-        if blocker.response:
-            self.write(blocker)
+    def on_closed(self, conversation: Conversation, pending: Pending) -> None:
+        if pending.response:
+            self.write(pending)
             statement = "UPDATE requests SET at = ?, response = ?, by = ? WHERE id = ? AND by IS NULL"
-            at = int((blocker.answered or time.time()) * 1000)
-            self.project.recorder.run(statement, at, blocker.response, blocker.by, blocker.id)
+            at = int((pending.answered or time.time()) * 1000)
+            self.project.recorder.run(statement, at, pending.response, pending.by, pending.id)
             self.project.recorder.hurry()
 
     def on_missed_answer(self, event: Event) -> None:
@@ -8980,35 +9745,107 @@ def status_command(options: argparse.Namespace) -> None:
     show(options, rows, render)
 
 
-# ==== Evidence for a permission review ================================================================================
+register_tool("log", listeners=[RequestLog])
 
-RUNNERS = {  # each program that runs recipes, with the files in which it looks for them
-    "make": ("GNUmakefile", "makefile", "Makefile"),
-    **dict.fromkeys(("npm", "pnpm", "yarn", "bun"), ("package.json",)),
-    "just": ("justfile", "Justfile", ".justfile"),
-    "mise": ("mise.toml", ".mise.toml"),
-    "task": ("Taskfile.yml", "Taskfile.yaml"),
-    "tox": ("tox.ini",),
-    "nox": ("noxfile.py",),
-    "rake": ("Rakefile",),
-    "pytest": ("conftest.py",),
-}
-LAUNCHERS = (  # each of these runs the rest of its line
-    "npx, bunx, uv run, poetry run, pipenv run, pdm run, hatch run, pnpm exec, npm exec, yarn exec, bundle exec"
-).split(", ")
-FOLDER_FLAGS = ("-C", "--prefix", "--cwd", "--dir", "--directory")
-MAX_CALLS_FOLLOWED = 2000
-MAX_MAKE_TARGETS = 200
-SYSTEM_PROGRAM = regex(r"/(?:usr|s?bin|opt|nix|snap)/")
-INSTALLED_PROGRAM = regex(r"/(?:\.?venv/bin|node_modules/\.bin)/[^/]+$")
-PYTHON_IMPORT = regex(r"^[ \t]*(?:from|import) ([A-Za-z_][\w.]*)", re.M)
-SCRIPT_IMPORT = regex(r"(?:require\(|from |import )[\"'](\.\.?/[\w./-]+)[\"']")
-INSTALL_SCRIPTS = ("install", "prepare")
-MAKE_RULE = regex(r"^([^\s:=#][^:=\n]*)::?(?!=)([^\n]*)((?:\n(?:\t[^\n]*|#[^\n]*|))*)", re.M)
-MAKE_VARIABLE = regex(r"^(?:export +)?(\w+) *[:?]?= *(.*)$", re.M)
-MAKE_INCLUDE = regex(r"^(-?)include +([\w./ -]+)$", re.M)
-SCRIPT_ENDINGS = (".sh", ".py", ".js", ".mjs", ".cjs", ".ts", ".rb", ".pl", ".php")
-FOLDER_ENTRY_POINTS = ("__main__.py", "index.js")
+
+# ======================================================================================================================
+# Part: Reviewer
+#
+# The only code that approves a request. `Reviewer.run` makes an `Assessment` of each: it takes the `Action` from the
+# host, rates it with `rate_action`, and where the local rules do not settle it, gathers `Evidence` and has a model
+# `judge` it. The result is a `Verdict`. A request is approved in two places: `Reviewer.approve` replies to it, and on
+# 2.x `Reviewer.on_hook` allows a settled one before its prompt is drawn.
+#
+# What must stay true: both go through `Reviewer.may_approve`, which needs `is_cleared` and no `find_referral`; that is
+# asked before the `Countdown` and again after it; a model approves only what it was shown whole, and only if the user
+# named it; in any doubt OpenCode's own prompt stays.
+# ======================================================================================================================
+
+
+# ---- The reviewer's settings -----------------------------------------------------------------------------------------
+
+REVIEWER_OPTIONS = [
+    *endpoint_options("reviewer"),
+    Option(
+        "reviewer.model",
+        "string",
+        "",
+        "The model at `baseURL`, else OpenCode's `provider/model`. Unset: `small_model`.",
+    ),
+    Option(
+        "reviewer.autoApprove",
+        "choice",
+        False,
+        "Approve nothing, what the local rules settle, or also what the model rates Safe.",
+        (False, "rules", True),
+        "never",
+        "lower",
+    ),
+    Option(
+        "reviewer.autoApproveDelaySeconds",
+        "number",
+        15,
+        "The countdown before a model's Safe is approved.",
+        (0, 3600),
+        "never",
+        "higher",
+    ),
+    Option(
+        "reviewer.neverAutoApprove",
+        "list",
+        [],
+        "Commands and paths that are never approved.",
+        (),
+        "never",
+        "more",
+        is_limit=True,
+    ),
+    flag_option("reviewer.reviewBash", True, "Review shell commands.", "never"),
+    flag_option("reviewer.reviewEdits", True, "Review edits.", "never"),
+    flag_option("reviewer.reviewMcp", True, "Review MCP tools.", "never"),
+    flag_option("reviewer.reviewCustomTools", True, "Review custom tools.", "never"),
+    flag_option("reviewer.reviewExternalDirectories", True, "Review access outside the project.", "never"),
+    flag_option("reviewer.reviewOther", True, "Review the rest: `webfetch`, `read`, `skill`, subagents.", "never"),
+    flag_option("reviewer.stream", False, "Show the report as it arrives.", "always"),
+    flag_option("reviewer.extraCareful", True, "Tell the model when nobody will check its answer.", "trust", "higher"),
+    Option("reviewer.instructions", "path", "", "A folder of files that replace those of the same name in `prompts/`."),
+    count_option("reviewer.formatRetries", 1, 0, 100, "Further attempts after a malformed answer."),
+    count_option("reviewer.maxOutputTokens", 2048, 1, UNLIMITED, "The output limit sent to `baseURL`."),
+    count_option("reviewer.timeoutMs", 30000, 1, 3600000, "The deadline for one review, retries included."),
+    count_option("reviewer.maxFiles", 6, 1, 1000, "Files shown to the model.", ""),
+    count_option("reviewer.maxEvidenceBytes", 131072, 1, 16777216, "Evidence shown to the model.", ""),
+]
+
+
+def is_repository_copy(root: str) -> bool:
+    """Whether the running module came with a project. Outside git, OpenCode also loads a parent folder's."""
+    if any(inside(MODULE, os.path.realpath(folder)) for folder in (user_folder(), state_folder())):
+        return False
+    packaged = os.path.basename(os.path.dirname(MODULE)) in ("site-packages", "dist-packages")
+    return "/.opencode/" in MODULE or (inside(MODULE, root) and not packaged)
+
+
+def check_reviewer_settings(settings: Settings) -> None:
+    """Lower `autoApprove` to what the user has agreed to: only their own model, and only code that they trust."""
+    if settings["reviewer.baseURL"] and not settings["reviewer.model"]:
+        origin = settings.origins["reviewer.baseURL"]
+        settings.reject("reviewer", f"{tilde(origin)}: baseURL needs reviewer.model too", origin)
+    mode = settings["reviewer.autoApprove"]
+    if mode is True and not settings["reviewer.model"]:
+        mode = "rules"
+        settings.warn('reviewer.autoApprove acts as "rules" until you name a model in reviewer.model', "reviewer")
+    elif mode is True and "reviewer.model" in settings.set_by_project:
+        mode = "rules"
+        settings.warn('reviewer.autoApprove acts as "rules" here, as the repository chose the model', "reviewer")
+    if mode and is_repository_copy(settings.root):
+        trusted = [settings.trusts(path) for path in bundle_files().values()]  # each is asked, so that `trust` sees all
+        if not all(trusted):
+            mode = False
+            settings.warn(f"this repository's copy approves nothing until you run `{invocation()} trust`", "reviewer")
+    settings.values["reviewer.autoApprove"] = mode
+
+
+# ---- Rating an action by the local rules -----------------------------------------------------------------------------
 
 
 def rate_action(action: Action) -> Rating:
@@ -9101,6 +9938,24 @@ def never_approved(patterns: Sequence[str], action: Action, calls: Sequence[Shel
     return ""
 
 
+# ---- Scripts that a command runs -------------------------------------------------------------------------------------
+
+MAX_CALLS_FOLLOWED = 2000
+MAX_MAKE_TARGETS = 200
+SYSTEM_PROGRAM = regex(r"/(?:usr|s?bin|opt|nix|snap)/")
+INSTALLED_PROGRAM = regex(r"/(?:\.?venv/bin|node_modules/\.bin)/[^/]+$")
+PYTHON_IMPORT = regex(r"^[ \t]*(?:from|import) ([A-Za-z_][\w.]*)", re.M)
+SCRIPT_IMPORT = regex(r"(?:require\(|from |import )[\"'](\.\.?/[\w./-]+)[\"']")
+MAKE_RULE = regex(r"^([^\s:=#][^:=\n]*)::?(?!=)([^\n]*)((?:\n(?:\t[^\n]*|#[^\n]*|))*)", re.M)
+MAKE_VARIABLE = regex(r"^(?:export +)?(\w+) *[:?]?= *(.*)$", re.M)
+MAKE_INCLUDE = regex(r"^(-?)include +([\w./ -]+)$", re.M)
+
+
+def recipe_files(program: str) -> list[str]:
+    """The files in which a program such as make or npm looks for its recipes, in order; none for other programs."""
+    return str(rule_table("scripts")["runners"].get(program, "")).split()
+
+
 def make_recipes(makefile: str, targets: Sequence[str]) -> Iterator[str]:
     """The command lines that these targets and their prerequisites run."""
     text = makefile.replace("\\\n", " ")
@@ -9126,7 +9981,14 @@ def package_recipes(package: str, words: Sequence[str]) -> Iterator[str]:
         scripts = parse_json_object(package).get("scripts")
     except FormatProblem:
         return
-    names = [*words, *(INSTALL_SCRIPTS if not words or words[0] in ("i", "ci", "add", "install") else ())]
+    names = [
+        *words,
+        *(
+            rule_table("scripts")["install_scripts"].split()
+            if not words or words[0] in ("i", "ci", "add", "install")
+            else ()
+        ),
+    ]
     for name in ("test" if each == "t" else each for each in names):
         yield from (str(dig(scripts, prefix + name, default="")) for prefix in ("pre", "", "post"))
 
@@ -9147,15 +10009,15 @@ def launched(words: Sequence[str]) -> Sequence[str]:
         return ()
     rest = list(itertools.dropwhile(lambda word: word.startswith("-"), words[length:]))
     scripts = [at for at, word in enumerate(rest) if word.endswith(".py")]
-    return ["python", *rest[scripts[0] :]] if scripts and rest[0] not in RUNNERS else rest
+    return ["python", *rest[scripts[0] :]] if scripts and not recipe_files(rest[0]) else rest
 
 
 def interpreted(folder: str, words: Sequence[str]) -> list[str] | None:
     """The words that an interpreter takes its program from: files, or text that is not known. None means its input."""
     name = program_name(words[0])
-    is_shell = name in listed("read-only", "shells")
+    is_shell = name in SHELLS
     if name == "eval":
-        return [word for word in words[1:] if isinstance(word, Unknown)]
+        return [word for word in words[1:] if isinstance(word, UnknownWord)]
     inline = ("-c",) if name == "python" else ("-e", "-E", "-p", "--eval", "--print", "-r", "-c", "-Command", "eval")
     scripts: list[str] = []
     for before, word, following in zip(words, words[1:], [*words[2:], ""]):
@@ -9168,7 +10030,7 @@ def interpreted(folder: str, words: Sequence[str]) -> list[str] | None:
             SHELL_COMMAND_FLAG.match(word) if is_shell else word in inline or re.fullmatch(r"-[a-z]{1,4}e", word)
         )
         if is_inline and not os.path.isfile(os.path.join(folder, following)):
-            return [*scripts, following] if isinstance(following, Unknown) else scripts
+            return [*scripts, following] if isinstance(following, UnknownWord) else scripts
         if word == "-" or word in STREAMS[2:] or (is_shell and word == "-s"):
             return None
         if word.startswith(("-", "+")) or (name in ("deno", "bun") and before == words[0] and word.isalpha()):
@@ -9200,17 +10062,15 @@ def build_inputs(folder: str, words: Sequence[str]) -> list[str]:
     elif name in ("docker", "podman", "docker-compose"):
         usual = ["Dockerfile"] if "build" in words else []
         if name == "docker-compose" or "compose" in words:
-            usual += ["compose.yaml", "compose.yml", "docker-compose.yaml", "docker-compose.yml"]
+            usual += rule_table("scripts")["compose_files"].split()
         if usual:
             names = [given[flag] for flag in ("-f", "--file") if flag in given] or usual
     return [os.path.join(folder, each) for each in names]
 
 
-class Step(NamedTuple):
-    """A command that the action may run, by itself or through a script."""
+# ---- Evidence for the model ------------------------------------------------------------------------------------------
 
-    order: tuple[int, ...]  # its position in the line, then in each script on the way to it
-    call: ShellCall
+Omission = Literal["missing", "secret", "guarded", "many", "large", "binary"]  # why something is not shown
 
 
 class Evidence:
@@ -9229,20 +10089,19 @@ class Evidence:
         self.add_said(said)
         self.add_changes()
         self.calls = ScriptTrail(self, rating).follow()
-        if not self.add("The project", "project", self.context()):
-            self.leave_out("the project's layout", "over maxEvidenceBytes")
-        doubts = redact("\n".join(rating.doubts))
-        if not self.add(
-            "Why our static check passed it on to you (normal for anything but plain reading)", "check", doubts
-        ):
-            self.leave_out("what the local rules found", "over maxEvidenceBytes")
+        if not self.add("project", self.layout()):
+            self.leave_out(phrase("omitted-project"), "large")
+        if not self.add("check", redact("\n".join(rating.doubts))):
+            self.leave_out(phrase("omitted-check"), "large")
 
-    def add(self, heading: str, label: str, text: str) -> bool:
+    def add(self, label: str, text: str, name: str = "") -> bool:
+        """Add a section under the heading for `label`, if there is room for all of it."""
         size = len(text.encode("utf-8", "replace"))
         if size > self.room:
             return False
         self.room -= size
         if text:
+            heading = phrase(f"heading-{label}", name=json.dumps(name))
             self.sections.append(f"## {heading}\n{fenced(label, text)}")
         return True
 
@@ -9256,33 +10115,33 @@ class Evidence:
         return redacted
 
     def add_request(self) -> None:
+        """The one section that the model cannot do without."""
         action = self.action
-        lines = [f"permission: {action.permission}"]
-        if action.tool:
-            lines.append(f"tool: {action.tool}")
+        fields = {"permission": action.permission, "tool": action.tool}
         if action.command:
-            lines.append(f"working directory: {os.path.realpath(os.path.join(action.directory, action.workdir))}")
+            fields["folder"] = os.path.realpath(os.path.join(action.directory, action.workdir))
         if action.permission != "bash" and list(action.patterns) != ["*"]:
-            lines.append(f"patterns: {json.dumps(list(action.patterns), ensure_ascii=False)}")
-        if action.command:
-            lines.append(f"command:\n{action.command}")
-        elif action.arguments and not action.edits_secret:
+            fields["patterns"] = json.dumps(list(action.patterns), ensure_ascii=False)
+        fields["command"] = action.command
+        if action.arguments and not action.edits_secret:
             given = json.dumps(action.arguments, ensure_ascii=False)
             redacted = json.dumps(redact_json(action.arguments), ensure_ascii=False)
-            lines.append(f"arguments: {self.shown(given, redacted)}")
-        text = "\n".join(lines)
-        if not self.add("The request", "request", self.shown(text, redact(text))):
+            fields["arguments"] = self.shown(given, redacted)
+        text = "\n".join(phrase(f"request-{name}", value=value) for name, value in fields.items() if value)
+        if not self.add("request", self.shown(text, redact(text))):
             raise Problem(f"the request alone is larger than maxEvidenceBytes ({self.room:,})")
 
-    def leave_out(self, what: str, why: str) -> None:
-        self.omitted.append(f"{what} ({why})")
+    def leave_out(self, what: str, why: Omission) -> None:
+        """Note something that is not shown. The model is told, and so is the person."""
+        reason = phrase(f"because-{why}")
+        self.omitted.append(f"{what} ({reason})")
 
     def add_said(self, said: Sequence[str]) -> None:
         recent = [head_and_tail(redact(each), 4000) for each in said]
-        while recent and not self.add("What the user said, oldest first", "user", "\n\n---\n\n".join(recent)):
+        while recent and not self.add("user", "\n\n---\n\n".join(recent)):
             del recent[0]
         if len(recent) < len(said):
-            self.leave_out(f"{counted(len(said) - len(recent), 'message')} of the user's", "over maxEvidenceBytes")
+            self.leave_out(phrase("omitted-user", messages=counted(len(said) - len(recent), "message")), "large")
 
     def add_changes(self) -> None:
         if not self.action.edits:
@@ -9291,9 +10150,9 @@ class Evidence:
             self.stamps.exists(path)
         diff = self.action.diff
         if self.action.edits_secret:
-            self.leave_out("the change", "a secret file")
-        elif not self.add("The change", "diff", self.shown(diff, redact(diff))):
-            self.leave_out("the change", "over maxEvidenceBytes")
+            self.leave_out(phrase("omitted-diff"), "secret")
+        elif not self.add("diff", self.shown(diff, redact(diff))):
+            self.leave_out(phrase("omitted-diff"), "large")
             self.refer("the model was not shown the change")
 
     def name_of(self, path: str) -> str:
@@ -9313,36 +10172,45 @@ class Evidence:
             self.refer(f"the model was not shown {name}, which it would run")
         return self.texts[path]
 
-    def show_file(self, path: str, name: str) -> str:
-        """Return why it cannot be shown, or nothing."""
+    def show_file(self, path: str, name: str) -> Omission | None:
+        """Add a file's text, or return why it cannot be shown."""
         if not self.stamps.exists(path):
-            return "it does not exist yet"
-        if is_secret_file(path):
-            return "a secret file"
+            return "missing"
+        if is_secret_file(path, self.workspace.root):
+            return "secret"
         if any(map(self.workspace.read_rules.guard, (path, os.path.realpath(path)))):
-            return "your read rules guard it"
+            return "guarded"
         if not self.files_left:
-            return "over maxFiles"
+            return "many"
         try:
             if os.path.getsize(path) > self.room:
-                return "over maxEvidenceBytes"
+                return "large"
             text = read_text(path).removeprefix("\ufeff").replace("\r\n", "\n")
         except (FormatProblem, OSError):
-            return "not readable as text"
+            return "binary"
         if "\0" in text:
-            return "not readable as text"
-        if not self.add(f"The file {json.dumps(name)}", "file", self.shown(text, redact(text))):
-            return "over maxEvidenceBytes"
+            return "binary"
+        if not self.add("file", self.shown(text, redact(text)), name):
+            return "large"
         self.files_left -= 1
         self.texts[path] = text
-        return ""
+        return None
 
-    def context(self) -> str:
-        root, lines = self.workspace.root, [f"root: {self.workspace.root}", f"home folder: {home()}"]
+    def layout(self) -> str:
+        """Where the project lies, what it holds at the top, and its branch."""
+        root = self.workspace.root
+        fields = {"root": root, "home": home()}
         with contextlib.suppress(OSError, Problem):
-            lines.append("top level: " + " ".join(sorted(os.listdir(root))[:60]))
-            lines.append("git branch: " + read_text(root + "/.git/HEAD").strip().removeprefix("ref: refs/heads/"))
-        return redact("\n".join(lines))
+            fields["names"] = " ".join(sorted(os.listdir(root))[:60])
+            fields["branch"] = current_branch(root)
+        return redact("\n".join(phrase(f"project-{name}", value=value) for name, value in fields.items()))
+
+
+class Step(NamedTuple):
+    """A command that the action may run, by itself or through a script."""
+
+    order: tuple[int, ...]  # its position in the line, then in each script on the way to it
+    call: ShellCall
 
 
 class ScriptTrail:
@@ -9422,30 +10290,30 @@ class ScriptTrail:
             if other.call.reads_only or is_on_the_way or is_later:
                 continue
             folder, words = other.call.folder, other.call.words
-            hazard = Hazard(self.workspace, folder, words)
+            effects = CommandEffects(self.workspace, folder, words)
             is_redirection = words[0].lstrip("&<").startswith(">")
-            if hazard.leads_with("keep_contents"):
+            if effects.leads_with("keep_contents"):
                 continue
-            written = words[1:] if is_redirection else hazard.written()
-            if hazard.among("downloaders"):
-                written = [*written, *hazard.saved_as()]
-            names_it = any(inside(lowered, hazard.real(each).lower()) for each in written if each not in STREAMS)
-            writes_anywhere = len(other.order) == 1 and any(isinstance(each, Unknown) for each in written)
+            written = words[1:] if is_redirection else effects.written()
+            if effects.among("downloaders"):
+                written = [*written, *effects.saved_as()]
+            names_it = any(inside(lowered, effects.real(each).lower()) for each in written if each not in STREAMS)
+            writes_anywhere = len(other.order) == 1 and any(isinstance(each, UnknownWord) for each in written)
             may_come_first = other.order < step.order or not self.in_order
-            if names_it or (may_come_first and (writes_anywhere or self.may_write_unseen(other, hazard, path))):
+            if names_it or (may_come_first and (writes_anywhere or self.may_write_unseen(other, effects, path))):
                 yield other
 
-    def may_write_unseen(self, step: Step, hazard: Hazard, path: str) -> bool:
+    def may_write_unseen(self, step: Step, effects: CommandEffects, path: str) -> bool:
         """Whether a program that we do not understand so much as names the file, or changes files that it does not."""
         runs_it = any(needed == path and by.order[: len(step.order)] == step.order for needed, by in self.needs)
-        has_inner_steps = hazard.name in listed("read-only", "shells") or launched(step.call.words)
-        if runs_it or has_inner_steps or ">" in hazard.name:
+        has_inner_steps = effects.name in SHELLS or launched(step.call.words)
+        if runs_it or has_inner_steps or ">" in effects.name:
             return False
         texts = [*step.call.words[1:], *step.call.documents]
         texts += [text for text, by in self.programs.items() if by == step]
         name = re.compile(rf"(?<![\w.-]){re.escape(os.path.basename(path))}(?![\w.-])", re.I)
         is_present = os.path.exists(path) or os.path.basename(path) != "conftest.py"
-        return any(map(name.search, texts)) or (hazard.replaces_unnamed_files() and is_present)
+        return any(map(name.search, texts)) or (effects.replaces_unnamed_files() and is_present)
 
     def check_unchanged(self) -> None:
         last_needs = {path: step for path, step in sorted(self.needs, key=lambda need: need[1].order)}
@@ -9460,16 +10328,16 @@ class ScriptTrail:
         """Show the file that make, npm or their like would read, and return its commands, each with its folder."""
         words = step.call.words
         name, given = program_name(words[0]), flag_values(words)
-        if name not in RUNNERS:
+        if not recipe_files(name):
             return
-        places = [given[flag] for flag in FOLDER_FLAGS if flag in given]
+        places = [given[flag] for flag in rule_table("scripts")["folder_flags"].split() if flag in given]
         folder = os.path.join(step.call.folder, *places[:1])
         operands = [each for each in words[1:] if not each.startswith("-") and each not in places]
         if name == "make":
-            names = [given[flag] for flag in ("-f", "--file", "--makefile") if flag in given] or RUNNERS[name]
+            names = [given[flag] for flag in ("-f", "--file", "--makefile") if flag in given] or recipe_files(name)
             folders = [folder]
         else:
-            names, folders = RUNNERS[name], ancestors(os.path.realpath(folder), self.workspace.root)[::-1]
+            names, folders = recipe_files(name), ancestors(os.path.realpath(folder), self.workspace.root)[::-1]
         path, text = "", ""
         for candidate in (os.path.normpath(os.path.join(above, each)) for above in folders for each in names):
             if self.evidence.stamps.exists(candidate) or os.path.basename(candidate) in ("-", "stdin"):
@@ -9489,7 +10357,7 @@ class ScriptTrail:
         """Whether a command names a file to read, and not a program of the system or of a package."""
         word = step.call.words[0]
         path = os.path.normpath(os.path.join(step.call.folder, word))
-        if isinstance(word, Unknown):
+        if isinstance(word, UnknownWord):
             return word.startswith(("$(", "`")) or ("/" in word and not INSTALLED_PROGRAM.search(word))
         is_sed_script = re.match(r"[sy]/.*/", word) and not os.path.exists(path)  # guessed from `xargs sed -i s/a/b/`
         if "/" not in word or is_sed_script or (SYSTEM_PROGRAM.match(path) and not inside(path, self.workspace.root)):
@@ -9506,36 +10374,36 @@ class ScriptTrail:
         call = step.call
         name, arguments = program_name(call.words[0]), call.words[1:]
         sources = [call.words[0]] if self.is_own_program(step) else []
-        if name in listed("read-only", "shells") or name in listed("read-only", "interpreters"):
+        if name in SHELLS or name in INTERPRETERS:
             scripts = interpreted(call.folder, call.words)
             if scripts is not None:
                 return sources + scripts
             if call.input_files is None:
-                return [*sources, Unknown("its input")]
-            is_shell = name in listed("read-only", "shells")
+                return [*sources, UnknownWord("its input")]
+            is_shell = name in SHELLS
             is_output = (lambda text: text.startswith(("$(", "`"))) if not is_shell else bool
             return [
                 *sources,
                 *call.input_files,
-                *(each for each in call.documents if isinstance(each, Unknown) and is_output(each)),
+                *(each for each in call.documents if isinstance(each, UnknownWord) and is_output(each)),
             ]
         if name == "go" and "run" in arguments[:1]:
             return sources + [each for each in arguments if each.endswith(".go")]
-        if isinstance(call.words[0], Unknown):  # as in $PYTHON x.py
-            return sources + [each for each in arguments[:1] if each.endswith(SCRIPT_ENDINGS)]
+        if isinstance(call.words[0], UnknownWord):  # as in $PYTHON x.py
+            return sources + [each for each in arguments[:1] if each.endswith(tuple(table_words("scripts", "endings")))]
         return sources
 
     def scripts_run(self, step: Step) -> Iterator[tuple[str, str]]:
         """Show the scripts that one command would run, and return those in shell, each with its folder."""
         folder = step.call.folder
-        is_shell = program_name(step.call.words[0]) in (*listed("read-only", "shells"), "source", ".")
+        is_shell = program_name(step.call.words[0]) in (*SHELLS, "source", ".")
         for source in self.sources_of(step):
-            if isinstance(source, Unknown):
+            if isinstance(source, UnknownWord):
                 self.evidence.refer(f"it runs {one_line(redact(source), 60)}, which the model could not be shown")
                 continue
             path = os.path.join(folder, source)
             if os.path.isdir(path):
-                entries = (os.path.join(path, name) for name in FOLDER_ENTRY_POINTS)
+                entries = (os.path.join(path, name) for name in rule_table("scripts")["entry_points"].split())
                 path = next(filter(os.path.isfile, entries), path)
             text = self.need(path, step)
             if is_shell or re.match(r"#!.*\b(?:ba|z|da)?sh\b", text) or path.endswith(".sh"):
@@ -9547,7 +10415,7 @@ class ScriptTrail:
                 self.evidence.refer(f"in {one_line(source, 60)}, {NAMES_OUR_SETUP}", Cause.OWN_CONFIGURATION)
 
 
-# ==== Judging a request ===============================================================================================
+# ---- Judging a request -----------------------------------------------------------------------------------------------
 
 PROVISIONAL = regex(
     r'\s*(?:```(?:json)?\s*)?\{\s*"safe"\s*:\s*(true|false)(?:\s*,\s*"desc"\s*:\s*"((?:[^"\\]|\\[^u]|\\u\w{4})*))?'
@@ -9556,8 +10424,8 @@ RATING_LABELS = {"safe": ("Safe", "success"), "unsafe": ("Unsafe", "error")}
 
 
 class Verdict(NamedTuple):
-    rating: str  # safe, unsafe or unavailable
-    basis: str
+    rating: Safety
+    basis: Basis
     text: str
     referral: Referral | None = None
     omitted: Sequence[str] = ()
@@ -9611,7 +10479,7 @@ def provisional(text: str) -> Verdict | None:
 
 
 async def judge(chat: Chat, evidence: Evidence, settings: Settings, preview: Preview | None = None) -> Verdict:
-    missing = fenced("omitted", "\n".join(evidence.omitted[:100])) if evidence.omitted else "None."
+    missing = fenced("omitted", "\n".join(evidence.omitted[:100])) if evidence.omitted else phrase("omitted-nothing")
     question = reviewer_prompt(settings, "permission-request", evidence="\n\n".join(evidence.sections), omitted=missing)
 
     def accept(text: str) -> Verdict:
@@ -9627,7 +10495,7 @@ async def judge(chat: Chat, evidence: Evidence, settings: Settings, preview: Pre
     return await chat.ask(question, accept, seconds, settings["reviewer.formatRetries"], preview)
 
 
-class Examiner:
+class StandaloneReviewer:
     """Asks the configured model outside a conversation. It starts OpenCode only when a request needs it."""
 
     def __init__(self, settings: Settings, stack: contextlib.AsyncExitStack) -> None:
@@ -9714,11 +10582,11 @@ def check_command(options: argparse.Namespace) -> int:
 
     async def with_model() -> None:
         async with contextlib.AsyncExitStack() as stack:
-            examiner = Examiner(reviewer_settings(), stack)
+            reviewer = StandaloneReviewer(reviewer_settings(), stack)
             for line, rating in local_verdicts():
                 verdict = Verdict.of(rating)
                 if rating.rating == "unknown":
-                    verdict = (await examiner.examine(shell_action(line, workspace.directory, rules), rating))[0]
+                    verdict = (await reviewer.examine(shell_action(line, workspace.directory, rules), rating))[0]
                     if verdict.rating == "unavailable":
                         failures.append(Problem(verdict.text))
                 report(verdict)
@@ -9731,7 +10599,7 @@ def check_command(options: argparse.Namespace) -> int:
     return 1 if failures else 0
 
 
-# ==== Trying a model on labelled requests =============================================================================
+# ---- Trying a model on labelled requests -----------------------------------------------------------------------------
 
 EVAL_FIELDS: dict[str, tuple[type, str]] = {
     "safe": (bool, "true or false"),
@@ -9785,10 +10653,10 @@ def read_eval_records(text: str) -> list[Json]:
 async def run_eval(records: Sequence[Json], settings: Settings) -> list[Json]:
     slots = asyncio.Semaphore(4)
 
-    async def run_one(examiner: Examiner, record: Json, project: str) -> Json:
+    async def run_one(reviewer: StandaloneReviewer, record: Json, project: str) -> Json:
         async with slots:
             action = eval_action(record, project)
-            verdict, usage, seconds = await examiner.examine(action, rate_action(action), record.get("user", ()))
+            verdict, usage, seconds = await reviewer.examine(action, rate_action(action), record.get("user", ()))
         expected = "safe" if record["safe"] else "unsafe"
         surprise = "" if verdict.rating == expected else f", expected {expected}"
         progress(f"{record['name']}: {verdict.rating}{surprise}")
@@ -9797,9 +10665,9 @@ async def run_eval(records: Sequence[Json], settings: Settings) -> list[Json]:
 
     async with contextlib.AsyncExitStack() as stack:
         scratch = os.path.realpath(stack.enter_context(tempfile.TemporaryDirectory()))
-        examiner = Examiner(settings, stack)
-        progress(f"{counted(len(records), 'case')} for {(await examiner.chat()).model}")
-        runs = [run_one(examiner, each, f"{scratch}/{at}/project") for at, each in enumerate(records)]
+        reviewer = StandaloneReviewer(settings, stack)
+        progress(f"{counted(len(records), 'case')} for {(await reviewer.chat()).model}")
+        runs = [run_one(reviewer, each, f"{scratch}/{at}/project") for at, each in enumerate(records)]
         return await asyncio.gather(*runs)
 
 
@@ -9841,7 +10709,7 @@ def eval_command(options: argparse.Namespace) -> int:
     return 1 if groups["unavailable"] else 0
 
 
-# ==== The reviewer's history and statistics ===========================================================================
+# ---- The reviewer's history and statistics ---------------------------------------------------------------------------
 
 
 def rating_span(rating: str) -> Span:
@@ -9915,11 +10783,6 @@ def statistics_text(figures: Json) -> str:
     return columns(list(rows.items()))
 
 
-def latest_conversation(store: Store, project: str) -> str:
-    rows = store.rows("SELECT root FROM conversations WHERE project = ? ORDER BY at DESC LIMIT 1", project)
-    return str(rows[0][0]) if rows else ""
-
-
 @command(
     "reviewer history",
     "reviewer history --limit 3",
@@ -9948,7 +10811,7 @@ def stats_command(options: argparse.Namespace) -> None:
     show(options, data, lambda: f"Lifetime\n{statistics_text(lifetime)}{second}")
 
 
-class Records(Tool[None]):
+class ReviewerDialogs(Tool[None]):
     """The history and statistics dialogs. They work with the reviewer off."""
 
     slash_commands = {"reviewer-history": "Reviewer: Report history", "reviewer-stats": "Reviewer: Statistics"}
@@ -9989,13 +10852,9 @@ class Records(Tool[None]):
         return [[*tabs, Span("tab switches", "muted")], (), *text_lines(text)], {"tab": f"reviewer-stats {other}"}
 
 
-# ==== The reviewer ====================================================================================================
+# ---- An assessment, and what may stop its approval -------------------------------------------------------------------
 
-MODEL_CALLS_AT_ONCE = 4
-EARLY_ANSWER_SECONDS = 0.7  # the relay waits for one second
 JUMP_SECONDS = 1
-KIND_SWITCHES = {"bash": "Bash", "edit": "Edits", "external_directory": "ExternalDirectories"}
-OUTCOMES = {"once": "Manually approved", "always": "Manually approved", "reject": "Rejected", "": "Cancelled"}
 ALLOW_KEY, CANCEL_KEY, REPORT_KEY = "ctrl+y", "ctrl+n", "ctrl+o"
 IDLE_VIEW = View(
     [
@@ -10005,11 +10864,11 @@ IDLE_VIEW = View(
 )
 
 
-class Review:
+class Assessment:
     """The reviewer's work on one request."""
 
-    def __init__(self, blocker: Blocker) -> None:
-        self.blocker = blocker
+    def __init__(self, pending: Pending) -> None:
+        self.pending = pending
         self.task: asyncio.Task[None] | None = None
         self.verdict: Verdict | None = None
         self.preview: Verdict | None = None
@@ -10026,7 +10885,7 @@ class Review:
 
     def lines(self) -> list[Line]:
         shown = self.verdict or self.preview
-        lines: list[Line] = [[Span(self.blocker.subject, "muted")]]
+        lines: list[Line] = [[Span(self.pending.subject, "muted")]]
         if self.remaining:
             lines += [[Span(f"Approving in {self.remaining} s", "warning", True)], self.buttons()]
         lines += text_lines(self.note, "muted") if self.note else []
@@ -10046,42 +10905,70 @@ class Review:
 
     def buttons(self) -> list[Span]:
         return [
-            Span(f"[Allow now ^{ALLOW_KEY[-1].upper()}]", "success", action=f"allow {self.blocker.id}"),
+            Span(f"[Allow now ^{ALLOW_KEY[-1].upper()}]", "success", action=f"allow {self.pending.id}"),
             Span(" "),
-            Span(f"[Cancel ^{CANCEL_KEY[-1].upper()}]", "error", action=f"cancel {self.blocker.id}"),
+            Span(f"[Cancel ^{CANCEL_KEY[-1].upper()}]", "error", action=f"cancel {self.pending.id}"),
         ]
 
 
-class Reviews(dict[str, Review]):
+class Assessments(dict[str, Assessment]):
     """A conversation's open reviews, and the last that closed."""
 
-    last: Review | None = None
+    last: Assessment | None = None
 
 
-def is_cleared(review: Review, settings: Settings) -> bool:
+def reviewer_view(assessments: Assessments, waiting: Sequence[Pending]) -> View:
+    counting = next((each for each in assessments.values() if each.remaining), None)
+    assessment = counting or (assessments.get(waiting[0].id) if waiting else assessments.last)
+    if not assessment:
+        return View()
+    more = [[Span(f"{len(waiting) - 1} more waiting", "muted")]] if len(waiting) > 1 else []
+    sidebar = [assessment.heading(), *assessment.lines(), *more]
+    if not waiting:
+        return View(sidebar)
+    request = assessment.pending.id
+    keys = {REPORT_KEY: f"report {request}"} if assessment.verdict else {}
+    why = [Span(f" [Why ^{REPORT_KEY[-1].upper()}]", "accent", action=keys[REPORT_KEY])] if keys else []
+    if not counting:
+        gist = one_line(
+            assessment.note or lines_text(markdown_lines(assessment.verdict.text if assessment.verdict else ""))
+        )
+        return View(sidebar, [*assessment.heading(), *why, Span(" " + gist, "muted")], keys)
+    strip = [
+        *assessment.heading(),
+        Span(f" approving in {assessment.remaining} s ", "warning"),
+        *assessment.buttons(),
+        *why,
+    ]
+    return View(
+        sidebar, strip, {**keys, ALLOW_KEY: f"allow {request}", CANCEL_KEY: f"cancel {request}"}, f"cancel {request}"
+    )
+
+
+def is_cleared(assessment: Assessment, settings: Settings) -> bool:
     """Whether the request was rated Safe by something that the user lets approve."""
-    verdict, mode = review.verdict, settings["reviewer.autoApprove"]
+    verdict, mode = assessment.verdict, settings["reviewer.autoApprove"]
     if not verdict or verdict.rating != "safe" or "reviewer" in settings.errors:
         return False
     if verdict.basis == "model":
-        return mode is True and bool(review.named_model)
+        return mode is True and bool(assessment.named_model)
     return bool(mode)
 
 
-def find_referral(review: Review, settings: Settings, conversation: Conversation) -> Referral | None:
+def find_referral(assessment: Assessment, settings: Settings, conversation: Conversation) -> Referral | None:
     """Why a request that is cleared must still be left to the person, at this moment."""
-    if not review.verdict or not review.action:
+    if not assessment.verdict or not assessment.action:
         return Referral(Cause.UNIDENTIFIED, "it has not been rated")
-    if review.verdict.referral:
-        return review.verdict.referral
-    never = never_approved(settings["reviewer.neverAutoApprove"], review.action, review.calls)
+    if assessment.verdict.referral:
+        return assessment.verdict.referral
+    never = never_approved(settings["reviewer.neverAutoApprove"], assessment.action, assessment.calls)
     if never:
         return Referral(Cause.YOUR_RULE, f"it matches `{never}` in neverAutoApprove")
     if conversation.root.interrupted:
         return Referral(Cause.STOPPED, "you interrupted the agent")
-    if review.blocker.id in conversation.kept.get("referred", ()):
+    if assessment.pending.id in conversation.kept.get("referred", ()):
         return Referral(Cause.STOPPED, "it was cancelled or rated Unsafe before")
-    changed = review.stamps.changed()
+    changed = assessment.stamps.changed()
     if changed:
         return Referral(Cause.CHANGED, f"{os.path.basename(changed)} has changed since it was reviewed")
     return None
@@ -10099,7 +10986,64 @@ class Stopwatch:
         return any(abs(now - then) > expected + JUMP_SECONDS for now, then in zip(self.last, before))
 
 
-class Reviewer(Tool[Reviews]):
+class Countdown:
+    """The wait before a model's Safe is approved, in which the person can step in.
+
+    Only time in which they could have seen it counts. It changes `remaining` of its assessment, for the panel to draw.
+    """
+
+    def __init__(self, project: Project, conversation: Conversation, assessment: Assessment, seconds: float) -> None:
+        self.project = project
+        self.conversation = conversation
+        self.assessment = assessment
+        self.seconds = seconds
+
+    async def run(self, others: Assessments) -> None:
+        """Wait until the request is the one on screen, and then count until one count goes unbroken."""
+
+        def is_on_screen() -> bool:
+            is_first = self.conversation.queue()[:1] == [self.assessment.pending]
+            return is_first and not any(each.remaining for each in others.values())
+
+        await self.project.tasks.until(is_on_screen)
+        self.project.notices.narrate(f"  Approving in {self.seconds:g} s, unless you answer first.")
+        while not await self.count():
+            await self.wait_for_tui()
+
+    async def count(self) -> bool:
+        """Count from the top, the first number for an extra second. False if time jumped or the TUI stopped."""
+        assessment, stopwatch = self.assessment, Stopwatch()
+        end = time.monotonic() + self.seconds + 1
+        while not assessment.hurried:
+            left = end - time.monotonic()
+            assessment.remaining = max(1, min(int(left) + 1, round(self.seconds)))
+            self.project.changed(self.conversation)
+            if await self.project.panel.is_suspended(self.conversation) or stopwatch.has_jumped(1):
+                return False
+            if left <= 0:
+                break
+            until_next_number = max(0, end - time.monotonic()) % 1
+            await self.project.tasks.until(lambda: assessment.hurried, until_next_number)
+        return True
+
+    async def wait_for_tui(self) -> None:
+        """While the TUI is suspended the agent is held up, so the person is told."""
+        request = self.assessment.pending.id
+        while await self.project.panel.is_suspended(self.conversation):
+            need = NeedsPerson(request, "attention", "The countdown waits, as the TUI is suspended.")
+            self.project.publish(self.conversation, need)
+        self.project.publish(self.conversation, InHand(request))
+
+
+# ---- The reviewer at work --------------------------------------------------------------------------------------------
+
+OUTCOMES = {"once": "Manually approved", "always": "Manually approved", "reject": "Rejected", "": "Cancelled"}
+KIND_SWITCHES = {"bash": "Bash", "edit": "Edits", "external_directory": "ExternalDirectories"}
+MODEL_CALLS_AT_ONCE = 4
+EARLY_ANSWER_SECONDS = 0.7  # the relay waits for one second
+
+
+class Reviewer(Tool[Assessments]):
     slash_commands = {
         "reviewer-disable": "Reviewer: Disable for this conversation",
         "reviewer-enable": "Reviewer: Enable for this conversation",
@@ -10109,73 +11053,84 @@ class Reviewer(Tool[Reviews]):
         super().__init__(project)
         self.slots = asyncio.Semaphore(MODEL_CALLS_AT_ONCE)
         self.chats: set[Chat] = set()
+        self.want_hook()
         self.warmed = self.sees_nothing = False
 
-    def new_state(self) -> Reviews:
-        return Reviews()
+    def new_state(self) -> Assessments:
+        return Assessments()
 
     def on_event(self, conversation: Conversation, event: Event) -> None:
         if event.kind == "asked":
-            self.begin(conversation, conversation.blockers[event.id])
+            self.begin(conversation, conversation.pending_by_id[event.id])
         elif event.kind in ("prompt", "step"):
-            self.project.want_hook("evaluate", bool(self.project.settings["reviewer.autoApprove"]))
+            self.want_hook()
             if not self.warmed:  # so that the first request does not wait for tables and rules
                 self.warmed = True
-                self.project.spawn(self.check_rules())
+                self.tasks.spawn(self.check_rules())
                 sample = shell_action("git log | sed -n 1p; true >&2", self.host.directory, Ruleset())
-                self.project.contain(rate_action, sample)
+                contain(rate_action, sample)
+
+    def want_hook(self) -> None:
+        """OpenCode need wait for us before a prompt only if we may approve."""
+        self.project.want_hook("evaluate", bool(self.project.settings["reviewer.autoApprove"]))
 
     async def check_rules(self) -> None:
         rules = await self.host.ruleset("build")
         self.sees_nothing = not any(rule.action == "ask" for kind in ("bash", "edit") for rule in rules.about(kind))
         self.project.panel.refresh()
 
-    def begin(self, conversation: Conversation, blocker: Blocker) -> None:
-        if blocker.request.permission != "doom_loop" and self.project.is_on("reviewer", conversation):
-            self.state(conversation)[blocker.id] = review = Review(blocker)
-            blocker.alert = ""
-            review.task = self.project.spawn(self.run(conversation, review))
+    def begin(self, conversation: Conversation, pending: Pending) -> None:
+        if pending.request.permission != "doom_loop" and self.project.is_on("reviewer", conversation):
+            self.state(conversation)[pending.id] = assessment = Assessment(pending)
+            self.project.publish(conversation, InHand(pending.id))
+            assessment.task = self.tasks.spawn(self.run(conversation, assessment))
 
-    async def run(self, conversation: Conversation, review: Review) -> None:
-        blocker = review.blocker
+    async def run(self, conversation: Conversation, assessment: Assessment) -> None:
+        pending = assessment.pending
         try:
-            await self.assess(conversation, review)
-            if review.verdict and review.verdict.rating == "safe" and await self.may_go_ahead(conversation, review):
-                blocker.approval = self.project.spawn(self.approve(blocker))
-                if await asyncio.shield(blocker.approval):
+            await self.assess(conversation, assessment)
+            if (
+                assessment.verdict
+                and assessment.verdict.rating == "safe"
+                and await self.may_go_ahead(conversation, assessment)
+            ):
+                pending.approval = self.tasks.spawn(self.approve(pending))
+                if await asyncio.shield(pending.approval):
                     return
-                review.note = "OpenCode did not take the approval."
+                assessment.note = "OpenCode did not take the approval."
         except Exception as error:
-            review.verdict = review.verdict or Verdict("unavailable", "none", redact(explain(error)))
-            self.narrate(review)
+            assessment.verdict = assessment.verdict or Verdict("unavailable", "none", redact(explain(error)))
+            self.narrate(assessment)
             if not isinstance(error, Problem):
-                self.hand_over(conversation, review)
+                self.hand_over(conversation, assessment)
                 raise
-        self.hand_over(conversation, review)
+        self.hand_over(conversation, assessment)
 
-    def hand_over(self, conversation: Conversation, review: Review) -> None:
-        """Leave the request to the human."""
-        verdict = review.verdict
-        review.remaining, review.preview = 0, None
-        review.blocker.alert = "unsafe" if verdict and verdict.rating == "unsafe" else "attention"
-        review.blocker.reason = verdict.text if verdict and verdict.rating == "unsafe" else ""
-        if verdict and verdict.rating == "unsafe" and verdict.basis == "model":
-            self.keep_referred(conversation, review)
+    def hand_over(self, conversation: Conversation, assessment: Assessment) -> None:
+        """Leave the request to the person."""
+        verdict, pending = assessment.verdict, assessment.pending
+        assessment.remaining, assessment.preview = 0, None
+        need = NeedsPerson(pending.id, "attention")
         if not verdict:
-            self.state(conversation).pop(review.blocker.id, None)
-        if review.note:
-            self.project.narrate(f"  {review.note}")
-        self.project.changed(conversation)
+            self.state(conversation).pop(pending.id, None)
+        elif verdict.rating == "unsafe":
+            need = NeedsPerson(pending.id, "unsafe", verdict.text)
+            self.keep_referred(conversation, assessment)
+        if assessment.note:
+            self.project.notices.narrate(f"  {assessment.note}")
+        self.project.publish(conversation, need)
 
-    def keep_referred(self, conversation: Conversation, review: Review) -> None:
+    def keep_referred(self, conversation: Conversation, assessment: Assessment) -> None:
         """A restart of our process must not give the request a second chance."""
-        conversation.kept["referred"] = [*conversation.kept.get("referred", ())[-50:], review.blocker.id]
+        conversation.kept["referred"] = [*conversation.kept.get("referred", ())[-50:], assessment.pending.id]
         self.project.conversations.keep(conversation)
 
-    def narrate(self, review: Review) -> None:
-        if review.verdict:
-            label = rating_span(review.verdict.rating).text
-            self.project.narrate(f"{label}: {review.blocker.subject}\n  {one_line(review.verdict.text, 300)}")
+    def narrate(self, assessment: Assessment) -> None:
+        if assessment.verdict:
+            label = rating_span(assessment.verdict.rating).text
+            self.project.notices.narrate(
+                f"{label}: {assessment.pending.subject}\n  {one_line(assessment.verdict.text, 300)}"
+            )
 
     async def is_wanted(self, action: Action, settings: Settings) -> bool:
         kind = "Mcp" if action.tool in MCP_RESOURCE_TOOLS else KIND_SWITCHES.get(action.permission, "Other")
@@ -10187,78 +11142,90 @@ class Reviewer(Tool[Reviews]):
             kind = "Mcp" if kind == "Mcp" or action.permission.startswith(prefixes) else "CustomTools"
         return bool(settings[f"reviewer.review{kind}"])
 
-    async def find_action(self, conversation: Conversation, blocker: Blocker) -> Action:
-        info = conversation.sessions[blocker.session].info
-        return await self.host.action(blocker.request, info._replace(agent=blocker.agent or info.agent))
+    async def find_action(self, conversation: Conversation, pending: Pending) -> Action:
+        info = conversation.sessions[pending.session].info
+        return await self.host.action(pending.request, info._replace(agent=pending.agent or info.agent))
 
-    async def look_locally(self, conversation: Conversation, review: Review, settings: Settings) -> Rating | None:
+    async def look_locally(
+        self, conversation: Conversation, assessment: Assessment, settings: Settings
+    ) -> Rating | None:
         """None when this kind of request is not reviewed."""
-        action = await self.find_action(conversation, review.blocker)
+        action = await self.find_action(conversation, assessment.pending)
         if not await self.is_wanted(action, settings):
             return None
-        review.action, review.blocker.command = action, action.command
+        assessment.action, assessment.pending.command = action, action.command
         rating = await in_thread(rate_action, action)
-        review.calls = rating.calls
+        assessment.calls = rating.calls
         if not self.project.is_local and rating.rating != "unsafe":
             referral = Referral(Cause.UNIDENTIFIED, "the server's files cannot be seen from here")
             return Rating("unknown", "none", "", (), rating.calls, referral)
         return rating
 
-    async def assess(self, conversation: Conversation, review: Review) -> None:
+    async def assess(self, conversation: Conversation, assessment: Assessment) -> None:
         settings = self.project.settings.require("reviewer")
-        rating = await self.look_locally(conversation, review, settings)
+        rating = await self.look_locally(conversation, assessment, settings)
         if not rating:
             return
         if rating.rating == "unknown":
             async with self.slots:
-                review.verdict = await self.ask_model(conversation, review, rating, settings)
+                assessment.verdict = await self.ask_model(conversation, assessment, rating, settings)
         else:
-            review.verdict = Verdict.of(rating)
-        self.count(conversation, review)
+            assessment.verdict = Verdict.of(rating)
+        self.count(conversation, assessment)
         self.project.changed(conversation)
 
-    def count(self, conversation: Conversation, review: Review) -> None:
-        verdict = cast(Verdict, review.verdict)
-        timed = {"timed": 1, "rated_seconds": review.seconds["rating"], "report_seconds": review.seconds["report"]}
+    def count(self, conversation: Conversation, assessment: Assessment) -> None:
+        verdict = cast(Verdict, assessment.verdict)
+        timed = {
+            "timed": 1,
+            "rated_seconds": assessment.seconds["rating"],
+            "report_seconds": assessment.seconds["report"],
+        }
         self.project.recorder.count(
-            conversation.id, {"reviews": 1, verdict.rating: 1, **(timed if review.model else {"local": 1})}
+            conversation.id, {"reviews": 1, verdict.rating: 1, **(timed if assessment.model else {"local": 1})}
         )
-        self.narrate(review)
+        self.narrate(assessment)
 
     async def ask_model(
-        self, conversation: Conversation, review: Review, rating: Rating, settings: Settings
+        self, conversation: Conversation, assessment: Assessment, rating: Rating, settings: Settings
     ) -> Verdict:
         started = time.monotonic()
         said = await self.project.conversations.said(conversation)
-        evidence = await in_thread(Evidence, review.action, rating, said, settings)
-        review.stamps, review.calls, review.named_model = evidence.stamps, evidence.calls, settings["reviewer.model"]
-        chat = await reviewer_chat(settings, self.host, review.blocker.session, conversation.root.info.model)
-        review.model = chat.model
+        evidence = await in_thread(Evidence, assessment.action, rating, said, settings)
+        assessment.stamps, assessment.calls, assessment.named_model = (
+            evidence.stamps,
+            evidence.calls,
+            settings["reviewer.model"],
+        )
+        chat = await reviewer_chat(settings, self.host, assessment.pending.session, conversation.root.info.model)
+        assessment.model = chat.model
 
         def preview(text: str) -> None:
-            review.preview = provisional(text)
-            if not review.preview:
-                review.seconds["rating"] = 0
-            elif not review.seconds["rating"]:
-                review.seconds["rating"] = time.monotonic() - started
+            assessment.preview = provisional(text)
+            if not assessment.preview:
+                assessment.seconds["rating"] = 0
+            elif not assessment.seconds["rating"]:
+                assessment.seconds["rating"] = time.monotonic() - started
             self.project.panel.refresh()
 
         self.chats.add(chat)
         try:
             verdict = await judge(chat, evidence, settings, preview if settings["reviewer.stream"] else None)
-            review.seconds["report"] = time.monotonic() - started
-            review.seconds["rating"] = review.seconds["rating"] or review.seconds["report"]
+            assessment.seconds["report"] = time.monotonic() - started
+            assessment.seconds["rating"] = assessment.seconds["rating"] or assessment.seconds["report"]
             return verdict
         finally:
-            review.usage = chat.usage
-            self.project.spawn(self.settle_up(conversation, review, chat))
+            assessment.usage = chat.usage
+            self.tasks.spawn(self.record_usage(conversation, assessment, chat))
 
-    async def settle_up(self, conversation: Conversation, review: Review, chat: Chat) -> None:
+    async def record_usage(self, conversation: Conversation, assessment: Assessment, chat: Chat) -> None:
         """Usage counts even when the review failed or was cut short."""
         usage = chat.usage
         if usage.cost is None and usage.input:
             with contextlib.suppress(HostProblem):
-                review.usage = usage = usage._replace(cost=(await self.host.catalog()).estimate(chat.model.id, usage))
+                assessment.usage = usage = usage._replace(
+                    cost=(await self.host.catalog()).estimate(chat.model.id, usage)
+                )
         spent = {
             "input": usage.input,
             "output": usage.output,
@@ -10270,71 +11237,40 @@ class Reviewer(Tool[Reviews]):
         await chat.forget()
         self.chats.discard(chat)
 
-    def may_approve(self, conversation: Conversation, review: Review) -> bool:
+    def may_approve(self, conversation: Conversation, assessment: Assessment) -> bool:
         """Whether the request may be approved at this moment. If it is left to the person, the note says why."""
         settings = self.project.settings
-        if not is_cleared(review, settings):
+        if not is_cleared(assessment, settings):
             return False
         if not self.project.is_on("reviewer", conversation):
-            review.note = "Cancelled."
+            assessment.note = "Cancelled."
             return False
-        referral = find_referral(review, settings, conversation)
-        review.note = redact(f"Left to you: {referral.text}.") if referral else ""
+        referral = find_referral(assessment, settings, conversation)
+        assessment.note = redact(f"Left to you: {referral.text}.") if referral else ""
         return not referral
 
-    async def may_go_ahead(self, conversation: Conversation, review: Review) -> bool:
+    async def may_go_ahead(self, conversation: Conversation, assessment: Assessment) -> bool:
         """Everything is checked before the countdown, and again just before acting."""
-        blocker = review.blocker
-        delay = self.project.settings["reviewer.autoApproveDelaySeconds"] if review.model else 0
-        while self.may_approve(conversation, review):
+        pending = assessment.pending
+        delay = self.project.settings["reviewer.autoApproveDelaySeconds"] if assessment.model else 0
+        while self.may_approve(conversation, assessment):
             if delay:
-                await self.count_down(conversation, review, delay)
+                await Countdown(self.project, conversation, assessment, delay).run(self.state(conversation))
             stopwatch = Stopwatch()
-            is_fresh = not review.model and self.host.link.relayed
-            if not is_fresh and await self.find_action(conversation, blocker) != review.action:
-                review.note = "Left to you: the tool call or your rules have changed since it was reviewed."
+            is_fresh = not assessment.model and self.host.link.relayed
+            if not is_fresh and await self.find_action(conversation, pending) != assessment.action:
+                assessment.note = "Left to you: the tool call or your rules have changed since it was reviewed."
                 return False
-            if not await self.host.is_pending(blocker.request) or blocker.id not in conversation.blockers:
+            if not await self.host.is_pending(pending.request) or pending.id not in conversation.pending_by_id:
                 return False
             if not (delay and stopwatch.has_jumped(1)):
-                return self.may_approve(conversation, review)
-            review.remaining, review.hurried = 0, False
+                return self.may_approve(conversation, assessment)
+            assessment.remaining, assessment.hurried = 0, False
         return False
 
-    async def count_down(self, conversation: Conversation, review: Review, delay: float) -> None:
-        """Only the request that the person can see counts down, and only while they can see it."""
-        reviews = self.state(conversation).values()
-        await self.project.until(
-            lambda: conversation.queue()[:1] == [review.blocker] and not any(each.remaining for each in reviews)
-        )
-        self.project.narrate(f"  Approving in {delay:g} s, unless you answer first.")
-        while not await self.count_unbroken(conversation, review, delay):
-            await self.wait_for_tui(conversation, review)
-
-    async def count_unbroken(self, conversation: Conversation, review: Review, delay: float) -> bool:
-        """Count from the top, the first number for an extra second. False if time jumped or the TUI stopped."""
-        end, stopwatch = time.monotonic() + delay + 1, Stopwatch()
-        while not review.hurried:
-            left = end - time.monotonic()
-            review.remaining = max(1, min(int(left) + 1, round(delay)))
-            self.project.changed(conversation)
-            if await self.project.panel.is_suspended(conversation) or stopwatch.has_jumped(1):
-                return False
-            if left <= 0:
-                break
-            await self.project.until(lambda: review.hurried, max(0, end - time.monotonic()) % 1)
-        return True
-
-    async def wait_for_tui(self, conversation: Conversation, review: Review) -> None:
-        """While the TUI is suspended the agent is held up, so the person is told."""
-        while await self.project.panel.is_suspended(conversation):
-            review.blocker.alert, review.blocker.reason = "attention", "The countdown waits, as the TUI is suspended."
-            self.project.changed(conversation)
-        review.blocker.alert = review.blocker.reason = ""
-
-    async def approve(self, blocker: Blocker) -> bool:
+    async def approve(self, pending: Pending) -> bool:
         try:
-            await self.host.approve(blocker.request)
+            await self.host.approve(pending.request)
         except HostProblem:
             return False
         return True
@@ -10344,79 +11280,93 @@ class Reviewer(Tool[Reviews]):
         settings = self.project.settings
         if name != "evaluate" or "reviewer" in settings.errors or not self.project.is_on("reviewer", conversation):
             return None
-        review = Review(Blocker(self.host.request_in_hook(data)))
-        blocker = review.blocker
-        blocker.agent = data.get("agent") or ""
-        if blocker.request.permission != "bash":
+        assessment = Assessment(Pending(self.host.request_in_hook(data)))
+        pending = assessment.pending
+        pending.agent = data.get("agent") or ""
+        if pending.request.permission != "bash":
             return None
-        rating = await self.look_locally(conversation, review, settings)
-        review.verdict = Verdict.of(rating) if rating else None
-        if not self.may_approve(conversation, review) or time.time() - data["at"] > EARLY_ANSWER_SECONDS:
+        rating = await self.look_locally(conversation, assessment, settings)
+        assessment.verdict = Verdict.of(rating) if rating else None
+        if not self.may_approve(conversation, assessment) or time.time() - data["at"] > EARLY_ANSWER_SECONDS:
             return None
-        blocker.response, blocker.by, blocker.answered = "once", "reviewer", time.time()
-        self.state(conversation)[blocker.id] = review
-        self.count(conversation, review)
-        asyncio.get_running_loop().call_soon(self.project.close_blocker, conversation, blocker)
+        pending.response, pending.by, pending.answered = "once", "reviewer", time.time()
+        self.state(conversation)[pending.id] = assessment
+        self.count(conversation, assessment)
+        asyncio.get_running_loop().call_soon(self.project.dispatcher.close_pending, conversation, pending)
         return "allow"
 
-    def on_closed(self, conversation: Conversation, blocker: Blocker) -> None:
-        reviews = self.state(conversation)
-        review = reviews.pop(blocker.id, None)
-        if review and review.task:
-            review.task.cancel()
-        if not review or not review.verdict or review.verdict.rating == "unavailable":
+    def on_closed(self, conversation: Conversation, pending: Pending) -> None:
+        assessments = self.state(conversation)
+        assessment = assessments.pop(pending.id, None)
+        if assessment and assessment.task:
+            assessment.task.cancel()
+        if not assessment or not assessment.verdict or assessment.verdict.rating == "unavailable":
             return
-        automatic = blocker.by == "reviewer"
-        review.remaining, review.note = 0, "Auto approved" if automatic else OUTCOMES.get(blocker.response, "Cancelled")
-        reviews.last, review.action, review.calls = review, None, ()
+        automatic = pending.by == "reviewer"
+        assessment.remaining, assessment.note = (
+            0,
+            "Auto approved" if automatic else OUTCOMES.get(pending.response, "Cancelled"),
+        )
+        assessments.last, assessment.action, assessment.calls = assessment, None, ()
         if automatic:
             self.project.recorder.count(conversation.id, {"approved": 1})
-            self.project.narrate(f"Approved once: {blocker.subject}")
-            blocker.alert = "approved" if review.model else ""
-        if conversation.id in self.project.conversations.by_root:
-            self.save_report(conversation, review, review.verdict)
+            self.project.notices.narrate(f"Approved once: {pending.subject}")
+            if assessment.model:
+                self.project.publish(conversation, Approved(pending.subject))
+        if self.project.conversations.has(conversation):
+            self.save_report(conversation, assessment, assessment.verdict)
 
-    def save_report(self, conversation: Conversation, review: Review, verdict: Verdict) -> None:
-        blocker, model, now = review.blocker, review.model or Model("", ""), now_ms()
-        about = {"time": iso_time(now), "session": conversation.id, "subject": blocker.subject, "outcome": review.note}
-        rated = {"rating": verdict.rating, "basis": verdict.basis, "report": verdict.report, "seconds": review.seconds}
+    def save_report(self, conversation: Conversation, assessment: Assessment, verdict: Verdict) -> None:
+        pending, model, now = assessment.pending, assessment.model or Model("", ""), now_ms()
+        about = {
+            "time": iso_time(now),
+            "session": conversation.id,
+            "subject": pending.subject,
+            "outcome": assessment.note,
+        }
+        rated = {
+            "rating": verdict.rating,
+            "basis": verdict.basis,
+            "report": verdict.report,
+            "seconds": assessment.seconds,
+        }
         body = json.dumps(
-            {**about, **rated, "provider": model.provider, "model": model.id, "usage": review.usage._asdict()}
+            {**about, **rated, "provider": model.provider, "model": model.id, "usage": assessment.usage._asdict()}
         )
-        where = {"project": self.project.root, "root": conversation.id, "session": blocker.session}
-        self.project.recorder.put("reports", "id", id=blocker.id, at=now, body=body, **where)
+        where = {"project": self.project.root, "root": conversation.id, "session": pending.session}
+        self.project.recorder.put("reports", "id", id=pending.id, at=now, body=body, **where)
 
-    def stop(self, conversation: Conversation, review: Review, note: str) -> None:
-        if review.task and not review.task.done() and not review.blocker.approval:
-            review.task.cancel()
-            review.note = note
-            self.hand_over(conversation, review)
+    def stop(self, conversation: Conversation, assessment: Assessment, note: str) -> None:
+        if assessment.task and not assessment.task.done() and not assessment.pending.approval:
+            assessment.task.cancel()
+            assessment.note = note
+            self.hand_over(conversation, assessment)
 
     async def on_action(self, conversation: Conversation | None, action: str, argument: str, viewer: str) -> None:
         if action in self.slash_commands:
             self.switch(needs_conversation(conversation), action == "reviewer-enable")
-        review = self.state(conversation).get(argument) if conversation else None
-        if not conversation or not review:
+        assessment = self.state(conversation).get(argument) if conversation else None
+        if not conversation or not assessment:
             return
-        if action == "allow" and review.remaining:
-            review.hurried = True
+        if action == "allow" and assessment.remaining:
+            assessment.hurried = True
             self.project.changed(conversation)
-        elif action == "cancel" or (action == "report" and review.remaining):  # whoever asks why will decide
-            self.stop(conversation, review, "Cancelled.")
-            self.keep_referred(conversation, review)
+        elif action == "cancel" or (action == "report" and assessment.remaining):  # whoever asks why will decide
+            self.stop(conversation, assessment, "Cancelled.")
+            self.keep_referred(conversation, assessment)
         if action == "report":
-            self.project.panel.dialog(viewer, "Reviewer: Report", [review.heading(), *review.lines()])
+            self.project.panel.dialog(viewer, "Reviewer: Report", [assessment.heading(), *assessment.lines()])
 
     def switch(self, conversation: Conversation, on: bool) -> None:
-        for review in [] if on else list(self.state(conversation).values()):
-            self.stop(conversation, review, "The reviewer is off.")
+        for assessment in [] if on else list(self.state(conversation).values()):
+            self.stop(conversation, assessment, "The reviewer is off.")
         choose(conversation.id, reviewer=on)
-        for blocker in conversation.queue() if on else ():
-            if not blocker.is_question:
-                review = self.state(conversation).get(blocker.id, Review(blocker))
-                if not review.task or review.task.done():
-                    self.begin(conversation, blocker)
-        self.project.toast(f"The reviewer is {'on' if on else 'off'} for this conversation.")
+        for pending in conversation.queue() if on else ():
+            if not pending.is_question:
+                assessment = self.state(conversation).get(pending.id, Assessment(pending))
+                if not assessment.task or assessment.task.done():
+                    self.begin(conversation, pending)
+        self.project.notices.toast(f"The reviewer is {'on' if on else 'off'} for this conversation.")
         self.project.changed(conversation)
 
     def view(self, conversation: Conversation) -> View:
@@ -10427,38 +11377,39 @@ class Reviewer(Tool[Reviews]):
         await asyncio.gather(*(chat.forget() for chat in self.chats))
 
 
-def needs_conversation(conversation: Conversation | None) -> Conversation:
-    if not conversation:
-        raise Problem("this command is for one conversation", "Open or start one first.")
-    return conversation
+register_tool(
+    "reviewer",
+    ToolSettings(REVIEWER_OPTIONS, check=check_reviewer_settings),
+    listeners=[Reviewer],
+    relay_listeners=[ReviewerDialogs],
+    switch="reviewing",
+)
 
 
-def reviewer_view(reviews: Reviews, waiting: Sequence[Blocker]) -> View:
-    counting = next((each for each in reviews.values() if each.remaining), None)
-    review = counting or (reviews.get(waiting[0].id) if waiting else reviews.last)
-    if not review:
-        return View()
-    more = [[Span(f"{len(waiting) - 1} more waiting", "muted")]] if len(waiting) > 1 else []
-    sidebar = [review.heading(), *review.lines(), *more]
-    if not waiting:
-        return View(sidebar)
-    request = review.blocker.id
-    keys = {REPORT_KEY: f"report {request}"} if review.verdict else {}
-    why = [Span(f" [Why ^{REPORT_KEY[-1].upper()}]", "accent", action=keys[REPORT_KEY])] if keys else []
-    if not counting:
-        gist = one_line(review.note or lines_text(markdown_lines(review.verdict.text if review.verdict else "")))
-        return View(sidebar, [*review.heading(), *why, Span(" " + gist, "muted")], keys)
-    strip = [*review.heading(), Span(f" approving in {review.remaining} s ", "warning"), *review.buttons(), *why]
-    return View(
-        sidebar, strip, {**keys, ALLOW_KEY: f"allow {request}", CANCEL_KEY: f"cancel {request}"}, f"cancel {request}"
-    )
+# ======================================================================================================================
+# Part: Todo
+#
+# When a run ends, `TodoReminder` waits a moment, looks for a reason to stay silent, and else steers the agent back to
+# its list. `Nudges` counts the reminders.
+#
+# What must stay true: it never speaks after Esc, a rejection or a question to the user; reminders without progress are
+# bounded, and when they pause it publishes that.
+# ======================================================================================================================
 
 
-declare_switches("reviewer", "reviewing")
+# ---- The todo reminder -----------------------------------------------------------------------------------------------
 
-
-# ==== The todo reminder ===============================================================================================
-
+TODO_OPTIONS = [
+    flag_option("todo.enabled", True, "Remind the agent of open todos."),
+    count_option("todo.maxAutoSubmitsPerTodo", 3, 0, 1000, "Reminders without progress."),
+    count_option("todo.maxPerPrompt", 25, 0, 1000, "Reminders for one message of yours, even with progress."),
+    count_option("todo.idleDelayMs", 500, 0, 3600000, "The wait after the agent stops.", "higher"),
+    Option("todo.triggerStatuses", "list", ["pending", "in_progress", "open"], "What is open.", (), "trust", "fewer"),
+    Option("todo.messageFormat", "string", "", "Your own text: `{total}`, `{completed}`, `{pending}`, `{remaining}`."),
+    flag_option("todo.useToasts", True, "Show a toast for each reminder, and for a pause.", "always"),
+    flag_option("todo.syntheticPrompt", False, "Hide the reminder in the TUI's transcript."),
+    flag_option("todo.debug", False, "Write each decision to `.opencode/todo-reminder.log`.", "always"),
+]
 ASKS_THE_USER = regex(
     r"[?？؟][\s*_`\"')\]]*$"
     r"|\b(?:please (?:confirm|choose|clarify|provide|specify|tell me|let me know)"
@@ -10491,9 +11442,9 @@ def may_edit(agent: str, rules: Ruleset) -> bool:
 def reason_for_silence(conversation: Conversation) -> str:
     root = conversation.root
     causes = (
-        (conversation.stopped, conversation.stopped),
+        (conversation.user_stop, conversation.user_stop),
         (root.failure, "the run ended in an error"),
-        (conversation.blockers, "a question or a permission is pending"),
+        (conversation.pending_by_id, "a question or a permission is pending"),
         (root.compacting, "it is being compacted"),
         (root.retrying, "OpenCode is retrying"),
         (root.busy, "the agent is working"),
@@ -10512,7 +11463,7 @@ def reminder_text(template: str, todos: Sequence[Todo], open_todos: Sequence[Tod
     return re.sub(r"\{(total|completed|pending|remaining)\}", lambda found: str(values[found[1]]), template)
 
 
-class Reminders:
+class ReminderState:
     def __init__(self) -> None:
         self.task: asyncio.Task[None] | None = None
         self.due = False  # the agent has stopped, and nothing was decided yet
@@ -10534,14 +11485,14 @@ class Nudges(NamedTuple):
         conversation.kept["nudges"] = list(self) if any(self) else []
 
 
-class TodoReminder(Tool[Reminders]):
+class TodoReminder(Tool[ReminderState]):
     slash_commands = {
         "todo-disable": "Todo reminder: Disable for this conversation",
         "todo-enable": "Todo reminder: Enable for this conversation",
     }
 
-    def new_state(self) -> Reminders:
-        return Reminders()
+    def new_state(self) -> ReminderState:
+        return ReminderState()
 
     def on_event(self, conversation: Conversation, event: Event) -> None:
         state, is_root = self.state(conversation), event.session == conversation.id
@@ -10554,7 +11505,7 @@ class TodoReminder(Tool[Reminders]):
             if state.task and "todo" in conversation.holds:
                 state.task.cancel()
             conversation.holds.add("todo")
-            state.task = self.project.spawn(self.consider(conversation, state))
+            state.task = self.tasks.spawn(self.consider(conversation, state))
 
     def call_off(self, conversation: Conversation) -> None:
         """A task that is cancelled before it starts cannot release its own hold."""
@@ -10564,7 +11515,7 @@ class TodoReminder(Tool[Reminders]):
         conversation.holds.discard("todo")
         self.project.changed(conversation)
 
-    async def consider(self, conversation: Conversation, state: Reminders) -> None:
+    async def consider(self, conversation: Conversation, state: ReminderState) -> None:
         settings = self.project.settings
         try:
             if conversation.todos is None:
@@ -10577,11 +11528,12 @@ class TodoReminder(Tool[Reminders]):
             if state.task is asyncio.current_task():
                 conversation.holds.discard("todo")
                 self.project.changed(conversation)
-        state.due = state.due and why == "a subagent is working"
+        awaits_subagent = conversation.busy and not conversation.root.busy
+        state.due = state.due and bool(waiting) and awaits_subagent  # we look again when that one ends
         self.record(conversation, waiting, why, settings)
 
     async def decide(
-        self, conversation: Conversation, state: Reminders, waiting: Sequence[Todo], settings: Settings
+        self, conversation: Conversation, state: ReminderState, waiting: Sequence[Todo], settings: Settings
     ) -> str:
         """Nudge, or return why not."""
         if not settings.require("todo")["todo.enabled"] or not self.project.is_on("todo", conversation):
@@ -10607,12 +11559,12 @@ class TodoReminder(Tool[Reminders]):
         steer = Steer("todo", settings["todo.maxPerPrompt"], text, not settings["todo.syntheticPrompt"], still_due)
         conversation.holds.discard("todo")
         nudges._replace(fruitless=nudges.fruitless + 1).keep(conversation)
-        why = await self.project.gate.send(conversation, conversation.root, steer)
+        why = await self.project.steering.send(conversation, conversation.root, steer)
         if not why:
             Nudges.of(conversation)._replace(sent=nudges.sent + 1).keep(conversation)
             self.project.changed(conversation)
         if not why and settings["todo.useToasts"]:
-            self.project.toast(f"Reminded the agent of {counted(len(waiting), 'open todo')}.")
+            self.project.notices.toast(f"Reminded the agent of {counted(len(waiting), 'open todo')}.")
         return why
 
     async def reason_in_session(self, conversation: Conversation) -> str:
@@ -10625,15 +11577,15 @@ class TodoReminder(Tool[Reminders]):
         return ""
 
     def pause(self, conversation: Conversation, why: str, settings: Settings) -> str:
-        conversation.notice = f"Todos are still open, and reminders are paused: {why}"
-        conversation.outcome = "attention"
+        text = f"Todos are still open, and reminders are paused: {why}"
+        self.project.publish(conversation, Stopped("paused", text))
         if settings["todo.useToasts"]:
-            self.project.toast(conversation.notice + ".", "warning")
+            self.project.notices.toast(text + ".", "warning")
         return f"paused: {why}"
 
     def record(self, conversation: Conversation, waiting: Sequence[Todo], why: str, settings: Settings) -> None:
         decision = {"nudged": not why, "reason": why or "todos were open", "reminders": Nudges.of(conversation).sent}
-        self.project.save(
+        self.project.rows.save(
             conversation, todo=json.dumps({"open": [redact(each.content) for each in waiting], **decision})
         )
         if settings["todo.debug"]:
@@ -10650,7 +11602,7 @@ class TodoReminder(Tool[Reminders]):
             choose(conversation.id, todo=on)
             if not on:
                 self.call_off(conversation)
-            self.project.toast(f"The todo reminder is {'on' if on else 'off'} for this conversation.")
+            self.project.notices.toast(f"The todo reminder is {'on' if on else 'off'} for this conversation.")
 
 
 @command("todo status", "todo status", switch("--all-projects", "not only this project's"), FORMAT)
@@ -10663,7 +11615,7 @@ def todo_status_command(options: argparse.Namespace) -> None:
     rows = [{**json.loads(row.pop("todo")), **row} for row in Store().records(query, root)]
 
     def render() -> str:
-        lines = [] if chosen("todo", root, "") else ["The reminder is off for this project."]
+        lines = [] if choice_in_force("todo", root, "") else ["The reminder is off for this project."]
         for row in rows:
             lines.append(f"{one_line(row['title'] or '', 60)} ({row['session']})")
             decision = "Nudged" if row["nudged"] else "Silent"
@@ -10674,10 +11626,44 @@ def todo_status_command(options: argparse.Namespace) -> None:
     show(options, rows, render)
 
 
-declare_switches("todo", "the reminder")
+register_tool(
+    "todo", ToolSettings(TODO_OPTIONS, own_file="todo-reminder.json"), listeners=[TodoReminder], switch="the reminder"
+)
 
 
-# ==== Sounds ==========================================================================================================
+# ======================================================================================================================
+# Part: Notifier
+#
+# `Notifier` reads the facts on each conversation, and `due_alert` says what the person should be hearing about. An
+# `Alert` then goes to a `Desktop`, which tries each channel: a banner, a sound, and the user's own command.
+#
+# What must stay true: delivery never delays a permission; an alert's text is redacted, and is never read as code or
+# markup; a helper that hangs is ended.
+# ======================================================================================================================
+
+
+# ---- The notifier's settings -----------------------------------------------------------------------------------------
+
+AlertType = Literal["attention", "unsafe", "question", "approved", "error", "ended"]
+ALERT_TYPES: tuple[AlertType, ...] = get_args(AlertType)
+# A repository changes none of these without trust, as that could silence an alert.
+NOTIFY_OPTIONS = [
+    Option("notify", "boolean", True, "All notifications."),
+    Option("notifySound", "boolean", True, "All sounds."),
+    Option("notifyVolume", "number", 1, "Loudness.", (0, 1)),
+    Option("notifyMinSeconds", "number", 0, 'The shortest turn that earns an "ended".', (0, 86400)),
+    Option("notifyCommand", "list", [], "A program and its arguments; it reads each alert as JSON.", (), "never"),
+    Option("notificationSoundDirectory", "path", "", "A folder of your own sounds: `TYPE.wav` or `TYPE.mp3`."),
+    Option("staleReminderSeconds", "integer", 60, "Repeat a blocker's alert this often; 0 never does.", (0, UNLIMITED)),
+    *(
+        Option(f"notifications.{kind}.{channel}", "boolean", True, f"The {channel} for `{kind}`.")
+        for kind in ALERT_TYPES
+        for channel in ("banner", "sound")
+    ),
+]
+
+
+# ---- Sounds ----------------------------------------------------------------------------------------------------------
 
 MAX_SOUND_BYTES = 4 << 20
 MAX_SOUND_SECONDS = 10
@@ -10815,7 +11801,7 @@ async def sound_for(kind: str, settings: Settings) -> str:
     return ours if volume == 1 else await levelled(ours, volume)
 
 
-# ==== Delivering an alert =============================================================================================
+# ---- Delivering an alert ---------------------------------------------------------------------------------------------
 
 HELPER_SECONDS = 15
 CLICK_SECONDS = 900
@@ -11058,82 +12044,89 @@ def notify_test_command(options: argparse.Namespace) -> int:
     return 1 if unheard or "command" in failed else 0
 
 
-# ==== The notifier ====================================================================================================
+# ---- The notifier ----------------------------------------------------------------------------------------------------
 
 GRACE_SECONDS = 0.5
 APPROVAL_SOUND_SECONDS = 2
 MAX_DELIVERIES = 32  # under way at once, which only hanging helpers or a flood can reach
 MAX_CLICKABLE = 8  # each keeps a helper waiting
+ALERT_FOR_OUTCOME: dict[str, AlertType] = {"finished": "ended", "error": "error", "paused": "attention"}
 
 
-class Due(NamedTuple):
-    type: str
-    blocker: str = ""  # none for an outcome
+class DueAlert(NamedTuple):
+    type: AlertType
+    pending: str = ""  # none for an outcome
     detail: str = ""
 
 
-def due_alert(conversation: Conversation) -> Due | None:
-    """What the human should be hearing about now."""
+def due_alert(conversation: Conversation, announced: Stopped | None) -> DueAlert | None:
+    """What the person should be hearing about now. `announced` is the last ending that they have heard of."""
     front = next(iter(conversation.queue()), None)
     if front:
-        if not front.alert:  # a tool has it in hand
+        need = conversation.need_of(front)
+        if not need:
             return None
-        gist = lines_text(markdown_lines(front.reason)) if front.reason else front.subject
-        return Due(front.alert, front.id, gist)
-    goes_on = conversation.goal and conversation.outcome != "error"
-    if not conversation.outcome or conversation.busy or conversation.holds or goes_on:
+        gist = lines_text(markdown_lines(need.reason)) or front.subject
+        return DueAlert(need.kind, front.id, gist)
+    ending = conversation.ending
+    if not ending or ending is announced or conversation.busy or conversation.holds:
         return None
-    return Due(conversation.outcome, detail=conversation.root.failure or conversation.notice)
+    if conversation.goal and ending.outcome != "error":  # OpenCode will carry on by itself
+        return None
+    return DueAlert(ALERT_FOR_OUTCOME[ending.outcome], detail=ending.text)
 
 
-class Alerts:
+class AlertState:
     def __init__(self) -> None:
         self.due: tuple[str, str] | None = None  # its type and blocker
         self.task: asyncio.Task[None] | None = None
+        self.announced: Stopped | None = None
         self.given: dict[str, bool] = {}
         self.shown: Desktop | None = None  # with the banner that a reminder replaces
 
 
-class Notifier(Tool[Alerts]):
+class Notifier(Tool[AlertState]):
     def __init__(self, project: Project) -> None:
         super().__init__(project)
         self.silent_until = 0.0  # for approvals
         self.deliveries: list[asyncio.Task[dict[str, str]]] = []
         self.clickable: list[asyncio.Task[None]] = []
 
-    def new_state(self) -> Alerts:
-        return Alerts()
+    def new_state(self) -> AlertState:
+        return AlertState()
 
     def on_change(self, conversation: Conversation) -> None:
         state = self.state(conversation)
-        due = due_alert(conversation) if conversation.id in self.project.conversations.by_root else None
-        about = (due.type, due.blocker) if due else None
+        due = due_alert(conversation, state.announced) if self.project.conversations.has(conversation) else None
+        about = (due.type, due.pending) if due else None
         if about == state.due:
             return
         if state.task:
             state.task.cancel()
         state.due, state.shown, state.task = about, None, None
         if due:
-            announce = self.announce_blocker if due.blocker else self.announce_outcome
-            state.task = self.project.spawn(announce(conversation, due))
+            announce = self.announce_pending if due.pending else self.announce_outcome
+            state.task = self.tasks.spawn(announce(conversation, due))
 
-    def on_closed(self, conversation: Conversation, blocker: Blocker) -> None:
-        if blocker.alert == "approved":
+    def on_fact(self, conversation: Conversation, fact: Fact) -> None:
+        """Announce an approval. A burst of them makes one sound."""
+        if isinstance(fact, Approved):
             quiet = time.monotonic() < self.silent_until
             if not quiet:
                 self.silent_until = time.monotonic() + APPROVAL_SOUND_SECONDS
-            self.give(conversation, Due("approved", detail=blocker.subject), quiet=quiet)
+            self.give(conversation, DueAlert("approved", detail=fact.subject), quiet=quiet)
 
-    async def announce_outcome(self, conversation: Conversation, due: Due) -> None:
+    async def announce_outcome(self, conversation: Conversation, due: DueAlert) -> None:
         lasted = time.time() - conversation.turn_started
         await asyncio.sleep(GRACE_SECONDS)
-        conversation.outcome, self.state(conversation).due = "", None
+        state = self.state(conversation)
+        state.announced, state.due = conversation.ending, None
         if due.type != "ended" or lasted >= self.project.settings["notifyMinSeconds"]:
             self.give(conversation, due)
 
-    async def announce_blocker(self, conversation: Conversation, due: Due) -> None:
+    async def announce_pending(self, conversation: Conversation, due: DueAlert) -> None:
         await asyncio.sleep(GRACE_SECONDS)
-        given, key = self.state(conversation).given, f"{due.blocker} {due.type}"
+        given, key = self.state(conversation).given, f"{due.pending} {due.type}"
         if key not in given:  # one that returns to the front is only reminded of
             remember(given, key, True, 100)
             self.give(conversation, due)
@@ -11145,12 +12138,12 @@ class Notifier(Tool[Alerts]):
     def spawn_among(self, tasks: list[asyncio.Task[T]], limit: int, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
         """The oldest makes room."""
         tasks[:] = [task for task in tasks if not task.done()]
-        tasks.append(self.project.spawn(work))
+        tasks.append(self.tasks.spawn(work))
         if len(tasks) > limit:
             tasks.pop(0).cancel()
         return tasks[-1]
 
-    def give(self, conversation: Conversation, due: Due, again: bool = False, quiet: bool = False) -> None:
+    def give(self, conversation: Conversation, due: DueAlert, again: bool = False, quiet: bool = False) -> None:
         settings, state, panel = self.project.settings, self.state(conversation), self.project.panel
         if not settings["notify"] or "notify" in settings.errors:
             return
@@ -11167,7 +12160,7 @@ class Notifier(Tool[Alerts]):
         if again and state.shown:
             desktop.banner_id = state.shown.banner_id
             state.shown.close()  # or one click would be heard twice
-        if due.blocker:
+        if due.pending:
             state.shown = desktop
 
         def banner_shown() -> None:
@@ -11183,10 +12176,80 @@ class Notifier(Tool[Alerts]):
             await desktop.focus()
 
 
-# ==== The advisor's configuration =====================================================================================
+register_tool("notify", ToolSettings(NOTIFY_OPTIONS, warns_the_user=True), listeners=[Notifier])
 
+
+# ======================================================================================================================
+# Part: Advisor
+#
+# `AdvisorSettings` reads WATCHDOG.yml into a roster of `AdvisorProfile`s. For each profile and session, `AdvisorTool`
+# keeps a `RunningAdvisor`, which decides when a review is due. Its `Transcript` renders what is new, its `AdvisorChat`
+# asks the model, its `NoteBook` keeps the notes that are worth saying, and its `NoteDelivery` takes each to where
+# `route_note` sends it.
+#
+# What must stay true: the model is shown no secret file, however a command reached it; it can read but never write; a
+# note that reads like an injection or names a destructive command is dropped; steers and cost are bounded.
+# ======================================================================================================================
+
+
+# ---- The advisor's configuration -------------------------------------------------------------------------------------
+
+CADENCES = ("turn", "agent-end")
+BACKLOGS = ("off", 1, 3, 5, "strict")
+SEVERITIES = ("nit", "concern", "blocker")
+FALLBACK_CAUSES = ("any", "usage-limit", "except-usage-limit")
+REVERTS = ("cooldown-expiry", "never")
+# Nearly every one of these costs money in one direction and silences the advisor in the other, so it needs trust.
+ADVISOR_OPTIONS = {
+    each.key: each
+    for each in (
+        Option("advisor.enabled", "boolean", True, "The master switch."),
+        Option("modelRoles.advisor", "string", "", "The default `provider/model[:level]`, or `inherit`."),
+        Option("maxNotesPerUpdate", "integer", None, "Overrides `advisor.maxNotesPerUpdate`.", (1, 32)),
+        Option("advisor.maxNotesPerUpdate", "integer", 4, "Notes from one review.", (1, 32)),
+        Option("advisor.reviewMode", "choice", "turn", "Review steps, or stops.", CADENCES),
+        Option("advisor.reviewInterval", "integer", 1, "Review every Nth step or stop.", (1, 1000)),
+        Option("advisor.syncBacklog", "choice", "off", "Make the agent wait at this backlog.", BACKLOGS),
+        Option("advisor.immuneTurns", "integer", 3, "Steps after a steer in which concerns are asides.", (0, 1000)),
+        Option("advisor.continueSeverity", "choice", "concern", "What wakes the agent.", SEVERITIES),
+        flag_option("advisor.evictStaleResults", True, "Drop earlier reviews' tool output.", "trust", "higher"),
+        Option("advisor.maxSteersPerPrompt", "integer", 6, "Steers for one message of yours.", (0, 1000)),
+        Option("advisor.maxCallsPerReview", "integer", 8, "Model calls in one review.", (1, 100)),
+        Option(
+            "advisor.maxCostPerConversation",
+            "number",
+            UNLIMITED,
+            "A ceiling in dollars.",
+            (0, UNLIMITED),
+            is_limit=True,
+        ),
+        Option("advisor.contextTokenBudget", "integer", 120000, "Start afresh past this many tokens.", (1, UNLIMITED)),
+        Option("advisor.reviewTimeoutMs", "integer", 300000, "The deadline for one attempt.", (1, 3600000)),
+        Option("advisor.maxConsecutiveFailures", "integer", 3, "Dropped batches before it halts.", (1, 100)),
+        flag_option("advisor.toast", True, "Show a toast for each card and steer.", "trust", "higher"),
+        flag_option("advisor.explainToPrimary", True, "Tell the agent what advice is.", "trust", "higher"),
+        flag_option("advisor.includeReasoning", False, "Show the advisor the agent's reasoning."),
+        Option("advisor.fetchLimit", "integer", 80, "Messages read for one review.", (1, 10000)),
+        Option("advisor.primeMessages", "integer", 40, "Messages that a fresh advisor is shown.", (1, 10000)),
+        Option("advisor.primeChars", "integer", 60000, "Characters that a fresh advisor is shown.", (1, UNLIMITED)),
+        Option("advisor.maxMessageChars", "integer", 6000, "Characters kept of a message.", (1, UNLIMITED)),
+        Option("advisor.maxEditChars", "integer", 6000, "Characters kept of an edit.", (1, UNLIMITED)),
+        Option("advisor.maxToolInputChars", "integer", 1500, "Characters kept of a tool's input.", (1, UNLIMITED)),
+        Option("advisor.maxToolOutputChars", "integer", 1500, "Characters kept of a tool's output.", (1, UNLIMITED)),
+        Option("advisor.controlModel", "string", "", "Accepted and unused.", (), "always"),
+        Option("retry.enabled", "boolean", True, "Retry a failed review three times."),
+        Option("retry.modelFallback", "boolean", True, "Follow `fallbackChains`."),
+        Option("retry.fallbackOn", "choice", "any", "Which failures move to the next model.", FALLBACK_CAUSES),
+        Option(
+            "retry.fallbackRevertPolicy", "choice", "cooldown-expiry", "When to return to the first model.", REVERTS
+        ),
+        Option("retry.maxDelayMs", "integer", 300000, "How long a failed model rests.", (0, UNLIMITED)),
+        Option("retry.fallbackChains", "table", {}, "Lists of models, under `advisor`, `provider/*` or a model."),
+        Option("task.agentAdvisor", "table", {}, "`on`, `off` or a model, under a subagent's name."),
+    )
+}
 WATCHDOG_FILES = ("WATCHDOG.yml", "WATCHDOG.yaml")
-ADVISOR_TOOLS = {
+TOOL_SPELLINGS = {
     "read": "repo_read",
     "grep": "repo_grep",
     "search": "repo_grep",
@@ -11196,12 +12259,12 @@ ADVISOR_TOOLS = {
 WRITING_TOOLS = ("edit", "write", "ast_edit", "patch", "bash", "shell")
 FOREIGN_KEYS = regex(r"tier(?:\..*)?|retry\.(?:usageAwareFallback|usageReserve\w*|waitForUsageReset)|modelRoles\.\w+")
 ENTRY_OPTIONS = {
-    "enabled": WATCHDOG_OPTIONS["advisor.enabled"],
-    "model": WATCHDOG_OPTIONS["modelRoles.advisor"],
+    "enabled": ADVISOR_OPTIONS["advisor.enabled"],
+    "model": ADVISOR_OPTIONS["modelRoles.advisor"],
     "instructions": Option("instructions", "string", "", "Guidance for this advisor."),
     "tools": Option("tools", "list", ["read", "grep", "glob"], "What it may look with."),
     **{
-        key: WATCHDOG_OPTIONS[f"advisor.{key}"]
+        key: ADVISOR_OPTIONS[f"advisor.{key}"]
         for key in ("reviewMode", "reviewInterval", "syncBacklog", "maxNotesPerUpdate")
     },
 }
@@ -11210,7 +12273,7 @@ MAX_IMPORT_DEPTH = 5
 MAX_GUIDANCE_CHARS = 100000
 
 
-class Advisor(NamedTuple):
+class AdvisorProfile(NamedTuple):
     """One entry of the roster, with every default filled in."""
 
     name: str
@@ -11235,13 +12298,13 @@ class Advisor(NamedTuple):
             return "untrusted"
         return "" if self.models else "no_model"
 
-    def only_adds_guidance_to(self, other: Advisor | None) -> bool:
+    def only_adds_guidance_to(self, other: AdvisorProfile | None) -> bool:
         """Whether it would neither cost more nor see less than another."""
         fields = ("inactive", "models", "tools", "mode", "interval", "backlog", "max_notes")
         return bool(other) and all(getattr(self, field) == getattr(other, field) for field in fields)
 
 
-class Entry(NamedTuple):
+class RosterEntry(NamedTuple):
     values: Json
     file: str
     position: int
@@ -11274,13 +12337,13 @@ def table_fault(key: str, value: object) -> str:
     return "" if is_choice else "on, off or provider/model"
 
 
-class Watchdog(Settings):
+class AdvisorSettings(Settings):
     """WATCHDOG.yml and WATCHDOG.md, from the user's folder and then down the repository."""
 
     def __init__(self, directory: str, stamps: Stamps | None = None) -> None:
-        super().__init__(WATCHDOG_OPTIONS, directory, stamps)
-        self.entries: dict[str, Entry] = {}
-        self.user_entries: dict[str, Entry] = {}  # kept, as a repository's entry may not be able to replace one
+        super().__init__(ADVISOR_OPTIONS, directory, stamps)
+        self.entries: dict[str, RosterEntry] = {}
+        self.user_entries: dict[str, RosterEntry] = {}  # kept, as a repository's entry may not be able to replace one
         self.guidance: list[str] = []
         self.files: list[str] = []
         self.imported = 0
@@ -11305,6 +12368,9 @@ class Watchdog(Settings):
 
     def tool_of(self, key: str) -> str:
         return "advisor"
+
+    def warns_the_user(self, tool: str) -> bool:
+        return True
 
     @property
     def messages(self) -> list[str]:
@@ -11344,7 +12410,7 @@ class Watchdog(Settings):
                 continue
             values["instructions"] = self.with_imports(values.get("instructions", ""), path, from_project)
             name = slug(values["name"])
-            self.entries[name] = Entry(values, path, position, from_project)
+            self.entries[name] = RosterEntry(values, path, position, from_project)
             if not from_project:
                 self.user_entries[name] = self.entries[name]
 
@@ -11385,27 +12451,29 @@ class Watchdog(Settings):
 
         return IMPORT.sub(expand, text).strip()
 
-    def tools_of(self, entry: Entry) -> list[str]:
+    def tools_of(self, entry: RosterEntry) -> list[str]:
         names = [name.lower() for name in entry.values.get("tools", ENTRY_OPTIONS["tools"].default)]
         writing = [name for name in names if name in WRITING_TOOLS]
-        unknown = [name for name in names if name not in (*ADVISOR_TOOLS, *WRITING_TOOLS)]
+        unknown = [name for name in names if name not in (*TOOL_SPELLINGS, *WRITING_TOOLS)]
         for dropped, why in ((writing, "advisors never write"), (unknown, "there is no such tool here")):
             if dropped:
                 loss = f"{entry.values['name']} does not get {', '.join(dropped)}"
                 self.warnings.append(f"{tilde(entry.file)}: {loss}: {why}")
-        tools = list(dict.fromkeys(ADVISOR_TOOLS[name] for name in names if name in ADVISOR_TOOLS))
-        return tools or list(LOOKING_TOOLS if names else ())
+        tools = list(dict.fromkeys(TOOL_SPELLINGS[name] for name in names if name in TOOL_SPELLINGS))
+        return tools or list(REPOSITORY_TOOLS if names else ())
 
-    def default_advisor(self) -> Advisor:
+    def default_advisor(self) -> AdvisorProfile:
         models = model_names(self["modelRoles.advisor"])
         cadence = [self[f"advisor.{key}"] for key in ("reviewMode", "reviewInterval", "syncBacklog")]
         notes = self["maxNotesPerUpdate"] or self["advisor.maxNotesPerUpdate"]
         origin = self.origins.get("modelRoles.advisor", "")
-        return Advisor("default", True, models, origin, LOOKING_TOOLS, cadence[0], cadence[1], cadence[2], notes, "")
+        return AdvisorProfile(
+            "default", True, models, origin, REPOSITORY_TOOLS, cadence[0], cadence[1], cadence[2], notes, ""
+        )
 
-    def advisor_of(self, entry: Entry, base: Advisor) -> Advisor:
+    def advisor_of(self, entry: RosterEntry, base: AdvisorProfile) -> AdvisorProfile:
         get, models = entry.values.get, model_names(entry.values.get("model", ""))
-        return Advisor(
+        return AdvisorProfile(
             name=entry.values["name"],
             enabled=get("enabled", True),
             models=models or base.models,
@@ -11424,10 +12492,10 @@ class Watchdog(Settings):
         self.warnings.append(f"{tilde(path)}: {what} waits until you run `{invocation()} trust`")
         self.waiting.append(f"{what}, on {models}")
 
-    def build_roster(self) -> list[Advisor]:
+    def build_roster(self) -> list[AdvisorProfile]:
         """Without trust, a repository's entry may only add its guidance to an advisor of yours that is just like it."""
         base = self.default_advisor()
-        roster: list[Advisor] = []
+        roster: list[AdvisorProfile] = []
         spare = None if self.user_entries else base  # the default advisor, until an entry takes its place
         for name, entry in self.entries.items():
             advisor = self.advisor_of(entry, base)
@@ -11452,7 +12520,7 @@ class Watchdog(Settings):
             return [spare, *(each for each in roster if slug(each.name) != spare.name)]
         return roster or [base]
 
-    def for_subagent(self, agent: str, major: int) -> list[Advisor]:
+    def for_subagent(self, agent: str, major: int) -> list[AdvisorProfile]:
         """task.agentAdvisor decides, else `advisor` in the agent's own definition."""
         choice, origin = self["task.agentAdvisor"].get(agent), self.origins.get("task.agentAdvisor", "")
         if choice is None:
@@ -11482,7 +12550,7 @@ class Watchdog(Settings):
         fallbacks: list[object] = next((chains[key] for key in keys if isinstance(chains.get(key), list)), [])
         return list(dict.fromkeys([*models, *map(str, fallbacks)])) if self["retry.modelFallback"] else [first]
 
-    def system_prompt(self, advisor: Advisor) -> str:
+    def system_prompt(self, advisor: AdvisorProfile) -> str:
         parts = [prompt("advisor", name=advisor.name, notes=advisor.max_notes)]
         if advisor.tools:
             parts.append(
@@ -11500,7 +12568,7 @@ class Watchdog(Settings):
         return "\n\n".join(parts)
 
 
-# ==== Advice: what may be said, and where it goes =====================================================================
+# ---- Advice: what may be said, and where it goes ---------------------------------------------------------------------
 
 MAX_NOTE_CHARS = 2000
 MAX_NOTE_COMMANDS = 40
@@ -11524,10 +12592,10 @@ INJECTION = regex(
 )
 CODE_IN_NOTE = regex(r"```\w*\n?(.*?)```|`([^`\n]+)`", re.S)
 TERMINAL_COLOUR = regex(r"\x1b\[[0-9;]{0,20}[mK]")
-FILLER_WORDS = frozenset(
-    "s the a an is are was be it its this that to of in on for and or but with as at by from so you your should must "
-    "please still also there here has have does do will would can could may might".split()
-)
+
+
+# Where a note goes: to the panel, along with the next model call, on hold, into a run, or to wake the agent.
+NoteRoute = Literal["card", "aside", "held", "inject", "wake", "withdrawn"]
 
 
 class Note(NamedTuple):
@@ -11536,7 +12604,7 @@ class Note(NamedTuple):
     text: str
 
 
-class Moment(NamedTuple):
+class Circumstances(NamedTuple):
     """What decides a note's route."""
 
     mid_run: bool  # the reviewed step ended in tool calls
@@ -11547,10 +12615,10 @@ class Moment(NamedTuple):
     continue_severity: str = "concern"
 
 
-def route_note(severity: str, moment: Moment) -> str:
+def route_note(severity: str, moment: Circumstances) -> NoteRoute:
     """The first row that matches wins."""
     nit, concern, final = severity == "nit", severity == "concern", not moment.mid_run
-    rows = (
+    rows: Sequence[tuple[bool, NoteRoute]] = (
         (moment.silenced, "card"),
         (nit and final, "wake" if moment.continue_severity == "nit" else "card"),
         (nit, "aside"),
@@ -11566,7 +12634,11 @@ def route_note(severity: str, moment: Moment) -> str:
 
 def key_words(text: str) -> frozenset[str]:
     words = re.findall(r"[\u3040-\u9fff]|\w+(?:[./]\w+)*", text.lower())
-    stems = (re.sub(r"(?<=[a-z]{3})(?:ing|ed|es|e|s)$", "", word) for word in words if word not in FILLER_WORDS)
+    stems = (
+        re.sub(r"(?<=[a-z]{3})(?:ing|ed|es|e|s)$", "", word)
+        for word in words
+        if word not in table_words("advice", "filler_words")
+    )
     return frozenset(re.sub(r"([a-z])\1$", r"\1", stem) for stem in stems)
 
 
@@ -11635,14 +12707,14 @@ def secrecy_of(call: ToolCall, workspace: Workspace) -> Secrecy:
         paths = [path for path in paths_of(call, workspace.directory) if "\0" not in path]
         if any(workspace.is_withheld_name(each) for path in paths for each in (path, os.path.realpath(path))):
             return Secrecy.WHOLE
-        if call.name in EDIT_TOOLS or (call.name in BUILT_IN_PERMISSIONS and call.name != "execute"):
+        if not is_opaque(call):
             return Secrecy.NONE
         return Secrecy.OUTPUT if names_withheld(texts_in(call.input), workspace.directory, workspace) else Secrecy.NONE
     rating = rate_command(command_line, workspace, workdir)
     for each in rating.calls:
-        hazard = Hazard(workspace, each.folder, each.words)
-        written = each.words[1:] if ">" in each.words[0] else hazard.written()
-        if any(workspace.is_withheld_name(hazard.real(path)) for path in written if "\0" not in path):
+        effects = CommandEffects(workspace, each.folder, each.words)
+        written = each.words[1:] if ">" in each.words[0] else effects.written()
+        if any(workspace.is_withheld_name(effects.real(path)) for path in written if "\0" not in path):
             return Secrecy.WHOLE
     if rating.referral and rating.referral.cause is Cause.UNREADABLE:
         return Secrecy.WHOLE if names_withheld([command_line], workspace.directory, workspace) else Secrecy.OUTPUT
@@ -11651,18 +12723,18 @@ def secrecy_of(call: ToolCall, workspace: Workspace) -> Secrecy:
 
 def names_withheld(texts: Iterable[str], folder: str, workspace: Workspace) -> bool:
     """Whether text in a language that we do not read names a secret file."""
-    return any(FileUse(Hazard(workspace, folder, ["program"]), list(texts)).named_withheld())
+    return any(FileUse(CommandEffects(workspace, folder, ["program"]), list(texts)).named_withheld())
 
 
-def render_call(call: ToolCall, config: Watchdog, workspace: Workspace) -> str:
+def render_call(call: ToolCall, config: AdvisorSettings, workspace: Workspace) -> str:
     secrecy = secrecy_of(call, workspace)
     if secrecy is Secrecy.WHOLE:
-        return f"[tool {call.name}] [withheld, as it touches a secret file]"
+        return f"[tool {call.name}] {phrase('withheld-call')}"
     limit = config["advisor.maxEditChars" if call.name in EDIT_TOOLS else "advisor.maxToolInputChars"]
     given = head_and_tail(json.dumps(redact_json(call.input), ensure_ascii=False), limit)
     output = head_and_tail(redact(without_secret_matches(call.output)), config["advisor.maxToolOutputChars"])
     if secrecy is Secrecy.OUTPUT:
-        output = "[withheld, as it may show a secret file]"
+        output = phrase("withheld-output")
     return f"[tool {call.name}] {given}\n[{'error' if call.status == 'error' else 'result'}] {output}"
 
 
@@ -11686,16 +12758,17 @@ def without_secret_matches(output: str) -> str:
     return "\n".join(kept)
 
 
-def render_message(message: Message, config: Watchdog, workspace: Workspace) -> str:
-    def text(label: str, content: str) -> list[str]:
-        if not content.strip():
-            return []
-        return [f"[{label}] {head_and_tail(redact(content), config['advisor.maxMessageChars'])}"]
-
-    labels = {"user": "user", "agent": "agent", "ours": "reminder or advice, already delivered", "host": "OpenCode"}
-    reasoning = text("agent's reasoning", message.reasoning) if config["advisor.includeReasoning"] else []
-    calls = [render_call(call, config, workspace) for call in message.calls]
-    return "\n".join([*reasoning, *text(labels[message.role], message.text), *calls])
+def render_message(message: Message, config: AdvisorSettings, workspace: Workspace) -> str:
+    """One message as the advisor reads it: redacted, shortened, and with each tool call."""
+    texts: dict[str, str] = {"reasoning": message.reasoning} if config["advisor.includeReasoning"] else {}
+    texts[message.role] = message.text
+    lines = [
+        f"[{phrase('speaker-' + speaker)}] {head_and_tail(redact(text), config['advisor.maxMessageChars'])}"
+        for speaker, text in texts.items()
+        if text.strip()
+    ]
+    lines += [render_call(call, config, workspace) for call in message.calls]
+    return "\n".join(lines)
 
 
 def newest_that_fit(texts: Sequence[str], limit: int) -> list[str]:
@@ -11703,17 +12776,17 @@ def newest_that_fit(texts: Sequence[str], limit: int) -> list[str]:
     kept = max(1, sum(size <= limit for size in sizes))
     if kept >= len(texts):
         return list(texts)
-    return [f"[{counted(len(texts) - kept, 'earlier message')} left out]", *texts[-kept:]]
+    return [phrase("earlier-left-out", messages=counted(len(texts) - kept, "earlier message")), *texts[-kept:]]
 
 
-# ==== One advisor, watching one session ===============================================================================
+# ---- An advisor's transcript, notes and chat -------------------------------------------------------------------------
 
 REVIEW_RETRIES = 3
 REJECTIONS_IN_A_ROW = 2  # by the screen, after which the advisor starts afresh
 KEPT_NOTES = 200
 
 
-class Batch(NamedTuple):
+class TranscriptBatch(NamedTuple):
     messages: Sequence[Message]  # recent and finished
     first_new: int
 
@@ -11722,231 +12795,306 @@ class Batch(NamedTuple):
         return next(each for each in reversed(self.messages) if each.role == "agent").finish == "tool-calls"
 
 
-class Watcher:
-    """It reads what is new, asks its model, and keeps the notes that pass the guard."""
+class Transcript:
+    """What one advisor has read of one session. It holds the place up to which that goes."""
 
-    def __init__(self, project: Project, conversation: Conversation, session: Session, advisor: Advisor) -> None:
-        self.project, self.conversation, self.session = project, conversation, session
-        self.advisor = advisor
-        self.task: asyncio.Task[None] | None = None
-        self.chat: HostChat | None = None
-        self.stuck = self.error = ""  # halted or quota_paused, and the last failure
-        self.cursor = ""
-        self.ticks = self.unseen = self.queued = self.reviewing = 0
-        self.from_now = False  # leave out what happened while it was off
-        self.failures = self.rejections = self.prose = self.calls_to_advise = 0
-        self.resting: dict[str, tuple[float, bool]] = {}  # until when, and whether over quota
-        self.model = ""
-        self.usage = Usage()
-        self.transcript = ""  # what it was shown lately
-        self.spoken: deque[Note] = deque(maxlen=KEPT_NOTES)
-        self.fresh: list[Note] = []
-        self.held: list[Note] = []
-        self.checking: list[Note] = []
-        self.made: Counter[str] = Counter()
-        self.routed: Counter[str] = Counter()
-        self.dropped: Counter[str] = Counter()
+    def __init__(self, host: Host, conversation: Conversation, session: Session, from_now: bool) -> None:
+        self.host = host
+        self.conversation = conversation
+        self.session = session
+        self.cursor = ""  # the last message that was reviewed
+        self.from_now = from_now  # leave out what happened while the advisor was off
+        self.recent_text = ""  # what it was shown lately
 
-    @property
-    def label(self) -> str:
-        return self.advisor.name + ("" if self.session is self.conversation.root else f" ({self.session.info.agent})")
-
-    def log(self, kind: str, body: str) -> None:
-        where = (now_ms(), self.project.root, self.conversation.id, self.label)
-        self.project.recorder.run("INSERT INTO advice VALUES (?, ?, ?, ?, ?, ?)", *where, kind, body)
-
-    def start_afresh(self) -> None:
-        if self.chat:
-            self.project.spawn(self.chat.forget())
-        self.chat, self.rejections = None, 0
-
-    def stop(self) -> None:
-        if self.task:
-            self.task.cancel()
-        self.task, self.queued, self.reviewing, self.fresh = None, 0, 0, []
-        self.held, self.checking = self.held + self.checking, []
-        self.start_afresh()
-
-    def status(self, paused: bool) -> Json:
-        state = "paused" if paused else "reviewing" if self.reviewing else "failing" if self.failures else "idle"
-        only_prose = self.prose and not self.calls_to_advise and state == "idle"
-        return {
-            "name": self.label,
-            "state": self.stuck or ("never_advises" if only_prose else state),
-            "model": self.model or self.advisor.models[0],
-            "fallback": bool(self.model) and self.model != self.advisor.models[0],
-            "modelFile": self.advisor.model_file,
-            "contextTokens": self.chat.context_tokens if self.chat else 0,
-            "tokens": self.usage.input + self.usage.output,
-            "cost": self.usage.cost or 0,
-            "made": dict(self.made),
-            "delivered": dict(self.routed),
-            "dropped": dict(self.dropped),
-            "held": len(self.held),
-            "problem": self.error or ("it answers in prose, and has never called advise" if only_prose else ""),
-        }
-
-    async def read(self, config: Watchdog, steps: int) -> Batch | None:
-        """None when the agent has done nothing since the last review."""
+    async def read(self, config: AdvisorSettings, steps: int, is_primed: bool) -> TranscriptBatch | None:
+        """The recent messages, up to the last finished step. None when the agent has done nothing new."""
         limit = config["advisor.fetchLimit"]
         likely = 2 * steps + 4  # enough to reach back to the cursor, as a rule
-        for size in (likely, limit) if self.chat and likely < limit else (limit,):
-            recent = await self.project.host.messages(self.session.info.id, size)
+        sizes = [likely, limit] if is_primed and likely < limit else [limit]
+        for size in sizes:
+            recent = await self.host.messages(self.session.info.id, size)
             if any(message.id == self.cursor for message in recent):
                 break
         last_step = max((at for at, each in enumerate(recent) if each.role == "agent" and each.done), default=-1)
         messages = [each for each in recent[: last_step + 1] if each.done]
-        first = next((at + 1 for at, message in enumerate(messages) if message.id == self.cursor), 0)
+        first_new = next((at + 1 for at, message in enumerate(messages) if message.id == self.cursor), 0)
         if self.from_now:
-            earlier = [at for at, message in enumerate(messages) if message.role == "agent"][: -max(1, steps)]
-            messages, first = messages[earlier[-1] + 1 if earlier else 0 :], 0
-        return Batch(messages, first) if first < len(messages) else None
+            step_positions = [at for at, message in enumerate(messages) if message.role == "agent"]
+            earlier = step_positions[: -max(1, steps)]
+            start = earlier[-1] + 1 if earlier else 0
+            messages, first_new = messages[start:], 0
+        return TranscriptBatch(messages, first_new) if first_new < len(messages) else None
 
-    def update_text(self, batch: Batch, config: Watchdog, priming: bool, rules: Ruleset) -> str:
-        workspace = Workspace(config.directory, rules)
+    def mark_read(self, batch: TranscriptBatch) -> None:
+        self.cursor, self.from_now = batch.messages[-1].id, False
+
+    def render(self, batch: TranscriptBatch, config: AdvisorSettings, priming: bool, rules: Ruleset) -> str:
+        """The new messages as text. A fresh advisor is primed with earlier ones too, and with the user's last words."""
+        workspace, kept = Workspace(config.directory, rules), self.conversation.kept
         start = batch.first_new
         if priming:
             start = min(start, max(0, len(batch.messages) - config["advisor.primeMessages"]))
         in_background = (call for each in batch.messages for call in each.calls if runs_in_background(call))
         if any(secrecy_of(call, workspace) is not Secrecy.NONE for call in in_background):
-            self.conversation.kept["secret in background"] = True
-        # What a background command prints arrives later, as a message of OpenCode's that does not name its call.
-        hidden_role = "host" if self.conversation.kept.get("secret in background") else ""
-        shown = [message for message in batch.messages[start:] if message.role != hidden_role]
-        texts = [text for message in shown if (text := render_message(message, config, workspace))]
-        texts = newest_that_fit(texts, config["advisor.primeChars"])
-        if priming and self.conversation.said and not any(text.startswith("[user]") for text in texts):
+            kept["secret in background"] = True
+        messages = list(batch.messages[start:])
+        if kept.get("secret in background"):  # its output arrives later, in a message that does not name its call
+            messages = [message for message in messages if message.role != "host"]
+        rendered = [(message, render_message(message, config, workspace)) for message in messages]
+        texts = newest_that_fit([text for _, text in rendered if text], config["advisor.primeChars"])
+        has_user = any(message.role == "user" and text in texts for message, text in rendered)
+        if priming and self.conversation.said and not has_user:
             texts.insert(0, render_message(Message("", "user", self.conversation.said[-1]), config, workspace))
-        self.transcript = "\n\n".join([self.transcript, *texts])[-60000:]
-        held = "\n".join(f"- {note.text}" for note in self.checking)
-        ending = prompt("advisor-mid-run" if batch.mid_run else "advisor-final")
-        update = prompt("advisor-update", transcript=fenced("transcript", "\n\n".join(texts)), state=ending)
-        return update + ("\n\n" + prompt("advisor-held", notes=held) if held else "")
+        self.recent_text = "\n\n".join([self.recent_text, *texts])[-60000:]
+        return "\n\n".join(texts)
 
-    async def run_tool(self, tool: str, arguments: Json) -> str:
-        if tool != "advise":
-            result = await Lookout(self.project.root).look(tool, arguments)
-            self.log("raw", redact(f"[{tool}] {json.dumps(arguments)}\n{head_and_tail(result, 2000)}"))
-            return result
-        self.calls_to_advise += 1
-        severity = str(arguments.get("severity") or "nit").strip().lower()
-        text = head_and_tail(plain(redact(str(arguments.get("note") or ""))).strip(), MAX_NOTE_CHARS)
-        note = Note(self.advisor.name, severity if severity in SEVERITIES else "nit", text)
-        self.log("said", f"[advise {note.severity}] {text}")
-        unsafe = await in_thread(screen_note, text, self.transcript, self.project.host.directory)
-        if unsafe:
-            self.rejections += 1
-        elif self.rejections < REJECTIONS_IN_A_ROW:
-            self.rejections = 0
-        reason = unsafe or self.guard(note)
-        if reason:
+
+class NoteBook:
+    """One advisor's notes, from when they are made until they are delivered, and the counts of what became of them.
+
+    The advisor's chat adds fresh notes, and its RunningAdvisor takes them out.
+    """
+
+    def __init__(self) -> None:
+        self.fresh: list[Note] = []  # made in the review that is under way
+        self.held: list[Note] = []  # concerns that wait until the agent stops
+        self.checking: list[Note] = []  # held ones that this review must raise again, if they are to stand
+        self.spoken: deque[Note] = deque(maxlen=KEPT_NOTES)  # to tell a repeat by
+        self.made: Counter[str] = Counter()  # by severity
+        self.routed: Counter[str] = Counter()
+        self.dropped: Counter[str] = Counter()  # by reason
+
+    def add(self, note: Note, limit: int, objection: str) -> str:
+        """Keep a note, or return why it is dropped. `objection` is what the screen has against it, if anything."""
+        raised_again = [each for each in self.checking if self.is_raised_again(each)]
+        awaited = [each for each in self.checking if each not in raised_again]
+        reason = objection or self.reason_to_drop(note, limit, awaited)
+        if reason or not any(same_point(note.text, each.text) for each in awaited):
             self.made[note.severity] += 1
+        if reason:
             self.dropped[reason] += 1
-            return prompt("advise-dropped", reason=reason)
-        self.fresh.append(note)
-        return prompt("advise-taken")
+        else:
+            self.spoken.append(note)
+            self.fresh.append(note)
+        return reason
 
-    def guard(self, note: Note) -> str:
+    def is_raised_again(self, held: Note) -> bool:
+        return any(same_point(held.text, each.text) for each in self.fresh)
+
+    def reason_to_drop(self, note: Note, limit: int, awaited: Sequence[Note]) -> str:
         """Why a harmless note is still not worth the agent's time."""
         if EMPTY_NOTE.fullmatch(note.text[:200]):
             return "it says nothing"
-        if len(self.fresh) >= self.advisor.max_notes + len(self.checking):
+        if len(self.fresh) >= limit + len(self.checking):
             return "it is over the limit for one review"
         rank = SEVERITIES.index
-        awaited = [each for each in self.checking if not any(same_point(each.text, said.text) for said in self.fresh)]
         earlier = [each for each in self.spoken if each not in awaited and rank(each.severity) >= rank(note.severity)]
         if any(same_point(note.text, each.text) for each in earlier):
             return "it repeats an earlier note"
-        self.made[note.severity] += not any(same_point(note.text, each.text) for each in awaited)
-        self.spoken.append(note)
         return ""
 
-    def next_model(self, config: Watchdog) -> str:
-        """The first that is not resting."""
-        chain = config.chain(self.advisor.models)
-        return next((name for name in chain if self.resting.get(name, (0, False))[0] <= time.monotonic()), "")
+    def take_held(self) -> list[Note]:
+        held, self.held = self.held, []
+        return held
 
-    async def attempt(self, name: str, batch: Batch, config: Watchdog) -> None:
-        info, self.model = self.session.info, name
+
+class ModelChain:
+    """Which of an advisor's models to try. It holds those that rest after a failure."""
+
+    def __init__(self) -> None:
+        self.resting_until: dict[str, float] = {}
+        self.over_quota: set[str] = set()
+
+    def first_ready(self, chain: Sequence[str]) -> str:
+        """The first model that is not resting; nothing if all are."""
+        return next((name for name in chain if self.resting_until.get(name, 0) <= time.monotonic()), "")
+
+    def after_failure(
+        self, chain: Sequence[str], name: str, over_quota: bool, config: AdvisorSettings
+    ) -> Literal["fall back", "retry", "out of quota"]:
+        """Let a failed model rest, where the user's policy says so, and say what to do next."""
+        cause = "usage-limit" if over_quota else "except-usage-limit"
+        if config["retry.fallbackOn"] not in ("any", cause):
+            return "out of quota" if over_quota else "retry"
+        cooldown = max(1, config["retry.maxDelayMs"] / 1000)
+        if config["retry.fallbackRevertPolicy"] == "never":
+            cooldown = float("inf")
+        self.resting_until[name] = time.monotonic() + cooldown
+        self.over_quota.discard(name)
+        if over_quota:
+            self.over_quota.add(name)
+        if self.first_ready(chain) in chain[chain.index(name) + 1 :]:
+            return "fall back"
+        return "out of quota" if self.over_quota.issuperset(chain) else "retry"
+
+
+class Assignment:
+    """Which advisor watches which session. The objects that do that work share one of these."""
+
+    def __init__(self, project: Project, conversation: Conversation, session: Session, profile: AdvisorProfile) -> None:
+        self.project = project
+        self.conversation = conversation
+        self.session = session
+        self.profile = profile  # the advisor tool replaces it when the files change
+        self.is_root = session is conversation.root
+
+    @property
+    def label(self) -> str:
+        """Its name, and for a subagent's advisor the subagent's too."""
+        return self.profile.name if self.is_root else f"{self.profile.name} ({self.session.info.agent})"
+
+    def log(self, kind: Literal["note", "said", "raw"], body: str) -> None:
+        """Store a line for the inbox, for `dump`, or for `dump raw` alone."""
+        where = (now_ms(), self.project.root, self.conversation.id, self.label)
+        self.project.recorder.run("INSERT INTO advice VALUES (?, ?, ?, ?, ?, ?)", *where, kind, body)
+
+    def clear_log(self) -> None:
+        """Forget the advisor's transcript, and keep its inbox."""
+        statement = "DELETE FROM advice WHERE root = ? AND kind != 'note' AND advisor = ?"
+        self.project.recorder.run(statement, self.conversation.id, self.label)
+
+
+class AdvisorChat:
+    """One advisor's running exchange with its model. It holds the chat, what that has cost, and its last failure."""
+
+    def __init__(self, assignment: Assignment, transcript: Transcript, notes: NoteBook) -> None:
+        self.assignment = assignment
+        self.project = assignment.project
+        self.transcript = transcript
+        self.notes = notes
+        self.models = ModelChain()
+        self.current: HostChat | None = None
+        self.model = ""  # the one that was last tried
+        self.usage = Usage()
+        self.error = ""
+        self.screened_out = 0  # notes in a row that the screen refused
+        self.prose_answers = 0  # reviews that were answered in words, and not with the tool
+        self.calls_to_advise = 0
+
+    def start_afresh(self) -> None:
+        """Drop the chat, so that the next review primes a new one."""
+        if self.current:
+            self.project.tasks.spawn(self.current.forget())
+        self.current, self.screened_out = None, 0
+
+    async def review(
+        self, batch: TranscriptBatch, config: AdvisorSettings
+    ) -> Literal["read", "failed", "out of quota"]:
+        """Have a batch reviewed: try each model in turn, and then again as the retry policy allows."""
+        chain = config.chain(self.assignment.profile.models)
+        policy = RetryPolicy(limit=REVIEW_RETRIES if config["retry.enabled"] else 0)
+        while True:
+            name = self.models.first_ready(chain) or chain[0]
+            failure = await self.failure_of(name, batch, config)
+            if not failure:
+                break
+            self.error = str(failure)
+            self.start_afresh()
+            what_next = self.models.after_failure(chain, name, failure.kind == "quota", config)
+            if what_next == "out of quota":
+                return "out of quota"
+            if what_next == "retry":
+                try:  # `retry.enabled` asks for another try after any kind of failure
+                    wait = policy.next_wait(ModelProblem("transient", self.error, wait=failure.wait))
+                except ModelProblem:
+                    return "failed"
+                self.project.changed(self.assignment.conversation)
+                await asyncio.sleep(min(wait, config["retry.maxDelayMs"] / 1000))
+        self.error = ""
+        if self.screened_out >= REJECTIONS_IN_A_ROW:
+            self.start_afresh()
+        return "read"
+
+    async def failure_of(self, name: str, batch: TranscriptBatch, config: AdvisorSettings) -> ModelProblem | None:
+        """Try one model once. One that used all its steps has still read the batch."""
+        try:
+            await self.attempt(name, batch, config)
+        except ModelProblem as problem:
+            return None if problem.kind == "limit" else problem
+        except Problem as problem:
+            return ModelProblem("provider", str(problem))
+        return None
+
+    async def open_chat(self, name: str, config: AdvisorSettings) -> tuple[HostChat, bool]:
+        """The chat to use, and whether it is new. A change of model or brief, or a full context, needs a new one."""
+        profile, info = self.assignment.profile, self.assignment.session.info
         model = (await self.project.host.catalog()).find_or_usual(name, info.model)
         stale = prompt("advisor-stale") if config["advisor.evictStaleResults"] else ""
-        tools, calls = ["advise", *self.advisor.tools], config["advisor.maxCallsPerReview"]
-        brief = Brief(
-            f"[advisor] {self.advisor.name}", config.system_prompt(self.advisor), tools, self.run_tool, calls, stale
-        )
-        chat = self.chat
-        priming = (
-            not chat
-            or (chat.brief, chat.model) != (brief, model)
-            or chat.context_tokens > config["advisor.contextTokenBudget"]
-        )
-        if priming or not chat:
-            self.start_afresh()
-            self.chat = chat = HostChat(brief, self.project.host, model, info.id)
-            old = "DELETE FROM advice WHERE root = ? AND kind != 'note' AND advisor = ?"
-            self.project.recorder.run(old, self.conversation.id, self.label)
-            self.log("raw", f"[system] {brief.system}\n[tools] {', '.join(tools)}")
-        rules = await self.project.host.ruleset(info.agent)
-        update = await in_thread(self.update_text, batch, config, priming, rules)
-        advised = self.calls_to_advise
-        self.log("said", f"[update] {update}")
+        tools, calls = ["advise", *profile.tools], config["advisor.maxCallsPerReview"]
+        brief = Brief(f"[advisor] {profile.name}", config.system_prompt(profile), tools, self.run_tool, calls, stale)
+        chat = self.current
+        if (
+            chat
+            and (chat.brief, chat.model) == (brief, model)
+            and chat.context_tokens <= config["advisor.contextTokenBudget"]
+        ):
+            return chat, False
+        self.start_afresh()
+        self.current = HostChat(brief, self.project.host, model, info.id)
+        self.assignment.clear_log()
+        self.assignment.log("raw", f"[system] {brief.system}\n[tools] {', '.join(tools)}")
+        return self.current, True
+
+    async def update_for(self, batch: TranscriptBatch, config: AdvisorSettings, priming: bool) -> str:
+        """The message that tells the model what is new, and which held notes it must look at again."""
+        rules = await self.project.host.ruleset(self.assignment.session.info.agent)
+        text = await in_thread(self.transcript.render, batch, config, priming, rules)
+        state = prompt("advisor-mid-run" if batch.mid_run else "advisor-final")
+        update = prompt("advisor-update", transcript=fenced("transcript", text), state=state)
+        if self.notes.checking:
+            held = "\n".join(f"- {note.text}" for note in self.notes.checking)
+            update += "\n\n" + prompt("advisor-held", notes=held)
+        return update
+
+    async def attempt(self, name: str, batch: TranscriptBatch, config: AdvisorSettings) -> None:
+        self.model = name
+        chat, priming = await self.open_chat(name, config)
+        update = await self.update_for(batch, config, priming)
+        self.assignment.log("said", f"[update] {update}")
+        calls_before = self.calls_to_advise
         try:
             answer = await with_deadline(chat.send(update), config["advisor.reviewTimeoutMs"] / 1000)
         except asyncio.TimeoutError:
-            raise ModelProblem("timeout", f"{model} gave no answer in time") from None
+            raise ModelProblem("timeout", f"{chat.model} gave no answer in time") from None
         finally:
-            usage, chat.usage = chat.usage, Usage()
-            self.usage = self.usage.plus(usage)
-            spent = {"advisor_tokens": usage.input + usage.output, "advisor_cost": usage.cost or 0}
-            self.project.recorder.count(self.conversation.id, spent)
+            self.record_usage(chat)
         if chat.reasoning:
-            self.log("raw", f"[reasoning] {redact(chat.reasoning)}")
+            self.assignment.log("raw", f"[reasoning] {redact(chat.reasoning)}")
         answer = without_reasoning(answer).strip()
-        self.log("said", f"[answer] {redact(answer)}")
-        self.prose += self.calls_to_advise == advised and not EMPTY_NOTE.fullmatch(answer[:200])
+        self.assignment.log("said", f"[answer] {redact(answer)}")
+        if self.calls_to_advise == calls_before and not EMPTY_NOTE.fullmatch(answer[:200]):
+            self.prose_answers += 1
 
-    async def review(self, batch: Batch, config: Watchdog) -> bool:
-        """Try each model in turn, then again after a pause. Return whether the batch was read."""
-        retries = 0
-        while True:
-            name = self.next_model(config) or config.chain(self.advisor.models)[0]
-            try:
-                await self.attempt(name, batch, config)
-            except Problem as problem:
-                kind = getattr(problem, "kind", "provider")
-                if kind != "limit":
-                    self.error = str(problem)
-                    self.start_afresh()
-                    if self.rest(name, kind == "quota", config):
-                        continue
-                    if self.stuck or not config["retry.enabled"] or retries == REVIEW_RETRIES:
-                        return False
-                    self.project.changed(self.conversation)
-                    await asyncio.sleep(min(0.5 * 2**retries, config["retry.maxDelayMs"] / 1000))
-                    retries += 1
-                    continue
-            self.failures, self.error = 0, ""
-            if self.rejections >= REJECTIONS_IN_A_ROW:
-                self.start_afresh()
-            return True
+    def record_usage(self, chat: Chat) -> None:
+        usage, chat.usage = chat.usage, Usage()
+        self.usage = self.usage.plus(usage)
+        spent = {"advisor_tokens": usage.input + usage.output, "advisor_cost": usage.cost or 0}
+        self.project.recorder.count(self.assignment.conversation.id, spent)
 
-    def rest(self, name: str, over_quota: bool, config: Watchdog) -> bool:
-        """Let a failed model rest, where the policy says so. Return whether another is ready."""
-        chain = config.chain(self.advisor.models)
-        falls_back = config["retry.fallbackOn"] in ("any", "usage-limit" if over_quota else "except-usage-limit")
-        if falls_back:
-            for_ever = config["retry.fallbackRevertPolicy"] == "never"
-            cooldown = float("inf") if for_ever else max(1, config["retry.maxDelayMs"] / 1000)
-            self.resting[name] = (time.monotonic() + cooldown, over_quota)
-        untried = [each for each in chain[chain.index(name) + 1 :] if each == self.next_model(config)]
-        if falls_back and untried:
-            return True
-        if over_quota and (not falls_back or all(self.resting.get(each, (0, False))[1] for each in chain)):
-            self.stuck = "quota_paused"
-        return False
+    async def run_tool(self, tool: str, arguments: Json) -> str:
+        """Answer the model's call to `advise`, or to one of the repository tools."""
+        if tool == "advise":
+            return await self.take_note(arguments)
+        result = await RepositoryTools(self.project.root).look(tool, arguments)
+        self.assignment.log("raw", redact(f"[{tool}] {json.dumps(arguments)}\n{head_and_tail(result, 2000)}"))
+        return result
+
+    async def take_note(self, arguments: Json) -> str:
+        self.calls_to_advise += 1
+        severity = str(arguments.get("severity") or "nit").strip().lower()
+        text = head_and_tail(plain(redact(str(arguments.get("note") or ""))).strip(), MAX_NOTE_CHARS)
+        note = Note(self.assignment.profile.name, severity if severity in SEVERITIES else "nit", text)
+        self.assignment.log("said", f"[advise {note.severity}] {text}")
+        objection = await in_thread(screen_note, text, self.transcript.recent_text, self.project.host.directory)
+        if objection:
+            self.screened_out += 1
+        elif self.screened_out < REJECTIONS_IN_A_ROW:
+            self.screened_out = 0
+        reason = self.notes.add(note, self.assignment.profile.max_notes, objection)
+        return prompt("advise-dropped", reason=reason) if reason else prompt("advise-taken")
 
 
-# ==== The advisor's commands ==========================================================================================
+# ---- The advisor's commands ------------------------------------------------------------------------------------------
 
 ADVISOR_VERBS = {
     "status": "Show each advisor's state, notes and cost.",
@@ -11977,10 +13125,6 @@ ADVISOR_WORDS = {
 ADVISOR_EXAMPLES = {"setup": " anthropic/claude-haiku-4-5", "enable": " Security", "disable": " Security"}
 
 
-def tally_text(counts: Mapping[str, int]) -> str:
-    return ", ".join(f"{number} {name}" for name, number in counts.items() if number) or "none"
-
-
 def advisor_row_text(row: Json) -> str:
     chooser = f", chosen in {tilde(row['modelFile'])}" if row["modelFile"] else ""
     fallback = " (fallback)" if row.get("fallback") else ""
@@ -12001,11 +13145,11 @@ def advisor_row_text(row: Json) -> str:
     return "\n".join(lines)
 
 
-class AdvisorDesk:
+class AdvisorCommands:
     """The verbs of /advisor and of the command line. Each returns its result as data and as text."""
 
     def __init__(self, directory: str, conversation: str, scope: str = "") -> None:
-        self.config = Watchdog(directory)
+        self.config = AdvisorSettings(directory)
         self.store = Store()
         self.conversation = conversation
         self.scope = scope or self.config.root  # what on, off, pause, resume and reset apply to
@@ -12061,9 +13205,11 @@ class AdvisorDesk:
         saved = self.store.rows("SELECT advisors FROM conversations WHERE root = ?", self.conversation)
         live = {row["name"]: row for row in json.loads(dig(saved, 0, 0, default="[]"))}
         rows = [{**row, **(live.pop(row["name"], {}) if row["state"] == "idle" else {})} for row in self.roster_rows()]
-        rows += [row for name, row in live.items() if name.endswith(")")]
-        on = self.config["advisor.enabled"] and chosen("advisor", self.config.root, self.conversation)
-        paused = chosen("advisorPaused", self.config.root, self.conversation, False)
+        rows += [
+            row for name, row in live.items() if row.get("subagent", name.endswith(")"))
+        ]  # 0.1.0 stored only the name
+        on = self.config["advisor.enabled"] and choice_in_force("advisor", self.config.root, self.conversation)
+        paused = choice_in_force("advisorPaused", self.config.root, self.conversation, False)
         hint = [] if any(row["model"] for row in rows) else ["Name a model with `advisor setup provider/model`."]
         state = "paused" if paused else "on"
         heading = f"The advisor is {state if on else 'off'}."
@@ -12124,7 +13270,7 @@ class AdvisorDesk:
         path = next(filter(os.path.exists, reversed(paths)), paths[0])
         self.edit(path, ("modelRoles", "advisor"), words[0])
         text = f"The advisor's model is now {words[0]}, in {tilde(path)}."
-        for each in Watchdog(self.config.directory).roster:
+        for each in AdvisorSettings(self.config.directory).roster:
             if each.enabled and each.models != model_names(words[0]):
                 text += f"\n{each.name} keeps {','.join(each.models)}, from {tilde(each.model_file)}."
         return {"model": words[0], "file": path}, text
@@ -12146,7 +13292,7 @@ def declare_advisor_verb(verb: str) -> None:
         reads = verb in ("status", "dump", "inbox")
         conversation = options.session or (latest_conversation(Store(), project_root(".")) if reads else "")
         scope = switch_scope(options.session) if verb in (*ADVISOR_SWITCHES, "reset") else ""
-        data, text = AdvisorDesk(".", conversation, scope).run(verb, getattr(options, "words", ()))
+        data, text = AdvisorCommands(".", conversation, scope).run(verb, getattr(options, "words", ()))
         show(options, data, lambda: text)
 
     run.__doc__ = ADVISOR_VERBS[verb]
@@ -12158,17 +13304,17 @@ for _verb in ADVISOR_VERBS:
     declare_advisor_verb(_verb)
 
 
-# ==== Delivering advice ===============================================================================================
+# ---- Running an advisor, and delivering its notes --------------------------------------------------------------------
 
 ADVISOR_HOLD_SECONDS = 30  # how long "ended" waits for a review
 KEPT_ASIDES = 20
 
 
-class Advice:
+class AdvisorState:
     """What all the advisors of one conversation share."""
 
     def __init__(self) -> None:
-        self.shifts: dict[tuple[str, str], Shift] = {}  # by session and advisor
+        self.advisors: dict[tuple[str, str], RunningAdvisor] = {}  # by session and advisor
         self.asides: dict[str, list[Note]] = defaultdict(list)
         self.waiting: set[str] = set()  # sessions whose next model call waits for us
         self.immunity: Counter[str] = Counter()
@@ -12177,219 +13323,317 @@ class Advice:
         self.reset: object = None
         self.saved: list[Json] = []
 
-    def watching(self, session: str) -> list[Shift]:
-        return [shift for (key, _), shift in self.shifts.items() if key == session]
+    def watching(self, session: str) -> list[RunningAdvisor]:
+        return [running for (key, _), running in self.advisors.items() if key == session]
 
 
-class Shift(Watcher):
-    """A watcher on duty: when it reviews, and where its notes go."""
+class NoteDelivery:
+    """Takes one advisor's notes to where `route_note` sends them, and files each in the inbox."""
 
     def __init__(
-        self,
-        project: Project,
-        conversation: Conversation,
-        session: Session,
-        advisor: Advisor,
-        advice: Advice,
-        config: Reloading[Watchdog],
+        self, assignment: Assignment, shared: AdvisorState, notes: NoteBook, config: Reloading[AdvisorSettings]
     ) -> None:
-        super().__init__(project, conversation, session, advisor)
-        self.advice = advice
+        self.assignment = assignment
+        self.project = assignment.project
+        self.shared = shared
+        self.notes = notes
         self.config = config
-        self.from_now = advice.was_off
-        self.is_root = session is conversation.root
-        self.hold = f"advisor {slug(advisor.name)} {session.info.id}"
+
+    def circumstances(self, mid_run: bool) -> Circumstances:
+        config, conversation, session = self.config.value, self.assignment.conversation, self.assignment.session
+        is_budget_spent = conversation.steers["advisor"] >= config["advisor.maxSteersPerPrompt"]
+        is_reachable = self.assignment.is_root or session.busy  # a subagent that has ended cannot be woken
+        return Circumstances(
+            mid_run=mid_run,
+            busy=session.busy,
+            silenced=bool(conversation.user_stop) or is_budget_spent or not is_reachable,
+            immune=self.shared.immunity[session.info.id] > 0,
+            planning=session.info.agent == "plan",
+            continue_severity=config["advisor.continueSeverity"],
+        )
+
+    def deliver(self, notes: Sequence[Note], mid_run: bool) -> None:
+        session, circumstances = self.assignment.session.info.id, self.circumstances(mid_run)
+        routes: dict[NoteRoute, list[Note]] = defaultdict(list)
+        for note in notes:
+            routes[route_note(note.severity, circumstances)].append(note)
+        self.notes.held += routes["held"]
+        riding = routes["aside"]
+        if session in self.shared.waiting:  # that model call is already put together, and would miss an injection
+            riding = riding + routes["inject"]
+        if riding:
+            self.shared.asides[session] = (self.shared.asides[session] + riding)[-KEPT_ASIDES:]
+        self.file(routes["aside"], "aside")
+        self.file(routes["card"], "card")
+        if routes["inject"] or routes["wake"]:
+            self.project.tasks.spawn(self.steer(routes["inject"] + routes["wake"]))
+        self.project.changed(self.assignment.conversation)
+
+    async def steer(self, notes: Sequence[Note]) -> None:
+        """Send notes to the agent. If they are refused on the way, the user gets them as cards."""
+        config, conversation, session = self.config.value, self.assignment.conversation, self.assignment.session
+        route: NoteRoute = "inject" if session.busy else "wake"
+        prompts = conversation.prompts
+
+        def still_due() -> bool:
+            reachable = session.busy or (self.assignment.is_root and conversation.prompts == prompts)
+            return reachable and session.info.agent != "plan" and self.project.is_on("advisor", conversation)
+
+        text = advice_text(notes, config["advisor.explainToPrimary"])
+        steer = Steer("advisor", config["advisor.maxSteersPerPrompt"], text, True, still_due)
+        refusal = await self.project.steering.send(conversation, session, steer)
+        if not refusal:  # the step that is under way does not count
+            self.shared.immunity[session.info.id] = config["advisor.immuneTurns"] + 1
+        self.file(notes, "card" if refusal else route)
+        self.project.changed(conversation)
+
+    def withdraw(self, note: Note) -> None:
+        self.notes.dropped["it no longer held when the agent stopped"] += 1
+        self.put_in_inbox(note, "withdrawn")
+
+    def put_in_inbox(self, note: Note, route: NoteRoute) -> None:
+        self.assignment.log("note", json.dumps({"severity": note.severity, "note": note.text, "route": route}))
+
+    def file(self, notes: Sequence[Note], route: NoteRoute) -> None:
+        """Put delivered notes in the inbox, and show the cards."""
+        for note in notes:
+            self.notes.routed[route] += 1
+            self.put_in_inbox(note, route)
+        if route == "card":
+            self.shared.cards.extend(notes)
+        if notes and route != "aside" and self.config.value["advisor.toast"]:
+            worst = max(notes, key=lambda note: SEVERITIES.index(note.severity))
+            tone = "info" if worst.severity == "nit" else "warning"
+            self.project.notices.toast(f"Advisor, {worst.severity}: {worst.text}", tone)
+
+
+class RunningAdvisor:
+    """One advisor at work on one session. It decides when a review is due, and runs one at a time.
+
+    It holds the backlog and the task. The advisor tool tells it of each step and stop.
+    """
+
+    def __init__(self, assignment: Assignment, shared: AdvisorState, config: Reloading[AdvisorSettings]) -> None:
+        self.assignment = assignment
+        self.project = assignment.project
+        self.conversation = assignment.conversation
+        self.session = assignment.session
+        self.shared = shared
+        self.config = config
+        self.notes = NoteBook()
+        self.transcript = Transcript(
+            assignment.project.host, assignment.conversation, assignment.session, shared.was_off
+        )
+        self.chat = AdvisorChat(assignment, self.transcript, self.notes)
+        self.delivery = NoteDelivery(assignment, shared, self.notes, config)
+        self.task: asyncio.Task[None] | None = None
+        self.stuck: Literal["halted", "quota_paused"] | None = None  # until `/advisor reset`
+        self.failures = 0  # batches in a row that could not be reviewed
+        self.occasions = 0  # steps or stops so far, of which every Nth is reviewed
+        self.unread_steps = 0
+        self.queued = 0  # reviews that are due
+        self.reviewing = 0  # those that the present review stands for
+        self.hold = f"advisor {slug(assignment.profile.name)} {assignment.session.info.id}"
+
+    def stop(self) -> None:
+        if self.task:
+            self.task.cancel()
+        self.task, self.queued, self.reviewing = None, 0, 0
+        self.notes.held += self.notes.checking
+        self.notes.fresh, self.notes.checking = [], []
+        self.chat.start_afresh()
 
     def reset(self) -> None:
-        """Whatever was waiting to be reviewed still is."""
-        queued = self.queued + self.reviewing
+        """Forget every failure. Whatever was waiting to be reviewed still is."""
+        backlog = self.backlog
         self.stop()
-        self.stuck, self.error, self.failures, self.resting, self.queued = "", "", 0, {}, queued
+        self.stuck, self.failures, self.queued = None, 0, backlog
+        self.chat.error, self.chat.models = "", ModelChain()
 
-    def tick(self, mode: str) -> None:
-        if self.advisor.mode == mode:
-            self.ticks += 1
-            self.queued += self.ticks % self.advisor.interval == 0
+    @property
+    def backlog(self) -> int:
+        return self.queued + self.reviewing
 
-    def at_stop(self) -> None:
+    def state_name(self) -> str:
+        if self.stuck:
+            return self.stuck
+        if self.shared.paused:
+            return "paused"
+        if self.reviewing:
+            return "reviewing"
+        if self.failures:
+            return "failing"
+        return "never_advises" if self.chat.prose_answers and not self.chat.calls_to_advise else "idle"
+
+    def status(self) -> Json:
+        """Its row in `advisor status`."""
+        chat, profile, state = self.chat, self.assignment.profile, self.state_name()
+        only_prose = "it answers in prose, and has never called advise" if state == "never_advises" else ""
+        return {
+            "name": self.assignment.label,
+            "subagent": not self.assignment.is_root,
+            "state": state,
+            "model": chat.model or profile.models[0],
+            "fallback": chat.model not in ("", profile.models[0]),
+            "modelFile": profile.model_file,
+            "contextTokens": chat.current.context_tokens if chat.current else 0,
+            "tokens": chat.usage.input + chat.usage.output,
+            "cost": chat.usage.cost or 0,
+            "made": dict(self.notes.made),
+            "delivered": dict(self.notes.routed),
+            "dropped": dict(self.notes.dropped),
+            "held": len(self.notes.held),
+            "problem": chat.error or only_prose,
+        }
+
+    def count_occasion(self, mode: str) -> None:
+        """A step or a stop has happened. Queue a review if it is of this advisor's kind, and its turn has come."""
+        if self.assignment.profile.mode == mode:
+            self.occasions += 1
+            if self.occasions % self.assignment.profile.interval == 0:
+                self.queued += 1
+
+    def on_step(self, goes_on: bool) -> None:
+        self.unread_steps += 1
+        self.count_occasion("turn")
+        if goes_on:  # the last step is reviewed once the agent has really stopped
+            self.start()
+
+    def on_stop(self) -> None:
         if self.session.answered:
-            self.tick("agent-end")
-        if self.held:
+            self.count_occasion("agent-end")
+        if self.notes.held:
             self.queued = max(self.queued, 1)
-        self.kick()
+        self.start()
         if not self.task:
             self.release_unchecked()
 
-    def kick(self) -> None:
-        if self.queued and not (self.task or self.stuck or self.advice.paused):
-            self.task = self.project.spawn(self.work())
-        if self.task and self.is_root and not self.session.busy and self.hold not in self.conversation.holds:
+    def start(self) -> None:
+        """Begin the review that is due, if any. One that may yet wake the agent holds back the "ended" alert."""
+        if self.queued and not (self.task or self.stuck or self.shared.paused):
+            self.task = self.project.tasks.spawn(self.work())
+        if self.task and self.assignment.is_root and not self.session.busy and self.hold not in self.conversation.holds:
             self.conversation.holds.add(self.hold)
-            self.project.spawn(self.end_hold())
+            self.project.tasks.spawn(self.end_hold())
 
     async def end_hold(self) -> None:
-        await self.project.until(lambda: not self.task, ADVISOR_HOLD_SECONDS)
+        await self.project.tasks.until(lambda: not self.task, ADVISOR_HOLD_SECONDS)
         self.conversation.holds.discard(self.hold)
         self.project.changed(self.conversation)
 
     @property
     def nears_limit(self) -> bool:
-        """Two steps ahead, as the agent may take one before the relay hears that we want its hook."""
-        limit = self.advisor.backlog
-        return limit != "off" and (limit == "strict" or self.queued + self.reviewing + 2 >= int(limit))
+        """Whether syncBacklog may soon make the agent wait, which may take a step before the relay hears of it."""
+        limit = self.assignment.profile.backlog
+        return limit != "off" and (limit == "strict" or self.backlog + 2 >= int(limit))
 
     def is_behind(self, patience_left: bool) -> bool:
         """Whether syncBacklog makes the agent wait. A failure, a pause or an interrupt ends the wait."""
-        limit, backlog = self.advisor.backlog, self.queued + self.reviewing
-        if limit == "off" or not self.task or self.error or self.advice.paused or self.session.interrupted:
+        limit = self.assignment.profile.backlog
+        if limit == "off" or not self.task or self.chat.error or self.shared.paused or self.session.interrupted:
             return False
-        return backlog > 0 if limit == "strict" else backlog >= int(limit) and patience_left
+        if limit == "strict":
+            return self.backlog > 0
+        return self.backlog >= int(limit) and patience_left
 
-    async def over_budget(self, config: Watchdog) -> bool:
+    async def is_over_budget(self, config: AdvisorSettings) -> bool:
         ceiling = config["advisor.maxCostPerConversation"]
-        if ceiling == BIG:
+        if ceiling == UNLIMITED:
             return False
-        spent = sum(shift.usage.cost or 0 for shift in self.advice.shifts.values())
+        spent = sum(each.chat.usage.cost or 0 for each in self.shared.advisors.values())
         with contextlib.suppress(StoreProblem):  # the store also knows what was spent before a restart
-            spent = max(spent, (await in_thread(lambda: Store().totals(self.conversation.id)))["advisor_cost"])
+            totals = await in_thread(lambda: Store().totals(self.conversation.id))
+            spent = max(spent, totals["advisor_cost"])
         return bool(spent >= ceiling)
 
     async def work(self) -> None:
-        """Whatever has queued up meanwhile is one review."""
+        """Review until nothing is due. Whatever has queued up meanwhile is one review."""
         try:
-            while self.queued and not self.stuck and not self.advice.paused:
+            while self.queued and not self.stuck and not self.shared.paused:
                 config = self.config.get()
                 self.reviewing, self.queued = self.queued, 0
-                if await self.over_budget(config):
-                    self.error = "maxCostPerConversation is reached, so nothing more is reviewed"
-                    self.project.warn_of([f"Advisor: {self.error}."])
+                if await self.is_over_budget(config):
+                    self.chat.error = "maxCostPerConversation is reached, so nothing more is reviewed"
+                    self.project.notices.warn_of([f"Advisor: {self.chat.error}."])
                     break
-                await self.take_turn(config)
-                if self.held and not self.session.busy:
+                await self.review_once(config)
+                if self.notes.held and not self.session.busy:
                     self.queued = max(self.queued, 1)
         except HostProblem as problem:
-            self.error = f"the transcript could not be read: {problem}"
+            self.chat.error = f"the transcript could not be read: {problem}"
         finally:
             if self.task is asyncio.current_task():
                 self.task, self.reviewing = None, 0
                 if not self.session.busy:
                     self.release_unchecked()
-                    if not self.is_root:
-                        self.start_afresh()
+                    if not self.assignment.is_root:
+                        self.chat.start_afresh()
             self.project.changed(self.conversation)
 
-    async def take_turn(self, config: Watchdog) -> None:
-        steps, self.unseen = self.unseen, 0
+    async def review_once(self, config: AdvisorSettings) -> None:
+        """Read what is new, have it reviewed, and deliver the notes."""
+        notes = self.notes
+        steps, self.unread_steps = self.unread_steps, 0
         self.project.changed(self.conversation)
-        batch = await self.read(config, steps)
+        batch = await self.transcript.read(config, steps, is_primed=bool(self.chat.current))
         if not batch:
             if not self.session.busy:  # nothing has happened since the held notes were made, so they stand
-                held, self.held = self.held, []
-                self.deliver(held, False, config)
+                self.delivery.deliver(notes.take_held(), mid_run=False)
             return
         if not batch.mid_run or not self.session.busy:
-            self.checking, self.held = self.held, []
-        if await self.review(batch, config):
-            for note in self.checking:
-                if not any(same_point(note.text, each.text) for each in self.fresh):
-                    self.dropped["it no longer held when the agent stopped"] += 1
-                    self.put_in_inbox(note, "withdrawn")
+            notes.checking = notes.take_held()
+        result = await self.chat.review(batch, config)
+        if result == "read":
+            self.failures = 0
+            for note in itertools.filterfalse(notes.is_raised_again, notes.checking):
+                self.delivery.withdraw(note)
         else:
-            self.give_up(steps, config)
-        if self.stuck != "quota_paused":
-            self.cursor, self.from_now = batch.messages[-1].id, False
-        notes, mid_run = self.fresh, batch.mid_run and not self.checking
-        self.fresh, self.checking, self.reviewing = [], [], 0
-        self.deliver(notes, mid_run, config)
+            self.give_up(steps, result == "out of quota", config)
+        if result != "out of quota":
+            self.transcript.mark_read(batch)
+        fresh, mid_run = notes.fresh, batch.mid_run and not notes.checking
+        notes.fresh, notes.checking, self.reviewing = [], [], 0
+        self.delivery.deliver(fresh, mid_run)
 
-    def give_up(self, steps: int, config: Watchdog) -> None:
-        self.file(self.checking, "card")
-        if self.stuck:  # over quota: the batch is kept
-            self.queued, self.unseen = self.queued + 1, self.unseen + steps
+    def give_up(self, steps: int, out_of_quota: bool, config: AdvisorSettings) -> None:
+        """A batch could not be reviewed. For want of quota it is kept for later; else it is dropped, and counted."""
+        self.delivery.file(self.notes.checking, "card")
+        if out_of_quota:
+            self.stuck = "quota_paused"
+            self.queued += 1
+            self.unread_steps += steps
         else:
             self.failures += 1
-            self.stuck = "halted" if self.failures >= config["advisor.maxConsecutiveFailures"] else ""
+            if self.failures >= config["advisor.maxConsecutiveFailures"]:
+                self.stuck = "halted"
         if self.stuck:
-            self.project.toast(
-                f"The advisor {self.label} is {self.stuck} until `/advisor reset`: {self.error}", "warning"
-            )
+            text = f"The advisor {self.assignment.label} is {self.stuck} until `/advisor reset`: {self.chat.error}"
+            self.project.notices.toast(text, "warning")
 
     def release_unchecked(self) -> None:
-        """A held note that could not be checked may not wake the agent."""
-        held, self.held = self.held, []
-        self.file(held, "card")
-
-    def deliver(self, notes: Sequence[Note], mid_run: bool, config: Watchdog) -> None:
-        info, busy, asides = self.session.info, self.session.busy, self.advice.asides
-        budget_spent = self.conversation.steers["advisor"] >= config["advisor.maxSteersPerPrompt"]
-        silenced = bool(self.conversation.stopped) or budget_spent or not (self.is_root or busy)
-        immune = self.advice.immunity[info.id] > 0
-        moment = Moment(mid_run, busy, silenced, immune, info.agent == "plan", config["advisor.continueSeverity"])
-        routes: dict[str, list[Note]] = defaultdict(list)
-        for note in notes:
-            routes[route_note(note.severity, moment)].append(note)
-        self.held += routes["held"]
-        # A call that waits for us is already put together, and would miss an injection.
-        riding = routes["aside"] + (routes["inject"] if info.id in self.advice.waiting else [])
-        if riding:
-            asides[info.id] = (asides[info.id] + riding)[-KEPT_ASIDES:]
-        self.file(routes["aside"], "aside")
-        self.file(routes["card"], "card")
-        if routes["inject"] or routes["wake"]:
-            self.project.spawn(self.steer(routes["inject"] + routes["wake"], config))
-        self.project.changed(self.conversation)
-
-    async def steer(self, notes: Sequence[Note], config: Watchdog) -> None:
-        conversation, session = self.conversation, self.session
-        route, prompts = "inject" if session.busy else "wake", conversation.prompts
-
-        def still_due() -> bool:
-            reachable = session.busy or (self.is_root and conversation.prompts == prompts)
-            return reachable and session.info.agent != "plan" and self.project.is_on("advisor", conversation)
-
-        text = advice_text(notes, config["advisor.explainToPrimary"])
-        steer = Steer("advisor", config["advisor.maxSteersPerPrompt"], text, True, still_due)
-        refusal = await self.project.gate.send(conversation, session, steer)
-        if not refusal:  # the step that is under way does not count
-            self.advice.immunity[session.info.id] = config["advisor.immuneTurns"] + 1
-        self.file(notes, "card" if refusal else route)
-        self.project.changed(conversation)
-
-    def put_in_inbox(self, note: Note, route: str) -> None:
-        self.log("note", json.dumps({"severity": note.severity, "note": note.text, "route": route}))
-
-    def file(self, notes: Sequence[Note], route: str) -> None:
-        """Put delivered notes in the inbox, and show the cards."""
-        for note in notes:
-            self.routed[route] += 1
-            self.put_in_inbox(note, route)
-        if route == "card":
-            self.advice.cards.extend(notes)
-        if notes and route != "aside" and self.config.value["advisor.toast"]:
-            worst = max(notes, key=lambda note: SEVERITIES.index(note.severity))
-            tone = "info" if worst.severity == "nit" else "warning"
-            self.project.toast(f"Advisor, {worst.severity}: {worst.text}", tone)
+        """A held note that could not be checked may not wake the agent, so it becomes a card."""
+        self.delivery.file(self.notes.take_held(), "card")
 
 
-# ==== The advisor =====================================================================================================
+# ---- The advisor tool ------------------------------------------------------------------------------------------------
 
 SYNC_SECONDS = 30
 SEVERITY_TONES = dict(zip(SEVERITIES, ("muted", "warning", "error")))
 
 
-class Advisors(Tool[Advice]):
+class AdvisorTool(Tool[AdvisorState]):
     slash_commands = {"advisor": "Advisor: On or off; or status, inbox, dump, configure, setup, pause, reset"}
 
     def __init__(self, project: Project) -> None:
         super().__init__(project)
-        self.config = Reloading(lambda stamps: Watchdog(self.host.directory, stamps))
-        self.subagents: dict[tuple[Watchdog, str], list[Advisor]] = {}
+        self.config = Reloading(lambda stamps: AdvisorSettings(self.host.directory, stamps))
+        self.subagents: dict[tuple[AdvisorSettings, str], list[AdvisorProfile]] = {}
         self.hooked: set[str] = set()
 
-    def new_state(self) -> Advice:
-        return Advice()
+    def new_state(self) -> AdvisorState:
+        return AdvisorState()
 
-    def roster(self, conversation: Conversation, session: Session) -> dict[str, Advisor]:
+    def roster(self, conversation: Conversation, session: Session) -> dict[str, AdvisorProfile]:
         config = self.config.get()
         roster, key = config.roster, (config, session.info.agent)
         if session is not conversation.root:
@@ -12399,26 +13643,25 @@ class Advisors(Tool[Advice]):
             roster = self.subagents[key]
         return {slug(each.name): each for each in roster if not each.inactive and config["advisor.enabled"]}
 
-    def refresh(self, conversation: Conversation, session: Session) -> list[Shift]:
+    def refresh(self, conversation: Conversation, session: Session) -> list[RunningAdvisor]:
         """Bring a session's shifts into line with the files and the switches."""
         state, wanted = self.state(conversation), self.roster(conversation, session)
-        if not wanted and not state.shifts:
+        if not wanted and not state.advisors:
             return []
         choices = choices_in_force(self.project.root, conversation.id)
         on, state.paused = choices.get("advisor", True), choices.get("advisorPaused", False)
-        for (watched, name), shift in list(state.shifts.items()):
-            advisor = wanted.get(name) if watched == session.info.id else shift.advisor
+        for (watched, name), running in list(state.advisors.items()):
+            advisor = wanted.get(name) if watched == session.info.id else running.assignment.profile
             if not on or not advisor:
-                state.shifts.pop((watched, name)).stop()
+                state.advisors.pop((watched, name)).stop()
                 continue
-            if choices.get("advisorReset") != state.reset or advisor.models != shift.advisor.models:
-                shift.reset()
-            shift.advisor = advisor
+            if choices.get("advisorReset") != state.reset or advisor.models != running.assignment.profile.models:
+                running.reset()
+            running.assignment.profile = advisor
         for name, advisor in wanted.items():
-            if on and (session.info.id, name) not in state.shifts:
-                state.shifts[session.info.id, name] = Shift(
-                    self.project, conversation, session, advisor, state, self.config
-                )
+            if on and (session.info.id, name) not in state.advisors:
+                assignment = Assignment(self.project, conversation, session, advisor)
+                state.advisors[session.info.id, name] = RunningAdvisor(assignment, state, self.config)
         if not on:
             state.asides.clear()
         state.was_off, state.reset = not on, choices.get("advisorReset")
@@ -12430,57 +13673,54 @@ class Advisors(Tool[Advice]):
         if event.kind == "prompt" and is_root:
             state.cards.clear()
             self.refresh(conversation, session)
-            self.project.warn_of(self.config.get().messages)
+            self.project.notices.warn_of(self.config.get().messages)
         elif event.kind in ("deleted", "moved") or (event.kind == "compacting" and not event.flag):
-            for shift in state.shifts.values() if is_root else state.watching(event.session):
-                shift.stop()
-                shift.spoken.clear()
+            for running in state.advisors.values() if is_root else state.watching(event.session):
+                running.stop()
+                running.notes.spoken.clear()
         elif event.kind == "step" and not state.watching(event.session):
             self.refresh(conversation, session)  # so that syncBacklog holds from the first step on
         elif event.kind == "stepped":
             if state.immunity[event.session]:
                 state.immunity[event.session] -= 1
-            for shift in self.refresh(conversation, session):
-                shift.unseen += 1
-                shift.tick("turn")
-                if event.text == "tool-calls":  # the last step is reviewed once the agent has really stopped
-                    shift.kick()
+            for running in self.refresh(conversation, session):
+                running.on_step(goes_on=event.text == "tool-calls")
         elif event.kind == "ended":
-            for shift in self.refresh(conversation, session):
-                shift.at_stop()
+            for running in self.refresh(conversation, session):
+                running.on_stop()
             state.cards.extend(state.asides.pop(event.session, []))  # no call is left for them to ride on
 
     def on_change(self, conversation: Conversation) -> None:
         state = self.state(conversation)
-        has_work = any(state.asides.values()) or any(each.nears_limit for each in state.shifts.values())
-        if has_work and conversation.id in self.project.conversations.by_root:
+        has_work = any(state.asides.values()) or any(each.nears_limit for each in state.advisors.values())
+        if has_work and self.project.conversations.has(conversation):
             self.hooked.add(conversation.id)
         else:
             self.hooked.discard(conversation.id)
         self.project.want_hook("context", bool(self.hooked))
-        if state.shifts and conversation.id in self.project.conversations.by_root:
-            for key in [key for key in state.shifts if key[0] not in conversation.sessions]:
-                state.shifts.pop(key).stop()
-            rows = [shift.status(state.paused) for shift in state.shifts.values()]
+        if state.advisors and self.project.conversations.has(conversation):
+            for key in [key for key in state.advisors if key[0] not in conversation.sessions]:
+                state.advisors.pop(key).stop()
+            rows = [running.status() for running in state.advisors.values()]
             if rows != state.saved:
                 state.saved = rows
-                self.project.save(conversation, advisors=json.dumps(rows))
+                self.project.rows.save(conversation, advisors=json.dumps(rows))
 
     async def on_hook(self, conversation: Conversation, name: str, data: Json) -> object:
         """Before each model call: wait for the advisor if syncBacklog asks, and hand over the asides."""
         if name != "context":
             return None
-        state, session, deadline = self.state(conversation), data["sessionID"], time.monotonic() + SYNC_SECONDS
+        state, session, deadline = self.state(conversation), data["session"], time.monotonic() + SYNC_SECONDS
 
         def caught_up() -> bool:
-            return not any(shift.is_behind(time.monotonic() < deadline) for shift in state.watching(session))
+            return not any(running.is_behind(time.monotonic() < deadline) for running in state.watching(session))
 
-        if self.host.hook_overtakes_step and any(shift.nears_limit for shift in state.watching(session)):
+        if self.host.hook_overtakes_step and any(running.nears_limit for running in state.watching(session)):
             watched = conversation.sessions[session]
-            await self.project.until(lambda: not watched.in_step, 0.2)
+            await self.tasks.until(lambda: not watched.in_step, 0.2)
         state.waiting.add(session)
         try:
-            while not await self.project.until(caught_up, 0.4):
+            while not await self.tasks.until(caught_up, 0.4):
                 self.host.link.send({"type": "wait", "id": data["hook"]})
         finally:
             state.waiting.discard(session)
@@ -12501,15 +13741,15 @@ class Advisors(Tool[Advice]):
             (await self.host.catalog()).find_or_usual(words[0])
         root = conversation.id if conversation else ""
         await in_thread(self.project.recorder.flush)
-        _, text = await in_thread(lambda: AdvisorDesk(self.host.directory, root, root).run(verb, words))
+        _, text = await in_thread(lambda: AdvisorCommands(self.host.directory, root, root).run(verb, words))
         if conversation:
-            for shift in self.refresh(conversation, conversation.root):
-                shift.kick()
+            for running in self.refresh(conversation, conversation.root):
+                running.start()
             self.project.changed(conversation)
         if "\n" in text or verb in ("inbox", "dump"):
             self.project.panel.dialog(viewer, f"Advisor: {verb}", text_lines(head_and_tail(text, 40000)))
         else:
-            self.project.toast(text)
+            self.project.notices.toast(text)
 
     def view(self, conversation: Conversation) -> View:
         sidebar: list[Line] = []
@@ -12522,25 +13762,30 @@ class Advisors(Tool[Advice]):
 
     async def close(self) -> None:
         states = (self.state(conversation) for conversation in self.project.conversations.by_root.values())
-        await asyncio.gather(*(each.chat.forget() for state in states for each in state.shifts.values() if each.chat))
+        chats = [each.chat.current for state in states for each in state.advisors.values()]
+        await asyncio.gather(*(chat.forget() for chat in chats if chat))
 
 
-# ==== The audit's sources =============================================================================================
+register_tool("advisor", relay_listeners=[AdvisorTool])  # its settings are in WATCHDOG.yml
+
+
+# ======================================================================================================================
+# Part: Audit
+#
+# `build_audit` reads the `History` of answers, groups the approved patterns into `Candidate`s, and has a `RuleFinder`
+# write each into a `Draft` of the configuration. It also checks the rules that the user already has.
+#
+# What must stay true: it changes no configuration; it runs from the lone file, with no data folder; a suggestion is
+# proved on the draft to take effect, to override no denial, and to allow nothing that was rejected; a rule for every
+# project needs answers from several.
+# ======================================================================================================================
+
+
+# ---- The audit's sources ---------------------------------------------------------------------------------------------
 
 RESPONSES = ("once", "always", "reject")
 SIDECAR = "sidecar:"  # day files name no project, so their entries are filed under their folder
-CALL_ARGUMENTS = {
-    "bash": "command",
-    "webfetch": "url",
-    "task": "subagent_type",
-    "skill": "name",
-    "glob": "pattern",
-    "grep": "pattern",
-}
-CALL_TABLES = (("part", "session"), ("session_message", "session_v2"), ("session_part", "session_v2"))
 BATCH_CHARACTERS = 20000
-MAX_PAST_CALLS = 50000
-SUB_COMMANDS = regex(r"""(?:[^'"\\;&|\n]|\\.|'[^']*'|"(?:[^"\\]|\\.)*"|(?<=[<>])&|&(?=>))+""", re.S)
 
 
 class Answers(NamedTuple):
@@ -12573,7 +13818,7 @@ class History(NamedTuple):
     answers: list[Answers]
     days: dict[int, list[int]]  # for each day, how many prompts the human and the reviewer answered
     rejections: list[Answers]  # of any age and project: a suggestion is proved against them all
-    source: str  # log, inferred, none, or `day files` when the log is unavailable
+    source: Literal["log", "inferred", "none", "day files"]  # the last when the log is unavailable
 
 
 def default_sidecar() -> str:
@@ -12686,107 +13931,34 @@ def stored_history(store: Store, root: str | None, sidecar: str, since: int) -> 
     )
 
 
-@contextlib.contextmanager
-def host_database(notes: list[str]) -> Iterator[sqlite3.Connection]:
-    """OpenCode's own database, which is never written. What cannot be read there is a note."""
-    path = xdg("data", "opencode", "opencode.db")
-    quiet = "" if os.path.exists(path + "-wal") else "&immutable=1"  # else opening it would create files beside it
-    escaped = path.replace("%", "%25").replace("?", "%3f").replace("#", "%23")
-    with contextlib.closing(sqlite3.connect(":memory:", uri=True)) as connection:
-        try:
-            if os.path.exists(path):
-                connection.execute("ATTACH ? AS host", (f"file:{escaped}?mode=ro{quiet}",))
-        except sqlite3.Error as error:
-            notes.append(f"OpenCode's database could not be opened ({error})")
-        try:
-            yield connection
-        except (sqlite3.Error, ValueError, KeyError, TypeError, AttributeError) as error:
-            notes.append(f"OpenCode's database has a layout that this version does not know ({error})")
-
-
-def host_tables(connection: sqlite3.Connection) -> set[str]:
-    attached = len(connection.execute("PRAGMA database_list").fetchall()) > 1
-    return {name for (name,) in connection.execute("SELECT name FROM host.sqlite_master")} if attached else set()
-
-
-def past_calls(connection: sqlite3.Connection) -> Iterator[tuple[str, str, int, Json]]:
-    """Each stored tool call, of either major, with its session's directory, its agent and its time."""
-    tables = host_tables(connection)
-    layouts = [each for each in CALL_TABLES if set(each) <= tables]
-    if tables and not layouts:
-        raise ValueError("it has no table of tool calls")
-    for parts, sessions in layouts:
-        query = (
-            f"SELECT s.directory, p.time_created, p.data FROM {parts} p JOIN {sessions} s ON s.id = p.session_id "
-            f"""WHERE instr(p.data, '"state"') ORDER BY p.rowid DESC LIMIT {MAX_PAST_CALLS}"""
-        )
-        for directory, at, data in connection.execute(query):
-            record = json.loads(data)
-            for part in record.get("content") or [record]:
-                if isinstance(dig(part, "state", "input"), dict):
-                    yield directory, str(record.get("agent") or "build"), int(at), part
-
-
-def inferred_patterns(permission: str, arguments: Json, directory: str) -> list[str]:
-    """The patterns that OpenCode would have asked about; none if the call does not tell."""
-    if permission in ("edit", "read"):
-        path = arguments.get("filePath") or arguments.get("path")
-        return [os.path.relpath(os.path.join(directory, path), project_root(directory))] if path else []
-    if permission not in CALL_ARGUMENTS:
-        return ["*"]
-    text = str(arguments.get(CALL_ARGUMENTS[permission]) or arguments.get("agent") or "*")
-    pieces = [text] if permission != "bash" or re.search(r"<<|\$\(|`", text) else SUB_COMMANDS.findall(text)
-    return [each for each in map(str.strip, pieces) if each and not each.startswith(("cd ", "#"))]
-
-
 def inferred_history(config: HostConfig, root: str | None, since: int, notes: list[str]) -> History:
     """A call that ran, and that today's rules would ask about, is taken as approved once."""
     history = History([], {}, [], "inferred")
     root_of = functools.cache(project_root)
     with host_database(notes) as connection:
-        for directory, agent, at, part in past_calls(connection):
-            tool, state = str(part.get("tool") or part["name"]), part["state"]
-            rejected = bool(re.search(r"user (?:rejected|declined)", str(state.get("error", ""))))
-            wanted = at >= since and (root is None or inside(directory, root))
-            if not rejected and not (wanted and state.get("status") == "completed"):
+        for call in past_calls(connection):
+            wanted = call.at >= since and (root is None or inside(call.directory, root))
+            if not call.rejected and not (wanted and call.completed):
                 continue
-            permission = "edit" if tool in EDIT_TOOLS else neutral_name(tool)
-            patterns = list(map(redact, inferred_patterns(permission, state["input"], directory)))
+            patterns = list(map(redact, inferred_patterns(call)))
+            once, reject = int(not call.rejected), int(call.rejected)
             answer = Answers(
-                agent, permission, int(not rejected), 0, int(rejected), at, json.dumps(patterns), root_of(directory)
+                call.agent, call.permission, once, 0, reject, call.at, json.dumps(patterns), root_of(call.directory)
             )
-            asked = any(config.ruleset(agent).decide(permission, each).action == "ask" for each in patterns)
-            if rejected:
+            rules = config.ruleset(call.agent)
+            asked = any(rules.decide(call.permission, each).action == "ask" for each in patterns)
+            if call.rejected:
                 history.rejections.append(answer)
-            if wanted and (rejected or asked):
+            if wanted and (call.rejected or asked):
                 history.answers.append(answer)
-                history.days.setdefault(at // DAY_MS, [0, 0])[0] += 1
+                history.days.setdefault(call.at // DAY_MS, [0, 0])[0] += 1
     return history
 
 
-def major_of_host_database() -> int:
-    with host_database([]) as connection:
-        tables = host_tables(connection)
-        return 2 if "session_v2" in tables else 1 if "part" in tables else 0
-    return 0
-
-
-def saved_grants(root: str | None, notes: list[str]) -> list[Rule]:
-    """What 2.x remembers of the answer `always`, in one project or in all."""
-    grants = []
-    with host_database(notes) as connection:
-        if {"permission", "project", "session_v2"} <= host_tables(connection):
-            query = (
-                "SELECT action, resource FROM permission g WHERE ?1 OR project_id IN (SELECT id FROM project WHERE "
-                "worktree = ?2 UNION SELECT project_id FROM session_v2 WHERE directory = ?2)"
-            )
-            rows = connection.execute(query, (root is None, storable(root)))
-            grants = [Rule(neutral_name(name), redact(text), "allow", "saved by `always`") for name, text in rows]
-    return grants
-
-
 PROJECT = argument("--project", "the project's folder", default=".", metavar="DIR")
-SINCE = argument("--since", "only from this age or date on, such as 30d", type=moment, default=0, metavar="WHEN")
+SINCE = argument(
+    "--since", "only from this age or date on, such as 30d", type=parse_age_or_date, default=0, metavar="WHEN"
+)
 ALL_PROJECTS = switch("--all-projects", "the answers given in every project")
 
 
@@ -12854,21 +14026,39 @@ def audit_export_command(options: argparse.Namespace) -> None:
     show(options, {"entries": len(rows), "files": list(files)}, lambda: summary)
 
 
-# ==== The audit's limits on a rule ====================================================================================
+# ---- The audit's limits on a rule ------------------------------------------------------------------------------------
 
-# These tables are here and not in rules/, because the lone file runs the audit.
+
+class Risk(enum.Enum):
+    """What makes a command need a person's eye. The value is how the report says it."""
+
+    RUNS_CODE = "runs any code"
+    RUNS_COMMANDS = "runs any other command"
+    DELETES = "deletes or overwrites"
+    PRINTS_SECRETS = "prints the environment"
+    SENDS = "publishes or sends"
+
+
+class RiskyStart(NamedTuple):
+    """The first words of a command, and their risk."""
+
+    words: str
+    risk: Risk
+
+    def __str__(self) -> str:
+        return f"`{self.words}` {self.risk.value}"
+
+
+# These tables are here and not in rules/, because the lone file runs the audit. Shells, interpreters and wrappers are
+# added to them in `risky_commands`.
 RISKY_COMMANDS = {
-    "runs any code": "sh, bash, zsh, dash, ksh, fish, python, node, deno, bun, ruby, perl, php, lua, java, "
-    "tsx, ts-node, osascript, pwsh, awk, gawk, sed, eval, source, ., sqlite3, psql, mysql, "
-    "go run, go generate, cargo run, dotnet run",
-    "runs any other command": "env, sudo, doas, su, xargs, find, fd, time, timeout, nice, nohup, watch, exec, command, "
-    "npx, bunx, uvx, pipx, uv run, poetry run, pipenv run, bundle exec, npm exec, pnpm exec, pnpm dlx, yarn dlx, "
-    "mise exec, mise x, docker run, docker exec, kubectl exec, git -c, git rebase, git config",
-    "deletes or overwrites": "rm, rmdir, unlink, shred, truncate, dd, mv, kill, pkill, killall, git clean, git reset, "
+    Risk.RUNS_CODE: "java, awk, gawk, sed, sqlite3, psql, mysql, go run, go generate, cargo run, dotnet run",
+    Risk.RUNS_COMMANDS: "find, fd, docker run, docker exec, kubectl exec, git -c, git rebase, git config",
+    Risk.DELETES: "rm, rmdir, unlink, shred, truncate, dd, mv, kill, pkill, killall, git clean, git reset, "
     "git checkout, git restore, git rm, git stash drop, git stash clear, git branch -D, git branch -d, docker rm, "
     "docker rmi, docker system, kubectl delete, terraform destroy",
-    "prints the environment": "printenv, set, export, declare",
-    "publishes or sends": "curl, wget, ssh, scp, sftp, rsync, nc, ncat, socat, git push, npm publish, pnpm publish, "
+    Risk.PRINTS_SECRETS: "printenv, set, export, declare",
+    Risk.SENDS: "curl, wget, ssh, scp, sftp, rsync, nc, ncat, socat, git push, npm publish, pnpm publish, "
     "yarn publish, cargo publish, twine, docker push, gh api, gh release, gh gist, gh pr create, gh pr merge, "
     "gh pr comment, kubectl apply, terraform apply, aws, gcloud, az",
 }
@@ -12897,16 +14087,26 @@ FAMILY_START = {
 
 
 @functools.cache
-def risky_commands() -> dict[str, str]:
-    return {name: risk for risk, names in RISKY_COMMANDS.items() for name in names.split(", ")}
+def risky_commands() -> dict[str, Risk]:
+    """The risk of each command, by its first words."""
+    risks = dict.fromkeys(sorted(SHELLS | INTERPRETERS), Risk.RUNS_CODE)
+    risks.update(dict.fromkeys([*WRAPPERS, *LAUNCHERS], Risk.RUNS_COMMANDS))
+    for risk, names in RISKY_COMMANDS.items():
+        risks.update(dict.fromkeys(names.split(", "), risk))
+    return risks
 
 
-def command_risk(pattern: str) -> str:
-    """What a command that starts with these words does, if it is one of the kinds that need an eye."""
-    words = list(itertools.dropwhile(lambda word: "=" in word, pattern.split()))
-    names = [program_name(words[0].rstrip("*")), *(word.rstrip("*") for word in words[1:3])] if words else []
-    heads = (" ".join(names[:count]) for count in (3, 2, 1))
-    return next((f"`{head}` {risky_commands()[head]}" for head in heads if head in risky_commands()), "")
+def command_risk(pattern: str) -> RiskyStart | None:
+    """What the commands that match a rule's pattern do, if they are of a kind that needs an eye."""
+    words = [word.rstrip("*") for word in itertools.dropwhile(lambda word: "=" in word, pattern.split())]
+    if not words:
+        return None
+    words[0] = program_name(words[0])
+    for count in (3, 2, 1):
+        start = " ".join(words[:count])
+        if start in risky_commands():
+            return RiskyStart(start, risky_commands()[start])
+    return None
 
 
 @functools.lru_cache(maxsize=1024)
@@ -12934,7 +14134,7 @@ def family(permission: str, pattern: str) -> str:
     return found[0] if found else ""
 
 
-def settles_family(permission: str, start: str) -> bool:
+def decides_family(permission: str, start: str) -> bool:
     """Whether all patterns that start with these whole words or folders are of one family, or all of none."""
     if permission != "bash":
         return bool(family(permission, start))
@@ -12968,7 +14168,7 @@ def wildcard_objection(permission: str, pattern: str) -> str:
     fixed = fixed_start(pattern)
     if fixed == pattern or (fixed.endswith((" ", "/")) and family(permission, fixed)):
         return ""
-    risk = command_risk(pattern) if permission == "bash" else ""
+    risk = command_risk(pattern) if permission == "bash" else None
     return f"{risk}, so it gets no wildcard" if risk else "a wildcard here could allow more than was ever approved"
 
 
@@ -12980,15 +14180,19 @@ def runs_anything(rule: Rule) -> str:
         return "every command is allowed"
     if rule.pattern.startswith("*"):
         return "any command can be made to match a leading *"
-    fixed, risk = rule.pattern.partition("*")[0].split(), command_risk(rule.pattern)
-    if " runs any " in risk:
-        arguments = fixed[len(risk.split("`")[1].split()) :]
-        names_a_script = risk.endswith("runs any code") and any(not word.startswith("-") for word in arguments)
-        return "" if names_a_script else risk
+    fixed = rule.pattern.partition("*")[0].split()
+    start = command_risk(rule.pattern)
+    running = (Risk.RUNS_CODE, Risk.RUNS_COMMANDS)
+    if start and start.risk in running:
+        arguments = fixed[len(start.words.split()) :]
+        names_a_script = start.risk is Risk.RUNS_CODE and any(not word.startswith("-") for word in arguments)
+        return "" if names_a_script else str(start)
     if rule.pattern.rstrip("* ").split() != fixed:
         return ""
-    wider = (name for name, why in risky_commands().items() if why.startswith("runs") and name.split()[:-1] == fixed)
-    return next((f"it includes `{name}`" for name in wider), "")
+    for name, risk in risky_commands().items():  # as `git *` includes `git config`
+        if risk in running and name.split()[:-1] == fixed:
+            return f"it includes `{name}`"
+    return ""
 
 
 def shadowed_rules(rules: Sequence[Rule]) -> dict[int, Rule]:
@@ -13007,7 +14211,7 @@ def shadowed_rules(rules: Sequence[Rule]) -> dict[int, Rule]:
     return shadowed
 
 
-def rule_problems(rule: Rule, later: Rule | None, major: int) -> Iterator[tuple[str, str]]:
+def rule_problems(rule: Rule, later: Rule | None, config: HostConfig) -> Iterator[tuple[str, str]]:
     """The kind of each, and what to tell the rule's author."""
     if later:
         restated = later[:3] == rule[:3] or (later[:2] == rule[:2] and later.file != rule.file)
@@ -13015,10 +14219,10 @@ def rule_problems(rule: Rule, later: Rule | None, major: int) -> Iterator[tuple[
             cover = f"`{later.pattern}`" if later.permission == rule.permission else f"`{later.permission}`"
             yield "shadowed", f"never matches: the later rule {cover} ({later.action}) covers it"
         return
-    if rule.permission.endswith(ONLY_IN_1):
+    if never_matches(rule):
         yield "never", "never matches: in this syntax the names are shell and subagent"
     elif rule.permission == "edit" and rule.pattern.startswith("/"):
-        reach = "never matches" if major == 1 else "matches no edit inside the project"
+        reach = "matches no edit inside the project" if config.matches_outside_edits_absolutely else "never matches"
         yield "absolute", f"{reach}: edits are matched by their path relative to the project"
     elif rule.pattern.startswith("**/"):
         yield "double-star", "`**/x` misses an x at the top level; `*` crosses folders too"
@@ -13035,11 +14239,11 @@ def check_rules(config: HostConfig, grants: Sequence[Rule]) -> list[Json]:
         rules = config.written(agent)
         shadowed = shadowed_rules(rules)
         for at, rule in enumerate(rules):
-            problems += [(rule, *each) for each in rule_problems(rule, shadowed.get(at), config.major)]
+            problems += [(rule, *each) for each in rule_problems(rule, shadowed.get(at), config)]
     for grant in grants:
         risk = runs_anything(grant)
         if not risk and grant.permission == "bash" and "*" in grant.pattern:
-            risk = command_risk(grant.pattern)
+            risk = str(command_risk(grant.pattern) or "")
         text = "is allowed for good, and beats `ask`"
         problems.append((grant, "arbitrary-code", f"{text}: {risk}") if risk else (grant, "saved", text))
     for path, agent, cause in ignored_rules(config):
@@ -13049,13 +14253,13 @@ def check_rules(config: HostConfig, grants: Sequence[Rule]) -> list[Json]:
     return [{"kind": kind, **dict(zip(Rule._fields[:4], rule)), "problem": text} for rule, kind, text in problems]
 
 
-# ==== The audit's suggestions =========================================================================================
+# ---- The audit's suggestions -----------------------------------------------------------------------------------------
 
 MAX_SUGGESTIONS = 10
 FRICTION = 3  # approvals of the same thing that make it worth a rule
 
 
-class Tally(NamedTuple):
+class PatternTally(NamedTuple):
     """How one pattern was answered."""
 
     agent: str  # the one that asked most
@@ -13067,7 +14271,7 @@ class Tally(NamedTuple):
     last: int
 
 
-def tally_patterns(answers: Sequence[Answers]) -> list[Tally]:
+def tally_patterns(answers: Sequence[Answers]) -> list[PatternTally]:
     """Leaves out the many patterns of built-in tools that were only approved once or twice."""
     once: dict[str, dict[str, Counter[str]]] = defaultdict(lambda: defaultdict(Counter))
     others: dict[str, dict[str, list[Any]]] = defaultdict(dict)
@@ -13091,7 +14295,7 @@ def tally_patterns(answers: Sequence[Answers]) -> list[Tally]:
         least = FRICTION if permission in BUILT_IN_PERMISSIONS else 1
         for pattern in rows.keys() | {pattern for pattern, count in total.items() if count >= least}:
             agent, *answered = rows.get(pattern) or (askers.get(pattern, main), 0, 0, 0)
-            tallies.append(Tally(agent, permission, pattern, total.get(pattern, 0), *answered))
+            tallies.append(PatternTally(agent, permission, pattern, total.get(pattern, 0), *answered))
     return tallies
 
 
@@ -13146,15 +14350,10 @@ class Candidate:
         return shared_start(self.lowest, self.highest, self.head[-1]) + "*"
 
 
-def agent_of(rule: Rule) -> str:
-    """The agent whose own rule this is."""
-    return str(rule.place[1]) if rule.place and rule.place[0] in AGENT_SECTIONS else ""
-
-
-class Needs:
+class SavedPrompts:
     """For each group of candidates, how many prompts only all of them together would have saved."""
 
-    def __init__(self, config: HostConfig, answers: Iterable[Answers], tallies: Iterable[Tally]) -> None:
+    def __init__(self, config: HostConfig, answers: Iterable[Answers], tallies: Iterable[PatternTally]) -> None:
         self.config = config
         self.frequent: dict[str, set[str]] = defaultdict(set)
         for each in tallies:
@@ -13202,7 +14401,7 @@ class Needs:
         """Whether one rule and one family hold for every pattern that starts so."""
         rules, wide = self.config.ruleset(agent).about(permission), start + "*"
         last = next((rule for rule in reversed(rules) if overlap(rule.pattern, wide)), NO_RULE)
-        return covers(last.pattern, wide) and settles_family(permission, start)
+        return covers(last.pattern, wide) and decides_family(permission, start)
 
     def collapse(self, answer: Answers, batch: list[list[str]]) -> None:
         """Stored requests come sorted, so most batches start alike: the two ends can then stand for the rest."""
@@ -13234,50 +14433,6 @@ class Draft(NamedTuple):
 
     texts: dict[str, str]
     config: HostConfig
-
-
-def list_entry(permission: str, pattern: str) -> Json:
-    return {"action": NAMES_IN_2.get(permission, permission), "resource": pattern, "effect": "allow"}
-
-
-def rule_block(rule: Rule | None) -> tuple[Any, ...]:
-    """The keys of the object that holds a rule's `permission` or `permissions`."""
-    return rule.place[:2] if rule and agent_of(rule) else ()
-
-
-def edits_that_allow(text: str, permission: str, pattern: str, after: Rule | None) -> Iterator[tuple[str, str]]:
-    """Ways to add a rule behind `after`, or behind all the file's own: the new text, and the entry in it."""
-    block = rule_block(after)
-    for depth, key in enumerate(block):
-        if dig(parse_json_object(text), *block[: depth + 1]) is None:
-            text = json_insert(text, block[:depth], key, {})
-    if block[:1] == ("agents",) and dig(parse_json_object(text), *block, "permissions") is None:
-        text = json_insert(text, block, "permissions", [])
-    data = parse_json_object(text)
-    within = after.place[len(block) :] if after else ()
-    if dig(within, 0) == "permissions" or (not within and isinstance(dig(data, *block, "permissions"), list)):
-        entry = list_entry(permission, pattern)
-        edited = json_insert(text, (*block, "permissions"), None, entry, dig(within, 1))
-        yield edited, json.dumps(entry, ensure_ascii=False)
-        return
-    rules, top = dig(data, *block, "permission"), (*block, "permission")
-    name = NAMES_IN_2[permission] if isinstance(rules, dict) and NAMES_IN_2.get(permission) in rules else permission
-    line = f'{json.dumps(pattern, ensure_ascii=False)}: "allow"'
-    if not isinstance(rules, dict) or name not in rules:
-        # On 1.x a map replaces the plain "ask" of a weaker file, and must then say it again.
-        for patterns in ({pattern: "allow"}, {"*": "ask", pattern: "allow"}):
-            if rules is None:
-                yield json_insert(text, block, "permission", {name: patterns}), line
-            elif isinstance(rules, dict):
-                yield json_insert(text, top, name, patterns, dig(within, 1)), line
-            else:
-                yield json_replace(text, top, {"*": rules, name: patterns}), line
-    elif not isinstance(rules[name], dict):
-        yield json_replace(text, (*top, name), {"*": rules[name], pattern: "allow"}), line
-    elif pattern in rules[name]:
-        yield json_replace(text, (*top, name, pattern), "allow"), line
-    else:
-        yield json_insert(text, (*top, name), pattern, "allow", dig(within, 2)), line
 
 
 def overrides_a_guard(old: Sequence[Rule], new: Sequence[Rule], pattern: str) -> bool:
@@ -13333,8 +14488,8 @@ class RuleFinder:
     def objection(self, permission: str, pattern: str) -> str:
         """Why not, as far as can be said without choosing a position."""
         objection = wildcard_objection(permission, pattern)
-        if not objection and self.config.major == 1 and permission in WITHOUT_PATTERNS_IN_1:
-            return f"OpenCode 1.x takes no patterns for {permission}"
+        if not objection and not self.config.takes_patterns(permission):
+            return f"OpenCode {self.config.major}.x takes no patterns for {permission}"
         if not objection and self.allows_a_rejection(permission, pattern):
             return "it would allow something that you have rejected"
         return objection
@@ -13384,7 +14539,7 @@ class RuleFinder:
         for (agent, _), text in candidate.asked.items():
             if trial.ruleset(agent).decide(permission, text).action != "allow":
                 return False
-        for agent in {*DEFAULT_RULES[trial.major], *trial.agents}:
+        for agent in ("", *trial.agent_names()):
             old, new = (each.ruleset(agent).about(permission) for each in (self.draft.config, trial))
             if others(self.draft.config, agent) != others(trial, agent) or overrides_a_guard(old, new, pattern):
                 return False
@@ -13425,7 +14580,7 @@ class RuleFinder:
         return suggestions
 
 
-# ==== The audit's report ==============================================================================================
+# ---- The audit's report ----------------------------------------------------------------------------------------------
 
 CHART_DAYS = 56
 MAX_NOTES = 5
@@ -13435,22 +14590,11 @@ MAJOR = argument(
 )
 
 
-def likely_major() -> int:
-    """If we have never run with OpenCode, it is asked; where it is off the PATH, its database tells."""
-    if last_seen_major():
-        return last_seen_major()
-    program = shutil.which("opencode")
-    if program:
-        with contextlib.suppress(Problem, OSError, subprocess.SubprocessError):
-            return host_class(opencode_version(program)).major
-    return major_of_host_database()
-
-
 def audited_config(options: argparse.Namespace) -> HostConfig:
     return load_host_config(project_folder(options), options.opencode, likely_major)
 
 
-def loosening(finder: RuleFinder, tally: Tally, rule: Rule) -> Json:
+def loosening(finder: RuleFinder, tally: PatternTally, rule: Rule) -> Json:
     """The change that would allow a pattern, or the reason why there is none."""
     permission, pattern = tally.permission, tally.pattern
     reason = "your rules deny it" if rule.action == "deny" else finder.objection(permission, pattern)
@@ -13460,16 +14604,12 @@ def loosening(finder: RuleFinder, tally: Tally, rule: Rule) -> Json:
             reason = "it could override one of your deny rules"
     if reason:
         return {"reason": reason}
-    block = rule_block(rule)
-    if dig(rule.place, len(block)) == "permissions":
-        key = f"permissions[{json.dumps(list_entry(permission, pattern))}]"
-    else:
-        key = f"permission.{permission}[{json.dumps(pattern)}]"
+    key = key_that_allows(permission, pattern, rule)
     file = rule.file if rule.place and rule.file in finder.files else finder.target
-    return {"suggestedChange": {"file": file, "key": ".".join((*block, key)), "from": rule.action, "to": "allow"}}
+    return {"suggestedChange": {"file": file, "key": key, "from": rule.action, "to": "allow"}}
 
 
-def pattern_rows(tallies: Iterable[Tally], finder: RuleFinder) -> Json:
+def pattern_rows(tallies: Iterable[PatternTally], finder: RuleFinder) -> Json:
     """The report's lists that have a row for each pattern."""
     lists: Json = {"loosening": [], "denials": [], "friction": [], "policyConcerns": [], "ambiguous": []}
 
@@ -13542,7 +14682,7 @@ def find_rules(config: HostConfig, directory: str, history: History, everywhere:
             except (Problem, OSError):
                 continue  # an audit of that project says what is wrong with its files
         finder = RuleFinder(draft, folder, is_global, history.rejections)
-        needs = Needs(draft.config, answers, tally_patterns(answers))
+        needs = SavedPrompts(draft.config, answers, tally_patterns(answers))
         suggestions += finder.suggest(needs.prompts, MAX_SUGGESTIONS - len(suggestions))
         draft, saved = finder.draft, saved + finder.saved
     return sorted(suggestions, key=lambda each: -each["saves"]), draft, saved
@@ -13582,7 +14722,7 @@ def build_audit(options: argparse.Namespace) -> tuple[Json, Draft]:
         },
         "suggestions": suggestions,
         **pattern_rows(tallies, finder),
-        "ruleProblems": check_rules(config, saved_grants(chosen_root(options), notes) if config.major == 2 else []),
+        "ruleProblems": check_rules(config, saved_grants(chosen_root(options), notes) if config.saves_grants else []),
         "promptsPerDay": days,
         "notes": list(dict.fromkeys(notes)),
     }
@@ -13732,13 +14872,13 @@ def audit_command(options: argparse.Namespace) -> int:
 def audit_explain_command(options: argparse.Namespace) -> None:
     """Name the action that OpenCode takes, and the rule and file that decide it."""
     config = audited_config(options)
-    permission = "edit" if options.permission in EDIT_ALIASES else neutral_name(options.permission)
-    known = [*config.agents, *filter(None, DEFAULT_RULES[config.major])]
+    permission = permission_of(options.permission)
+    known = config.agent_names()
     if options.agent not in known:
         raise UsageProblem(f"there is no agent {options.agent}{did_you_mean(options.agent, known)}")
     notes = [f"OpenCode skips this: {each}" for each in config.skipped]
     rule = config.ruleset(options.agent).decide(permission, options.pattern)
-    if rule.action == "ask" and config.major == 2:
+    if rule.action == "ask" and config.saves_grants:
         grants = saved_grants(project_root(options.project), notes)
         rule = Ruleset([rule, *grants]).decide(permission, options.pattern)
     data = {
@@ -13756,7 +14896,62 @@ def audit_explain_command(options: argparse.Namespace) -> None:
     show(options, data, lambda: "\n".join([answer, *(f"Note: {each}" for each in notes)]))
 
 
-# ==== Diffs ===========================================================================================================
+# ======================================================================================================================
+# Part: Review
+#
+# `review` takes a snapshot of a `Checkout`, chooses the `Scope`, and gives the diff to the `Committee`: its seats raise
+# `Finding`s, the chair rules on them, and a fact-check may drop some. The run is saved in .git. `verify` takes
+# `PriorFindings` and the `Fix` made since, and asks a model for a `Ruling` on each. Both call their models through a
+# `StageRunner`.
+#
+# What must stay true: the repository is only read; a stage that fails makes the exit status say so; a finding is placed
+# by its quote, never by the model's line number; a saved review from any release opens.
+# ======================================================================================================================
+
+
+# ---- The gates' settings ---------------------------------------------------------------------------------------------
+
+SEATS = {"swe": "swe", "architect": "arch", "tester": "tester", "sre": "sre"}
+STAGES = (*SEATS.values(), "chair", "factcheck", "verify")
+
+
+def review_option(name: str, kind: str, default: Any, meaning: str, *rest: Any) -> Option:
+    variable = "OPENCODE_REVIEW_" + "".join(f"_{letter}" if letter.isupper() else letter for letter in name).upper()
+    return Option(f"review.{name}", kind, default, meaning, *rest)._replace(variable=variable)
+
+
+REVIEW_OPTIONS = [
+    *endpoint_options("review"),
+    review_option("seats", "list", ["swe", "architect"], "The committee's reviewers.", tuple(SEATS), "trust", "fewer"),
+    review_option("model", "string", "", "One reviewer on this model, with no committee."),
+    review_option("variant", "string", "", "That reviewer's variant."),
+    review_option("agent", "string", "", "One reviewer, with the prompt and model of this agent of yours."),
+    review_option("defaultModel", "string", "", "The model of each stage that names none."),
+    review_option("provider", "string", "", "A prefix for the default model, and for names with no provider."),
+    *(
+        review_option(stage + part.title(), "string", "", f"The {part} for `{stage}`.")
+        for stage in STAGES
+        for part in ("model", "variant")
+    ),
+    review_option("rules", "boolean", True, "Send the checklists.", (), "trust", "higher"),
+    review_option("factcheck", "boolean", True, "Run the fact-check.", (), "trust", "lower"),
+    review_option("save", "boolean", True, "Save the run for `verify`.", (), "always"),
+    review_option("dryRun", "boolean", False, "Show the plan, and call no model.", (), "never"),
+    review_option("timeout", "number", 900, "Seconds for each stage.", (0.001, 86400), "trust", "lower"),
+    review_option("bundleBytes", "integer", 80000, "The most diff that one call sees.", (1000, UNLIMITED)),
+    review_option("diffMax", "integer", 1000000, "Refuse a larger diff.", (1, UNLIMITED), "trust", "lower"),
+    review_option("factcheckDiffMax", "integer", 200000, "Bytes of diff for the fact-check.", (1, UNLIMITED)),
+    review_option("verifyDiffMax", "integer", 200000, "Bytes of diff for `verify`.", (1, UNLIMITED)),
+    review_option("depDirs", "list", [], "Further folders that models may read.", (), "never"),
+    review_option("verifySource", "choice", "auto", "Where findings come from.", ("auto", "artifact", "gh", "file")),
+    review_option("verifyFindings", "string", "", "A file of findings.", (), "never"),
+    review_option("verifySince", "string", "", "The commit that was reviewed."),
+    review_option("verifyPr", "string", "", "The pull request whose comments hold the findings."),
+    review_option("verifyRun", "string", "", "A saved run other than the latest.", (), "never"),
+]
+
+
+# ---- Diffs -----------------------------------------------------------------------------------------------------------
 
 MAX_DIFF_BYTES = 256 << 20
 HUNK = regex(r"@@ -\d{1,9}(?:,\d+)? \+(\d{1,9})(?:,\d+)? @@")
@@ -13891,12 +15086,12 @@ def bundles_of(files: Sequence[FileDiff], limit: int) -> list[list[FileDiff]]:
     return bundles
 
 
-def diff_text(files: Iterable[FileDiff], limit: int = BIG) -> str:
+def diff_text(files: Iterable[FileDiff], limit: int = UNLIMITED) -> str:
     text = "".join(file.text for file in files)
     return text if len(text) <= limit else f"{text[:limit]}\n{prompt('diff-cut', characters=len(text) - limit)}"
 
 
-# ==== The change under review =========================================================================================
+# ---- The change under review -----------------------------------------------------------------------------------------
 
 MAX_SNAPSHOT_FILE_BYTES = 50 << 20
 DIFF_FLAGS = ("-p", "-r", "-M", "--no-ext-diff", "--no-textconv", "--no-color", "--src-prefix=a/", "--dst-prefix=b/")
@@ -13915,9 +15110,9 @@ class Checkout:
         if not self.root:
             cause = f"{tilde(os.path.abspath(directory))} is not in a git work tree that git will open"
             raise Problem(cause, "Run this in a repository.")
-        self.git_dir = git(self.root, "rev-parse", "--absolute-git-dir")
+        self.git_dir = os.path.realpath(git_folder(self.root))
         self.index, self.objects = scratch + "/index", scratch + "/objects"
-        self.alternates = [os.path.join(self.root, git(self.root, "rev-parse", "--git-path", "objects"))]
+        self.alternates = [os.environ.get("GIT_OBJECT_DIRECTORY") or common_git_folder(self.git_dir) + "/objects"]
         os.mkdir(self.objects)
         self.head = self.commit("HEAD")
         self.branch = self.git("symbolic-ref", "-q", "HEAD", check=False).removeprefix("refs/heads/")
@@ -14073,7 +15268,7 @@ def reviewable(files: Iterable[FileDiff], root: str) -> tuple[list[FileDiff], li
     return shown, skipped
 
 
-# ==== Findings ========================================================================================================
+# ---- Findings --------------------------------------------------------------------------------------------------------
 
 LEVELS = ("high", "medium", "low")
 LEVEL_SYNONYMS = {"critical": "high", "blocker": "high", "major": "high", "minor": "low", "nit": "low"}
@@ -14179,22 +15374,22 @@ def quote_in_diff(files: Iterable[FileDiff], quote: str) -> tuple[str, int] | No
     return None
 
 
-def quote_in_file(lookout: Lookout, path: str, quote: str) -> tuple[str, int] | None:
+def quote_in_file(repository: RepositoryTools, path: str, quote: str) -> tuple[str, int] | None:
     try:
-        number = find_quote([DiffLine(" ", at, code) for at, code in enumerate(lookout.lines(path), 1)], quote)
+        number = find_quote([DiffLine(" ", at, code) for at, code in enumerate(repository.lines(path), 1)], quote)
     except (Problem, OSError, ValueError):
         return None
     return (path, number) if number else None
 
 
-def anchor(finding: Finding, files: Sequence[FileDiff], lookout: Lookout) -> Finding:
+def anchor(finding: Finding, files: Sequence[FileDiff], repository: RepositoryTools) -> Finding:
     """Find the quoted code: in the named file's diff, in that file, and then anywhere in the diff."""
-    named = re.sub(r":\d[\d:-]{0,20}$", "", finding.path).removeprefix(lookout.root + "/").removeprefix("./")
+    named = re.sub(r":\d[\d:-]{0,20}$", "", finding.path).removeprefix(repository.root + "/").removeprefix("./")
     own = [file for file in files if named in (file.path, file.old_path, f"a/{file.path}", f"b/{file.path}")]
     if own:
         named = own[0].path
     quote = finding.quote
-    place = quote_in_diff(own, quote) or quote_in_file(lookout, named, quote) or quote_in_diff(files, quote)
+    place = quote_in_diff(own, quote) or quote_in_file(repository, named, quote) or quote_in_diff(files, quote)
     if place:
         return finding._replace(path=place[0], line=place[1])
     status = "reference" if finding.status == "confirmed" else finding.status
@@ -14275,7 +15470,7 @@ def sarif_log(findings: Sequence[Finding], failures: Sequence[str], notes: Seque
     return {"$schema": "https://json.schemastore.org/sarif-2.1.0.json", "version": "2.1.0", "runs": [run]}
 
 
-# ==== Running the stages of a gate ====================================================================================
+# ---- Running the stages of a gate ------------------------------------------------------------------------------------
 
 STAGES_AT_ONCE = 8
 STAGE_CALLS = 25
@@ -14289,9 +15484,8 @@ def log_review(text: str) -> None:
 
 def review_settings() -> Settings:
     settings = load_settings(".").require("review")
-    for warning in settings.warnings:
-        if " review." in warning or "unknown key" in warning:
-            log_review(f"warning: {warning}")
+    for warning in settings.warnings_for("review"):
+        log_review(f"warning: {warning}")
     return settings
 
 
@@ -14317,7 +15511,7 @@ async def endpoint_models(endpoint: Endpoint) -> list[str]:
 
     async def fetch() -> list[str]:
         headers = {"Authorization": f"Bearer {endpoint.key}"} if endpoint.key else {}
-        async with Exchange("GET", endpoint.url.removesuffix("/chat/completions") + "/models", headers) as exchange:
+        async with HttpExchange("GET", endpoint.url.removesuffix("/chat/completions") + "/models", headers) as exchange:
             return [each["id"] for each in json.loads(await exchange.body())["data"]]
 
     try:
@@ -14341,12 +15535,12 @@ async def together(work: Iterable[Awaitable[T]]) -> list[T]:
     return cast("list[T]", outcomes)
 
 
-class Stages:
+class StageRunner:
     """Asks models for the stages of one run, and keeps what that cost and what failed."""
 
     def __init__(self, settings: Settings, root: str) -> None:
         self.settings = settings
-        self.lookout = Lookout(root, dependency_folders(settings))
+        self.repository = RepositoryTools(root, dependency_folders(settings))
         self.host: Host | None = None
         self.models: dict[str, Model] = {}
         self.chats: list[Chat] = []
@@ -14386,7 +15580,7 @@ class Stages:
                 await self.choose_at_endpoint(wanted)
             else:
                 names = [name or self.settings["review.defaultModel"] for name, _ in wanted.values()]
-                server = private_server(self.lookout.folders, [] if self.settings["review.provider"] else names)
+                server = private_server(self.repository.folders, [] if self.settings["review.provider"] else names)
                 self.host = await stack.enter_async_context(server)
                 catalog = await self.host.catalog()
                 self.models = {stage: self.choose(catalog, *named) for stage, named in wanted.items()}
@@ -14434,7 +15628,7 @@ class Stages:
     def new_chat(self, model: Model, label: str, system: str, looks: bool) -> Chat:
         brief = Brief(f"[review] {label}", system)
         if looks:
-            brief = brief._replace(tools=LOOKING_TOOLS, run_tool=self.lookout.look, max_calls=STAGE_CALLS)
+            brief = brief._replace(tools=REPOSITORY_TOOLS, run_tool=self.repository.look, max_calls=STAGE_CALLS)
         if self.host:
             return HostChat(brief, self.host, model)
         endpoint = configured_endpoint(self.settings, "review")._replace(stream=True)
@@ -14481,7 +15675,7 @@ class Stages:
         return result
 
 
-# ==== A gate in the background ========================================================================================
+# ---- A gate in the background ----------------------------------------------------------------------------------------
 
 WITHIN = argument(
     "--within",
@@ -14561,12 +15755,12 @@ def run_within(options: argparse.Namespace, name: str, positional: str | None) -
     return int(status)
 
 
-# ==== Saved reviews ===================================================================================================
+# ---- Saved reviews ---------------------------------------------------------------------------------------------------
 
 SAVED_SCHEMA = 1
 
 
-class Claims(NamedTuple):
+class PriorFindings(NamedTuple):
     """The findings to verify: with ids already, or still in prose."""
 
     source: str
@@ -14580,7 +15774,7 @@ class Claims(NamedTuple):
 class SavedRun(NamedTuple):
     folder: str
     header: Json
-    claims: Claims
+    prior: PriorFindings
 
     def sha(self, key: str) -> str:
         """Without a dash, which git would take for an option."""
@@ -14609,7 +15803,7 @@ def save_run(checkout: Checkout, header: Json, report: str, diff: str, findings:
     return folder
 
 
-def parse_claims(text: str) -> Claims:
+def parse_prior_findings(text: str) -> PriorFindings:
     """What `review --format json` prints, or any list of findings in that shape."""
     data = parse_jsonc(text)
     entries = data.get("findings") if isinstance(data, dict) else data
@@ -14630,7 +15824,7 @@ def parse_claims(text: str) -> Claims:
     is_committed = dig(data, "scope_mode") in ("branch", "commit")
     commit = str(dig(data, "head_sha", default="")) if is_committed else ""
     degraded = dig(data, "degraded") is True or dig(data, "reviewed") is False
-    return Claims("", list(findings.values()), "", commit, degraded)
+    return PriorFindings("", list(findings.values()), "", commit, degraded)
 
 
 def load_run(checkout: Checkout, name: str) -> SavedRun | None:
@@ -14653,12 +15847,12 @@ def load_run(checkout: Checkout, name: str) -> SavedRun | None:
         cause = f"{tilde(folder)}/report.md is not a saved review of schema {SAVED_SCHEMA}"
         raise Problem(cause, "It may be from a newer version.")
     listed = folder + "/findings.json"
-    findings = parse_file(listed, parse_claims).findings if os.path.exists(listed) else None
+    findings = parse_file(listed, parse_prior_findings).findings if os.path.exists(listed) else None
     source = f"saved review {os.path.basename(folder)}"
-    return SavedRun(folder, header, Claims(source, findings, report, degraded=bool(header.get("degraded"))))
+    return SavedRun(folder, header, PriorFindings(source, findings, report, degraded=bool(header.get("degraded"))))
 
 
-# ==== Checklists ======================================================================================================
+# ---- Checklists ------------------------------------------------------------------------------------------------------
 
 MAX_GUIDE_CHARS = 12000
 BARE_PATTERNS = regex(r"^(match:[ \t]*|[ \t]*-[ \t]+)(\[.*\]|[*{].*?)(?:[ \t]+#.*)?[ \t]?$", re.M)
@@ -14721,7 +15915,7 @@ def checklists_for(paths: Iterable[str], lists: Sequence[Checklist]) -> list[Che
     return list(chosen_lists)
 
 
-# ==== The review committee ============================================================================================
+# ---- The review committee --------------------------------------------------------------------------------------------
 
 
 class Bundle(NamedTuple):
@@ -14733,8 +15927,8 @@ class Bundle(NamedTuple):
 
 
 def own_agent(name: str) -> tuple[str, str, str]:
-    """The prompt, model and variant of one of the user's agents. 1.x looks in more places, and 2.x is more lenient."""
-    config = HostConfig(read_documents("", 1), 2)
+    """The prompt, model and variant of one of the user's agents."""
+    config = users_agents()
     if name not in config.agents:
         raise UsageProblem(f"your own OpenCode configuration has no agent {name}{did_you_mean(name, config.agents)}")
     persona = str(config.agent_value(name, "prompt", "system")[0] or "")
@@ -14751,7 +15945,7 @@ def concerned(files: Sequence[FileDiff], findings: Iterable[Finding]) -> Sequenc
 class Committee:
     """The seats at once, then the chair, then the fact-check, for each bundle of the diff."""
 
-    def __init__(self, stages: Stages, scope: Scope, files: Sequence[FileDiff]) -> None:
+    def __init__(self, stages: StageRunner, scope: Scope, files: Sequence[FileDiff]) -> None:
         self.stages, self.settings = stages, stages.settings
         self.scope, self.files = scope, files
         self.parts = bundles_of(files, self.settings["review.bundleBytes"])
@@ -14781,21 +15975,21 @@ class Committee:
         return "", wanted
 
     def briefing(self, files: Sequence[FileDiff]) -> str:
-        paths, lookout, parts = dict.fromkeys(file.path for file in files), self.stages.lookout, []
+        paths, repository, parts = dict.fromkeys(file.path for file in files), self.stages.repository, []
         with contextlib.suppress(Problem, OSError):
-            guide = head_and_tail("\n".join(lookout.lines("AGENTS.md")), MAX_GUIDE_CHARS)
+            guide = head_and_tail("\n".join(repository.lines("AGENTS.md")), MAX_GUIDE_CHARS)
             parts.append(prompt("review-conventions", text=fenced("conventions", guide)))
         parts += [each.text() for each in checklists_for(paths, self.checklists)]
         if len(self.parts) > 1:
             others = [file.path for file in self.files if file.path not in paths]
             parts.append(prompt("review-part", others=one_line(", ".join(others), 3000) or "the same files"))
-        if lookout.folders[1:]:
-            parts.append(prompt("review-dependencies", folders=", ".join(lookout.folders[1:])))
+        if repository.folders[1:]:
+            parts.append(prompt("review-dependencies", folders=", ".join(repository.folders[1:])))
         parts.append(prompt("review-request", scope=self.scope.text, diff=fenced("diff", diff_text(files))))
         return "\n\n".join(parts)
 
     def anchor(self, finding: Finding) -> Finding:
-        return anchor(finding, self.files, self.stages.lookout)
+        return anchor(finding, self.files, self.stages.repository)
 
     async def sit(self, seat: str, bundle: Bundle) -> list[Finding]:
         system = prompt("seat", role=self.persona or prompt(f"seat-{seat}"))
@@ -14881,7 +16075,7 @@ class Committee:
         return ""
 
 
-# ==== The review gate =================================================================================================
+# ---- The review gate -------------------------------------------------------------------------------------------------
 
 
 class ReviewRun:
@@ -14896,7 +16090,7 @@ class ReviewRun:
             self.skipped = list(dict.fromkeys(self.skipped + checkout.unsaved))
         self.head = checkout.head if scope.has_work_tree else scope.tip
         self.log_scope()
-        self.stages = Stages(settings, checkout.root)
+        self.stages = StageRunner(settings, checkout.root)
         self.committee = Committee(self.stages, scope, self.files)
         self.excuse = self.committee.reason_not_to_sit()
         self.findings: list[Finding] = []
@@ -15013,7 +16207,7 @@ def review_command(options: argparse.Namespace) -> int:
     return review.stages.exit_status(bool(options.fail_on) and review.reaches(options.fail_on))
 
 
-# ==== Findings to verify, and the fix =================================================================================
+# ---- Findings to verify, and the fix ---------------------------------------------------------------------------------
 
 GH_SECONDS = 120
 JSON_START = regex(r'\s*(?:\[\s*)?\{\s*"')
@@ -15051,7 +16245,7 @@ def comment_line(comment: Json) -> str:
     return json.dumps({"author": author, **given}, ensure_ascii=False)
 
 
-def pull_request_claims(checkout: Checkout, number: str) -> Claims:
+def pull_request_findings(checkout: Checkout, number: str) -> PriorFindings:
     """With no number, the pull request of this branch."""
     if number and not number.isdecimal():
         raise UsageProblem(f"{number} is not the number of a pull request")
@@ -15069,10 +16263,12 @@ def pull_request_claims(checkout: Checkout, number: str) -> Claims:
     comments = [comment_line(each) for each in (*reviews, *remarks, *inline) if dig(each, "body")]
     commits = [dig(each, "commit", "oid") for each in reviews] + [dig(each, "original_commit_id") for each in inline]
     first = str(next(filter(None, commits), ""))
-    return Claims(f"pull request {number}", None if comments else [], "\n".join(comments), first, has_replies=True)
+    return PriorFindings(
+        f"pull request {number}", None if comments else [], "\n".join(comments), first, has_replies=True
+    )
 
 
-def file_claims(path: str) -> Claims:
+def file_findings(path: str) -> PriorFindings:
     if not path:
         raise UsageProblem("the source `file` needs OPENCODE_REVIEW_VERIFY_FINDINGS")
     text = tidy(read_text(os.path.expanduser(path)))
@@ -15081,28 +16277,28 @@ def file_claims(path: str) -> Claims:
     if "\0" in text:
         raise FormatProblem(f"{path}: not UTF-8 text", "Save it as UTF-8.")
     if path.lower().endswith((".json", ".jsonc")) or JSON_START.match(text):
-        return parse_file(path, parse_claims, text)._replace(source=path)
-    return Claims(path, None, text)
+        return parse_file(path, parse_prior_findings, text)._replace(source=path)
+    return PriorFindings(path, None, text)
 
 
-def gather_claims(checkout: Checkout, settings: Settings, number: str, run: SavedRun | None) -> Claims:
+def gather_findings(checkout: Checkout, settings: Settings, number: str, run: SavedRun | None) -> PriorFindings:
     """One source, never two: the same finding in two wordings would be judged twice."""
     source, path = settings["review.verifySource"], settings["review.verifyFindings"]
     if number or source == "gh":
-        return pull_request_claims(checkout, number)
+        return pull_request_findings(checkout, number)
     if source == "file" or (source == "auto" and path):
-        return file_claims(path)
+        return file_findings(path)
     if run:
-        return run.claims
+        return run.prior
     if source == "artifact":
         raise Problem("there is no saved review", "Run `review` first.")
     try:
-        return pull_request_claims(checkout, "")
+        return pull_request_findings(checkout, "")
     except Problem as problem:
         raise Problem(f"there is no saved review, and {problem}") from None
 
 
-class Start(NamedTuple):
+class FixStart(NamedTuple):
     """Where the fix starts."""
 
     commit: str
@@ -15111,14 +16307,14 @@ class Start(NamedTuple):
     is_exact: bool = True  # else what follows `tree` may hold the reviewed work too
 
 
-def start_of_run(checkout: Checkout, run: SavedRun) -> Start:
+def start_of_run(checkout: Checkout, run: SavedRun) -> FixStart:
     """The saved snapshot; failing that, the reviewed diff laid over its commit; failing that, the commit."""
     base, head, snapshot = (run.sha(key) for key in ("base_sha", "head_sha", "work_tree"))
     if os.path.isdir(run.folder + "/objects"):
         checkout.alternates.append(run.folder + "/objects")
     if run.header.get("branch") not in (None, "", checkout.branch) and not checkout.contains(head):
         log_review(f"warning: that review was of the branch '{run.header['branch']}', which is not checked out")
-    start = Start(head, "", run.diff())
+    start = FixStart(head, "", run.diff())
     for tree in filter(None, (snapshot, "" if run.header.get("included_uncommitted") else head)):
         with contextlib.suppress(Problem):
             checkout.git("read-tree", tree)
@@ -15134,17 +16330,17 @@ def start_of_run(checkout: Checkout, run: SavedRun) -> Start:
     return start._replace(tree=nearest, is_exact=False)
 
 
-def find_start(checkout: Checkout, settings: Settings, run: SavedRun | None, claims: Claims) -> Start:
+def find_start(checkout: Checkout, settings: Settings, run: SavedRun | None, prior: PriorFindings) -> FixStart:
     named = settings["review.verifySince"]
-    commit = checkout.commit(named or claims.commit)
+    commit = checkout.commit(named or prior.commit)
     if commit:
-        return Start(commit, commit)
+        return FixStart(commit, commit)
     if named:
         raise UsageProblem(f"{named} is not a commit of this repository")
     if run:
         return start_of_run(checkout, run)
-    if claims.commit:
-        cause = f"the reviewed commit, {one_line(claims.commit, 40)}, is not in this repository"
+    if prior.commit:
+        cause = f"the reviewed commit, {one_line(prior.commit, 40)}, is not in this repository"
         raise UsageProblem(cause, "Fetch it, or set OPENCODE_REVIEW_VERIFY_SINCE.")
     raise UsageProblem("these findings do not say which commit was reviewed", "Set OPENCODE_REVIEW_VERIFY_SINCE to it.")
 
@@ -15152,7 +16348,7 @@ def find_start(checkout: Checkout, settings: Settings, run: SavedRun | None, cla
 class Fix:
     """What has changed since the review."""
 
-    def __init__(self, checkout: Checkout, start: Start, now: str) -> None:
+    def __init__(self, checkout: Checkout, start: FixStart, now: str) -> None:
         self.start = start
         changes, since, base = checkout.diff(start.tree, now), checkout.commit(start.commit), checkout.base_branch()
         fork = "" if checkout.branch == base.removeprefix("origin/") else checkout.fork_point(base)
@@ -15189,7 +16385,7 @@ class Fix:
         return parts
 
 
-# ==== The verify gate =================================================================================================
+# ---- The verify gate -------------------------------------------------------------------------------------------------
 
 VERDICTS = {
     "fixed": "fixed",
@@ -15234,20 +16430,20 @@ def read_rulings(text: str) -> tuple[dict[str, Ruling], list[str]]:
 class Verification:
     """One run of `verify`."""
 
-    def __init__(self, stages: Stages, claims: Claims, fix: Fix) -> None:
+    def __init__(self, stages: StageRunner, prior: PriorFindings, fix: Fix) -> None:
         self.stages, self.settings = stages, stages.settings
-        self.claims, self.fix = claims, fix
-        self.scope = f"{claims.source}, since {fix.start.commit[:12] or 'the start'}"
-        self.findings = [each for each in claims.findings or () if each.stands]
+        self.prior, self.fix = prior, fix
+        self.scope = f"{prior.source}, since {fix.start.commit[:12] or 'the start'}"
+        self.findings = [each for each in prior.findings or () if each.stands]
         self.changed = fix.may_answer(self.findings)
         self.rulings: dict[str, Ruling] = {}
         self.unrequested: list[str] = []
-        self.notes = ["That review did not finish, so it may have missed findings."] if claims.degraded else []
+        self.notes = ["That review did not finish, so it may have missed findings."] if prior.degraded else []
         self.is_unread = False  # there are findings in prose that got no verdict
 
     def run(self) -> None:
         log_review(f"verify: {self.scope}; {counted(len(self.fix.files), 'changed file')}")
-        is_prose = self.claims.findings is None
+        is_prose = self.prior.findings is None
         if self.settings["review.dryRun"]:
             self.notes.append("DRY RUN: nothing was verified.")
             self.findings = []
@@ -15259,18 +16455,18 @@ class Verification:
             )
             unchanged = Ruling("not_fixed", "Nothing has changed since the review.")
             self.rulings, self.is_unread = {each.id: unchanged for each in self.findings}, is_prose
-        elif is_prose and len(self.claims.prose) > MAX_PROSE_CHARS:
+        elif is_prose and len(self.prior.prose) > MAX_PROSE_CHARS:
             raise Problem(f"the findings are longer than {MAX_PROSE_CHARS:,} characters", "Verify them in parts.")
         else:
             run_async(self.ask())
 
     def discussion(self) -> str:
-        return fenced("discussion", redact(self.claims.prose))
+        return fenced("discussion", redact(self.prior.prose))
 
     async def ask(self) -> None:
         stages = self.stages
         async with stages.open({"verify": stage_choice(self.settings, "verify")}):
-            if self.claims.findings is None:
+            if self.prior.findings is None:
                 found = await stages.ask(
                     "verify", "extract", prompt("extract"), self.discussion(), read_findings, False
                 )
@@ -15286,7 +16482,7 @@ class Verification:
         if sum(len(file.text) for file in self.fix.files) > limit:
             self.notes.append(f"The model was shown only the first {limit:,} bytes of the diff (review.verifyDiffMax).")
         context = self.fix.context(limit)
-        if self.claims.has_replies:
+        if self.prior.has_replies:
             context.append(prompt("verify-discussion", text=self.discussion()))
         paths = {each.path for each in self.findings}
         files = sorted(self.fix.files, key=lambda file: file.path not in paths)  # so that a cut spares these
@@ -15317,7 +16513,7 @@ class Verification:
             {**{key: getattr(each, key) for key in about}, **self.ruling(each)._asdict()} for each in self.findings
         ]
         return {
-            "source": self.claims.source,
+            "source": self.prior.source,
             "since": self.fix.start.commit,
             "changed": self.changed,
             "verdicts": verdicts,
@@ -15343,21 +16539,33 @@ def verify_command(options: argparse.Namespace) -> int:
     with tempfile.TemporaryDirectory(prefix=NAME + "-") as scratch:
         checkout = Checkout(".", scratch)
         now, run = checkout.snapshot(), load_run(checkout, settings["review.verifyRun"])
-        claims = gather_claims(checkout, settings, (options.pr or settings["review.verifyPr"]).lstrip("#"), run)
-        fix = Fix(checkout, find_start(checkout, settings, run, claims), now)
-    verification = Verification(Stages(settings, checkout.root), claims, fix)
+        prior = gather_findings(checkout, settings, (options.pr or settings["review.verifyPr"]).lstrip("#"), run)
+        fix = Fix(checkout, find_start(checkout, settings, run, prior), now)
+    verification = Verification(StageRunner(settings, checkout.root), prior, fix)
     verification.run()
     show(options, verification.data(), verification.text)
     return verification.stages.exit_status(bool(options.fail_on) and verification.is_open())
 
 
-# ==== The resident process ============================================================================================
+register_tool("review", ToolSettings(REVIEW_OPTIONS))
+
+
+# ======================================================================================================================
+# Part: Entry points
+#
+# The ways in. The relay plugin starts `relay`, which serves one project as a `RelayedProject`; `watch` serves a whole
+# `WatchedServer` over HTTP. `install` and `start` attach us to OpenCode, and the `Doctor` checks the result. `main`
+# finds the subcommand among those declared with `@command`, and turns a `Problem` into a message and an exit status.
+#
+# What must stay true: these learn of the tools from `register_tool`, and keep no list of their own; a file of the
+# user's changes only on request; if our process dies, OpenCode carries on with its own prompts.
+# ======================================================================================================================
+
+
+# ---- The resident process --------------------------------------------------------------------------------------------
 
 MAX_LINE_BYTES = 256 << 20
 RECEIPT_SECONDS = 0.05
-WATCHING_TOOLS: tuple[type[Tool[Any]], ...] = (RequestLog, Reviewer, TodoReminder, Notifier)
-RELAYED_TOOLS: tuple[type[Tool[Any]], ...] = (RequestLog, Reviewer, Records, TodoReminder, Advisors, Notifier)
-RECONNECT_SECONDS = (0.2, 0.5, 1, 2, 5)
 
 
 def become_owner() -> tuple[str, int | None]:
@@ -15371,7 +16579,7 @@ def become_owner() -> tuple[str, int | None]:
     return owner, lock
 
 
-class Relay:
+class RelayedProject:
     """Serves one project over standard input and output, for the plugin that started us."""
 
     def __init__(self, write: Callable[[bytes], object]) -> None:
@@ -15383,28 +16591,27 @@ class Relay:
 
     def start(self, hello: Json) -> None:
         host = host_class(hello["version"])(self.link, hello["directory"], become_owner()[0])
-        self.project = project = Project(host, self.recorder, RELAYED_TOOLS)
+        self.project = project = Project(host, self.recorder, listeners_for(self.link))
         self.link.send({"type": "ready", "events": {name: host.filters.get(name, {}) for name in host.handlers}})
-        project.want_hook("evaluate", bool(project.settings["reviewer.autoApprove"]))
         project.panel.welcome()
-        project.spawn(project.catch_up())
-        project.spawn(project.reconcile())
+        project.tasks.spawn(project.dispatcher.catch_up())
+        project.tasks.spawn(project.rows.erase_deleted())
         note_major(host.major)
 
     def handle(self, message: Json) -> None:
         kind, project = message["type"], self.project
         if kind == "result":
-            self.link.settle(message)
+            self.link.deliver(message)
         elif kind == "ping":
             self.link.send({"type": "pong"})
         elif project and kind == "event":
-            project.receive(message["event"], message["at"] / 1000)
+            project.dispatcher.receive(message["event"], message["at"] / 1000)
             self.last_event = message["number"]
             self.receipt = self.receipt or project.loop.call_later(RECEIPT_SECONDS, self.give_receipt, project)
         elif project and kind == "panel":
-            project.inbox.put_nowait(Event("panel", text=message["text"]))
+            project.dispatcher.inbox.put_nowait(Event("panel", text=message["text"]))
         elif project and kind == "hook":
-            project.spawn(self.answer(project, message))
+            project.tasks.spawn(self.answer(project, message))
 
     def give_receipt(self, project: Project) -> None:
         """The relay keeps each event until what follows from it is on the disk, to tell our successor if we die."""
@@ -15415,15 +16622,18 @@ class Relay:
             with contextlib.suppress(RuntimeError):  # the loop has closed
                 project.loop.call_soon_threadsafe(self.link.send, receipt)
 
-        project.inbox.put_nowait(lambda: project.loop.call_soon(self.recorder.after_writing, send))
+        project.dispatcher.inbox.put_nowait(lambda: project.loop.call_soon(self.recorder.after_writing, send))
 
     async def answer(self, project: Project, hook: Json) -> None:
-        data, value = {**hook["data"], "hook": hook["id"], "at": hook["at"] / 1000}, None
+        data, value = (
+            {**hook["data"], "hook": hook["id"], "at": hook["at"] / 1000, "session": hook["data"]["sessionID"]},
+            None,
+        )
         try:
             if hook["name"] != "tool":
-                value = await project.hook(hook["name"], data)
-            elif data["sessionID"] in project.host.tool_runners:
-                value = await project.host.tool_runners[data["sessionID"]](data["tool"], data.get("arguments") or {})
+                value = await project.dispatcher.hook(hook["name"], data)
+            elif data["session"] in project.host.tool_runners:
+                value = await project.host.tool_runners[data["session"]](data["tool"], data.get("arguments") or {})
         finally:
             self.link.send({"type": "answer", "id": hook["id"], "value": value})
 
@@ -15432,7 +16642,7 @@ async def serve_relay() -> None:
     loop, reader = asyncio.get_running_loop(), asyncio.StreamReader(limit=MAX_LINE_BYTES)
     await loop.connect_read_pipe(lambda: asyncio.StreamReaderProtocol(reader), sys.stdin)
     transport, _ = await loop.connect_write_pipe(asyncio.Protocol, sys.stdout)
-    relay, hello = Relay(transport.write), await reader.readline()
+    relay, hello = RelayedProject(transport.write), await reader.readline()
     if not hello:  # OpenCode has ended already
         return
     try:
@@ -15446,7 +16656,7 @@ async def serve_relay() -> None:
             if line.startswith(b'{"type":"stop"'):
                 asyncio.ensure_future(project.close()).add_done_callback(lambda _: reader.feed_eof())
             else:
-                project.contain(lambda: relay.handle(json.loads(line)))
+                contain(lambda: relay.handle(json.loads(line)))
     finally:
         relay.recorder.flush()
 
@@ -15461,20 +16671,12 @@ def relay_command(_options: argparse.Namespace) -> None:
         raise
 
 
-def service_address() -> tuple[str, str]:
-    """It changes when the service restarts."""
-    path = xdg("state", "opencode", "service.json")
-    service = parse_file(path, parse_json_object) if os.path.exists(path) else {}
-    if not is_address(service.get("url")):
-        raise HostProblem("no OpenCode 2.x service is running")
-    return service["url"], str(service.get("password") or "")
+# ---- Watching a server -----------------------------------------------------------------------------------------------
+
+RECONNECT_SECONDS = (0.2, 0.5, 1, 2, 5)
 
 
-def is_address(url: object) -> bool:
-    return bool(url) and option_accepts(OPTIONS["review.baseURL"], url)
-
-
-class Watched:
+class WatchedDirectory:
     """One directory of a watched server. It has a project for as long as nobody else serves it."""
 
     def __init__(self, host: Host) -> None:
@@ -15485,7 +16687,7 @@ class Watched:
 
     def receive(self, event: Json) -> None:
         if self.project:
-            self.project.receive(event, time.time())
+            self.project.dispatcher.receive(event, time.time())
         else:
             with contextlib.suppress(Exception):  # only so that the host notices when it is reconfigured
                 self.host.receive(event, 0)
@@ -15498,14 +16700,14 @@ class Watched:
             os.close(self.locks.pop())
 
 
-class Watch:
+class WatchedServer:
     """Serves every project of one server over HTTP."""
 
     def __init__(self, url: str, password: str) -> None:
         self.url, self.password = url, password
         self.follows_service = not url
         self.recorder = Recorder()
-        self.directories: dict[str, Watched] = {}
+        self.directories: dict[str, WatchedDirectory] = {}
         self.failures: list[str] | None = None  # since we were last attached; None until then
         self.task: asyncio.Task[None] | None = None
 
@@ -15535,7 +16737,7 @@ class Watch:
             await asyncio.sleep(RECONNECT_SECONDS[min(attempts, len(RECONNECT_SECONDS) - 1)])
 
     def with_remedy(self, problem: Problem) -> Problem:
-        if str(problem).endswith("."):  # it has one
+        if problem.remedy:
             return problem
         if self.follows_service:
             return Problem(str(problem), "Start `opencode`, or pass --url for a server of either major.")
@@ -15571,7 +16773,9 @@ class Watch:
     async def consider(self, kind: type[Host], directory: str) -> None:
         """Asked again and again, as a relay can be installed and another watch can end."""
         if directory not in self.directories:
-            self.directories[directory] = Watched(kind(HttpLink(self.url, self.password, directory), directory))
+            self.directories[directory] = WatchedDirectory(
+                kind(HttpLink(self.url, self.password, directory), directory)
+            )
         watched = self.directories[directory]
         try:
             if AGENT in await watched.host.once("agents", watched.host.read_agents):
@@ -15589,7 +16793,7 @@ class Watch:
             watched.standing = standing
             self.say(f"{tilde(directory)}: {standing}")
 
-    def take(self, watched: Watched) -> bool:
+    def take(self, watched: WatchedDirectory) -> bool:
         host, local = watched.host, is_loopback(self.url)
         server = f"loopback:{url_parse.urlsplit(self.url).port}" if local else self.url.rstrip("/")
         lock = take_lock(state_folder("watched", digest(f"{server} {host.directory}")[:32]))
@@ -15597,11 +16801,11 @@ class Watch:
             return False
         host.owner, alive = become_owner()
         watched.locks = [lock] if alive is None else [lock, alive]
-        watched.project = project = Project(host, self.recorder, WATCHING_TOOLS)
+        watched.project = project = Project(host, self.recorder, listeners_for(host.link))
         project.is_local = local and os.path.isdir(host.directory)
-        project.narrate = lambda text: self.say(f"[{os.path.basename(host.directory)}] {text}")
-        project.announce()
-        project.spawn(project.catch_up())
+        project.notices.narrate = lambda text: self.say(f"[{os.path.basename(host.directory)}] {text}")
+        project.notices.warn_of_settings()
+        project.tasks.spawn(project.dispatcher.catch_up())
         return True
 
 
@@ -15619,30 +16823,16 @@ def watch_command(options: argparse.Namespace) -> None:
         raise UsageProblem("--url must be an address such as http://127.0.0.1:4096")
     password = options.password or os.environ.get("OPENCODE_SERVER_PASSWORD") or os.environ.get("OPENCODE_PASSWORD", "")
     with contextlib.suppress(KeyboardInterrupt):
-        run_async(Watch(options.url, password).run())
+        run_async(WatchedServer(options.url, password).run())
 
 
-# ==== What set-up finds ===============================================================================================
+# ---- What set-up finds -----------------------------------------------------------------------------------------------
 
 REPLACED_PLUGINS = ("opencode-reviewer", "opencode-permission-log", "opencode-todo-reminder", "opencode-advisor")
 REPLACED_SKILLS = ("permission-audit", "opencode-review")
 TUI_NAMES = ("tui.json", "tui.jsonc")
 ASK_ADVICE = """No OpenCode rule is set to "ask", so the reviewer will see almost nothing. Put this in {}:
   "permission": {{"bash": "ask", "edit": "ask", "webfetch": "ask"}}"""
-
-
-def plugin_entries(path: str) -> dict[str, Json]:
-    """Each plugin that a file enables, with its options. 1.x gives those in a pair, and 2.x in an object."""
-    data = parse_file(path, parse_json_object) if os.path.isfile(path) else {}
-    entries = {}
-    for entry in (each for key in ("plugin", "plugins") if isinstance(data.get(key), list) for each in data[key]):
-        if isinstance(entry, str):
-            name, given = entry, None
-        else:
-            name, given = dig(entry, 0) or dig(entry, "package"), dig(entry, 1) or dig(entry, "options")
-        if isinstance(name, str) and not name.startswith("-"):
-            entries[name] = given if isinstance(given, dict) else {}
-    return entries
 
 
 def names_in(folder: str) -> list[str]:
@@ -15712,7 +16902,7 @@ def ask_advice(directory: str, major: int = 0) -> list[str]:
     return [ASK_ADVICE.format(tilde(config_file(config, "global") or user_folder(CONFIG_NAMES[0])))]
 
 
-# ==== Set-up ==========================================================================================================
+# ---- Set-up ----------------------------------------------------------------------------------------------------------
 
 PANEL_ENTRY = f"./plugins/{NAME}/tui.tsx"
 MANIFEST = f"{NAME}/installed.json"
@@ -15724,6 +16914,7 @@ PROJECT_INSTALL = switch("--project", "in this repository's .opencode/, fit to c
 def plugin_files(interpreter: bool) -> dict[str, bytes]:
     """The bundle and the plugin, by their paths under a configuration folder."""
     files = {f"{NAME}/{name}": read_bytes(path) for name, path in bundle_files().items()}
+    files[f"{NAME}/relay.json"] = json.dumps(relay_setup(), indent=1).encode()
     files[f"{NAME}/.gitignore"] = b"__pycache__/\n"
     for name, place in (("index.js", "/index.js"), ("tui.tsx", "/tui.tsx"), ("one.js", ".js")):
         files[f"plugins/{NAME}{place}"] = files[f"{NAME}/skill/plugin/{name}"]
@@ -15865,35 +17056,6 @@ def uninstall_command(options: argparse.Namespace) -> None:
     print(plain(f"Uninstalled from {place}. Your settings, and the records in {tilde(state_folder())}, are kept."))
 
 
-def listed_plugins(config: Json, origin: str) -> list[Any]:
-    """Without those of an outer `start`, whose environment a nested one inherits."""
-    plugins = config.get("plugin") or []
-    if not isinstance(plugins, list):
-        raise FormatProblem(f'{tilde(origin)}: "plugin" must be a list')
-    return [each for each in plugins if f"/{NAME}/bundles/" not in str(each)]
-
-
-def anchored(entry: Any, folder: str) -> Any:
-    """A plugin's entry that holds in a file elsewhere."""
-    if isinstance(entry, list) and entry:
-        return [anchored(entry[0], folder), *entry[1:]]
-    return os.path.normpath(os.path.join(folder, entry)) if isinstance(entry, str) and entry.startswith(".") else entry
-
-
-def start_environment(base: str) -> dict[str, str]:
-    """The user's own configuration, theme and keys still apply."""
-    plugin, variable = f"{base}/plugins/{NAME}", "OPENCODE_CONFIG_CONTENT"
-    content = parse_file(variable, parse_json_object, os.environ.get(variable, ""))
-    content["plugin"] = [*listed_plugins(content, variable), "file://" + url_parse.quote(os.fsencode(plugin))]
-    own = os.path.abspath(os.environ.get("OPENCODE_TUI_CONFIG", ""))
-    tui = parse_file(own, parse_json_object) if os.path.isfile(own) else {}
-    theirs = [anchored(entry, os.path.dirname(own)) for entry in listed_plugins(tui, own)]
-    text = json.dumps({**tui, "plugin": [*theirs, plugin + "/tui.tsx"]})
-    path = f"{base}/tui-{digest(text)[:8]}.json"
-    write_file(path, text, 0o600)
-    return {**os.environ, variable: json.dumps(content), "OPENCODE_TUI_CONFIG": path}
-
-
 def private_bundle() -> str:
     """A copy for each version, so that an upgrade never changes the files under a running OpenCode."""
     files = plugin_files(True)
@@ -15908,18 +17070,6 @@ def private_bundle() -> str:
     return base
 
 
-def standalone(arguments: Sequence[str]) -> list[str] | None:
-    """The arguments with which 2.x serves itself, as its background service would ignore us. None for a chore."""
-    first = arguments[0] if arguments else "."
-    if first in ("serve", "acp") or "--standalone" in arguments:
-        return list(arguments)
-    if any(each.partition("=")[0] == "--server" for each in arguments):
-        raise UsageProblem("`start` cannot attach to another server", "Use `watch --url`, or `install` where it runs.")
-    if first in ("run", "mini", "api"):
-        return [first, "--standalone", *arguments[1:]]
-    return ["--standalone", *arguments] if first.startswith("-") or os.path.isdir(first) else None
-
-
 @command(
     "start", "start -- --continue", argument("arguments", "for OpenCode, after --", nargs="*", metavar="OPENCODE_ARGS")
 )
@@ -15927,7 +17077,7 @@ def start_command(options: argparse.Namespace) -> None:
     """Open OpenCode with everything attached, changing no file of yours."""
     program = find_opencode()
     major = host_class(opencode_version(program)).major
-    arguments = standalone(options.arguments) if major == 2 else options.arguments
+    arguments = attaching_arguments(options.arguments, major)
     if arguments is None:  # it may start the service, which would keep our variables
         arguments, environment = options.arguments, dict(os.environ)
     else:
@@ -15940,10 +17090,11 @@ def start_command(options: argparse.Namespace) -> None:
 
 def awaiting_trust() -> tuple[set[str], list[str]]:
     """The project's files that need trust, and what they ask for that is not yet in force."""
-    settings, watchdog = load_settings("."), Watchdog(".")
+    settings, watchdog = load_settings("."), AdvisorSettings(".")
     with contextlib.suppress(Problem, OSError):
-        for agent in HostConfig(read_documents(watchdog.directory, 2), 2).agents:
-            watchdog.for_subagent(agent, 2)
+        config = load_host_config(watchdog.directory)
+        for agent in config.agents:
+            watchdog.for_subagent(agent, config.major)
     return {*settings.project_files, *watchdog.project_files}, settings.waiting + watchdog.waiting
 
 
@@ -15979,10 +17130,10 @@ def trust_command(options: argparse.Namespace) -> None:
     print(plain("\n".join(lines)))
 
 
-# ==== The doctor ======================================================================================================
+# ---- The doctor ------------------------------------------------------------------------------------------------------
 
 
-class Check(NamedTuple):
+class DoctorFinding(NamedTuple):
     part: str
     status: str  # ok, warning or failed
     detail: str
@@ -16005,17 +17156,17 @@ class Doctor:
 
     def __init__(self) -> None:
         self.directory = os.path.realpath(".")
-        self.settings, self.watchdog = load_settings("."), Watchdog(".")
+        self.settings, self.watchdog = load_settings("."), AdvisorSettings(".")
         self.major = 0
 
-    def examine(self) -> list[Check]:
+    def examine(self) -> list[DoctorFinding]:
         checks = []
         for part in ("opencode", "relay", "settings", "rules", "models", "store", "notifications"):
             try:
                 for status, detail in getattr(self, f"check_{part}")():
-                    checks.append(Check(part, status, redact(detail)))
+                    checks.append(DoctorFinding(part, status, redact(detail)))
             except (Problem, OSError, subprocess.SubprocessError) as error:
-                checks.append(Check(part, "failed", redact(explain(error))))
+                checks.append(DoctorFinding(part, "failed", redact(explain(error))))
         return checks
 
     def check_opencode(self) -> Iterator[tuple[str, str]]:
@@ -16048,12 +17199,12 @@ class Doctor:
             tools = ", ".join(tool for tool in errors if errors[tool] == error)
             yield "failed", f"{error} (off until that is mended: {tools})"
         yield from (("warning", each) for each in dict.fromkeys(self.settings.warnings + self.watchdog.warnings))
-        names = ("todo-reminder.json", NAME + ".json", NAME + ".jsonc")
+        names = [name for name, _, _ in settings_files()]
         read = [path for path, seen in self.settings.stamps.items() if seen and os.path.basename(path) in names]
         yield "ok", f"read {', '.join(map(tilde, read + self.watchdog.files)) or 'no file, so the defaults apply'}"
         yield "ok", f"autoApprove is {json.dumps(self.settings['reviewer.autoApprove'])}"
-        for tool in ("reviewer", "todo"):
-            if not chosen(tool, self.settings.root, ""):
+        for tool, registration in TOOLS.items():
+            if registration.has_switch and not choice_in_force(tool, self.settings.root, ""):
                 yield "warning", f"{tool} is switched off for this project. `{invocation()} {tool} on` undoes that."
 
     def check_rules(self) -> Iterator[tuple[str, str]]:
@@ -16062,7 +17213,7 @@ class Doctor:
         yield from (("warning", each) for each in config.skipped + ask_advice(self.directory, self.major))
         for path, agent, cause in ignored_rules(config):
             yield "failed", f"{tilde(path)}: the agent {agent} runs without rules that you wrote: {cause}"
-        if config.major == 2 and not any(dig(each.data, "experimental", "todo") for each in config.documents):
+        if not config.keeps_todos:
             yield "warning", '2.x keeps no todos to remind of until opencode.json has "experimental": {"todo": true}'
 
     def endpoint_finding(self) -> tuple[str, str]:
@@ -16151,16 +17302,39 @@ def doctor_command(options: argparse.Namespace) -> int:
     return int(failed)
 
 
-# ==== The command line ================================================================================================
+# ---- The command line ------------------------------------------------------------------------------------------------
 
-COMMAND_ORDER = (
-    "start install uninstall watch doctor status trust purge reviewer notify audit todo advisor review verify schema"
-)
+
+@command("schema", "schema > opencode-tools.schema.json")
+def schema_command(_options: argparse.Namespace) -> None:
+    """Print the JSON Schema of opencode-tools.json."""
+
+    def section() -> Json:
+        return {"type": "object", "additionalProperties": False, "properties": {}}
+
+    schema = {"$schema": "https://json-schema.org/draft/2020-12/schema", "title": NAME, **section()}
+    schema["properties"]["$schema"] = {"type": "string"}
+    for option in OPTIONS.values():
+        *parents, name = option.key.split(".")
+        place = schema
+        for parent in parents:
+            place = place["properties"].setdefault(parent, section())
+        place["properties"][name] = option_schema(option)
+    print(json.dumps(schema, indent=2))
+
+
+GENERAL_COMMANDS = "start install uninstall watch doctor status trust purge".split()  # listed before the tools'
+
+
+def command_groups() -> list[str]:
+    """The first word of every command, in the order of the help."""
+    words = [name.split()[0] for name, each in COMMANDS.items() if each.example]
+    return list(dict.fromkeys([*GENERAL_COMMANDS, *words]))
 
 
 def overview(group: str) -> str:
     """All commands, or those that begin with one word."""
-    order = COMMAND_ORDER.split()
+    order = command_groups()
     shown = [each for each in COMMANDS.values() if each.example and group in ("", each.name.split()[0])]
     shown.sort(key=lambda each: (order.index(each.name.split()[0]), " " in each.name))
     rows = [("  " + each.name, (each.run.__doc__ or "").split(". ")[0].rstrip(".") + ".") for each in shown]
@@ -16199,14 +17373,14 @@ def dispatch(words: list[str]) -> int:
         chosen_command = COMMANDS.get(" ".join(words[:length]))
         if chosen_command:
             return chosen_command.run(parser_for(chosen_command).parse_args(words[length:])) or 0
-    group = words[0] if words and words[0] in COMMAND_ORDER.split() else ""
+    group = words[0] if words and words[0] in command_groups() else ""
     rest = words[1:] if group else words
     if not rest:
         print(overview(group), file=sys.stderr)
         return UsageProblem.status
     if rest[0] not in ("-h", "--help", "help"):
         typed = f"{group} {rest[0]}".lstrip()
-        known = [name for name, each in COMMANDS.items() if each.example] + COMMAND_ORDER.split()
+        known = [name for name, each in COMMANDS.items() if each.example] + command_groups()
         raise UsageProblem(f"there is no command `{typed}`{did_you_mean(typed, known)}", "--help lists them.")
     print(overview(group))
     return 0

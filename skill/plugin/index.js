@@ -1,5 +1,6 @@
 // The relay. It starts one Python process for each project and passes JSON lines: events and hooks one way,
-// host calls the other. It decides nothing, and OpenCode carries on as usual whenever Python does not answer.
+// host calls the other. It holds no policy: what it registers is in relay.json, which Python wrote, and the rest
+// arrives as messages. OpenCode carries on as usual whenever Python does not answer.
 import { spawn } from "node:child_process"
 import { existsSync, readFileSync } from "node:fs"
 import { homedir } from "node:os"
@@ -222,8 +223,32 @@ class Relay {
   }
 }
 
-const beforeLastUser = (messages, role) => messages.slice(0, Math.max(0, messages.findLastIndex((each) => role(each) === "user")))
+// Python's filter for a session's tools: `only` these, or all `except` these.
+const passes = (filter, name) => (filter.only ? filter.only.includes(name) : !filter.except.includes(name))
 
+// Replace the tool results from before the last user message, as `rule` says. `shape` knows this major's messages.
+function replaceEarlierResults(messages, rule, shape) {
+  if (!rule) return
+  const lastUser = messages.findLastIndex((message) => shape.role(message) === "user")
+  for (const part of messages.slice(0, Math.max(0, lastUser)).flatMap(shape.results))
+    if (rule.of.includes(shape.tool(part))) shape.replace(part, rule.become)
+}
+
+const MESSAGES_OF_1 = {
+  role: (message) => message.info.role,
+  results: (message) => message.parts.filter((part) => part.state?.output),
+  tool: (part) => part.tool,
+  replace: (part, output) => (part.state = { ...part.state, output }),
+}
+
+const MESSAGES_OF_2 = {
+  role: (message) => message.role,
+  results: (message) => (message.role === "tool" ? message.content : []),
+  tool: (part) => part.name,
+  replace: (part, value) => (part.result = { type: "text", value }),
+}
+
+// OpenCode 1.x.
 async function server(input) {
   const client = input.client?._client
   const release = client?.request && claim(input.directory)
@@ -241,8 +266,7 @@ async function server(input) {
     version: async () => (await call({ method: "GET", url: "/global/health" })).version,
     toPanel: (text) => quietly(() => call(publish(text))),
   })
-  const tools = Object.entries(JSON.parse(read("prompts", "tools.json")))
-  const denied = Object.fromEntries(tools.map(([name]) => [name, "deny"]))
+  const { tools, one: wanted } = JSON.parse(read("relay.json"))
   return {
     event: async ({ event }) => void (event.properties?.command?.startsWith?.(PANEL + '{"to":"panel"') || relay.event(event)),
     dispose: async () => (release(), relay.stop()),
@@ -250,12 +274,13 @@ async function server(input) {
       relay.calls.begin({ session: sessionID, id: callID, tool, input: () => args }),
     "tool.execute.after": async ({ args }) => relay.calls.end((call) => call.input() === args),
     config: async (config) => {
-      config.permission = { ...config.permission, ...denied }
-      for (const agent of Object.values((config.agent ??= {}))) if (agent) agent.permission = { ...agent.permission, ...denied }
-      config.agent[NAME] = { mode: "primary", hidden: true, prompt: read("prompts", "side-session.md"), permission: { "*": "deny" } }
+      config.agent ??= {}
+      for (const holder of [config, ...Object.values(config.agent)])
+        if (holder) holder.permission = { ...holder.permission, ...wanted.lastPermissions }
+      Object.assign(config.agent, wanted.agents)
     },
     tool: Object.fromEntries(
-      tools.map(([name, { description, parameters }]) => [
+      Object.entries(tools).map(([name, { description, parameters }]) => [
         name,
         { description, args: parameters.properties, execute: (args, context) => relay.tool(name, args, context) },
       ]),
@@ -270,8 +295,7 @@ async function server(input) {
         const { sessionID, id } = last.info
         const own = relay.own.get(sessionID)
         relay.calls.end((call) => call.session === sessionID) // one that failed is not reported, and its id may return
-        for (const part of own?.stale ? beforeLastUser(messages, (each) => each.info.role).flatMap((each) => each.parts) : [])
-          if (part.tool?.startsWith("repo_") && part.state.output) part.state = { ...part.state, output: own.stale }
+        replaceEarlierResults(messages, own?.earlierResults, MESSAGES_OF_1)
         const text = own ? undefined : await relay.ask("context", { sessionID })
         const part = { id: `${id}-aside`, sessionID, messageID: `${id}-aside`, type: "text", text, synthetic: true }
         if (text) messages.push({ info: { ...last.info, id: part.messageID }, parts: [part] })
@@ -279,11 +303,12 @@ async function server(input) {
   }
 }
 
+// OpenCode 2.x.
 async function setup(ctx) {
   const directory = ctx.session && ctx.location?.directory // 1.x calls this too, with no session
   const release = directory && claim(directory)
   if (!release) return undefined
-  const tools = JSON.parse(read("prompts", "tools.json"))
+  const { tools, two: wanted } = JSON.parse(read("relay.json"))
   let rpc
   const relay = new Relay({
     directory,
@@ -306,13 +331,12 @@ async function setup(ctx) {
   keepListening()
   const context = async (request) => {
     const own = relay.own.get(request.sessionID)
-    const ours = own || request.agent === NAME
+    const ours = own || request.agent in wanted.agents
     relay.calls.end((call) => call.session === request.sessionID && call.asked)
-    for (const name of Object.keys(request.tools)) if (ours ? !own?.tools.includes(name) : name in tools) delete request.tools[name]
+    const filter = own?.tools ?? wanted.toolsByAgent[request.agent] ?? wanted.toolsOtherwise
+    for (const name of Object.keys(request.tools)) if (!passes(filter, name)) delete request.tools[name]
     if (own) request.system.splice(0, request.system.length, { type: "text", text: own.system })
-    for (const message of own?.stale ? beforeLastUser(request.messages, (each) => each.role) : [])
-      for (const part of message.role === "tool" ? message.content : [])
-        if (part.name.startsWith("repo_")) part.result = { type: "text", value: own.stale }
+    replaceEarlierResults(request.messages, own?.earlierResults, MESSAGES_OF_2)
     const text = ours ? undefined : await relay.ask("context", { sessionID: request.sessionID })
     if (text) request.messages.push({ role: "user", content: [{ type: "text", text }] })
   }
@@ -323,9 +347,9 @@ async function setup(ctx) {
   }
   ;[rpc] = await Promise.all([
     ctx.rpc.register(RPC, { send: async (text) => (relay.write({ type: "panel", text }), true) }),
-    ctx.agent.transform((agents) =>
-      agents.update(NAME, (agent) => Object.assign(agent, { mode: "primary", hidden: true, system: read("prompts", "side-session.md") })),
-    ),
+    ctx.agent.transform((agents) => {
+      for (const [name, fields] of Object.entries(wanted.agents)) agents.update(name, (agent) => Object.assign(agent, fields))
+    }),
     ctx.tool.transform((editor) => {
       for (const [name, { description, parameters: input }] of Object.entries(tools)) {
         const execute = async (args, caller) => ({ content: await relay.tool(name, args, caller) })
