@@ -84,7 +84,7 @@ Json = dict[str, Any]
 
 
 class Deferred:
-    """Stands for a module or a pattern until one of its attributes is needed."""
+    """Stands for a module or a pattern until one of its attributes is needed, and then keeps that attribute."""
 
     def __init__(self, load: Callable[[], object]) -> None:
         self._load = load
@@ -96,10 +96,12 @@ class Deferred:
 
 
 def deferred_import(name: str) -> Any:
+    """Return a stand-in for a module, which imports it on first use."""
     return Deferred(lambda: importlib.import_module(name))
 
 
 def regex(source: str, flags: int = 0) -> re.Pattern[str]:
+    """Return a pattern that is compiled on first use, so that a command pays only for those that it needs."""
     return cast("re.Pattern[str]", Deferred(lambda: re.compile(source, flags)))
 
 
@@ -152,7 +154,7 @@ else:
 class Problem(Exception):
     """A failure that a person can act on. Only the command line and the panel print it."""
 
-    status = 1
+    status = 1  # the command's exit status
 
     def __init__(self, cause: str, remedy: str = "") -> None:
         super().__init__(f"{cause}. {remedy}" if remedy else cause)
@@ -161,6 +163,8 @@ class Problem(Exception):
 
 
 class UsageProblem(Problem):
+    """A command was called in the wrong way."""
+
     status = 2
 
 
@@ -169,11 +173,13 @@ class FormatProblem(Problem):
 
     @classmethod
     def at(cls, text: str, position: int, cause: str) -> FormatProblem:
-        return cls(f"line {text.count(chr(10), 0, position) + 1}: {cause}")
+        """Make a problem that names the line on which this position of the text lies."""
+        line = text.count("\n", 0, position) + 1
+        return cls(f"line {line}: {cause}")
 
 
 class StoreProblem(Problem):
-    pass
+    """The store is damaged, cannot be used just now, or is from a newer release."""
 
 
 class TimeoutProblem(Problem):
@@ -210,6 +216,7 @@ class ModelProblem(Problem):
 
 
 def explain(error: BaseException) -> str:
+    """Describe any exception for a person, without a traceback."""
     if isinstance(error, Problem):
         return str(error)
     if isinstance(error, OSError) and error.strerror:
@@ -219,9 +226,10 @@ def explain(error: BaseException) -> str:
 
 # ---- Text ------------------------------------------------------------------------------------------------------------
 
+# Control characters other than tab and newline, the marks that change the direction of text, and lone surrogates.
 CONTROLS = regex(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
-PLACEHOLDER = regex(r"\{\{(\w+)\}\}")
-SECONDS_IN = {"w": 604800, "d": 86400, "h": 3600, "m": 60, "s": 1}
+PLACEHOLDER = regex(r"\{\{(\w+)\}\}")  # {{name}}
+SECONDS_IN = {"w": 604800, "d": 86400, "h": 3600, "m": 60, "s": 1}  # the largest unit first
 
 
 def plain(text: str) -> str:
@@ -230,11 +238,13 @@ def plain(text: str) -> str:
 
 
 def one_line(text: str, width: int = 200) -> str:
+    """Make text one line that is safe to print, and cut it to `width` characters with an ellipsis."""
     line = plain(" ".join(text.split()))
     return line if len(line) <= width else line[: width - 1] + "…"
 
 
 def head_and_tail(text: str, limit: int) -> str:
+    """Shorten text to about `limit` characters by leaving out its middle, and say there how much is missing."""
     if len(text) <= limit:
         return text
     half = limit // 2
@@ -242,21 +252,29 @@ def head_and_tail(text: str, limit: int) -> str:
 
 
 def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+    """Write a number with its noun, as in "1 file" or "1,200 files"."""
+    ending = "" if number == 1 else "s"
+    return f"{number:,} {noun}{ending}"
 
 
 def tally_text(counts: Mapping[str, int]) -> str:
+    """List the counts that are not zero, as in "3 safe, 1 unsafe"."""
     return ", ".join(f"{number} {name}" for name, number in counts.items() if number) or "none"
 
 
 def money(dollars: float | None) -> str:
+    """Write a cost, with four decimals below a dollar, as one model call often costs less than a cent."""
     if dollars is None:
         return "cost unknown"
     return f"${dollars:.2f}" if dollars >= 1 else f"${dollars:.4f}"
 
 
 def duration(seconds: float) -> str:
-    return next((f"{int(seconds // size)}{unit}" for unit, size in SECONDS_IN.items() if seconds >= size), "0s")
+    """Write a length of time in the largest unit that fits, rounded down, as in "3h"."""
+    for unit, size in SECONDS_IN.items():
+        if seconds >= size:
+            return f"{int(seconds // size)}{unit}"
+    return "0s"
 
 
 def now_ms() -> int:
@@ -268,16 +286,22 @@ def iso_time(milliseconds: int) -> str:
 
 
 def parse_time(text: str) -> int:
-    """Milliseconds for an ISO 8601 date or time, which is UTC unless it says otherwise."""
+    """Convert an ISO 8601 date or time, which is UTC unless it says otherwise, to milliseconds since 1970."""
     moment = datetime.datetime.fromisoformat(text.replace("Z", "+00:00"))
-    return round(moment.replace(tzinfo=moment.tzinfo or datetime.timezone.utc).timestamp() * 1000)
+    if not moment.tzinfo:
+        moment = moment.replace(tzinfo=datetime.timezone.utc)
+    return round(moment.timestamp() * 1000)
 
 
 def digest(content: str | bytes) -> str:
-    return hashlib.sha256(content.encode("utf-8", "replace") if isinstance(content, str) else content).hexdigest()
+    """Return the SHA-256 hash, in hexadecimal."""
+    if isinstance(content, str):
+        content = content.encode("utf-8", "replace")
+    return hashlib.sha256(content).hexdigest()
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:
+    """Return a hint to append to a message, which names the closest known word, or "" if none is close."""
     spelled = {name.lower(): name for name in known}
     close = difflib.get_close_matches(word.lower(), spelled, 1)
     return f" (did you mean {spelled[close[0]]}?)" if close else ""
@@ -287,7 +311,8 @@ def fill(template: str, values: Mapping[str, object]) -> str:
     """Replace each {{name}} in one pass, so that a value is never read as a placeholder."""
     unknown = [name for name in PLACEHOLDER.findall(template) if name not in values]
     if unknown:
-        raise Problem(f"a prompt has the unknown placeholder {{{{{unknown[0]}}}}}", f"It may use: {', '.join(values)}.")
+        placeholder = "{{" + unknown[0] + "}}"
+        raise Problem(f"a prompt has the unknown placeholder {placeholder}", f"It may use: {', '.join(values)}.")
     return PLACEHOLDER.sub(lambda found: str(values[found[1]]), template).strip()
 
 
@@ -298,12 +323,17 @@ def fenced(label: str, text: str) -> str:
 
 
 def columns(rows: Sequence[Sequence[object]]) -> str:
+    """Lay out rows as a table, with each column as wide as its widest cell."""
     widths = [max(len(str(cell)) for cell in column) for column in zip(*rows)]
-    return "\n".join("  ".join(str(cell).ljust(width) for cell, width in zip(row, widths)).rstrip() for row in rows)
+    lines = []
+    for row in rows:
+        cells = [str(cell).ljust(width) for cell, width in zip(row, widths)]
+        lines.append("  ".join(cells).rstrip())
+    return "\n".join(lines)
 
 
 def dig(value: Any, *path: str | int, default: Any = None) -> Any:
-    """Follow keys and indexes into JSON of unknown shape."""
+    """Follow keys and indexes into JSON of unknown shape. What is missing, or null, gives the default."""
     for step in path:
         try:
             value = value[step]
@@ -313,20 +343,24 @@ def dig(value: Any, *path: str | int, default: Any = None) -> Any:
 
 
 def texts_in(value: Any) -> Iterator[str]:
-    """Every string among the values of some JSON."""
+    """Yield every string among the values of some JSON, at any depth. Keys are left out."""
     if isinstance(value, str):
         yield value
-    elif isinstance(value, (dict, list)):
-        for each in value.values() if isinstance(value, dict) else value:
-            yield from texts_in(each)
+    elif isinstance(value, dict):
+        for member in value.values():
+            yield from texts_in(member)
+    elif isinstance(value, list):
+        for item in value:
+            yield from texts_in(item)
 
 
 def remember(recent: dict[str, T], key: str, value: T, limit: int) -> None:
     """Add to a dictionary that forgets its oldest entry when it is full."""
-    recent.pop(key, None)
+    recent.pop(key, None)  # so that a known key becomes the newest
     recent[key] = value
     if len(recent) > limit:
-        del recent[next(iter(recent))]
+        oldest = next(iter(recent))
+        del recent[oldest]
 
 
 # ---- Files and places ------------------------------------------------------------------------------------------------
@@ -334,8 +368,9 @@ def remember(recent: dict[str, T], key: str, value: T, limit: int) -> None:
 NAME = "opencode-tools"
 MODULE = os.path.realpath(__file__)
 DATA_FOLDERS = ("prompts", "rules", "sounds", "skill")
-CONFIG_NAMES = ("opencode.json", "opencode.jsonc")
+CONFIG_NAMES = ("opencode.json", "opencode.jsonc")  # OpenCode's own configuration
 MAX_FILE_BYTES = 16 << 20
+# Where each kind of folder lies in the home folder, unless a variable such as XDG_STATE_HOME names another place.
 XDG = {"config": ".config", "state": ".local/state", "data": ".local/share", "cache": ".cache"}
 USUAL_PROGRAM_FOLDERS = ("~/.opencode/bin", "~/.local/bin", "/opt/homebrew/bin", "/usr/local/bin", "/usr/bin", "/bin")
 
@@ -345,36 +380,47 @@ def home() -> str:
 
 
 def xdg(kind: str, *parts: str) -> str:
+    """Return a path in the user's folder for "config", "state", "data" or "cache"."""
     base = os.environ.get(f"XDG_{kind.upper()}_HOME") or f"{home()}/{XDG[kind]}"
     return "/".join((base.rstrip("/"), *parts))
 
 
 def user_folder(*parts: str) -> str:
+    """Return a path in the user's own OpenCode configuration, usually ~/.config/opencode."""
     return xdg("config", "opencode", *parts)
 
 
 def state_folder(*parts: str) -> str:
+    """Return a path in the folder where we keep our state, usually ~/.local/state/opencode-tools."""
     return xdg("state", NAME, *parts)
 
 
 def tilde(path: str) -> str:
-    return "~" + path[len(home()) :] if home() != "/" and inside(path, home()) else path
+    """Shorten a path for display, with ~ for the home folder."""
+    if home() != "/" and inside(path, home()):
+        return "~" + path[len(home()) :]
+    return path
 
 
 def inside(path: str, folder: str) -> bool:
+    """Say whether a path is the folder or lies below it. Only the texts are compared, so resolve links first."""
     return path == folder or path.startswith(folder.rstrip("/") + "/")
 
 
 def ancestors(folder: str, top: str = "/") -> list[str]:
-    """The folders from `top` down to `folder`."""
+    """List the folders from `top` down to `folder`, both included. If `top` is not above it, start at the root."""
     chain = [folder]
-    while chain[-1] not in (top, os.path.dirname(chain[-1])):
-        chain.append(os.path.dirname(chain[-1]))
+    while folder != top and folder != os.path.dirname(folder):
+        folder = os.path.dirname(folder)
+        chain.append(folder)
     return chain[::-1]
 
 
 def data_path(folder: str, *parts: str) -> str:
-    """Data lies beside the module in a bundle, and in a folder of its own after pip."""
+    """Return a path in one of DATA_FOLDERS.
+
+    These lie beside the module in a bundle, and in a folder of their own after pip.
+    """
     beside = os.path.dirname(MODULE)
     for base in (os.path.join(beside, NAME + "-data"), beside):
         if os.path.isdir(os.path.join(base, folder)):
@@ -384,11 +430,13 @@ def data_path(folder: str, *parts: str) -> str:
 
 @functools.cache
 def rule_table(name: str) -> Json:
+    """Read rules/NAME.json, once. All callers share the result, so none may change it."""
     return cast(Json, json.loads(read_text(data_path("rules", name + ".json"))))
 
 
 @functools.cache
 def table_words(table: str, key: str) -> frozenset[str]:
+    """Return the words of one entry of a rule table, which lists them with spaces between."""
     return frozenset(rule_table(table)[key].split())
 
 
@@ -398,6 +446,7 @@ def prompt_template(name: str) -> str:
 
 
 def prompt(name: str, /, **values: object) -> str:
+    """Return prompts/NAME.md with its placeholders filled in."""
     return fill(prompt_template(name), values)
 
 
@@ -407,11 +456,12 @@ def prompt_phrases() -> dict[str, str]:
 
 
 def phrase(name: str, /, **values: object) -> str:
-    """A heading or a label for a model, too short to have a file of its own in prompts/."""
+    """Return a heading or a label for a model from prompts/phrases.json, with its placeholders filled in."""
     return fill(prompt_phrases()[name], values)
 
 
 def read_bytes(path: str, limit: int = MAX_FILE_BYTES) -> bytes:
+    """Read a whole file, but refuse one that is larger than the limit or is not a regular file."""
     if os.path.exists(path) and not os.path.isfile(path):
         raise FormatProblem(f"{tilde(path)}: not a regular file")  # opening a pipe would wait for ever
     with open(path, "rb") as file:
@@ -421,7 +471,7 @@ def read_bytes(path: str, limit: int = MAX_FILE_BYTES) -> bytes:
 
 
 def read_text(path: str, limit: int = MAX_FILE_BYTES) -> str:
-    """The file exactly as it is, so that an edit can keep its byte-order mark and line ends."""
+    """Read a UTF-8 file exactly as it is, so that an edit can keep its byte-order mark and line ends."""
     try:
         return read_bytes(path, limit).decode("utf-8")
     except UnicodeDecodeError:
@@ -429,11 +479,14 @@ def read_text(path: str, limit: int = MAX_FILE_BYTES) -> str:
 
 
 def tidy(text: str) -> str:
+    """Drop a byte-order mark, and make every line end a plain newline."""
     return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
 
 
 def parse_file(path: str, parse: Callable[[str], T], text: str | None = None) -> T:
-    text = read_text(path) if text is None else text
+    """Parse a file, or its `text` if that was read already, and name the file in any problem with its format."""
+    if text is None:
+        text = read_text(path)
     try:
         return parse(text)
     except FormatProblem as problem:
@@ -443,12 +496,18 @@ def parse_file(path: str, parse: Callable[[str], T], text: str | None = None) ->
 def write_file(path: str, content: str | bytes, mode: int = 0o644) -> None:
     """Replace a file in one step. A link to it stays a link, and it keeps its permissions."""
     path = os.path.realpath(path)
-    os.makedirs(os.path.dirname(path), mode=0o700 if mode == 0o600 else 0o777, exist_ok=True)
-    descriptor, draft = tempfile.mkstemp(dir=os.path.dirname(path), prefix=".draft-")
+    folder = os.path.dirname(path)
+    folder_mode = 0o700 if mode == 0o600 else 0o777  # a private file gets a private folder
+    os.makedirs(folder, mode=folder_mode, exist_ok=True)
+    descriptor, draft = tempfile.mkstemp(dir=folder, prefix=".draft-")
     try:
         with open(descriptor, "wb") as file:
-            file.write(content.encode("utf-8", "replace") if isinstance(content, str) else content)
-        os.chmod(draft, os.stat(path).st_mode & 0o777 if os.path.exists(path) else mode)
+            if isinstance(content, str):
+                content = content.encode("utf-8", "replace")
+            file.write(content)
+        if os.path.exists(path):
+            mode = os.stat(path).st_mode & 0o777
+        os.chmod(draft, mode)
         os.replace(draft, path)
     except OSError:
         os.unlink(draft)
@@ -456,12 +515,13 @@ def write_file(path: str, content: str | bytes, mode: int = 0o644) -> None:
 
 
 def files_under(folder: str) -> list[str]:
+    """List the files at any depth below a folder, in order, without Python's caches."""
     found = (os.path.join(parent, name) for parent, _, names in os.walk(folder) for name in names)
     return sorted(path for path in found if "__pycache__" not in path)
 
 
 def bundle_files() -> dict[str, str]:
-    """Each file of the running copy, by its name in a bundle."""
+    """Return the path of each file of the running copy, by its name in a bundle."""
     files = {"opencode_tools.py": MODULE}
     for folder in DATA_FOLDERS:
         base = data_path(folder)
@@ -470,7 +530,10 @@ def bundle_files() -> dict[str, str]:
 
 
 def stamp(path: str) -> tuple[int, ...]:
-    """A value that changes whenever the file does."""
+    """Return a value that changes whenever the file does.
+
+    It starts with the inode, and is empty if there is no file.
+    """
     try:
         status = os.stat(path)
     except (OSError, ValueError):
@@ -479,17 +542,28 @@ def stamp(path: str) -> tuple[int, ...]:
 
 
 class Stamps(dict[str, tuple[int, ...]]):
-    """The files that a result was made from, those that were absent included."""
+    """The files that a result was made from, those that were absent included, each with its `stamp`.
+
+    Whatever makes the result adds to it, by asking `exists` before it reads a file.
+    """
 
     def exists(self, path: str) -> bool:
+        """Say whether the file exists, and note it as one that the result depends on. The first answer stands."""
         return bool(self.setdefault(path, stamp(path)))
 
     def changed(self) -> str:
-        return next((path for path, seen in self.items() if stamp(path) != seen), "")
+        """Return the first file that has changed, appeared or gone since it was noted, or "" if none has."""
+        for path, seen in self.items():
+            if stamp(path) != seen:
+                return path
+        return ""
 
 
 class Reloading(Generic[T]):
-    """A value that is loaded again when one of its files changes."""
+    """A value that is loaded again when one of its files changes.
+
+    It holds the last value and the stamps that `load` noted for it. Only `get` replaces them.
+    """
 
     def __init__(self, load: Callable[[Stamps], T]) -> None:
         self.load = load
@@ -499,12 +573,16 @@ class Reloading(Generic[T]):
     def get(self) -> T:
         if self.stamps.changed():
             stamps = Stamps()
-            self.value, self.stamps = self.load(stamps), stamps
+            self.value = self.load(stamps)
+            self.stamps = stamps  # only now, so that a load that failed is tried again
         return self.value
 
 
 def take_lock(path: str) -> int | None:
-    """A descriptor that holds the lock until it is closed or we end; None if another holds it."""
+    """Lock a file without waiting.
+
+    Return a descriptor that holds the lock until it is closed or we end, or None if another holds it.
+    """
     os.makedirs(os.path.dirname(path), mode=0o700, exist_ok=True)
     descriptor = os.open(path, os.O_CREAT | os.O_RDWR, 0o600)
     try:
@@ -516,6 +594,7 @@ def take_lock(path: str) -> int | None:
 
 
 def is_locked(path: str) -> bool:
+    """Say whether a living process holds the lock on this file."""
     try:
         with open(path, "rb") as file:
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
@@ -526,16 +605,17 @@ def is_locked(path: str) -> bool:
 
 @contextlib.contextmanager
 def taking_turns(path: str) -> Iterator[None]:
-    """Wait for the lock on this file, and hold it meanwhile."""
+    """Wait for the lock on this file, and hold it until the `with` block ends."""
     with open(path, "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         yield
 
 
 def find_program(name: str) -> str | None:
-    """Cron and agent hosts give a short PATH, so look in the usual places too."""
+    """Find a program on PATH or in the usual places, as cron and agent hosts give a short PATH."""
     folders = [*os.environ.get("PATH", "").split(os.pathsep), *map(os.path.expanduser, USUAL_PROGRAM_FOLDERS)]
-    return shutil.which(name, path=os.pathsep.join(filter(os.path.isabs, folders)))
+    absolute = filter(os.path.isabs, folders)  # a relative entry could find a repository's file
+    return shutil.which(name, path=os.pathsep.join(absolute))
 
 
 # ---- Secret files ----------------------------------------------------------------------------------------------------
@@ -968,18 +1048,22 @@ def redact_json(value: Any, name: str = "") -> Any:
 
 
 class Argument(NamedTuple):
+    """One argument of a subcommand: its name, and the keywords for argparse's `add_argument`."""
+
     name: str
     details: Json
 
 
 class Command(NamedTuple):
+    """A subcommand, as `@command` declared it. `run` returns the exit status, or None for success."""
+
     name: str
     run: Callable[[argparse.Namespace], int | None]
     example: str
     arguments: tuple[Argument, ...]
 
 
-COMMANDS: dict[str, Command] = {}
+COMMANDS: dict[str, Command] = {}  # by name, such as "todo status"; `@command` fills it at import
 
 
 def argument(name: str, meaning: str, **details: Any) -> Argument:
@@ -987,6 +1071,7 @@ def argument(name: str, meaning: str, **details: Any) -> Argument:
 
 
 def switch(name: str, meaning: str) -> Argument:
+    """Describe an argument that takes no value, such as --yes."""
     return argument(name, meaning, action="store_true")
 
 
@@ -1005,9 +1090,11 @@ def command(name: str, example: str, *arguments: Argument) -> Callable[[T], T]:
 
 
 def parse_age_or_date(text: str) -> int:
-    """An argument such as 30d or 2026-01-31, in milliseconds."""
-    if text[:-1].isdigit() and text[-1] in SECONDS_IN:
-        return max(0, now_ms() - int(text[:-1]) * SECONDS_IN[text[-1]] * 1000)
+    """Convert an argument such as 30d or 2026-01-31 to the moment that it means, in milliseconds since 1970."""
+    number, unit = text[:-1], text[-1:]
+    if number.isdigit() and unit in SECONDS_IN:
+        age_ms = int(number) * SECONDS_IN[unit] * 1000
+        return max(0, now_ms() - age_ms)
     try:
         return parse_time(text)
     except ValueError:
@@ -1015,29 +1102,40 @@ def parse_age_or_date(text: str) -> int:
 
 
 def show(options: argparse.Namespace, data: object, render: Callable[[], str]) -> None:
-    print(json.dumps(data) if options.format == "json" else plain(render()))
+    """Print a command's result as --format asks: `data` as JSON, or the text that `render` makes."""
+    if options.format == "json":
+        print(json.dumps(data))
+    else:
+        print(plain(render()))
 
 
 def progress(text: str) -> None:
+    """Tell the user something at once, on standard error, so that it stays out of the command's result."""
     print(plain(redact(text)), file=sys.stderr, flush=True)
 
 
 def discard_output() -> None:
-    """Once its reader has gone, even the flush at exit would fail."""
+    """Send standard output nowhere. Once its reader has gone, even the flush at exit would fail."""
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
 
 
 def invocation() -> str:
-    """How the user can run us again, for remedies."""
+    """Return what the user would type to run us again, for use in a remedy."""
+    if os.path.basename(sys.argv[0]) == NAME:
+        return NAME
     script = sys.argv[0] if sys.argv[0].endswith("opencode_tools.py") else MODULE
-    return NAME if os.path.basename(sys.argv[0]) == NAME else f"python3 {shlex.quote(script)}"
+    return f"python3 {shlex.quote(script)}"
 
 
 # ---- JSON with comments ----------------------------------------------------------------------------------------------
 
 MAX_NESTING = 64
+# A string, even one that is never closed. The next two patterns match strings only to step over them: what they look
+# for is in group 1.
 JSON_STRING = r'"[^"\\\n]*(?:\\.[^"\\\n]*)*"?'
+# A // comment, a /* comment */, or a byte-order mark.
 JSON_COMMENT = regex(JSON_STRING + r"|(//[^\r\n]*|/\*[\s\S]*?(?:\*/|\Z)|\A\ufeff)")
+# The comma in [1,] but not the one in [,], which stays a mistake.
 JSON_TRAILING_COMMA = regex(JSON_STRING + r"|[\[{]\s*,|(,)(?=\s*[\]}])")
 JSON_SEPARATORS = regex(r"[\s,:]*")
 
@@ -1045,35 +1143,47 @@ JSON_SEPARATORS = regex(r"[\s,:]*")
 class JsonMember(NamedTuple):
     """Where one entry of an object or an array stands in its text."""
 
-    key: str | int
-    start: int
-    value: int
-    end: int
+    key: str | int  # in an array, its index
+    start: int  # where its key starts; in an array, the same as `value`
+    value: int  # where its value starts
+    end: int  # just past its value
 
 
 def blank_out(pattern: re.Pattern[str], text: str) -> str:
+    """Put spaces in place of each match that has a group 1. Line breaks stay, and so every offset and line number."""
+
     def blank(found: re.Match[str]) -> str:
-        if found[1] and found[1].startswith("/*") and not found[1][2:].endswith("*/"):
+        unwanted = found[1]
+        if not unwanted:
+            return found[0]
+        if unwanted.startswith("/*") and not unwanted[2:].endswith("*/"):
             raise FormatProblem.at(text, found.start(), "a comment is never closed")
-        return re.sub(r"[^\n]", " ", found[0]) if found[1] else found[0]
+        return re.sub(r"[^\n]", " ", found[0])
 
     return pattern.sub(blank, text)
 
 
 def strict_json(text: str) -> str:
-    """The same text, at the same offsets, with spaces for comments and trailing commas."""
+    """Return the same text, at the same offsets, with spaces for comments and trailing commas."""
     return blank_out(JSON_TRAILING_COMMA, blank_out(JSON_COMMENT, text))
 
 
 def nests_too_deeply(value: Any) -> bool:
+    """Say whether objects and arrays nest deeper than MAX_NESTING. It goes level by level, and so never recurses."""
     level = [value]
     for _ in range(MAX_NESTING):
-        parents = (each.values() if type(each) is dict else each for each in level if type(each) in (dict, list))
-        level = list(itertools.chain.from_iterable(parents))
-    return any(type(each) in (dict, list) for each in level)
+        children: list[Any] = []
+        for item in level:
+            if type(item) is dict:
+                children.extend(item.values())
+            elif type(item) is list:
+                children.extend(item)
+        level = children
+    return any(type(item) in (dict, list) for item in level)
 
 
 def refuse_constant(name: str) -> NoReturn:
+    """Refuse NaN and Infinity, which Python's parser accepts although JSON does not have them."""
     raise FormatProblem(f"not valid JSON ({name} is not a number)")
 
 
@@ -1081,10 +1191,10 @@ JSON_DECODER = json.JSONDecoder(parse_constant=refuse_constant)
 
 
 def parse_jsonc(text: str) -> Any:
-    """An empty file is an empty object."""
+    """Parse JSON that may have comments and trailing commas. An empty file counts as an empty object."""
     try:
         try:
-            value = JSON_DECODER.decode(text)
+            value = JSON_DECODER.decode(text)  # most texts are strict JSON, for which this is much faster
         except json.JSONDecodeError:
             strict = strict_json(text)
             value = json.loads(strict, parse_constant=refuse_constant) if strict.strip() else {}
@@ -1094,7 +1204,8 @@ def parse_jsonc(text: str) -> Any:
         raise FormatProblem(f"nested deeper than {MAX_NESTING} levels") from None
     except ValueError:
         raise FormatProblem("a number has too many digits") from None
-    if text.count("[") + text.count("{") > MAX_NESTING and nests_too_deeply(value):
+    brackets = text.count("[") + text.count("{")
+    if brackets > MAX_NESTING and nests_too_deeply(value):
         raise FormatProblem(f"nested deeper than {MAX_NESTING} levels")
     return value
 
@@ -1107,6 +1218,7 @@ def parse_json_object(text: str) -> Json:
 
 
 def parse_json_line(line: str, number: int) -> Json:
+    """Parse one line of a file that has an object on each, and give that line's number in any problem."""
     try:
         return parse_json_object(line)
     except FormatProblem as problem:
@@ -1118,6 +1230,7 @@ class Repeated(NamedTuple):
 
 
 def marking_repeats(pairs: Sequence[tuple[str, Any]]) -> Json:
+    """Build an object from its pairs, with `Repeated` as the value of each key that appears twice."""
     entries: Json = {}
     for key, value in pairs:
         entries[key] = Repeated() if key in entries else value
@@ -1125,7 +1238,7 @@ def marking_repeats(pairs: Sequence[tuple[str, Any]]) -> Json:
 
 
 def parse_settings_file(text: str) -> Json:
-    """Like parse_json_object, with Repeated in place of each key that appears twice."""
+    """Parse like `parse_json_object`, but give `Repeated` as the value of each key that appears twice."""
     if not parse_json_object(text):
         return {}
     return cast(Json, json.loads(strict_json(text), object_pairs_hook=marking_repeats))
@@ -1135,6 +1248,8 @@ def parse_settings_file(text: str) -> Json:
 
 
 def json_members(strict: str, opening: int) -> list[JsonMember]:
+    """List the entries of the object or array whose bracket stands at `opening`, in a text from `strict_json`."""
+
     def skip(position: int) -> int:
         return cast("re.Match[str]", JSON_SEPARATORS.match(strict, position)).end()
 
@@ -1142,16 +1257,24 @@ def json_members(strict: str, opening: int) -> list[JsonMember]:
     members: list[JsonMember] = []
     start = skip(opening + 1)
     while strict[start] not in "]}":
-        key, value = decode(strict, start) if strict[opening] == "{" else (len(members), start)
-        members.append(JsonMember(key, start, skip(value), decode(strict, skip(value))[1]))
-        start = skip(members[-1].end)
+        if strict[opening] == "{":
+            key, key_end = decode(strict, start)
+            value_start = skip(key_end)
+        else:
+            key = len(members)
+            value_start = start
+        _, end = decode(strict, value_start)
+        members.append(JsonMember(key, start, value_start, end))
+        start = skip(end)
     return members
 
 
 def json_locate(strict: str, path: Sequence[str | int]) -> JsonMember:
+    """Find the entry at `path`, which must exist. An empty path gives the whole top-level object."""
     here = JsonMember("", 0, strict.index("{"), len(strict.rstrip()))
     for key in path:
-        here = [member for member in json_members(strict, here.value) if member.key == key][-1]
+        matching = [member for member in json_members(strict, here.value) if member.key == key]
+        here = matching[-1]  # of a key that is given twice, the last counts
     return here
 
 
@@ -1160,29 +1283,37 @@ def line_ending(text: str) -> str:
 
 
 def indentation(text: str, position: int) -> str | None:
-    """None if something else stands before this position on its line."""
-    before = text[text.rfind("\n", 0, position) + 1 : position]
+    """Return the white space from the start of the line to this position, or None if anything else stands there."""
+    line_start = text.rfind("\n", 0, position) + 1
+    before = text[line_start:position]
     return None if before.strip() else before
 
 
 def json_spell(text: str, key: str | None, value: object, indent: str | None) -> str:
-    """An entry in the style of `text`. An object that has a line to itself gets a line for each member."""
+    """Write an entry in the style of `text`, with no key if it is for an array.
+
+    `indent` is None for an entry that shares its line. An object that has a line to itself gets a line for each member.
+    """
     label = "" if key is None else json.dumps(key, ensure_ascii=False) + ": "
     if indent is None or not isinstance(value, dict):
         return label + json.dumps(value, ensure_ascii=False)
-    step = dig(re.search(r'(?m)^([ \t]+)"', text), 1, default="  ")
-    return label + json.dumps(value, ensure_ascii=False, indent=step).replace("\n", line_ending(text) + indent)
+    first_indented_key = re.search(r'(?m)^([ \t]+)"', text)
+    step = first_indented_key[1] if first_indented_key else "  "
+    spelled = json.dumps(value, ensure_ascii=False, indent=step)
+    return label + spelled.replace("\n", line_ending(text) + indent)
 
 
 def json_replace(text: str, path: Sequence[str | int], value: object) -> str:
+    """Put another value at `path`, and keep every other byte."""
     old = json_locate(strict_json(text), path)
-    return text[: old.value] + json_spell(text, None, value, indentation(text, old.start)) + text[old.end :]
+    spelled = json_spell(text, None, value, indentation(text, old.start))
+    return text[: old.value] + spelled + text[old.end :]
 
 
 def json_insert(text: str, path: Sequence[str | int], key: str | None, value: object, after: object = None) -> str:
     """Add an entry to the object or array at `path`, behind the entry `after` or the last. Comments stay."""
     newline = line_ending(text)
-    if not strict_json(text).strip():
+    if not strict_json(text).strip():  # the file is empty, or holds only comments
         if text.strip("\ufeff") and not text.endswith("\n"):
             text += newline
         text += "{}" + newline
@@ -1193,81 +1324,107 @@ def json_insert(text: str, path: Sequence[str | int], key: str | None, value: ob
     if not members:
         entry = inline if path else f"{newline}  {json_spell(text, key, value, '  ')}{newline}"
         return text[: opening + 1] + entry + text[opening + 1 :]
-    previous = next((member for member in reversed(members) if member.key == after), members[-1])
+    named = [member for member in members if member.key == after]
+    previous = named[-1] if named else members[-1]
+    head = text[: previous.end]
     line_end = (text + "\n").index("\n", previous.end)
-    tail = text[previous.end : line_end].removesuffix("\r")
-    comma = blank_out(JSON_COMMENT, text)[previous.end : line_end].strip()
+    tail = text[previous.end : line_end].removesuffix("\r")  # the rest of that entry's line
+    bare_tail = blank_out(JSON_COMMENT, text)[previous.end : line_end].strip()
     indent = indentation(text, previous.start)
-    if indent is None or comma not in ("", ",") or "/*" in tail:
-        return f"{text[: previous.end]}, {inline}{text[previous.end :]}"
+    if indent is None or bare_tail not in ("", ",") or "/*" in tail:  # that entry has no line to itself
+        return f"{head}, {inline}{text[previous.end :]}"
     entry = inline if key is None else json_spell(text, key, value, indent)
-    closed = tail if comma else "," + tail
-    return f"{text[: previous.end]}{closed}{newline}{indent}{entry}{comma}{text[previous.end + len(tail) :]}"
+    rest = text[previous.end + len(tail) :]
+    if bare_tail == ",":
+        return f"{head}{tail}{newline}{indent}{entry},{rest}"
+    return f"{head},{tail}{newline}{indent}{entry}{rest}"
 
 
 def json_remove(text: str, path: Sequence[str | int]) -> str:
     """Take out the entry at `path`, its comma, and its line if nothing else stands there."""
-    strict, uncommented = strict_json(text), blank_out(JSON_COMMENT, text)
+    strict = strict_json(text)
+    uncommented = blank_out(JSON_COMMENT, text)
     members = json_members(strict, json_locate(strict, path[:-1]).value)
     index = [member.key for member in members].index(path[-1])
     start, end = members[index].start, members[index].end
-    following = len(uncommented) - len(uncommented[end:].lstrip())
+    following = len(uncommented) - len(uncommented[end:].lstrip())  # where the next comma or bracket stands
     before, rest = text[:start], text[end:]
     if uncommented[following] == ",":
         rest = text[end:following] + text[following + 1 :]
-    elif index:
+    elif index > 0:  # it is the last entry, so the comma before it goes
         comma = uncommented.rindex(",", 0, start)
         before = text[:comma] + text[comma + 1 : start]
-    alone = indentation(text, start) is not None and not rest.partition("\n")[0].strip()
-    if alone:
-        return before.rstrip(" \t") + rest.partition("\n")[2]
-    return (before if indentation(text, start) else before.rstrip(" \t")) + rest
+    indent = indentation(text, start)
+    rest_of_line, _, later_lines = rest.partition("\n")
+    if indent is not None and not rest_of_line.strip():
+        return before.rstrip(" \t") + later_lines
+    if indent:  # what followed on its line takes its place
+        return before + rest
+    return before.rstrip(" \t") + rest
 
 
 # ---- YAML ------------------------------------------------------------------------------------------------------------
 
 MAX_YAML_CHARS = 1 << 20
+# White space and comments. A # starts a comment only where no other character stands right before it.
 YAML_GAP = regex(r"(?:[ \t\n]+|(?<![^ \t\n])#[^\n]*)*")
+# The first character of a plain scalar, which is one without quotes, and each further one: ": " and " #" end it.
+# @@ stands for the further characters that end it inside brackets.
 YAML_FIRST = r"""(?:[^ \t\n\-?:,\[\]{}#&*!|>'"%@`]|[-?:](?=[^ \t\n@@]))"""
 YAML_REST = r"(?:[^ \t\n:@@]|:(?=[^ \t\n@@])|[ \t]+(?=[^ \t\n#:@@]|:[^ \t\n@@]))"
+# The patterns for a plain scalar's first line and for its further lines, by whether it stands inside brackets.
 YAML_PLAIN = {
     flow: (regex((YAML_FIRST + YAML_REST + "*").replace("@@", stops)), regex((YAML_REST + "+").replace("@@", stops)))
     for flow, stops in ((False, ""), (True, r",\[\]{}"))
 }
+# A whole scalar in double or single quotes, such as "a\"b" or 'it''s'.
 YAML_QUOTED = regex(r""""[^"\\]*(?:\\[\s\S][^"\\]*)*"|'[^']*(?:''[^']*)*'""")
+# What does not simply stand for itself inside each kind of quotes: escapes, and white space, which may fold.
 YAML_IN_QUOTES = {
     "'": regex(r"''|[ \t\n]+"),
     '"': regex(r"\\(?:x[\da-fA-F]{2}|u[\da-fA-F]{4}|U000[\da-fA-F]{5}|\n[ \t\n]*|.)|[ \t\n]+"),
 }
+# Each character that may follow a backslash, and what the two stand for.
 YAML_ESCAPES = dict(zip('0abt\tnvfre "/\\N_LP', '\0\a\b\t\t\n\v\f\r\x1b "/\\\x85\xa0\u2028\u2029'))
 YAML_WORDS = {"": None, "~": None, "null": None, "true": True, "false": False}
-YAML_COLON = regex(r"[ \t]*:(?![^ \t\n])")
-YAML_DASH = regex(r"-(?![^ \t\n])")
-YAML_MARKER = regex(r"^(?:---|\.\.\.)(?![^ \t\n])", re.M)
+YAML_COLON = regex(r"[ \t]*:(?![^ \t\n])")  # after a key; not the one in http://host
+YAML_DASH = regex(r"-(?![^ \t\n])")  # before an item; not the one in -1
+YAML_MARKER = regex(r"^(?:---|\.\.\.)(?![^ \t\n])", re.M)  # --- starts a document, and ... ends it
 YAML_BREAKS = regex(r"[ \t]*\n[ \t\n]*")
+# The line that opens a block scalar, such as | or >2- or >-2. The digit is its indentation. The sign says what becomes
+# of the line breaks at its end: + keeps them all, - keeps none, and with no sign one stays.
 YAML_BLOCK_HEADER = regex(r"([|>])(?:([1-9])([+-]?)|([+-]?)([1-9]?))(?:[ \t]+#[^\n]*|[ \t]*)(?:\n|\Z)")
-YAML_LINE = regex(r"( *)([^\n]*)(\n?)")
-YamlPath = tuple[Any, ...]
+YAML_LINE = regex(r"( *)([^\n]*)(\n?)")  # the indentation, the rest, and the line break
+YAML_INTEGER = regex(r"[-+]?[0-9]{1,30}")
+YAML_FLOAT = regex(r"[-+]?(?:\.[0-9]+|[0-9]+\.[0-9]*)(?:[eE][-+]?[0-9]+)?")  # .5, 1. or 1.5e3
+YamlPath = tuple[Any, ...]  # the keys and indexes that lead from the top of a document to a value
 
 
 class YamlReader:
-    """The YAML that people write by hand. Anchors, tags, complex keys and further documents are refused."""
+    """Reads the YAML that people write by hand. Anchors, tags, complex keys and further documents are refused.
+
+    It holds one text and the position in it, which each method moves past what it reads. Among their arguments,
+    `parent` is the column of the enclosing key or dash (-1 for none), `path` leads to the value that is read, and
+    `flow` says that this stands inside brackets.
+    """
 
     def __init__(self, text: str) -> None:
         self.text = tidy(text)
         self.position = 0
-        self.spans: dict[YamlPath, tuple[int, int]] = {}
+        self.spans: dict[YamlPath, tuple[int, int]] = {}  # where each value that was read starts and ends, for edits
 
     def fail(self, cause: str) -> NoReturn:
         raise FormatProblem.at(self.text, self.position, cause)
 
     def take(self, pattern: re.Pattern[str]) -> re.Match[str] | None:
+        """Match a pattern at the position, and move past the match if there is one."""
         found = pattern.match(self.text, self.position)
         if found:
             self.position = found.end()
         return found
 
     def peek(self) -> str:
+        """Return the next character without moving, or "" at the end of the text."""
         return self.text[self.position : self.position + 1]
 
     def advance(self) -> tuple[int, bool]:
@@ -1275,35 +1432,45 @@ class YamlReader:
         self.take(YAML_GAP)
         if not self.peek() or YAML_MARKER.match(self.text, self.position):
             return -1, True
-        before = self.text[self.text.rfind("\n", 0, self.position) + 1 : self.position]
+        line_start = self.text.rfind("\n", 0, self.position) + 1
+        before = self.text[line_start : self.position]
         return self.column(before), not before.strip()
 
+    def next_column(self) -> int:
+        """Go to the next content, and return its column, which is -1 at the document's end."""
+        column, _ = self.advance()
+        return column
+
     def column(self, before: str) -> int:
+        """Return the column that follows this start of a line, which must not be indented with tabs."""
         if "\t" in before and not before.strip():
             self.fail("a tab is used to indent; use spaces")
         return len(before)
 
     def document(self) -> Any:
+        """Read the whole text, and return its value."""
         if len(self.text) > MAX_YAML_CHARS:
             self.fail(f"longer than {MAX_YAML_CHARS:,} characters")
-        if self.advance()[0] < 0 and self.peek() == "-":
-            self.position += 3
+        if self.next_column() < 0 and self.peek() == "-":
+            self.position += len("---")
         value = self.block(-1, (), False)
-        if self.advance()[0] < 0 and self.peek() == ".":
-            self.position += 3
+        if self.next_column() < 0 and self.peek() == ".":
+            self.position += len("...")
             self.advance()
         if self.peek():
             self.fail("unexpected text; check the indentation, and that there is only one document")
         return value
 
     def block(self, parent: int, path: YamlPath, under_key: bool) -> Any:
+        """Read any value outside brackets. `under_key` says that it follows a key, and not a dash."""
         if len(path) > MAX_NESTING:
             self.fail(f"nested deeper than {MAX_NESTING} levels")
-        empty = self.position
+        before_gap = self.position
         column, opens_line = self.advance()
         dash = column >= 0 and YAML_DASH.match(self.text, self.position)
-        if opens_line and column <= parent and not (under_key and dash and column == parent):
-            self.spans[path] = (empty, empty)
+        is_unindented_list = under_key and dash and column == parent  # a list may stand right below its key
+        if opens_line and column <= parent and not is_unindented_list:  # the value is left out
+            self.spans[path] = (before_gap, before_gap)
             return None
         start = self.position
         self.spans[path] = (start, start)
@@ -1319,50 +1486,62 @@ class YamlReader:
             self.spans[path] = (start, start + len(self.text[start : self.position].rstrip()))
         else:
             value = self.inline(parent, path, False)
-        if not self.advance()[1]:
+        _, next_opens_line = self.advance()
+        if not next_opens_line:
             self.fail("unexpected text after a value; put the whole value in quotes")
         return value
 
     def key(self) -> str | None:
+        """Read a key and its colon. If there is none, return None, and leave it to the caller to move back."""
         found = self.take(YAML_QUOTED) or self.take(YAML_PLAIN[False][0])
         if not found or "\n" in found[0] or not self.take(YAML_COLON):
             return None
         return self.unquote(found[0]) if found[0][0] in "'\"" else found[0]
 
     def mapping(self, column: int, path: YamlPath) -> Json:
+        """Read the `key: value` entries whose keys stand in this column."""
         entries: Json = {}
-        while self.advance()[0] == column:
+        while self.next_column() == column:
             key = self.key()
             if key is None:
                 self.fail("expected `key: value`")
             self.check_key(key, entries)
             entries[key] = self.block(column, (*path, key), True)
-        if self.advance()[0] > column:
+        if self.next_column() > column:
             self.fail("this line is indented differently from the keys above it")
         return entries
 
     def check_key(self, key: str, entries: Json) -> None:
-        if key in entries or key == "<<":
-            self.fail("merge keys are not supported" if key == "<<" else f"the key {key} appears twice")
+        if key == "<<":
+            self.fail("merge keys are not supported")
+        if key in entries:
+            self.fail(f"the key {key} appears twice")
 
     def sequence(self, column: int, path: YamlPath) -> list[Any]:
+        """Read the `- item` entries whose dashes stand in this column."""
         items: list[Any] = []
-        while self.advance()[0] == column and self.take(YAML_DASH):
+        while self.next_column() == column and self.take(YAML_DASH):
             items.append(self.block(column, (*path, len(items)), False))
         return items
 
     def inline(self, parent: int, path: YamlPath, flow: bool) -> Any:
-        start, first = self.position, self.peek()
+        """Read a value in brackets, a value in quotes, or a plain scalar."""
+        start = self.position
+        first = self.peek()
         if first and first in "[{":
             value = self.flow(path)
         elif first and first in "'\"":
-            value = self.unquote((self.take(YAML_QUOTED) or self.fail("a quote is never closed"))[0])
+            quoted = self.take(YAML_QUOTED)
+            if not quoted:
+                self.fail("a quote is never closed")
+            value = self.unquote(quoted[0])
         else:
             value = yaml_scalar(self.plain(parent, flow))
         self.spans[path] = (start, self.position)
         return value
 
     def plain(self, parent: int, flow: bool) -> str:
+        """Read the text of a scalar without quotes, which may go on over further indented lines."""
         first, further = YAML_PLAIN[flow]
         found = self.take(first)
         if not found:
@@ -1371,8 +1550,11 @@ class YamlReader:
         while True:
             end = self.position
             gap = self.take(YAML_BREAKS)
-            indented = gap and (flow or len(gap[0].rpartition("\n")[2].split("\t")[0]) > parent)
-            if not gap or not indented or self.peek() == "#" or YAML_MARKER.match(self.text, self.position):
+            if not gap:
+                break
+            spaces = gap[0].rpartition("\n")[2].split("\t")[0]  # that indent the next line
+            indented = flow or len(spaces) > parent
+            if not indented or self.peek() == "#" or YAML_MARKER.match(self.text, self.position):
                 break
             found = self.take(further)
             if not found:
@@ -1382,19 +1564,26 @@ class YamlReader:
         return "".join(pieces)
 
     def unquote(self, quoted: str) -> str:
+        """Return the text that a scalar in quotes stands for."""
+
         def resolve(found: re.Match[str]) -> str:
             piece = found[0]
+            if piece == "''":
+                return "'"
             if piece[0] != "\\":
-                return "'" if piece == "''" else yaml_fold(piece)
-            if piece[1] == "\n":
+                return yaml_fold(piece)
+            if piece[1] == "\n":  # a backslash at the end of a line joins it to the next
                 return "\n" * (piece.count("\n") - 1)
-            if len(piece) > 2:
+            if len(piece) > 2:  # a character by its number, such as \x41
                 return chr(int(piece[2:], 16))
-            return YAML_ESCAPES.get(piece[1]) or self.fail(f"unknown escape {piece}; use single quotes")
+            if piece[1] not in YAML_ESCAPES:
+                self.fail(f"unknown escape {piece}; use single quotes")
+            return YAML_ESCAPES[piece[1]]
 
         return YAML_IN_QUOTES[quoted[0]].sub(resolve, quoted[1:-1])
 
     def flow(self, path: YamlPath) -> Any:
+        """Read a list in square brackets, or a mapping in braces."""
         if len(path) > MAX_NESTING:
             self.fail(f"nested deeper than {MAX_NESTING} levels")
         closing = "]" if self.peek() == "[" else "}"
@@ -1408,15 +1597,21 @@ class YamlReader:
                 self.flow_entry(path, entries)
             if self.flow_peek() not in (",", closing):
                 self.fail(f"expected ',' or '{closing}'")
-            self.position += self.peek() == ","
+            if self.peek() == ",":
+                self.position += 1
         self.position += 1
         return items if closing == "]" else entries
 
     def flow_peek(self) -> str:
+        """Go to the next content inside brackets, and return its first character."""
         self.take(YAML_GAP)
-        return self.peek() or self.fail("a bracket is never closed")
+        character = self.peek()
+        if not character:
+            self.fail("a bracket is never closed")
+        return character
 
     def flow_entry(self, path: YamlPath, entries: Json) -> None:
+        """Read one `key: value` inside braces, and add it to `entries`."""
         quoted = self.take(YAML_QUOTED)
         key = self.unquote(quoted[0]) if quoted else self.plain(-1, True)
         self.check_key(key, entries)
@@ -1424,14 +1619,25 @@ class YamlReader:
             self.fail("expected `key: value`")
         self.position += 1
         self.spans[(*path, key)] = (self.position, self.position)
-        entries[key] = None if self.flow_peek() in ",}" else self.inline(-1, (*path, key), True)
+        if self.flow_peek() in ",}":
+            entries[key] = None
+        else:
+            entries[key] = self.inline(-1, (*path, key), True)
 
     def block_scalar(self, parent: int) -> str:
-        header = self.take(YAML_BLOCK_HEADER) or self.fail("only a comment may follow | or >")
-        stated, chomping = header[2] or header[5], header[3] or header[4]
-        indent = max(parent, 0) + int(stated) if stated else 0
+        """Read the lines of text below a | that keeps their breaks, or below a > that folds them."""
+        header = self.take(YAML_BLOCK_HEADER)
+        if not header:
+            self.fail("only a comment may follow | or >")
+        is_folded = header[1] == ">"
+        stated_indent = header[2] or header[5]
+        chomping = header[3] or header[4]
+        indent = 0  # unless it is stated, the first line of text decides
+        if stated_indent:
+            indent = max(parent, 0) + int(stated_indent)
         lines: list[str] = []
-        breaks = deepest_blank = 0
+        breaks = 0  # since the last line of text
+        deepest_blank = 0
         while self.peek():
             spaces, rest, newline = cast("re.Match[str]", YAML_LINE.match(self.text, self.position)).groups()
             if rest and not indent:
@@ -1442,17 +1648,23 @@ class YamlReader:
             deepest_blank = max(deepest_blank, len(spaces))
             line = (spaces + rest)[indent:] if indent else ""
             if line:
-                folds = header[1] == ">" and lines and lines[-1][0] not in " \t" and line[0] not in " \t"
-                lines += [yaml_fold("\n" * breaks) if folds else "\n" * breaks, line]
+                gap = "\n" * breaks
+                if is_folded and lines and lines[-1][0] not in " \t" and line[0] not in " \t":
+                    gap = yaml_fold(gap)  # the breaks around a line that is indented further stay as they are
+                lines += [gap, line]
                 breaks = 0
             breaks += len(newline)
-        if chomping != "+":
-            breaks = min(breaks, 1) if lines and not chomping else 0
+        if lines and not chomping:
+            breaks = min(breaks, 1)
+        elif chomping != "+":
+            breaks = 0
         return "".join(lines) + "\n" * breaks
 
 
 def yaml_fold(gap: str) -> str:
-    """One line break reads as a space, and each further one as a break."""
+    """Return what the white space between two words stands for: one line break is a space, and each further one a
+    break.
+    """
     breaks = gap.count("\n")
     if not breaks:
         return gap
@@ -1460,15 +1672,19 @@ def yaml_fold(gap: str) -> str:
 
 
 def yaml_scalar(word: str) -> Any:
-    """YAML 1.2, in which on, off, yes and no are words."""
-    if word.lower() in YAML_WORDS and word in (word.lower(), word.upper(), word.capitalize()):
-        return YAML_WORDS[word.lower()]
-    if re.fullmatch(r"[-+]?[0-9]{1,30}", word):
+    """Convert a plain scalar to the value that it spells. As in YAML 1.2, on, off, yes and no stay words."""
+    lower = word.lower()
+    if lower in YAML_WORDS and word in (lower, word.upper(), word.capitalize()):
+        return YAML_WORDS[lower]
+    if YAML_INTEGER.fullmatch(word):
         return int(word)
-    return float(word) if re.fullmatch(r"[-+]?(?:\.[0-9]+|[0-9]+\.[0-9]*)(?:[eE][-+]?[0-9]+)?", word) else word
+    if YAML_FLOAT.fullmatch(word):
+        return float(word)
+    return word
 
 
 def parse_yaml_mapping(text: str) -> Json:
+    """Parse a document that must be a mapping. An empty document counts as an empty mapping."""
     value = YamlReader(text).document()
     if not isinstance(value, (dict, type(None))):
         raise FormatProblem("must hold `key: value` lines")
@@ -1476,59 +1692,74 @@ def parse_yaml_mapping(text: str) -> Json:
 
 
 def parse_front_matter(text: str) -> tuple[Json, str]:
-    """A Markdown file's header and body. As in OpenCode, a top-level value may hold a bare colon."""
-    found = re.match(r"---[ \t]*\n((?:.*\n)*?)---[ \t]*(?:\n|\Z)", tidy(text))
+    """Split a Markdown file into its YAML header and its body. As in OpenCode, a top-level value may hold a colon."""
+    text = tidy(text)
+    found = re.match(r"---[ \t]*\n((?:.*\n)*?)---[ \t]*(?:\n|\Z)", text)
     if not found:
-        return {}, tidy(text)
+        return {}, text
+    source = "\n" + found[1]  # the blank line stands for the opening ---, so that line numbers are the file's
     try:
-        header = parse_yaml_mapping("\n" + found[1])
+        header = parse_yaml_mapping(source)
     except FormatProblem:
-        header = parse_yaml_mapping("\n" + re.sub(r"(?m)^(\w+): +([^\s'\"|>{\[].*:.*)$", r"\1: |-\n  \2", found[1]))
-    return header, found.string[found.end() :]
+        # Make a block scalar of each value that holds a colon, as in `description: Use when: asked`.
+        repaired = re.sub(r"(?m)^(\w+): +([^\s'\"|>{\[].*:.*)$", r"\1: |-\n  \2", source)
+        header = parse_yaml_mapping(repaired)
+    return header, text[found.end() :]
 
 
 # ---- Editing YAML in place -------------------------------------------------------------------------------------------
 
 
 def yaml_edits(reader: YamlReader, document: Any, path: YamlPath, value: str) -> Iterator[tuple[int, int, str]]:
-    """Ways to put `value` at `path`, the tidiest first, each as a span of the text and what takes its place."""
+    """Yield ways to put `value` at `path`, the tidiest first, each as a span of the text and what takes its place."""
     text = reader.text
-    known = max(depth for depth in range(len(path) + 1) if path[:depth] in reader.spans)
+    known = max(depth for depth in range(len(path) + 1) if path[:depth] in reader.spans)  # how many keys exist
     start, end = reader.spans[path[:known]]
-    held, missing = dig(document, *path[:known]), path[known:]
-    in_braces = functools.reduce(lambda inner, key: f"{{{key}: {inner}}}", reversed(missing), value)
+    held = dig(document, *path[:known])
+    missing = path[known:]
+    in_braces = value  # with the missing keys around it: {a: {b: value}}
+    for key in reversed(missing):
+        in_braces = f"{{{key}: {in_braces}}}"
 
     def lines(column: int) -> str:
+        """Write the missing keys one below the other, each indented further, and then the value."""
         keys = [f"{' ' * (column + 2 * depth)}{key}:" for depth, key in enumerate(missing)]
         return "\n".join(keys) + " " + value
 
     def below(position: int, column: int) -> tuple[int, int, str]:
+        """Make the edit that adds those lines below the line of this position."""
         line_end = (text + "\n").index("\n", position)
         return line_end, line_end, "\n" + lines(column)
 
     line_start = text.rfind("\n", 0, start) + 1
-    if missing and isinstance(held, dict) and text[start] == "{":
-        yield start + 1, start + 1, in_braces[1:-1] + (", " if held else "")
-    elif missing and isinstance(held, dict):
+    if missing and isinstance(held, dict) and text[start] == "{":  # a new first entry in the braces
+        separator = ", " if held else ""
+        yield start + 1, start + 1, in_braces[1:-1] + separator
+    elif missing and isinstance(held, dict):  # new lines in a mapping
         column = start - line_start
         if known:
             yield below(start, column)
         else:
             yield below(len(text.removesuffix("\n")), column)
         yield start, start, lines(column).lstrip() + "\n" + " " * column
-    elif not known:
-        yield len(text), len(text), ("" if text[-1:] in "\n" else "\n") + lines(0) + "\n"
-    else:
+    elif not known:  # the document is empty
+        separator = "\n" if text and not text.endswith("\n") else ""
+        yield len(text), len(text), separator + lines(0) + "\n"
+    else:  # in place of the value that is there, which may be an empty one
         if missing:
-            yield below(start, len(text[line_start:start]) - len(text[line_start:start].lstrip(" -")) + 2)
-        yield start, end, (" " if start == end else "") + in_braces
+            before = text[line_start:start]
+            key_column = len(before) - len(before.lstrip(" -"))
+            yield below(start, key_column + 2)
+        separator = " " if start == end else ""
+        yield start, end, separator + in_braces
 
 
 def with_value(tree: Any, path: YamlPath, value: object) -> Any:
-    """A copy of the tree that holds `value` at `path`."""
+    """Return a copy of the tree that holds `value` at `path`."""
     if not path:
         return value
-    copy: Any = tree.copy() if isinstance(tree, list if isinstance(path[0], int) else dict) else {}
+    container: Any = list if isinstance(path[0], int) else dict
+    copy: Any = tree.copy() if isinstance(tree, container) else {}
     copy[path[0]] = with_value(dig(copy, path[0]), path[1:], value)
     return copy
 
@@ -1538,11 +1769,13 @@ def yaml_set(text: str, path: YamlPath, value: str | bool) -> str:
     reader = YamlReader(text)
     document = reader.document()
     is_word = isinstance(value, str) and re.fullmatch(r"\w[\w./@+:-]*\w", value) and yaml_scalar(value) == value
-    offsets = [found.start() for found in re.finditer(r"(?s)\r\n|.|\Z", text)]  # of the reader's text, in the file's
+    spelled = str(value) if is_word else json.dumps(value)
+    # The reader's text is tidied. This gives, for each of its positions, the same position in the file.
+    offsets = [found.start() for found in re.finditer(r"(?s)\r\n|.|\Z", text)]
     if text.startswith("\ufeff"):
         del offsets[0]
-    newline = "\r\n" if "\r\n" in text else "\n"
-    for start, end, entry in yaml_edits(reader, document, path, str(value) if is_word else json.dumps(value)):
+    newline = line_ending(text)
+    for start, end, entry in yaml_edits(reader, document, path, spelled):
         changed = text[: offsets[start]] + entry.replace("\n", newline) + text[offsets[end] :]
         with contextlib.suppress(FormatProblem):
             if YamlReader(changed).document() == with_value(document, path, value):
