@@ -1790,29 +1790,38 @@ BOOTSTRAP = (
     "import sys, importlib.util as u; s = u.spec_from_file_location('opencode_tools', sys.argv.pop(1)); "
     "m = sys.modules[s.name] = u.module_from_spec(s); s.loader.exec_module(m); m.main()"
 )
-# The child's process group is killed when the pipe on descriptor 0 closes, which happens however we end.
+# A shell script that ties a program's life to ours. It runs the program with the file $1 as its input, and leaves a
+# subshell reading the pipe on descriptor 0. That pipe closes however we end, and the subshell then kills the group.
 TETHER = 'exec 3<&0; (read line <&3; kill -9 0) >/dev/null 2>&1 & file=$1; shift; exec "$@" <"$file" 3<&-'
 
 
 def own_command(*arguments: str) -> list[str]:
+    """Return the command line that runs this module in a new Python, isolated from the user's packages."""
     return [sys.executable, "-I", "-S", "-B", "-c", BOOTSTRAP, MODULE, *arguments]
 
 
 class Workers:
-    """Threads that are used again and, unlike an executor's, never keep the process alive."""
+    """Threads that are used again and, unlike an executor's, never keep the process alive.
+
+    It holds the inbox of each idle thread. A thread adds its own, and `run` takes one out.
+    """
 
     def __init__(self) -> None:
         self.idle: list[queue.SimpleQueue[Callable[[], None]]] = []
 
     def run(self, job: Callable[[], None]) -> None:
+        """Give a job to an idle thread, or to a new one if none is idle."""
         if self.idle:
-            self.idle.pop().put(job)
+            inbox = self.idle.pop()
+            inbox.put(job)
         else:
             threading.Thread(target=self.serve, args=([job],), daemon=True).start()
 
     def serve(self, first: list[Callable[[], None]]) -> None:
+        """Do the first job, and then wait for further ones, unless enough threads are idle already."""
         inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
-        first.pop()()  # a list, so that the thread does not keep the job's data alive
+        # No job gets a name, and the first comes in a list, so that an idle thread keeps no job's data alive.
+        first.pop()()
         while len(self.idle) < IDLE_THREADS:
             self.idle.append(inbox)
             inbox.get()()
@@ -1823,6 +1832,7 @@ WORKERS = Workers()
 
 
 def in_thread(work: Callable[..., T], *arguments: Any) -> asyncio.Future[T]:
+    """Start blocking work on a thread, and return a future for its result. Cancelling that does not stop the work."""
     loop = asyncio.get_running_loop()
     future: asyncio.Future[T] = loop.create_future()
 
@@ -1844,13 +1854,22 @@ def in_thread(work: Callable[..., T], *arguments: Any) -> asyncio.Future[T]:
 
 
 async def with_deadline(work: Awaitable[T], seconds: float) -> T:
-    """Like asyncio.wait_for, which before Python 3.12 swallows a cancellation that comes just as the work ends."""
+    """Await the work, or cancel it and raise asyncio.TimeoutError when the time is up.
+
+    asyncio.wait_for does the same, but before Python 3.12 it swallows a cancellation that comes just as the work ends.
+    """
     task = asyncio.ensure_future(work)
-    task.add_done_callback(lambda _: task.cancelled() or task.exception())  # we may be gone by then
+
+    def retrieve_failure(_: object) -> None:
+        """Keep asyncio from logging a failure that nobody saw, as we may be gone by the time that it comes."""
+        if not task.cancelled():
+            task.exception()
+
+    task.add_done_callback(retrieve_failure)
     try:
         in_time, _ = await asyncio.wait([task], timeout=seconds)
     finally:
-        if task.cancel():
+        if task.cancel():  # it was still running, so let it clean up
             await asyncio.wait([task])
     if not in_time:
         raise asyncio.TimeoutError
@@ -1858,7 +1877,10 @@ async def with_deadline(work: Awaitable[T], seconds: float) -> T:
 
 
 def run_async(main: Coroutine[Any, Any, T]) -> T:
-    """Run to the end. Ctrl-C and SIGTERM cancel it, so that it cleans up first."""
+    """Run a coroutine to its end.
+
+    Ctrl-C, SIGTERM and SIGHUP cancel it, so that it cleans up before KeyboardInterrupt is raised.
+    """
 
     async def guarded() -> T:
         task = asyncio.ensure_future(main)
@@ -1873,15 +1895,20 @@ def run_async(main: Coroutine[Any, Any, T]) -> T:
 
 
 class Child:
-    """A program that ends with us, and takes its own children with it."""
+    """A program that ends with us, and takes its own children with it.
+
+    It holds the process and the file with its input. Whoever starts one must call `end`.
+    """
 
     def __init__(self, arguments: Sequence[str], stdin: str = "", **options: Any) -> None:
-        self.input = tempfile.NamedTemporaryFile() if stdin else None
+        self.input = tempfile.NamedTemporaryFile() if stdin else None  # a file, as TETHER needs the pipe
+        input_path = os.devnull
         if self.input:
             self.input.write(stdin.encode("utf-8", "replace"))
             self.input.flush()
+            input_path = self.input.name
         self.process = subprocess.Popen(
-            ["/bin/sh", "-c", TETHER, NAME, self.input.name if self.input else os.devnull, *arguments],
+            ["/bin/sh", "-c", TETHER, NAME, input_path, *arguments],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             start_new_session=True,
@@ -1889,14 +1916,18 @@ class Child:
         )
 
     async def line(self) -> str:
-        """The next line of its output, or nothing at the end."""
-        return (await in_thread(cast(Any, self.process.stdout).readline)).decode("utf-8", "replace")  # type: ignore[no-any-return]
+        """Wait for the next line of its output. At the end of the output, the line is empty."""
+        line: bytes = await in_thread(cast(Any, self.process.stdout).readline)
+        return line.decode("utf-8", "replace")
 
     async def finish(self) -> tuple[int, str]:
+        """Wait until it ends, and return its exit status and the rest of its output."""
         output: bytes = await in_thread(cast(Any, self.process.stdout).read)
-        return await in_thread(self.process.wait), output.decode("utf-8", "replace")
+        status = await in_thread(self.process.wait)
+        return status, output.decode("utf-8", "replace")
 
     def end(self) -> None:
+        """Kill it and its children, if they still run, and release its input."""
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(self.process.pid, signal.SIGKILL)
         self.process.wait()
@@ -1905,7 +1936,10 @@ class Child:
 
 
 async def run_program(arguments: Sequence[str], seconds: float, stdin: str = "", **options: Any) -> tuple[int, str]:
-    """The exit status, which is 124 after the deadline, and the output."""
+    """Run a program, and return its exit status and its output.
+
+    Past the deadline the status is 124, as with timeout(1).
+    """
     child = Child(arguments, stdin, **options)
     try:
         return await with_deadline(child.finish(), seconds)
@@ -1917,21 +1951,29 @@ async def run_program(arguments: Sequence[str], seconds: float, stdin: str = "",
 
 # ---- Git -------------------------------------------------------------------------------------------------------------
 
+# These override a configuration that would make git run a program, write files, or print in another form.
 INERT_GIT_SETTINGS = (
     "core.fsmonitor=false core.hooksPath=/dev/null core.splitIndex=false core.quotePath=false "
     "core.bigFileThreshold=512m core.ignoreStat=false core.safecrlf=false diff.suppressBlankEmpty=false "
     "diff.autoRefreshIndex=false diff.relative=false log.showSignature=false color.ui=false"
 ).split()
-GIT_HEAD = regex(r"ref: refs/|[0-9a-f]{40}")
+GIT_HEAD = regex(r"ref: refs/|[0-9a-f]{40}")  # how a valid HEAD file starts: with a branch or a commit
 
 
 def project_root(directory: str) -> str:
+    """Return the nearest folder at or above this one that has a .git, or else the directory itself."""
     directory = os.path.realpath(directory)
-    return next((each for each in ancestors(directory)[::-1] if os.path.lexists(each + "/.git")), directory)
+    for folder in reversed(ancestors(directory)):
+        if os.path.lexists(folder + "/.git"):
+            return folder
+    return directory
 
 
 def git_folder(top: str) -> str:
-    """Where git keeps the work tree at `top`. In a linked worktree or a submodule, .git is a file that names it."""
+    """Return git's own folder for the work tree at `top`.
+
+    In a linked worktree or a submodule, .git is a file that names it.
+    """
     folder = os.path.join(top, os.environ.get("GIT_DIR") or ".git")
     if os.path.isfile(folder):
         return os.path.join(top, read_text(folder).removeprefix("gitdir:").strip())
@@ -1939,18 +1981,24 @@ def git_folder(top: str) -> str:
 
 
 def common_git_folder(git_dir: str) -> str:
+    """Return the folder with the objects and refs, which a linked worktree shares with the main one."""
     pointer = git_dir + "/commondir"
-    return os.path.join(git_dir, read_text(pointer).strip()) if os.path.exists(pointer) else git_dir
+    if os.path.exists(pointer):
+        return os.path.join(git_dir, read_text(pointer).strip())
+    return git_dir
 
 
 def is_git_folder(git_dir: str) -> bool:
-    """Git passes over a .git that lacks any of these, and uses the repository above it."""
-    complete = all(os.path.isdir(f"{common_git_folder(git_dir)}/{name}") for name in ("objects", "refs"))
-    return complete and os.path.isfile(git_dir + "/HEAD") and bool(GIT_HEAD.match(read_text(git_dir + "/HEAD")))
+    """Say whether a .git has objects, refs and a valid HEAD. If not, git passes over it for the repository above."""
+    common = common_git_folder(git_dir)
+    if not os.path.isdir(common + "/objects") or not os.path.isdir(common + "/refs"):
+        return False
+    head = git_dir + "/HEAD"
+    return os.path.isfile(head) and bool(GIT_HEAD.match(read_text(head)))
 
 
 def current_branch(top: str) -> str:
-    """The branch that is checked out, or else the id of the commit."""
+    """Return the branch that is checked out, or else the id of the commit."""
     return read_text(git_folder(top) + "/HEAD").strip().removeprefix("ref: refs/heads/")
 
 
@@ -1962,7 +2010,10 @@ def git(
     seconds: float = 300,
     variables: Mapping[str, str] = {},
 ) -> str:
-    """Run git with no hook, monitor or pager, whatever its configuration says. Unchecked, a failure gives nothing."""
+    """Run git with no hook, monitor or pager, whatever its configuration says, and return its output.
+
+    If git fails, raise a problem, or without `check` return "".
+    """
     program = find_program("git")
     if not program:
         raise Problem("git was not found", "Install it, or put it on PATH.")
@@ -1984,6 +2035,7 @@ def git(
 # ---- HTTP ------------------------------------------------------------------------------------------------------------
 
 MAX_EVENT_BYTES = 32 << 20
+# A host name or an [IPv6 address], then perhaps a port and a path in ASCII. A user name or a password is not accepted.
 HTTP_ADDRESS = regex(r"https?://(?:[\w.-]+|\[[\da-fA-F:]+\])(?::\d{1,5})?(?:/[!-~]*)?")
 
 
@@ -1993,6 +2045,7 @@ def is_address(url: object) -> bool:
 
 
 def is_loopback(url: str) -> bool:
+    """Say whether an address leads to this machine, in any of the ways to spell that."""
     host = (url_parse.urlsplit(url).hostname or "").removesuffix(".")
     with contextlib.suppress(OSError, ValueError):
         host = socket.inet_ntoa(socket.inet_aton(host))  # 127.1 is an address too
@@ -2007,7 +2060,8 @@ def is_loopback(url: str) -> bool:
 class HttpExchange:
     """One HTTP request, made on a thread. Closing it cuts the connection, so a deadline around it is a true one.
 
-    No redirect is followed. Failures are raised as OSError.
+    Use it in `async with`, which waits until the thread has set `status` and `headers`. The thread then puts the body
+    into `arrivals`, from which `chunk` and `body` read. No redirect is followed. Failures are raised as OSError.
     """
 
     def __init__(self, method: str, url: str, headers: Mapping[str, str], body: object = None) -> None:
@@ -2019,13 +2073,14 @@ class HttpExchange:
         self.status = 0
         self.headers: Mapping[str, str] = {}
         self.loop = asyncio.get_running_loop()
+        # First b"" for the headers, then the pieces of the body, and last None or the failure.
         self.arrivals: asyncio.Queue[bytes | OSError | None] = asyncio.Queue()
-        self.room = threading.Semaphore(64)
+        self.room = threading.Semaphore(64)  # the thread waits while this many arrivals are unread
 
     async def __aenter__(self) -> HttpExchange:
         threading.Thread(target=self.pump, daemon=True).start()
         try:
-            await self.chunk()
+            await self.chunk()  # wait for the status and the headers
         except BaseException:
             await self.__aexit__()
             raise
@@ -2033,15 +2088,19 @@ class HttpExchange:
 
     async def __aexit__(self, *_: object) -> None:
         self.closed = True
-        self.room.release()
+        self.room.release()  # the thread may be waiting for room
         if self.socket:
             with contextlib.suppress(OSError):
                 socket.socket.shutdown(self.socket, socket.SHUT_RDWR)
 
     def open(self) -> Any:
-        exchange, secure = self, self.request.type == "https"
+        """Send the request, and return urllib's response. A request to this machine never goes through a proxy."""
+        exchange = self
+        base: Any = http_client.HTTPSConnection if self.request.type == "https" else http_client.HTTPConnection
 
-        class Connection(http_client.HTTPSConnection if secure else http_client.HTTPConnection):  # type: ignore[misc]
+        class Connection(base):  # type: ignore[misc]
+            """A connection that hands its socket to the exchange, so that closing the exchange can cut it."""
+
             def connect(self) -> None:
                 super().connect()
                 exchange.socket = self.sock
@@ -2049,6 +2108,7 @@ class HttpExchange:
                 if exchange.closed:
                     raise ConnectionAbortedError
 
+        # urllib's usual opener follows redirects and raises for an error status. This one has only what we add.
         handler: Any = url_request.AbstractHTTPHandler()
         setattr(handler, f"{self.request.type}_open", functools.partial(handler.do_open, Connection))
         setattr(handler, f"{self.request.type}_request", handler.do_request_)
@@ -2059,6 +2119,8 @@ class HttpExchange:
         return opener.open(self.request, timeout=60)
 
     def pump(self) -> None:
+        """Make the request on the exchange's thread, and pass whatever arrives to the event loop."""
+
         def deliver(item: bytes | OSError | None) -> None:
             if self.closed:
                 return
@@ -2072,14 +2134,18 @@ class HttpExchange:
                 deliver(b"")
                 while not self.closed and (chunk := response.read1(65536)):
                     deliver(chunk)
-                if response.length:
+                if response.length:  # the bytes that were promised, and have not come
                     raise OSError("the connection closed early")
             deliver(None)
         except Exception as error:  # http.client has errors of its own, and a header may hold a key
             cause = getattr(error, "reason", error)
-            deliver(OSError((cause.strerror or str(cause)) if isinstance(cause, OSError) else type(cause).__name__))
+            if isinstance(cause, OSError):
+                deliver(OSError(cause.strerror or str(cause)))
+            else:
+                deliver(OSError(type(cause).__name__))
 
     async def chunk(self) -> bytes | None:
+        """Wait for the next piece of the body. At its end, return None."""
         item = await self.arrivals.get()
         self.room.release()
         if isinstance(item, OSError):
@@ -2087,6 +2153,7 @@ class HttpExchange:
         return item
 
     async def body(self, limit: int = MAX_EVENT_BYTES) -> bytes:
+        """Wait for the whole body, but refuse one that is larger than the limit."""
         body = bytearray()
         while (chunk := await self.chunk()) is not None:
             body += chunk
@@ -2096,16 +2163,16 @@ class HttpExchange:
 
 
 class EventStream:
-    """Server-sent events, fed in pieces of any size."""
+    """A parser of server-sent events. It holds the unfinished event between calls of `feed`."""
 
     def __init__(self) -> None:
-        self.partial = bytearray()
-        self.data: list[bytes] = []
-        self.size = 0
-        self.after_return = False
+        self.partial = bytearray()  # the line that has not ended yet
+        self.data: list[bytes] = []  # the data lines of the event that has not ended yet
+        self.size = 0  # of that event so far, in bytes
+        self.after_return = False  # whether the last piece ended with a carriage return
 
     def feed(self, chunk: bytes) -> Iterator[str]:
-        """The data of each event that this piece completes."""
+        """Take a piece of the stream, of any size, and yield the data of each event that it completes."""
         rest = chunk.removeprefix(b"\n") if self.after_return else chunk  # a CRLF may be cut in two
         if chunk:
             self.after_return = chunk.endswith(b"\r")
@@ -2116,12 +2183,15 @@ class EventStream:
                 raise FormatProblem(f"one event is larger than {MAX_EVENT_BYTES:,} bytes")
             if not piece.endswith((b"\r", b"\n")):
                 continue
-            line, self.partial = bytes(self.partial).rstrip(b"\r\n"), bytearray()
+            line = bytes(self.partial).rstrip(b"\r\n")
+            self.partial = bytearray()
             field, _, value = line.removeprefix(codecs.BOM_UTF8).partition(b":")
             if field == b"data":
                 self.data.append(value.removeprefix(b" "))
-            elif not line:
-                data, self.data, self.size = b"\n".join(self.data), [], 0
+            elif not line:  # a blank line ends the event
+                data = b"\n".join(self.data)
+                self.data = []
+                self.size = 0
                 if data:
                     yield data.decode("utf-8", "replace")
 
@@ -2143,36 +2213,47 @@ class EventStream:
 # ---- Options ---------------------------------------------------------------------------------------------------------
 
 
+# When a repository's file may set an option: always, once the user trusts that file, or never.
+ProjectAccess = Literal["always", "trust", "never"]
+# The way in which a value becomes more careful, if there is one. "more" and "fewer" are about the entries of a list.
+Tightening = Literal["", "lower", "higher", "more", "fewer"]
+
+
 class Option(NamedTuple):
     """One setting. Validation, the JSON Schema and the manual's tables all come from here.
 
-    `project` says when a repository may set it: "always", after "trust", or "never". Whatever it says, a
-    repository may move the value in the direction `tighter`: "lower", "higher", "more" or "fewer" entries.
+    `project` says when a repository may set it. Whatever that says, a repository may move the value in the direction
+    `tighter`.
     """
 
     key: str
-    kind: str
+    kind: str  # a key of OPTION_TYPES, or "choice"
     default: Any
     meaning: str
-    allowed: tuple[Any, ...] = ()
-    project: str = "trust"
-    tighter: str = ""
+    allowed: tuple[Any, ...] = ()  # a number's lowest and highest value, or the words that a choice or a list takes
+    project: ProjectAccess = "trust"
+    tighter: Tightening = ""
     variable: str = ""  # of the environment, which overrides the files
     is_limit: bool = False  # to drop it silently, as for a misspelt key, would fail open
 
 
-UNLIMITED = 2**53 - 1
+UNLIMITED = 2**53 - 1  # the largest whole number that JavaScript reads from JSON exactly
 
 
-def flag_option(key: str, default: bool, meaning: str, project: str = "trust", tighter: str = "lower") -> Option:
+def flag_option(
+    key: str, default: bool, meaning: str, project: ProjectAccess = "trust", tighter: Tightening = "lower"
+) -> Option:
+    """Describe an option that is true or false. Unless told otherwise, any repository may switch it off."""
     return Option(key, "boolean", default, meaning, (), project, tighter)
 
 
-def count_option(key: str, default: int, low: int, high: int, meaning: str, tighter: str = "lower") -> Option:
+def count_option(key: str, default: int, low: int, high: int, meaning: str, tighter: Tightening = "lower") -> Option:
+    """Describe a whole number from `low` to `high`. Unless told otherwise, any repository may lower it."""
     return Option(key, "integer", default, meaning, (low, high), "trust", tighter)
 
 
 def endpoint_options(tool: str) -> list[Option]:
+    """Describe the options that send a tool's model calls to an endpoint. No repository may set these."""
     return [
         Option(f"{tool}.baseURL", "url", "", "An OpenAI-compatible endpoint, up to `/chat/completions`.", (), "never"),
         Option(f"{tool}.apiKey", "string", "", "The endpoint's key.", (), "never"),
@@ -2180,6 +2261,7 @@ def endpoint_options(tool: str) -> list[Option]:
     ]
 
 
+# For each kind of option but a choice: the types that its value may have, and what a message calls it.
 OPTION_TYPES: dict[str, tuple[tuple[type, ...], str]] = {
     "boolean": ((bool,), "true or false"),
     "integer": ((int,), "a whole number"),
@@ -2190,61 +2272,79 @@ OPTION_TYPES: dict[str, tuple[tuple[type, ...], str]] = {
     "list": ((list,), "a list of texts"),
     "table": ((dict,), "a mapping"),
 }
+BOOLEAN_WORDS = {"0": False, "false": False, "off": False, "1": True, "true": True, "on": True}
 
 
 OPTIONS: dict[str, Option] = {}  # those of opencode-tools.json, by key; each tool declares its own
 
 
 def option_type(option: Option) -> str:
-    """What the option takes, in words."""
+    """Say in words what the option takes, as in "a whole number from 1 to 32"."""
     if option.kind == "choice":
         return "one of " + ", ".join(map(json.dumps, option.allowed))
-    wanted = OPTION_TYPES[option.kind][1]
+    _, wanted = OPTION_TYPES[option.kind]
     if not option.allowed:
         return wanted
     if option.kind == "list":
         return f"a list from {', '.join(option.allowed)}"
     low, high = option.allowed
-    return f"{wanted} from {low}" + ("" if high == UNLIMITED else f" to {high}")
+    if high == UNLIMITED:
+        return f"{wanted} from {low}"
+    return f"{wanted} from {low} to {high}"
 
 
 def option_accepts(option: Option, value: Any) -> bool:
+    """Say whether a value is valid for an option. Types are compared exactly, as Python takes True for 1."""
     if option.kind == "choice":
-        return any(type(value) is type(each) and value == each for each in option.allowed)
-    if type(value) not in OPTION_TYPES[option.kind][0]:
+        return any(type(value) is type(choice) and value == choice for choice in option.allowed)
+    types, _ = OPTION_TYPES[option.kind]
+    if type(value) not in types:
         return False
     if option.kind == "list":
         if option.allowed:
-            return bool(value) and all(each in option.allowed for each in value)
-        return all(isinstance(each, str) for each in value)
+            return bool(value) and all(entry in option.allowed for entry in value)
+        return all(isinstance(entry, str) for entry in value)
     if option.kind == "path":
         return not CONTROLS.search(value)
     if option.kind == "url":
         return not value or is_address(value)
-    return not option.allowed or bool(option.allowed[0] <= value <= option.allowed[1])
+    if not option.allowed:
+        return True
+    low, high = option.allowed
+    return bool(low <= value <= high)
 
 
 def option_from_text(option: Option, text: str) -> Any:
-    """An environment variable's value. What cannot be converted stays text, and is then refused."""
+    """Convert the text of an environment variable. What cannot be converted stays text, and is then refused."""
     text = text.strip()
     if option.kind == "list":
-        return [each for each in re.split(r"[,\s]+" if option.allowed else r"[:,\n]", text) if each]
+        separator = r"[,\s]+" if option.allowed else r"[:,\n]"  # a free entry, such as a path, may hold spaces
+        return [entry for entry in re.split(separator, text) if entry]
     if option.kind == "boolean":
-        return {"0": False, "false": False, "off": False, "1": True, "true": True, "on": True}.get(text.lower(), text)
-    return yaml_scalar(text) if option.kind in ("integer", "number") else text
+        return BOOLEAN_WORDS.get(text.lower(), text)
+    if option.kind in ("integer", "number"):
+        return yaml_scalar(text)
+    return text
 
 
 def tightens(option: Option, value: Any, current: Any) -> bool:
-    if value == current or option.tighter == "more":
+    """Say whether a new value is at least as careful as the current one, so that any repository may set it."""
+    if value == current:
+        return True
+    if option.tighter == "more":  # its entries are added to the current ones
         return True
     if option.tighter == "fewer":
         return set(value) <= set(current)
-    if option.kind == "choice":
+    if option.kind == "choice":  # these rank in the order in which they are listed
         value, current = option.allowed.index(value), option.allowed.index(current)
-    return bool(option.tighter) and (value < current) == (option.tighter == "lower")
+    if not option.tighter:
+        return False
+    is_lower = bool(value < current)
+    return is_lower if option.tighter == "lower" else not is_lower
 
 
 def option_schema(option: Option) -> Json:
+    """Describe an option in JSON Schema."""
     schema: Json = {"description": option.meaning, "default": option.default}
     if option.kind == "choice":
         return {**schema, "enum": list(option.allowed)}
@@ -2253,14 +2353,15 @@ def option_schema(option: Option) -> Json:
             return {**schema, "type": "array", "items": {"enum": list(option.allowed)}, "minItems": 1}
         return {**schema, "type": "array", "items": {"type": "string"}}
     kind = "string" if option.kind in ("path", "url") else option.kind
-    return {**schema, "type": kind, **dict(zip(("minimum", "maximum"), option.allowed))}
+    bounds = dict(zip(("minimum", "maximum"), option.allowed))
+    return {**schema, "type": kind, **bounds}
 
 
 # ---- Settings --------------------------------------------------------------------------------------------------------
 
 
 def choices_file(scope: str) -> str:
-    """What the user switched or trusted, for a project or a conversation.
+    """Return the file with what the user switched or trusted. A scope is a project's root or a conversation's id.
 
     These are files and not rows, so that a damaged store can never switch approval back on.
     """
@@ -2274,7 +2375,10 @@ def read_choices(scope: str) -> Json:
 
 @contextlib.contextmanager
 def changing_choices(scope: str) -> Iterator[Json]:
-    """The choices, to be changed in place. Commands that run at once take turns, so that none undoes another."""
+    """Lend the choices to a `with` block, and save what it makes of them.
+
+    Commands that run at once take turns, so that none undoes another.
+    """
     os.makedirs(state_folder(), mode=0o700, exist_ok=True)
     with taking_turns(state_folder("choices.lock")):
         choices = read_choices(scope)
@@ -2283,18 +2387,23 @@ def changing_choices(scope: str) -> Iterator[Json]:
 
 
 def choose(scope: str, **changes: object) -> None:
+    """Save some choices for a project or a conversation, and keep its others."""
     with changing_choices(scope) as choices:
         choices.update(changes)
 
 
 def add_trust(root: str, hashes: Mapping[str, str]) -> None:
+    """Record that the user trusts these files of a project, each for as long as it has this hash."""
     with changing_choices(root) as choices:
         choices.setdefault("trusted", {}).update(hashes)
 
 
 def choices_in_force(root: str, conversation: str) -> Json:
-    """A conversation's own choices, over its project's."""
-    return {**read_choices(root), **(read_choices(conversation) if conversation else {})}
+    """Return a project's choices, with those of the conversation, if one is named, laid over them."""
+    choices = read_choices(root)
+    if conversation:
+        choices.update(read_choices(conversation))
+    return choices
 
 
 def choice_in_force(name: str, root: str, conversation: str, default: Any = True) -> Any:
@@ -2310,11 +2419,15 @@ class ToolSettings(NamedTuple):
     warns_the_user: bool = False  # so an untrusted repository must not be able to switch it off by a mistake
 
 
-TOOL_SETTINGS: dict[str, ToolSettings] = {}
+TOOL_SETTINGS: dict[str, ToolSettings] = {}  # by the tool's name; `declare_settings` fills it at import
 
 
 class Settings:
-    """Option values laid over each other, with what was wrong or ignored on the way."""
+    """Option values laid over each other, with what was wrong or ignored on the way.
+
+    Whoever loads it fills it through `lay` and `put`; the tools then read it by key. Among the arguments, `origin` is
+    the file or variable that a value comes from, and `from_project` says that this is a repository's file.
+    """
 
     def __init__(self, options: Mapping[str, Option], directory: str, stamps: Stamps | None = None) -> None:
         self.options = options
@@ -2322,41 +2435,46 @@ class Settings:
         self.root = project_root(directory)
         self.stamps = Stamps() if stamps is None else stamps
         self.values = {key: option.default for key, option in options.items()}
-        self.origins: dict[str, str] = {}
+        self.origins: dict[str, str] = {}  # the file or variable that last set each key
         self.errors: dict[str, str] = {}  # by the tool that each switches off
         self.warnings: list[str] = []
         self.tool_warned: dict[str, str] = {}  # for the warnings that concern one tool only
         self.project_files: list[str] = []  # what `trust` accepts
         self.waiting: list[str] = []  # what that would put in force
-        self.set_by_project: set[str] = set()
+        self.set_by_project: set[str] = set()  # the keys whose value a repository's file changed
 
     def __getitem__(self, key: str) -> Any:
         return self.values[key]
 
     def require(self, tool: str) -> Settings:
+        """Return these settings, or raise the mistake in them that switches this tool off."""
         if tool in self.errors:
             raise Problem(self.errors[tool])
         return self
 
     @functools.cached_property
     def trusted_hashes(self) -> Json:
-        self.stamps.exists(choices_file(self.root))
+        """The hash of each file that the user trusts here, by its path. If they cannot be read, none is trusted."""
+        self.stamps.exists(choices_file(self.root))  # so that running `trust` reloads the settings
         try:
             return cast(Json, read_choices(self.root).get("trusted", {}))
         except (Problem, OSError):
             return {}
 
     def is_trusted(self, path: str) -> bool:
-        expected = self.stamps.exists(path) and self.trusted_hashes.get(path)
+        """Say whether the user has trusted the file with the content that it has now."""
+        if not self.stamps.exists(path):
+            return False
+        expected = self.trusted_hashes.get(path)
         return bool(expected) and expected == digest(read_bytes(path))
 
     def trusts(self, path: str) -> bool:
-        """Whether the file is trusted as it stands. Asking marks it as one that `trust` should accept."""
+        """Say whether the file is trusted as it stands, and mark it as one that `trust` should accept."""
         self.project_files.append(path)
         return self.is_trusted(path)
 
     def found(self, path: str, from_project: bool) -> bool:
-        """Whether there is a file to read. A repository's file may not lead out of it, or to a secret."""
+        """Say whether there is a file to read. A repository's file may not lead out of it, or to a secret."""
         if not self.stamps.exists(path):
             return False
         real = os.path.realpath(path)
@@ -2367,7 +2485,11 @@ class Settings:
         return True
 
     def reject(self, key: str, cause: str, origin: str, from_project: bool = False) -> None:
-        """A mistake switches its tool off. A repository could silence us that way, so there it first needs trust."""
+        """Record a mistake, which switches off the tool that the key belongs to.
+
+        A repository could silence a tool that warns the user in that way, so there an untrusted file's mistake is only
+        a warning.
+        """
         tool = self.tool_of(key)
         if from_project and self.warns_the_user(tool) and not self.is_trusted(origin):
             self.warnings.append(f"{cause} (ignored)")
@@ -2375,7 +2497,7 @@ class Settings:
             self.errors.setdefault(tool, cause)
 
     def tool_of(self, key: str) -> str:
-        """The tool that a key, or a section of keys, belongs to."""
+        """Return the tool that a key, or a section of keys, belongs to."""
         section = key.partition(".")[0]
         for tool, declared in TOOL_SETTINGS.items():
             if any(option.key.partition(".")[0] == section for option in declared.options):
@@ -2391,9 +2513,11 @@ class Settings:
         self.tool_warned[text] = tool
 
     def warnings_for(self, tool: str) -> list[str]:
+        """List the warnings that concern this tool, or no tool in particular."""
         return [text for text in self.warnings if self.tool_warned.get(text, tool) == tool]
 
     def lay(self, data: Json, origin: str, from_project: bool = False, prefix: str = "") -> None:
+        """Lay the options of one file, or of the section `prefix` in it, over the current values."""
         for name, value in data.items():
             key = prefix + name
             if key not in self.options and not any(known.startswith(key + ".") for known in self.options):
@@ -2408,42 +2532,54 @@ class Settings:
                 self.reject(key, f"{tilde(origin)}: {key} must be an object of options", origin, from_project)
 
     def unknown(self, key: str, value: object, origin: str, from_project: bool) -> None:
-        """An unknown key is a warning, unless it is, or holds, a limit that is misspelt or misplaced."""
+        """Warn of an unknown key. If it is, or holds, a limit that is misspelt or misplaced, reject it instead."""
         prefix, dot, name = key.rpartition(".")
         if name == "$schema":
             return
-        siblings = {
-            known.removeprefix(prefix + dot).split(".")[0] for known in self.options if known.startswith(prefix + dot)
-        }
-        moved = [known for known in self.options if known.rpartition(".")[2] == name]
-        hint = f" (did you mean {moved[0]}?)" if moved else did_you_mean(name, siblings)
+        section = prefix + dot
+        siblings = {known.removeprefix(section).split(".")[0] for known in self.options if known.startswith(section)}
+        elsewhere = [known for known in self.options if known.rpartition(".")[2] == name]
+        hint = f" (did you mean {elsewhere[0]}?)" if elsewhere else did_you_mean(name, siblings)
         cause = f"{tilde(origin)}: unknown key {key}{hint}"
-        names = [name, *value] if isinstance(value, dict) else [name]
-        limit = next(filter(None, map(self.limit_meant_by, names)), "")
-        if limit:
-            self.reject(limit, cause, origin, from_project)
-        else:
-            self.warnings.append(cause)
+        names = [name]
+        if isinstance(value, dict):
+            names.extend(value)
+        for written in names:
+            limit = self.limit_meant_by(written)
+            if limit:
+                self.reject(limit, cause, origin, from_project)
+                return
+        self.warnings.append(cause)
 
     def limit_meant_by(self, name: str) -> str:
+        """Return the key of the limit whose name is very like this one, or "" if there is none."""
         limits = {key.partition(".")[2].lower(): key for key, option in self.options.items() if option.is_limit}
-        close = difflib.get_close_matches(name.lower(), limits, 1, 0.85)
+        close = difflib.get_close_matches(name.lower(), limits, n=1, cutoff=0.85)
         return limits[close[0]] if close else ""
 
     def put(self, option: Option, value: Any, origin: str, from_project: bool = False) -> None:
-        key, current = option.key, self.values[option.key]
+        """Set one option, if the value is valid and its origin may set it, and else record why not.
+
+        A path is taken from the folder of its file. A table, and a list that tightens by "more", add to the current
+        value.
+        """
+        key = option.key
+        current = self.values[key]
         if option.kind == "integer" and isinstance(value, float) and value.is_integer():
             value = int(value)
         if not option_accepts(option, value):
-            given = "" if "apiKey" in key else f", not {one_line(redact(json.dumps(value)), 60)}"
-            self.reject(key, f"{tilde(origin)}: {key} must be {option_type(option)}{given}", origin, from_project)
+            cause = f"{tilde(origin)}: {key} must be {option_type(option)}"
+            if "apiKey" not in key:  # what was given for a key is never shown
+                cause += f", not {one_line(redact(json.dumps(value)), 60)}"
+            self.reject(key, cause, origin, from_project)
             return
         if option.kind == "path" and value:
             value = os.path.realpath(os.path.join(os.path.dirname(origin), os.path.expanduser(value)))
-        refusal = self.refusal(option, value, origin) if from_project else ""
-        if refusal:
-            self.warn(f"{tilde(origin)}: {key} is ignored {refusal}", self.tool_of(key))
-            return
+        if from_project:
+            refusal = self.refusal(option, value, origin)
+            if refusal:
+                self.warn(f"{tilde(origin)}: {key} is ignored {refusal}", self.tool_of(key))
+                return
         if option.kind == "table":
             value = {**current, **value}
         self.values[key] = current + value if option.tighter == "more" else value
@@ -2452,7 +2588,10 @@ class Settings:
             self.set_by_project.add(key)
 
     def refusal(self, option: Option, value: Any, origin: str) -> str:
-        """Why a repository's file may not set this."""
+        """Say why a repository's file may not set this value, or return "" if it may.
+
+        An option that names a file or a folder needs trust in what that holds, too.
+        """
         if option.project == "always" or tightens(option, value, self.values[option.key]):
             return ""
         if option.project == "never":
@@ -2463,6 +2602,7 @@ class Settings:
                 files += [os.path.join(value, name) for name in sorted(os.listdir(value))]
             if not inside(value, self.root) or not all(self.found(path, True) for path in files):
                 return "because it points outside the repository"
+        # A list, and no generator, so that every file is marked for `trust`.
         trusted = [self.trusts(path) for path in files if os.path.isfile(path)]
         if all(trusted):
             return ""
@@ -2471,14 +2611,20 @@ class Settings:
 
 
 def declare_settings(tool: str, declared: ToolSettings) -> None:
+    """Make a tool's options known to `load_settings`."""
     TOOL_SETTINGS[tool] = declared
     OPTIONS.update({option.key: option for option in declared.options})
 
 
 def settings_files() -> list[tuple[str, str, list[str]]]:
-    """The files that a folder may hold, weakest first: each name, the prefix of its keys, and the tools it serves."""
-    own = [(each.own_file, tool + ".", [tool]) for tool, each in TOOL_SETTINGS.items() if each.own_file]
-    return own + [(NAME + ending, "", list(TOOL_SETTINGS)) for ending in (".json", ".jsonc")]
+    """List the files that a folder may hold, weakest first: each name, the prefix of its keys, and its tools."""
+    files = []
+    for tool, declared in TOOL_SETTINGS.items():
+        if declared.own_file:
+            files.append((declared.own_file, tool + ".", [tool]))
+    for ending in (".json", ".jsonc"):
+        files.append((NAME + ending, "", list(TOOL_SETTINGS)))
+    return files
 
 
 def load_settings(directory: str, stamps: Stamps | None = None) -> Settings:
@@ -2486,17 +2632,20 @@ def load_settings(directory: str, stamps: Stamps | None = None) -> Settings:
     settings = Settings(OPTIONS, directory, stamps)
     places = [(user_folder(), False)]
     places += [(folder + "/.opencode", True) for folder in ancestors(settings.directory, settings.root)]
-    for (folder, from_project), (name, prefix, tools) in itertools.product(places, settings_files()):
-        path = os.path.join(folder, name)
-        if not settings.found(path, from_project):
-            continue
-        try:
-            settings.lay(parse_file(path, parse_settings_file), path, from_project, prefix)
-        except (FormatProblem, OSError) as error:
-            for tool in tools:
-                settings.reject(tool, explain(error), path, from_project)
+    for folder, from_project in places:
+        for name, prefix, tools in settings_files():
+            path = os.path.join(folder, name)
+            if not settings.found(path, from_project):
+                continue
+            try:
+                settings.lay(parse_file(path, parse_settings_file), path, from_project, prefix)
+            except (FormatProblem, OSError) as error:
+                for tool in tools:
+                    settings.reject(tool, explain(error), path, from_project)
     for option in OPTIONS.values():
-        text = os.environ.get(option.variable, "") if option.variable else ""
+        if not option.variable:
+            continue
+        text = os.environ.get(option.variable, "")
         if text.strip():
             settings.put(option, option_from_text(option, text), option.variable)
     for declared in TOOL_SETTINGS.values():
@@ -2508,11 +2657,15 @@ def load_settings(directory: str, stamps: Stamps | None = None) -> Settings:
 # ---- Store -----------------------------------------------------------------------------------------------------------
 
 GATHER_SECONDS = 0.05  # a commit costs far more than a row
-MAX_UNWRITTEN = 10000
+MAX_UNWRITTEN = 10000  # statements that wait while the store is unavailable; past this, the oldest are lost
+MAX_GATHERED = 500  # statements that join the first one in a batch
 STORE_RETRY_SECONDS = 2
 DAY_MS = 86400000
+# The last four columns of `answers`, worked out from a group of rows of `requests`.
 ANSWER_COUNTS = "sum(response = 'once'), sum(response = 'always'), sum(response = 'reject'), max(at)"
+# The rows of `answers` that say more than "allowed one time". A query must repeat this exactly to use their index.
 NOT_JUST_ONCE = "(once != 1 OR always != 0 OR reject != 0)"
+# The body of the two triggers that add an answered request to the running sums.
 TALLY_NEW_ANSWER = f"""
     INSERT INTO days VALUES (new.project, new.at / {DAY_MS}, new.by = 'human', new.by = 'reviewer')
         ON CONFLICT (project, day) DO UPDATE SET human = human + excluded.human, ours = ours + excluded.ours;
@@ -2552,6 +2705,7 @@ MIGRATIONS = [FORMAT_1]
 
 
 def format_of(connection: sqlite3.Connection) -> int:
+    """Return the number of the store's format, which is how many of the migrations it has had."""
     return int(connection.execute("PRAGMA user_version").fetchone()[0])
 
 
@@ -2564,12 +2718,15 @@ def migrate(connection: sqlite3.Connection) -> None:
 
 
 class Store:
-    """One connection to the shared database. It opens on first use, and again after a failure."""
+    """One connection to the shared database, for the thread that uses it.
+
+    It opens on first use, and again after a failure.
+    """
 
     def __init__(self, path: str = "") -> None:
         self.path = path or state_folder("state.db")
         self.connection: sqlite3.Connection | None = None
-        self.inode: tuple[int, ...] = ()
+        self.inode: tuple[int, ...] = ()  # of the file that we opened, to notice when another takes its place
 
     def close(self) -> None:
         if self.connection:
@@ -2577,10 +2734,11 @@ class Store:
         self.connection = None
 
     def exclusively(self) -> contextlib.AbstractContextManager[None]:
-        """For what SQLite does not take turns at: changing the journal mode, and moving the files."""
+        """Take turns with other processes where SQLite does not: at changing the journal mode, and moving the files."""
         return taking_turns(os.devnull if self.path == ":memory:" else self.path + ".lock")
 
     def open(self) -> sqlite3.Connection:
+        """Connect afresh. A missing file is made here and not by SQLite, so that only the user can read it."""
         self.close()
         if self.path != ":memory:" and not os.path.exists(self.path):
             os.makedirs(os.path.dirname(self.path), mode=0o700, exist_ok=True)
@@ -2592,7 +2750,10 @@ class Store:
         return self.connection
 
     def connect(self) -> sqlite3.Connection:
-        """The file and its format are checked each time, as another process may replace or upgrade it."""
+        """Return a connection to a store in our format.
+
+        The file and its format are checked each time, as another process may replace or upgrade it.
+        """
         connection = self.connection
         if not connection or stamp(self.path)[:1] != self.inode:
             connection = self.open()
@@ -2606,6 +2767,10 @@ class Store:
 
     @contextlib.contextmanager
     def transaction(self) -> Iterator[sqlite3.Connection]:
+        """Lend the connection for one transaction.
+
+        Any failure of the store becomes a StoreProblem, and a damaged store is set aside.
+        """
         try:
             with self.connect() as connection:
                 yield connection
@@ -2620,7 +2785,10 @@ class Store:
             raise StoreProblem(f"the store {tilde(self.path)} is unavailable ({error})") from None
 
     def set_aside(self) -> str:
-        """Where the files now are; nothing if they cannot be moved, or another process has done it."""
+        """Rename a damaged store's files, and return its new path.
+
+        Return "" if they cannot be moved, or another process has done it.
+        """
         kept = f"{self.path}.damaged-{now_ms()}"
         with contextlib.suppress(OSError), self.exclusively():
             if stamp(self.path)[:1] == self.inode:
@@ -2631,16 +2799,22 @@ class Store:
         return ""
 
     def rows(self, statement: str, *values: object) -> list[Any]:
+        """Run one statement, and return its rows as tuples."""
         with self.transaction() as connection:
             return connection.execute(statement, values).fetchall()
 
     def records(self, statement: str, *values: object) -> list[Json]:
+        """Run one query, and return its rows as dictionaries, by column name."""
         with self.transaction() as connection:
             cursor = connection.execute(statement, values)
-            return [dict(zip([column[0] for column in cursor.description], row)) for row in cursor]
+            names = [column[0] for column in cursor.description or ()]
+            return [dict(zip(names, row)) for row in cursor]
 
     def empty_log(self) -> bool:
-        """Empty the write-ahead log, which keeps old copies of pages. A reader in the way is not waited for."""
+        """Empty the write-ahead log, which keeps old copies of pages, and say whether that worked.
+
+        A reader in the way is not waited for.
+        """
         with self.transaction() as connection:
             connection.execute("PRAGMA busy_timeout = 100")
             is_busy = connection.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]
@@ -2648,33 +2822,41 @@ class Store:
         return not is_busy
 
     def totals(self, root: str = "") -> dict[str, float]:
-        """The running sums of one conversation, or with no root, of all time."""
+        """Return the running sums of one conversation or, with no root, of all time. A missing sum reads as 0."""
         return defaultdict(int, self.rows("SELECT name, value FROM totals WHERE root = ?", root))
 
 
 class Recorder:
-    """Writes to the store on a thread of its own, so that a slow or full disk never holds up a prompt."""
+    """Writes to the store on a thread of its own, so that a slow or full disk never holds up a prompt.
+
+    It holds a queue of statements, and of functions to call after them. Anyone adds to it; only that thread takes from
+    it, and sets `failure`.
+    """
 
     def __init__(self) -> None:
         self.waiting: queue.SimpleQueue[tuple[str, Sequence[object]] | Callable[[], object]] = queue.SimpleQueue()
-        self.failure = ""
-        self.urgent = threading.Event()
+        self.failure = ""  # why the last write failed, until one succeeds
+        self.urgent = threading.Event()  # set to cut the gathering short
         threading.Thread(target=self.drain, daemon=True).start()
 
     def run(self, statement: str, *values: object) -> None:
+        """Queue a statement, and return at once."""
         self.waiting.put((statement, values))
 
     def put(self, table: str, key: str, **row: object) -> None:
         """Insert a row, or change the given columns of the row with this key."""
         changes = ", ".join(f"{column} = excluded.{column}" for column in row)
-        insert = f"INSERT INTO {table} ({', '.join(row)}) VALUES ({', '.join('?' * len(row))})"
+        placeholders = ", ".join("?" * len(row))
+        insert = f"INSERT INTO {table} ({', '.join(row)}) VALUES ({placeholders})"
         self.run(f"{insert} ON CONFLICT ({key}) DO UPDATE SET {changes}", *row.values())
 
     def count(self, root: str, amounts: Mapping[str, float]) -> None:
+        """Add amounts to the running sums of a conversation, and to those of all time."""
         rows = [(scope, name, amount) for scope in (root, "") for name, amount in amounts.items() if amount]
         if rows:
+            placeholders = ", ".join(["(?, ?, ?)"] * len(rows))
             self.run(
-                f"INSERT INTO totals VALUES {', '.join(['(?, ?, ?)'] * len(rows))} "
+                f"INSERT INTO totals VALUES {placeholders} "
                 "ON CONFLICT (root, name) DO UPDATE SET value = value + excluded.value",
                 *itertools.chain.from_iterable(rows),
             )
@@ -2688,38 +2870,43 @@ class Recorder:
         self.waiting.put(then)
 
     def flush(self, seconds: float = 3) -> None:
+        """Wait, for at most this long, until all that was recorded so far has been written or has failed."""
         done = threading.Event()
         self.after_writing(done.set)
         self.hurry()
         done.wait(seconds)
 
     def drain(self) -> None:
+        """Write batch after batch, for ever, on the recorder's thread. What could not be written is tried again."""
         store = Store()
         unwritten: deque[tuple[str, Sequence[object]]] = deque(maxlen=MAX_UNWRITTEN)
         has_deleted = False  # and the write-ahead log may still hold the deleted bytes
         while True:
             batch = []
+            patience = STORE_RETRY_SECONDS if unwritten or has_deleted else None
             with contextlib.suppress(queue.Empty):
-                batch.append(self.waiting.get(timeout=STORE_RETRY_SECONDS if unwritten or has_deleted else None))
+                batch.append(self.waiting.get(timeout=patience))
             self.urgent.wait(GATHER_SECONDS)
             self.urgent.clear()
-            batch += [self.waiting.get() for _ in range(min(self.waiting.qsize(), 500))]
-            unwritten.extend(each for each in batch if isinstance(each, tuple))
+            batch += [self.waiting.get() for _ in range(min(self.waiting.qsize(), MAX_GATHERED))]
+            unwritten.extend(item for item in batch if isinstance(item, tuple))
             try:
                 if unwritten:
-                    has_deleted |= self.write(store, unwritten)
+                    if self.write(store, unwritten):
+                        has_deleted = True
                     unwritten.clear()
-                has_deleted = has_deleted and not store.empty_log()
+                if has_deleted and store.empty_log():
+                    has_deleted = False
                 self.failure = ""
             except StoreProblem as problem:
                 self.failure = str(problem)
-            for each in batch:
-                if not isinstance(each, tuple):
-                    each()
+            for item in batch:
+                if not isinstance(item, tuple):  # a function from `after_writing`
+                    item()
 
     @staticmethod
     def write(store: Store, statements: Iterable[tuple[str, Sequence[object]]]) -> bool:
-        """Return whether a record was deleted."""
+        """Run the statements in one transaction, and say whether any of them deleted a record."""
         has_deleted = False
         with store.transaction() as connection:
             connection.execute("PRAGMA cache_size = 64")  # pages: a writer that lives for weeks rereads little
@@ -2727,19 +2914,25 @@ class Recorder:
                 # A value that can never be stored must not hold back the records behind it.
                 with contextlib.suppress(OverflowError, sqlite3.InterfaceError, sqlite3.ProgrammingError):
                     cursor = connection.execute(statement, list(map(storable, values)))
-                    has_deleted |= statement.startswith("DELETE") and cursor.rowcount > 0
+                    if statement.startswith("DELETE") and cursor.rowcount > 0:
+                        has_deleted = True
         return has_deleted
 
 
 def storable(value: object) -> object:
+    """Replace the lone surrogates in a text, which SQLite would refuse. Other values stay as they are."""
     return value.encode("utf-8", "replace").decode() if isinstance(value, str) else value
 
 
+# The tables that `purge` deletes from, and what it calls a row of each.
 RECORD_NOUNS = {"requests": "request", "reports": "report", "conversations": "conversation", "advice": "advisor record"}
 
 
 def delete_records(connection: sqlite3.Connection, before: int) -> None:
-    """The list of imported day files stays, so that the next audit does not bring their entries back."""
+    """Delete the records from before a time, and work out the running sums again from the requests that remain.
+
+    The list of imported day files stays, so that the next audit does not bring their entries back.
+    """
     if before == UNLIMITED:
         connection.execute("DELETE FROM totals")
     connection.execute("DELETE FROM totals WHERE root IN (SELECT root FROM conversations WHERE at < ?)", (before,))
@@ -2771,10 +2964,14 @@ def delete_records(connection: sqlite3.Connection, before: int) -> None:
 )
 def purge_command(options: argparse.Namespace) -> int:
     """Delete stored records, after saying which."""
-    store, everything = Store(), options.before == UNLIMITED
-    counts = [store.rows(f"SELECT count(*) FROM {table} WHERE at < ?", options.before)[0][0] for table in RECORD_NOUNS]
+    store = Store()
+    amounts = []
+    for table, noun in RECORD_NOUNS.items():
+        number = store.rows(f"SELECT count(*) FROM {table} WHERE at < ?", options.before)[0][0]
+        amounts.append(counted(number, noun))
+    everything = options.before == UNLIMITED
     extent = "and the usage totals" if everything else f"from before {iso_time(options.before)[:16]} UTC"
-    print(f"This deletes {', '.join(map(counted, counts, RECORD_NOUNS.values()))}, {extent}, in all projects.")
+    print(f"This deletes {', '.join(amounts)}, {extent}, in all projects.")
     if sys.stdin and sys.stdin.isatty() and not options.yes:
         print("Delete them? [y/N] ", end="", flush=True)
         if sys.stdin.readline().strip().lower() not in ("y", "yes"):
@@ -2798,12 +2995,13 @@ def purge_command(options: argparse.Namespace) -> int:
 
 
 def latest_conversation(store: Store, project: str) -> str:
+    """Return the id of the project's most recently active conversation, or "" if it has none."""
     rows = store.rows("SELECT root FROM conversations WHERE project = ? ORDER BY at DESC LIMIT 1", project)
     return str(rows[0][0]) if rows else ""
 
 
 def switch_scope(session: str | None) -> str:
-    """What a switch applies to: the named conversation, which must be one that we know, or else this project."""
+    """Return what a switch applies to: the named conversation, which must be one that we know, or else this project."""
     if session is None:
         return project_root(".")
     if not Store().rows("SELECT 1 FROM conversations WHERE root = ?", session):
@@ -2812,9 +3010,9 @@ def switch_scope(session: str | None) -> str:
 
 
 def declare_switches(tool: str, subject: str) -> None:
-    """The commands `TOOL on` and `TOOL off`."""
+    """Declare the commands `TOOL on` and `TOOL off`. `subject` is what their help calls the tool."""
 
-    def declare(state: str, wording: str) -> None:
+    def declare(state: Literal["on", "off"], wording: str) -> None:
         def run(options: argparse.Namespace) -> None:
             scope = switch_scope(options.session)
             choose(scope, **{tool: state == "on"})
