@@ -9032,8 +9032,10 @@ def likely_major() -> int:
 # ---- Conversations ---------------------------------------------------------------------------------------------------
 
 HUMAN_SECONDS = 0.25  # nobody reads a prompt and answers it faster
-CASCADE_SECONDS = 0.25
+CASCADE_SECONDS = 0.25  # within this, OpenCode closes the other requests that an `always` or a `reject` covers
 KEPT_CONVERSATIONS = 200
+KEPT_IDLE_SESSIONS = 50  # the subagents of one conversation that have finished
+KEPT_IDS = 2000  # of foreign sessions, and of closed requests
 KEPT_UTTERANCES = 6
 
 
@@ -9058,7 +9060,10 @@ class Approved(NamedTuple):
 
 
 class Stopped(NamedTuple):
-    """The agent has stopped, and how. After Esc or a rejection there is none, as the person knows."""
+    """The agent has stopped, and this says how.
+
+    None is published after Esc or a rejection, as the person knows of those.
+    """
 
     outcome: Literal["finished", "error", "paused"]
     text: str = ""
@@ -9069,30 +9074,43 @@ Fact = Union[InHand, NeedsPerson, Approved, Stopped]
 
 
 class Session:
+    """One session, a root's or a subagent's, and how its latest run stands. Only its `Conversation` changes it."""
+
     def __init__(self, info: SessionInfo) -> None:
         self.info = info
-        self.busy = self.retrying = self.compacting = self.interrupted = False
-        self.runs = 0
-        self.in_step = False
-        self.finish = self.failure = ""  # of this run's last step
+        self.busy = False  # a run is under way
+        self.retrying = False
+        self.compacting = False
+        self.interrupted = False  # its latest run was
+        self.runs = 0  # that we have seen start
+        self.in_step = False  # a model call is under way
+        self.finish = ""  # how this run's last step finished, in OpenCode's word, such as "stop" or "tool-calls"
+        self.failure = ""  # that step's error
 
     @property
     def answered(self) -> bool:
         """Whether its run ended with a final answer."""
-        return not (self.busy or self.interrupted or self.failure) and self.finish not in ("", "tool-calls")
+        if self.busy or self.interrupted or self.failure:
+            return False
+        return self.finish not in ("", "tool-calls")
 
     def ending(self) -> Stopped | None:
-        """How its run ended, once it has."""
+        """Return how its run ended, or None unless that was with an error or a final answer."""
         if self.failure:
             return Stopped("error", self.failure)
         return Stopped("finished") if self.answered else None
 
 
+# Who answered a request. A "client" is a program, as it was too fast for a person. In a "cascade" OpenCode closed it
+# along with another request.
 Answerer = Literal["human", "client", "cascade", "reviewer"]
 
 
 class Pending:
-    """A permission request, or with no request a question, that an agent waits on."""
+    """A request or a question that an agent waits on. A question is given a stand-in `request` that holds its text.
+
+    Its `Conversation` records the answer, and the `Dispatcher` who gave it. The reviewer sets `command` and `approval`.
+    """
 
     def __init__(self, event: Event) -> None:
         self.id = event.id
@@ -9101,7 +9119,7 @@ class Pending:
         self.request = event.request or Request(event.id, event.session, "question", [event.text])
         self.command = self.request.command  # on 2.x the request lacks it, and the reviewer fills it in
         self.agent = ""
-        self.asked = event.at
+        self.asked = event.at  # in seconds since 1970; 0 if we learned of it by catching up
         self.answered = 0.0
         self.response = ""  # once, always or reject; or the answer to a question
         self.by: Answerer | None = None
@@ -9109,13 +9127,19 @@ class Pending:
 
     @property
     def subject(self) -> str:
-        request = self.request
-        what = self.command or " ".join(request.patterns)
-        return one_line(redact(what if self.is_question else f"{request.permission}: {what}"))
+        """What is being asked, as one redacted line, such as "bash: make test"."""
+        what = self.command or " ".join(self.request.patterns)
+        if not self.is_question:
+            what = f"{self.request.permission}: {what}"
+        return one_line(redact(what))
 
 
 class Conversation:
-    """One root session and its descendants."""
+    """One root session and its descendants, with all that we know of how they stand.
+
+    The `Dispatcher` changes it through `apply`, and `Project.publish` through `learn`. A tool changes only its own
+    entries in `kept`, `holds` and `states`, and may fill in `todos`; `Steering` counts the `steers`.
+    """
 
     def __init__(self, root: SessionInfo) -> None:
         self.id = root.id
@@ -9124,26 +9148,30 @@ class Conversation:
         self.pending_by_id: dict[str, Pending] = {}
         self.said: deque[str] = deque(maxlen=KEPT_UTTERANCES)  # by the human
         self.recalled = False  # whether `said` reaches back before we attached
-        self.prompts = self.edits = 0
+        self.prompts = 0  # how many messages the human has sent
+        self.edits = 0  # how many calls of an editing tool have completed
         self.user_stop = ""  # why the human stopped it, until they speak again
-        self.goal = self.goal_is_recalled = False
+        self.goal = False  # whether /goal is active, under which OpenCode carries on by itself
+        self.goal_is_recalled = False  # whether we know that only from before a restart
         self.kept: Json = {}  # what tools want to find again after a restart
-        self.todos: Sequence[Todo] | None = None
+        self.todos: Sequence[Todo] | None = None  # None until we have read them
         self.turn_started = 0.0
         self.handling: dict[str, InHand | NeedsPerson] = {}  # what was last published of each pending request
         self.ending: Stopped | None = None
         self.holds: set[str] = set()  # tools that may yet wake the agent
-        self.steers: Counter[str] = Counter()
+        self.steers: Counter[str] = Counter()  # how often each source has steered since the human last spoke
         self.states: dict[object, Any] = {}  # each tool's own
-        self.recorded: tuple[object, ...] = ()
+        self.recorded: tuple[object, ...] = ()  # the status that was last written to the store
 
     @property
     def busy(self) -> bool:
         return any(session.busy for session in self.sessions.values())
 
     def queue(self) -> list[Pending]:
-        """In the order in which OpenCode presents them."""
-        return sorted(self.pending_by_id.values(), key=lambda each: (each.is_question, each.session, each.id))
+        """List what is pending, in the order in which OpenCode presents it."""
+        return sorted(
+            self.pending_by_id.values(), key=lambda pending: (pending.is_question, pending.session, pending.id)
+        )
 
     def learn(self, fact: Fact) -> None:
         """Keep a fact that says how things stand. An approval is only news."""
@@ -9153,13 +9181,13 @@ class Conversation:
             self.handling[fact.pending] = fact
 
     def need_of(self, pending: Pending) -> NeedsPerson | None:
-        """Why the person must answer it; None while a tool has it in hand."""
+        """Return why the person must answer this, or None while a tool has it in hand."""
         unclaimed = NeedsPerson(pending.id, "question" if pending.is_question else "attention")
         fact = self.handling.get(pending.id, unclaimed)
         return fact if isinstance(fact, NeedsPerson) else None
 
     def status(self) -> tuple[Literal["blocked", "working", "ended"], str]:
-        """Its state, and the reason in a few words, as the command `status` shows them."""
+        """Return its state, and the reason in a few words, as the command `status` shows them."""
         front = next(iter(self.queue()), None)
         if front and self.need_of(front):
             return "blocked", front.subject
@@ -9180,53 +9208,64 @@ class Conversation:
         return "ended", self.ending.text or "finished"
 
     def close(self, pending_id: str) -> Pending:
+        """Take a request or a question off the pending ones, and return it."""
         self.handling.pop(pending_id, None)
         return self.pending_by_id.pop(pending_id)
 
     def memory(self) -> Json:
-        """What must survive a restart of our process, as OpenCode could not tell us again."""
-        questions = [each for each in self.pending_by_id.values() if each.is_question]
-        facts = {
+        """Return what must survive a restart of our process, as OpenCode could not tell us again."""
+        questions = [pending for pending in self.pending_by_id.values() if pending.is_question]
+        memory = {
             "stopped": self.user_stop,
             "goal": self.goal,
             "steers": dict(self.steers),
-            "questions": [[each.session, each.id, each.subject] for each in questions],
+            "questions": [[question.session, question.id, question.subject] for question in questions],
             "kept": {name: value for name, value in self.kept.items() if value},
         }
-        return {name: value for name, value in facts.items() if value}
+        return {name: value for name, value in memory.items() if value}
 
     def recall(self, memory: Json) -> None:
+        """Restore what `memory` gave before a restart. The questions come back as events, on catching up."""
         self.user_stop = memory.get("stopped", "")
         self.goal = self.goal_is_recalled = memory.get("goal", False)
         self.steers.update(memory.get("steers", {}))
         self.kept = dict(memory.get("kept", {}))
 
     def apply(self, event: Event) -> list[Pending]:
-        """Take in one event, and return the blockers that it closes."""
-        session, kind = self.sessions[event.session], event.kind
+        """Take in one event, and return the pending requests and questions that it closes."""
+        session = self.sessions[event.session]
+        kind = event.kind
         if kind == "stepped" and not session.runs:  # its run began before we did
             self.change_run(session, Event("started", event.session))
         if kind in ("step", "stepped", "retrying", "ended"):
             session.in_step = kind == "step"
         if kind in ("asked", "question"):
-            self.pending_by_id[event.id] = pending = Pending(event)
+            pending = Pending(event)
             pending.agent = session.info.agent
+            self.pending_by_id[event.id] = pending
         elif kind in ("replied", "answered"):
             return self.answer(event)
         elif kind == "prompt" and session is self.root:
-            self.said.append(event.text)
-            self.prompts += 1
-            self.user_stop, self.ending = "", None
-            self.steers.clear()
-            self.goal = self.goal and not self.goal_is_recalled  # we may have missed its end
-            self.turn_started = event.at
+            self.start_turn(event)
         elif kind in ("started", "ended", "interrupted", "deleted", "moved"):
             return self.change_run(session, event)
         else:
             self.note(session, event)
         return []
 
+    def start_turn(self, event: Event) -> None:
+        """Take in a message from the human, which lifts their stop and starts the counts of steers afresh."""
+        self.said.append(event.text)
+        self.prompts += 1
+        self.user_stop = ""
+        self.ending = None
+        self.steers.clear()
+        if self.goal_is_recalled:  # we may have missed its end
+            self.goal = False
+        self.turn_started = event.at
+
     def note(self, session: Session, event: Event) -> None:
+        """Take in an event that only tells us something about a session, and neither opens nor closes anything."""
         kind, info = event.kind, session.info
         if event.info:
             session.info = event.info._replace(
@@ -9240,7 +9279,8 @@ class Conversation:
         elif kind == "title":
             session.info = info._replace(title=event.text)
         elif kind == "stepped":
-            session.finish, session.retrying, session.compacting = event.text or "stop", False, False
+            session.finish = event.text or "stop"
+            session.retrying = session.compacting = False
         elif kind == "failed":
             session.failure = event.text
         elif kind == "retrying":
@@ -9248,29 +9288,36 @@ class Conversation:
         elif kind == "compacting":
             session.compacting = event.flag
         elif event.call:
-            self.edits += event.call.name in EDIT_TOOLS and event.call.status == "completed"
+            if event.call.name in EDIT_TOOLS and event.call.status == "completed":
+                self.edits += 1
         elif kind == "goal":
-            self.goal, self.goal_is_recalled = event.flag, False
+            self.goal = event.flag
+            self.goal_is_recalled = False
         elif kind == "todos" and session is self.root:
             self.todos = event.todos
 
     def answer(self, event: Event) -> list[Pending]:
+        """Take in an answer, and return the request or question that it closes, if we knew of that."""
         if event.text == "reject" and event.kind == "replied":
             self.user_stop = "you rejected a permission"
         if event.id not in self.pending_by_id:
             return []
         pending = self.close(event.id)
-        pending.response, pending.answered = event.text, event.at
+        pending.response = event.text
+        pending.answered = event.at
         if pending.is_question and event.text:
             self.said.append(answer_to_question(pending.request.patterns[0], event.text))
         return [pending]
 
     def change_run(self, session: Session, event: Event) -> list[Pending]:
+        """Take in the start or the end of a run. An end closes what was pending in its session, and returns that."""
         is_root = session is self.root
         if event.kind == "started":
             if not session.busy:
                 session.runs += 1
-                session.busy, session.interrupted, session.finish, session.failure = True, False, "", ""
+                session.busy = True
+                session.interrupted = False
+                session.finish = session.failure = ""
                 self.turn_started = self.turn_started or event.at or time.time()
                 if is_root:
                     self.ending = None
@@ -9284,18 +9331,34 @@ class Conversation:
             if is_root:
                 self.ending = session.ending()
         all_go = is_root and event.kind in ("deleted", "moved")  # we shall hear no more of its descendants either
-        gone = [each for each in self.pending_by_id.values() if all_go or each.session == event.session]
-        return [self.close(each.id) for each in gone]
+        gone = [pending for pending in self.pending_by_id.values() if all_go or pending.session == event.session]
+        return [self.close(pending.id) for pending in gone]
+
+
+def is_cascade(pending: Pending, previous: Pending) -> bool:
+    """Say whether OpenCode closed this request by itself, because of the answer to `previous`.
+
+    A `reject` also rejects the session's other requests, and an `always` grants those that its patterns cover.
+    """
+    was_waiting = pending.asked <= previous.answered
+    followed_at_once = pending.answered - previous.answered <= CASCADE_SECONDS
+    if not was_waiting or not followed_at_once:
+        return False
+    if pending.response == "reject":
+        return previous.response == "reject" and pending.session == previous.session
+    if previous.response != "always" or pending.request.permission != previous.request.permission:
+        return False
+    granted = previous.request.always
+    return all(any(matches(pattern, text) for pattern in granted) for text in pending.request.patterns)
 
 
 def who_answered(pending: Pending, previous: Pending | None) -> Answerer:
-    """OpenCode does not say. `previous` is the last request that somebody answered with always or reject."""
-    if previous and pending.asked <= previous.answered and pending.answered - previous.answered <= CASCADE_SECONDS:
-        rejected_with = pending.response == previous.response == "reject" and pending.session == previous.session
-        granted = previous.response == "always" and pending.response != "reject"
-        covered = all(any(matches(each, text) for each in previous.request.always) for text in pending.request.patterns)
-        if rejected_with or (granted and covered and pending.request.permission == previous.request.permission):
-            return "cascade"
+    """Work out from the timing who answered a request, as OpenCode does not say.
+
+    `previous` is the last request that somebody answered with always or reject.
+    """
+    if previous and is_cascade(pending, previous):
+        return "cascade"
     return "client" if pending.answered - pending.asked < HUMAN_SECONDS else "human"
 
 
@@ -9309,13 +9372,14 @@ class Memory:
     """
 
     def __init__(self) -> None:
-        self.written: dict[str, Json] = {}
+        self.written: dict[str, Json] = {}  # what each recently used file holds, by its scope
 
     @staticmethod
     def path(scope: str) -> str:
         return state_folder("memory", digest(scope)[:32] + ".json")
 
     def read(self, scope: str) -> Json:
+        """Return what was kept for a conversation or a directory. A missing or damaged file counts as empty."""
         if scope not in self.written:
             try:
                 found = parse_file(self.path(scope), parse_json_object)
@@ -9325,6 +9389,7 @@ class Memory:
         return self.written[scope]
 
     def write(self, scope: str, memory: Json) -> None:
+        """Save what is to be kept, if it has changed. When that is nothing, the file is removed."""
         if memory == self.read(scope):
             return
         with contextlib.suppress(OSError):  # a full disk must not stop the tools; the next change tries again
@@ -9336,7 +9401,10 @@ class Memory:
 
 
 class Conversations:
-    """Every conversation of one directory, found by any of its sessions."""
+    """Every conversation of one directory, found by any of its sessions.
+
+    `find` adds to it, and `drop` takes away. `by_root` holds the conversations in the order in which we met them.
+    """
 
     def __init__(self, host: Host) -> None:
         self.host = host
@@ -9346,13 +9414,19 @@ class Conversations:
         self.foreign: dict[str, bool] = {}  # sessions of other directories, and those that tools like us open
 
     async def find(self, session: str, info: SessionInfo | None = None) -> Conversation | None:
+        """Return the conversation that a session belongs to, or None if it is not one of this directory's.
+
+        A session that is new to us is looked up, with its parents, and is kept.
+        """
         if session in self.by_session or session in self.foreign or not session:
             return self.by_session.get(session)
         try:
             info = info or await self.host.session(session)
         except HostProblem:
             return None
-        conversation = await self.find(info.parent) if info.parent and not info.owner else None
+        conversation = None
+        if info.parent and not info.owner:
+            conversation = await self.find(info.parent)
         if session in self.by_session:  # somebody else looked it up meanwhile
             return self.by_session[session]
         is_root = not info.parent and not info.owner
@@ -9361,46 +9435,58 @@ class Conversations:
             conversation.recall(self.memory.read(session))
         if not conversation:
             if is_root or info.owner or info.parent in self.foreign:  # else the parent's look-up failed: try again
-                remember(self.foreign, session, True, 2000)
+                remember(self.foreign, session, True, KEPT_IDS)
             return None
-        finished = [key for key, each in conversation.sessions.items() if not each.busy and key != conversation.id]
-        for old in finished[:-50]:
+        idle = [key for key, known in conversation.sessions.items() if not known.busy and key != conversation.id]
+        for old in idle[:-KEPT_IDLE_SESSIONS]:
             self.drop(old)
         conversation.sessions.setdefault(session, Session(info))
         self.by_session[session] = conversation
         return conversation
 
     def drop(self, session: str) -> None:
+        """Forget a session. With a root session, its whole conversation goes."""
         conversation = self.by_session[session]
-        for each in list(conversation.sessions) if session == conversation.id else [session]:
-            del self.by_session[each], conversation.sessions[each]
+        leaving = list(conversation.sessions) if session == conversation.id else [session]
+        for key in leaving:
+            del self.by_session[key]
+            del conversation.sessions[key]
         self.by_root.pop(session, None)
 
     def has(self, conversation: Conversation) -> bool:
-        """False once it has been deleted, has moved, or was pushed out of memory."""
+        """Say whether we still follow it, which ends when it is deleted, moves, or is pushed out of memory."""
         return conversation.id in self.by_root
 
     def keep(self, conversation: Conversation) -> None:
+        """Save what must survive a restart, unless the conversation has gone."""
         if self.has(conversation):
             self.memory.write(conversation.id, conversation.memory())
 
     def recalled_questions(self, working: Collection[str]) -> list[Event]:
-        """The questions that were open in these sessions when our last process ended."""
-        questions = [each for root in working for each in self.memory.read(root).get("questions", ())]
-        return [Event("question", session, name, text) for session, name, text in questions if session in working]
+        """Return an event for each question that was pending in these sessions when our last process ended."""
+        events = []
+        for root in working:
+            for session, question_id, text in self.memory.read(root).get("questions", ()):
+                if session in working:
+                    events.append(Event("question", session, question_id, text))
+        return events
 
     def surplus(self) -> list[Conversation]:
-        """The oldest idle ones, past the number that we keep in memory."""
-        idle = (
-            each for each in list(self.by_root.values())[:-1] if not (each.busy or each.holds or each.pending_by_id)
-        )
-        return list(itertools.islice(idle, max(0, len(self.by_root) - KEPT_CONVERSATIONS)))
+        """List the oldest idle conversations, as many as we have too many in memory. The newest is never among them."""
+        excess = len(self.by_root) - KEPT_CONVERSATIONS
+        idle: list[Conversation] = []
+        for conversation in list(self.by_root.values())[:-1]:
+            if len(idle) >= excess:
+                break
+            if not (conversation.busy or conversation.holds or conversation.pending_by_id):
+                idle.append(conversation)
+        return idle
 
     async def said(self, conversation: Conversation) -> list[str]:
-        """The human's recent words, including those from before we attached."""
+        """Return the human's recent words, including those from before we attached."""
         if not conversation.recalled:
             earlier = list(utterances(await self.host.messages(conversation.id, 200)))
-            known = [each for each in conversation.said if each not in earlier]
+            known = [text for text in conversation.said if text not in earlier]
             conversation.said = deque([*earlier, *known], maxlen=KEPT_UTTERANCES)
             conversation.recalled = True
         return list(conversation.said)
@@ -9408,10 +9494,12 @@ class Conversations:
 
 # ---- Views -----------------------------------------------------------------------------------------------------------
 
-INLINE_MARKDOWN = regex(r"`([^`\n]+)`|\*\*([^*\n]+)\*\*")
+INLINE_MARKDOWN = regex(r"`([^`\n]+)`|\*\*([^*\n]+)\*\*")  # `code` or **bold**
 
 
 class Span(NamedTuple):
+    """A piece of one line in the panel, all in one style."""
+
     text: str
     tone: str = "text"  # or muted, accent, success, warning, error
     bold: bool = False
@@ -9426,31 +9514,39 @@ class View(NamedTuple):
 
     sidebar: Sequence[Line] = ()
     strip: Line = ()
-    keys: Mapping[str, str] = {}
+    keys: Mapping[str, str] = {}  # the action that each key asks for
     on_form: str = ""  # the action to report when one of OpenCode's own forms opens
 
 
 def markdown_lines(text: str) -> list[Line]:
-    """Headings, lists, bold and code. Links, images and HTML stay the text that they are."""
+    """Render Markdown's headings, lists, bold and code for the panel.
+
+    Links, images and HTML stay the text that they are.
+    """
     lines: list[Line] = []
     in_code = False
     for line in plain(text).expandtabs(2).strip().split("\n"):
         if line.lstrip().startswith("```"):
             in_code = not in_code
-        elif in_code or re.match(r"#{1,6} ", line):
-            lines.append([Span(line, "accent")] if in_code else [Span(line.lstrip("# "), bold=True)])
+        elif in_code:
+            lines.append([Span(line, "accent")])
+        elif re.match(r"#{1,6} ", line):
+            lines.append([Span(line.lstrip("# "), bold=True)])
         else:
-            pieces = INLINE_MARKDOWN.split(re.sub(r"^(\s*)[-*+] ", r"\1• ", line))
+            bulleted = re.sub(r"^(\s*)[-*+] ", r"\1• ", line)
+            pieces = INLINE_MARKDOWN.split(bulleted)  # text, code, bold, text and so on, with None for what is absent
             styles = itertools.cycle((("text", False), ("accent", False), ("text", True)))
-            lines.append([Span(piece, *style) for piece, style in zip(pieces, styles) if piece])
+            lines.append([Span(piece, tone, bold) for piece, (tone, bold) in zip(pieces, styles) if piece])
     return lines
 
 
 def text_lines(text: str, tone: str = "text") -> list[Line]:
+    """Turn text into lines for the panel, all in one tone."""
     return [[Span(line, tone)] for line in plain(text).expandtabs(2).split("\n")]
 
 
 def lines_text(lines: Iterable[Line]) -> str:
+    """Turn the panel's lines back into text, without their styles."""
     return "\n".join("".join(span.text for span in line) for line in lines)
 
 
@@ -9458,16 +9554,18 @@ def lines_text(lines: Iterable[Line]) -> str:
 
 
 def owner_lock(owner: str) -> str:
-    """Held for as long as the process that serves a project lives."""
+    """Return the path of the lock that the process serving a project holds for as long as it lives."""
     return state_folder("owners", re.sub(r"\W", "", owner))
 
 
 def log_fault(text: str) -> None:
+    """Add a redacted line to faults.log. Past a megabyte, the log becomes faults.log.old and a new one starts."""
     path = state_folder("faults.log")
     with contextlib.suppress(OSError):
         if os.path.exists(path) and os.path.getsize(path) > 1 << 20:
             os.replace(path, path + ".old")
-        with open(os.open(path, os.O_CREAT | os.O_WRONLY | os.O_APPEND, 0o600), "w", encoding="utf-8") as file:
+        descriptor = os.open(path, os.O_CREAT | os.O_WRONLY | os.O_APPEND, 0o600)
+        with open(descriptor, "w", encoding="utf-8") as file:
             file.write(f"{iso_time(now_ms())} {plain(redact(text))}\n")
 
 
@@ -9495,12 +9593,13 @@ class Tasks:
         return task
 
     def finished(self, task: asyncio.Task[Any]) -> None:
+        """Forget a task that has ended, and log its failure if it had one."""
         self.running.discard(task)
         if not task.cancelled():
             contain(task.result)
 
     async def until(self, condition: Callable[[], object], seconds: float | None = None) -> bool:
-        """Wait for a change in some conversation that makes the condition true. False if the time runs out."""
+        """Wait for a change in some conversation that makes the condition true. Return False if the time runs out."""
         if condition():
             return True
         future: asyncio.Future[bool] = asyncio.get_running_loop().create_future()
@@ -9512,19 +9611,24 @@ class Tasks:
             del self.waiters[future]
 
     def check_conditions(self) -> None:
+        """Wake each task whose condition has come true."""
         for future, condition in self.waiters.items():
             if not future.done() and condition():
                 future.set_result(True)
 
 
 def needs_conversation(conversation: Conversation | None) -> Conversation:
+    """Return the conversation that a slash command was given in, or refuse the command if there is none."""
     if not conversation:
         raise Problem("this command is for one conversation", "Open or start one first.")
     return conversation
 
 
 class Tool(Generic[T]):
-    """One of the resident tools. It is told what happened, and keeps a state of its own for each conversation."""
+    """One of the resident tools. It is told what happened, and keeps a state of its own for each conversation.
+
+    A subclass overrides the methods that it needs. `T` is the type of that state, which only the tool itself changes.
+    """
 
     slash_commands: Mapping[str, str] = {}  # each name, with its title in the palette
 
@@ -9534,40 +9638,43 @@ class Tool(Generic[T]):
         self.tasks = project.tasks
 
     def new_state(self) -> T:
+        """Make this tool's state for a conversation that it has not seen before."""
         return cast(T, None)
 
     def state(self, conversation: Conversation) -> T:
+        """Return this tool's state for a conversation, which is made on first use."""
         if self not in conversation.states:
             conversation.states[self] = self.new_state()
         return cast(T, conversation.states[self])
 
     def on_event(self, conversation: Conversation, event: Event) -> None:
-        """The conversation already shows the event."""
+        """Hear of an event, which the conversation already shows."""
 
     def on_closed(self, conversation: Conversation, pending: Pending) -> None:
-        """A permission request was answered, or went away."""
+        """Hear that a request was answered, or went away."""
 
     def on_missed_answer(self, event: Event) -> None:
-        """A request that was asked before our process started has been answered, before we caught up with it."""
+        """Hear the answer to a request that we never saw, as it was asked before our process started."""
 
     def on_fact(self, conversation: Conversation, fact: Fact) -> None:
-        """Some tool has published this, and the conversation already shows it."""
+        """Hear of a fact that some tool has published, which the conversation already shows."""
 
     def on_change(self, conversation: Conversation) -> None:
-        """Anything about the conversation may have changed."""
+        """Look at the conversation again, as anything about it may have changed."""
 
     async def on_action(self, conversation: Conversation | None, action: str, argument: str, viewer: str) -> None:
-        """A key, a click or a slash command in the panel."""
+        """Act on a key, a click or a slash command in the panel. Every tool is told of each, and picks out its own."""
 
     async def on_hook(self, conversation: Conversation, name: str, data: Json) -> object:
-        """OpenCode waits for this answer."""
+        """Answer a hook, while OpenCode waits. None leaves it to the other tools."""
         return None
 
     def view(self, conversation: Conversation) -> View:
+        """Return what the panel should draw for this tool."""
         return View()
 
     async def close(self) -> None:
-        """We are about to end."""
+        """Clean up, as we are about to end."""
 
 
 class Registration(NamedTuple):
@@ -9578,7 +9685,7 @@ class Registration(NamedTuple):
     has_switch: bool
 
 
-TOOLS: dict[str, Registration] = {}
+TOOLS: dict[str, Registration] = {}  # by name; `register_tool` fills it at import
 
 
 def register_tool(
@@ -9601,39 +9708,45 @@ def register_tool(
 
 
 def listeners_for(link: Link) -> list[type[Tool[Any]]]:
-    """The classes that hear a project's events over this kind of link."""
-    kinds = [kind for each in TOOLS.values() for kind in each.listeners]
+    """List the classes that hear a project's events over this kind of link."""
+    kinds = [kind for tool in TOOLS.values() for kind in tool.listeners]
     if link.relayed:
-        kinds += [kind for each in TOOLS.values() for kind in each.relay_listeners]
+        kinds += [kind for tool in TOOLS.values() for kind in tool.relay_listeners]
     return kinds
 
 
 # ---- Steering the agent ----------------------------------------------------------------------------------------------
 
-MERGE_SECONDS = 1.5
+MERGE_SECONDS = 1.5  # how long a steer waits for other tools that may be about to speak
+STEERING_HOLD = "steering"  # in a conversation's `holds` while a message is on its way
 
 
 class Steer(NamedTuple):
+    """Something that a tool, the `source`, wants to say to an agent."""
+
     source: str
     limit: int  # of steers from this source for one message of the human's
-    text: str
-    visible: bool = True
-    still_due: Callable[[], bool] = lambda: True
+    text: str  # form feeds divide it into pieces; a piece that several steers share is sent once
+    visible: bool = True  # in the TUI's transcript
+    still_due: Callable[[], bool] = lambda: True  # asked just before sending
 
 
 class Steering:
-    """The one way to speak to an agent. What falls due together is sent as one message."""
+    """The one way to speak to an agent. What falls due together is sent as one message.
+
+    It holds an outbox for each session that has steers waiting. `send` fills it, and `flush` takes it away.
+    """
 
     def __init__(self, project: Project) -> None:
         self.project = project
         self.outboxes: dict[str, list[tuple[Steer, asyncio.Future[str]]]] = {}
 
     async def send(self, conversation: Conversation, session: Session, steer: Steer) -> str:
-        """Return why it was not sent, if it was not."""
+        """Queue a steer, and wait until it is dealt with. Return why it was not sent, or "" if it was."""
         result: asyncio.Future[str] = asyncio.get_running_loop().create_future()
         if session.info.id not in self.outboxes:
             self.outboxes[session.info.id] = []
-            conversation.holds.add("gate")
+            conversation.holds.add(STEERING_HOLD)
             self.project.tasks.spawn(self.flush(conversation, session))
         self.outboxes[session.info.id].append((steer, result))
         self.project.changed(conversation)
@@ -9641,28 +9754,37 @@ class Steering:
 
     @staticmethod
     def refusal(conversation: Conversation, steer: Steer) -> str:
+        """Say why a steer may not be sent now, or return "" if it may."""
         if conversation.steers[steer.source] >= steer.limit:
             return f"the limit of {steer.limit} for one message of yours is reached"
-        return conversation.user_stop or ("" if steer.still_due() else "it was no longer due")
+        if conversation.user_stop:
+            return conversation.user_stop
+        if not steer.still_due():
+            return "it was no longer due"
+        return ""
 
     async def flush(self, conversation: Conversation, session: Session) -> None:
-        await self.project.tasks.until(lambda: conversation.holds <= {"gate"}, MERGE_SECONDS)
+        """Wait a moment for other tools, send a session's outbox as one message, and tell each sender the result."""
+        await self.project.tasks.until(lambda: conversation.holds <= {STEERING_HOLD}, MERGE_SECONDS)
         waiting = [(steer, result) for steer, result in self.outboxes.pop(session.info.id) if not result.done()]
         refusals = [self.refusal(conversation, steer) for steer, _ in waiting]
         due = [steer for (steer, _), refusal in zip(waiting, refusals) if not refusal]
-        failure, runs = "", session.runs
+        failure = ""
+        runs_before = session.runs
         try:
             if due:
                 conversation.steers.update({steer.source for steer in due})
                 self.project.conversations.keep(conversation)
-                text = "\n\n".join(dict.fromkeys(piece for steer in due for piece in steer.text.split("\f")))
+                pieces = [piece for steer in due for piece in steer.text.split("\f")]
+                text = "\n\n".join(dict.fromkeys(pieces))
                 await self.project.host.steer(session.info, text, any(steer.visible for steer in due))
-                await self.project.tasks.until(lambda: session.busy or session.runs > runs, 2)
+                # Keep the hold until the agent wakes, or the notifier would take the gap for its end.
+                await self.project.tasks.until(lambda: session.busy or session.runs > runs_before, 2)
         except HostProblem as problem:
             failure = str(problem)
         finally:
             if not any(key in self.outboxes for key in conversation.sessions):  # else that flush lets go
-                conversation.holds.discard("gate")
+                conversation.holds.discard(STEERING_HOLD)
             for (_, result), refusal in zip(waiting, refusals):
                 if not result.done():
                     result.set_result(refusal or failure)
@@ -9672,7 +9794,9 @@ class Steering:
 # ---- The panel -------------------------------------------------------------------------------------------------------
 
 REDRAW_SECONDS = 0.04
-ROLL_CALL_SECONDS = 2
+ROLL_CALL_SECONDS = 2  # a TUI that has not answered a ping by then counts as suspended
+MAX_VIEWERS = 20
+# Each TUI reports these, so that an alert reaches the terminal and the desktop where the person sits.
 TERMINAL_VARIABLES = (
     "TERM TERM_PROGRAM TMUX TMUX_PANE DISPLAY WAYLAND_DISPLAY DBUS_SESSION_BUS_ADDRESS SSH_CONNECTION SSH_TTY "
     "GNOME_TERMINAL_SCREEN KITTY_WINDOW_ID"
@@ -9682,8 +9806,8 @@ TERMINAL_VARIABLES = (
 class Viewer(NamedTuple):
     """One attached TUI."""
 
-    session: str
-    variables: dict[str, str]
+    session: str  # that it shows
+    variables: dict[str, str]  # its TERMINAL_VARIABLES
     pid: int = 0  # none from a panel that does not answer a roll call
     machine: str = ""
 
@@ -9693,36 +9817,44 @@ class Viewer(NamedTuple):
         if not self.pid or self.machine != os.uname().nodename:
             return False
         try:
-            os.kill(self.pid, 0)
+            os.kill(self.pid, 0)  # signal 0 only asks whether the process exists
         except OSError as error:
             return isinstance(error, ProcessLookupError)
         return False
 
 
 class Panel:
-    """Our end of the TUI plugin: it sends views, and receives keys, clicks and slash commands."""
+    """Our end of the TUI plugin: it sends views, and receives keys, clicks and slash commands.
+
+    It holds the attached TUIs and what each was last sent. Only it changes those.
+    """
 
     def __init__(self, project: Project) -> None:
         self.project = project
-        # A suspended TUI cannot greet a process that starts meanwhile.
-        known = project.conversations.memory.read(project.host.directory).items() if project.host.link.relayed else ()
-        viewers = {name: Viewer(*fields) for name, fields in known}
-        self.viewers = {
-            name: each for name, each in viewers.items() if not each.has_ended and each.machine == os.uname().nodename
-        }
+        self.viewers: dict[str, Viewer] = {}  # by name, the one last heard from at the end
+        if project.host.link.relayed:  # a suspended TUI cannot greet a process that starts meanwhile
+            for name, fields in project.conversations.memory.read(project.host.directory).items():
+                viewer = Viewer(*fields)
+                if not viewer.has_ended and viewer.machine == os.uname().nodename:
+                    self.viewers[name] = viewer
         self.roll_calls = itertools.count(1)
-        self.answers: dict[int, asyncio.Future[None]] = {}
-        self.drawn: dict[str, object] = {}
-        self.timer: asyncio.TimerHandle | None = None
+        self.answers: dict[int, asyncio.Future[None]] = {}  # awaited, by the number of the roll call
+        self.drawn: dict[str, object] = {}  # what each viewer was last sent
+        self.timer: asyncio.TimerHandle | None = None  # set while a redraw is due
 
     def welcome(self) -> None:
+        """Tell the TUIs which slash commands to offer, which variables to report, and which forms to watch for."""
         titles = {name: title for tool in self.project.tools for name, title in tool.slash_commands.items()}
         host = self.project.host
         host.tell_panel({"welcome": {"commands": titles, "variables": TERMINAL_VARIABLES, "forms": host.form_titles}})
 
     async def receive(self, text: str) -> None:
-        message = json.loads(text[len(PANEL_PREFIX) :]) if text.startswith(PANEL_PREFIX) else {}
-        viewer, action = message.get("viewer", ""), message.get("action", "")
+        """Act on a message from a TUI. An action that is not the panel's own goes to every tool."""
+        if not text.startswith(PANEL_PREFIX):
+            return
+        message = json.loads(text.removeprefix(PANEL_PREFIX))
+        viewer = message.get("viewer", "")
+        action = message.get("action", "")
         if message.get("to") != "python":
             return
         if action == "hello":
@@ -9740,10 +9872,11 @@ class Panel:
             self.viewers.pop(viewer, None)
             self.keep_viewers()
             return
-        conversation = await self.project.conversations.find(message.get("session") or "")
+        session = message.get("session") or ""
+        conversation = await self.project.conversations.find(session)
         if action == "looking":
-            process = (message.get("pid", 0), message.get("machine", ""))
-            remember(self.viewers, viewer, Viewer(message.get("session") or "", message["variables"], *process), 20)
+            looking = Viewer(session, message["variables"], message.get("pid", 0), message.get("machine", ""))
+            remember(self.viewers, viewer, looking, MAX_VIEWERS)
             self.keep_viewers()
             self.drawn.pop(viewer, None)
             self.refresh()
@@ -9757,13 +9890,14 @@ class Panel:
                 self.project.notices.toast(explain(error), "error")
 
     def keep_viewers(self) -> None:
+        """Forget the TUIs that have ended, and save the others for our next process."""
         self.viewers = {name: viewer for name, viewer in self.viewers.items() if not viewer.has_ended}
         self.project.conversations.memory.write(self.project.host.directory, dict(self.viewers))
 
     async def is_suspended(self, conversation: Conversation) -> bool:
-        """Whether a TUI is attached, and none of those that could show this conversation's countdown answers."""
-        attached = {name: each for name, each in self.viewers.items() if each.pid and not each.has_ended}
-        showing = [name for name, each in attached.items() if each.session in conversation.sessions]
+        """Say whether a TUI is attached, but none of those that could show this conversation's countdown answers."""
+        attached = {name: viewer for name, viewer in self.viewers.items() if viewer.pid and not viewer.has_ended}
+        showing = [name for name, viewer in attached.items() if viewer.session in conversation.sessions]
         if not attached:
             return False
         number = next(self.roll_calls)
@@ -9777,9 +9911,10 @@ class Panel:
         return not answer.done()
 
     def viewer_for(self, conversation: Conversation) -> str:
-        """The TUI that shows it, else the one last heard from."""
+        """Return the name of the TUI that shows the conversation, else of the one last heard from, else ""."""
         showing = [name for name, viewer in self.viewers.items() if viewer.session in conversation.sessions]
-        return (showing or list(self.viewers) or [""])[-1]
+        candidates = showing or list(self.viewers)
+        return candidates[-1] if candidates else ""
 
     def tell(self, viewer: str, **message: object) -> None:
         self.project.host.tell_panel({"viewer": viewer, **message})
@@ -9788,25 +9923,38 @@ class Panel:
         self.tell(viewer, dialog={"title": title, "lines": lines, "keys": keys})
 
     def refresh(self) -> None:
+        """Draw again in a moment, so that a burst of changes is drawn once."""
         if self.viewers and not self.timer:
             self.timer = asyncio.get_running_loop().call_later(REDRAW_SECONDS, contain, self.draw)
 
     def draw(self) -> None:
+        """Send each TUI the view of its conversation, if that has changed."""
         self.timer = None
         self.drawn = {name: view for name, view in self.drawn.items() if name in self.viewers}
         for name, viewer in self.viewers.items():
             conversation = self.project.conversations.by_session.get(viewer.session)
             views = [tool.view(conversation) for tool in self.project.tools] if conversation else []
-            view = {
-                "session": viewer.session,
-                "sidebar": [line for each in views if each.sidebar for line in ((), *each.sidebar)][1:],
-                "strip": next((each.strip for each in views if each.strip), ()),
-                "keys": {key: action for each in views for key, action in each.keys.items()},
-                "onForm": "".join(each.on_form for each in views),
-            }
+            view = {"session": viewer.session, **self.merged(views)}
             if self.drawn.get(name) != view:
                 self.drawn[name] = view
                 self.tell(name, view=view)
+
+    @staticmethod
+    def merged(views: Iterable[View]) -> Json:
+        """Join the tools' views for the TUI. The sidebars stand one below the other, and the first strip wins."""
+        sidebar: list[Line] = []
+        strip: Line = ()
+        keys: dict[str, str] = {}
+        on_form = ""
+        for view in views:
+            if sidebar and view.sidebar:
+                sidebar.append(())  # a blank line between two tools
+            sidebar.extend(view.sidebar)
+            if view.strip and not strip:
+                strip = view.strip
+            keys.update(view.keys)
+            on_form += view.on_form
+        return {"sidebar": sidebar, "strip": strip, "keys": keys, "onForm": on_form}
 
 
 # ---- A project and its dispatcher ------------------------------------------------------------------------------------
@@ -9828,7 +9976,7 @@ class Notices:
         self.project.tasks.spawn(self.project.host.toast(one_line(redact(text), 400), tone))
 
     def warn_of(self, texts: Iterable[str]) -> None:
-        """A second toast replaces the first, so several warnings share one."""
+        """Give the warnings that are new. A second toast would replace the first, so several share one."""
         new = [text for text in dict.fromkeys(texts) if text and text not in self.given]
         if new:
             self.given.update(new)
@@ -9858,8 +10006,10 @@ class ConversationRows:
     def save_status(self, conversation: Conversation) -> None:
         """Write the state if it has changed, and else at most twice a minute."""
         state, why = conversation.status()
-        title, now = conversation.root.info.title, now_ms()
-        row = (state, why, title, now // 30000)
+        title = conversation.root.info.title
+        now = now_ms()
+        half_minute = now // 30000
+        row = (state, why, title, half_minute)
         if conversation.recorded == row:
             return
         columns = {
@@ -9937,7 +10087,10 @@ class Dispatcher:
                     contain(self.dispatch, conversation, item)
 
     async def conversation_of(self, event: Event) -> Conversation | None:
-        """A session that is new to us is looked up, and may push the oldest idle conversation out of memory."""
+        """Return the conversation that an event belongs to, if it is one of ours.
+
+        A session that is new to us is looked up, and may push the oldest idle conversation out of memory.
+        """
         if event.kind == "moved":
             self.conversations.foreign.pop(event.session, None)
         if event.session not in self.conversations.by_session and event.kind not in ("deleted", "moved"):
@@ -9947,18 +10100,22 @@ class Dispatcher:
         return self.conversations.by_session.get(event.session)
 
     def is_repeated(self, conversation: Conversation, event: Event) -> bool:
-        """Catching up can show a request that we know, and 1.x reports some ends twice."""
+        """Say whether an event tells us nothing new.
+
+        Catching up can show a request that we know, and 1.x reports some ends twice.
+        """
         if event.kind in ("asked", "question"):
             return event.id in conversation.pending_by_id or event.id in self.closed
         is_idle = not conversation.sessions[event.session].busy and not conversation.pending_by_id
         return event.kind == "ended" and is_idle
 
     def dispatch(self, conversation: Conversation, event: Event) -> None:
+        """Apply one event to its conversation, and tell the tools of it and of the requests that it closes."""
         if self.is_repeated(conversation, event):
             return
         closed = conversation.apply(event)
         if event.kind == "replied" and not closed and event.id not in self.closed:
-            remember(self.closed, event.id, True, 2000)
+            remember(self.closed, event.id, True, KEPT_IDS)
             for tool in self.project.tools:
                 contain(tool.on_missed_answer, event)
         if event.kind == "prompt":
@@ -9973,7 +10130,7 @@ class Dispatcher:
 
     def close_pending(self, conversation: Conversation, pending: Pending) -> None:
         """Work out who answered a request that is no longer pending, and tell the tools."""
-        remember(self.closed, pending.id, True, 2000)
+        remember(self.closed, pending.id, True, KEPT_IDS)
         approval = pending.approval
         if approval and not approval.done():  # only its result says whose answer came first
             approval.add_done_callback(lambda _: self.close_pending(conversation, pending))
@@ -9981,7 +10138,8 @@ class Dispatcher:
         if pending.is_question:
             return
         if approval and not approval.cancelled() and approval.result():
-            pending.response, pending.by = "once", "reviewer"
+            pending.response = "once"
+            pending.by = "reviewer"
         elif pending.response and not pending.by:
             pending.by = who_answered(pending, self.last_sweeping)
         if pending.response in ("always", "reject") and pending.by != "cascade":
@@ -10005,22 +10163,32 @@ class Dispatcher:
         return None
 
     async def catch_up(self) -> None:
-        """Events are hints: on connecting, read what is really going on, and end what no longer is."""
-        host, known = self.project.host, list(self.conversations.by_root.values())
-        were_pending = [pending for each in known for pending in each.pending_by_id.values()]
-        were_busy = [key for each in known for key, session in each.sessions.items() if session.busy]
-        overtaken = self.overtaken = self.overtaken or set()
+        """Read what is really going on, and end what no longer is.
+
+        Events are only hints, so this follows each connection.
+        """
+        host = self.project.host
+        were_pending: list[Pending] = []
+        were_busy: list[str] = []
+        for conversation in self.conversations.by_root.values():
+            were_pending += conversation.pending_by_id.values()
+            were_busy += [key for key, session in conversation.sessions.items() if session.busy]
+        overtaken = self.overtaken or set()
+        self.overtaken = overtaken  # `receive` adds to it while we wait
         try:
             found = await host.catch_up()
         finally:
             self.overtaken = None
-        busy = {each.session for each in found if each.kind == "started"}
+        busy = {event.session for event in found if event.kind == "started"}
         if host.link.relayed and not host.relay_lists_questions:
             found += self.conversations.recalled_questions(busy)
-        events = [each for each in found if each.info or overtaken.isdisjoint((each.id, each.session))]
-        still_open = {each.id for each in events if each.kind in ("asked", "question")}
-        events += [Event("answered", each.session, each.id) for each in were_pending if each.id not in still_open]
-        events += [Event("ended", session) for session in were_busy if session not in busy - overtaken]
+        events = [event for event in found if event.info or overtaken.isdisjoint((event.id, event.session))]
+        still_pending = {event.id for event in events if event.kind in ("asked", "question")}
+        still_busy = busy - overtaken
+        for pending in were_pending:
+            if pending.id not in still_pending:
+                events.append(Event("answered", pending.session, pending.id))
+        events += [Event("ended", session) for session in were_busy if session not in still_busy]
         for event in events:
             self.inbox.put_nowait(event)
         self.remove_orphans([event.info for event in events if event.info])
@@ -10057,11 +10225,11 @@ class Project:
 
     @property
     def settings(self) -> Settings:
-        """As the files stand now."""
+        """The settings as their files stand now."""
         return self.reloading.get()
 
     def is_on(self, tool: str, conversation: Conversation) -> bool:
-        """Whether the user's switches leave a tool on. If they cannot be read, it is off."""
+        """Say whether the user's switches leave a tool on. If they cannot be read, it is off."""
         try:
             return bool(choice_in_force(tool, self.root, conversation.id))
         except (Problem, OSError) as error:
@@ -10069,13 +10237,16 @@ class Project:
             return False
 
     def want_hook(self, name: str, wanted: bool) -> None:
-        """The relay makes OpenCode wait for us only where we have asked it to."""
+        """Tell the relay whether we want a hook. It makes OpenCode wait for us only where we have asked it to."""
         if self.hooks.get(name, False) != wanted:
             self.hooks[name] = wanted
             self.host.link.send({"type": "hooks", "hooks": self.hooks})
 
     def publish(self, conversation: Conversation, fact: Fact) -> None:
-        """The one way in which a tool tells the others anything."""
+        """Record a fact on a conversation, and tell every tool.
+
+        This is the one way in which tools tell each other anything.
+        """
         conversation.learn(fact)
         for tool in self.tools:
             contain(tool.on_fact, conversation, fact)
@@ -10114,14 +10285,16 @@ class Project:
 
 
 class RequestLog(Tool[None]):
-    """Every request and its outcome, whether or not the reviewer is on.
+    """Records every request and its outcome, whether or not the reviewer is on.
 
     After a restart the relay tells of recent events again, so the first record of an answer is the one that stays.
     """
 
     def write(self, pending: Pending) -> None:
+        """Record a request, as yet with no answer, unless it is in the log already."""
         request = pending.request
-        patterns, always = (json.dumps(list(map(redact, each))) for each in (request.patterns, request.always))
+        patterns = json.dumps([redact(pattern) for pattern in request.patterns])
+        always = json.dumps([redact(pattern) for pattern in request.always])
         at = int((pending.asked or time.time()) * 1000)
         row = (request.id, at, self.project.root, request.session, pending.agent, request.permission, patterns, always)
         self.project.recorder.run("INSERT OR IGNORE INTO requests VALUES (?, ?, ?, ?, ?, ?, ?, ?, NULL, NULL)", *row)
@@ -10139,7 +10312,10 @@ class RequestLog(Tool[None]):
             self.project.recorder.hurry()
 
     def on_missed_answer(self, event: Event) -> None:
-        """Who answered is worked out as in `who_answered`, from the rows that our last process wrote."""
+        """Record the answer.
+
+        Who gave it is worked out as in `who_answered`, from the rows that our last process wrote.
+        """
         statement = f"""
             UPDATE requests SET at = ?1, response = ?2, by = CASE
                 WHEN EXISTS (SELECT 1 FROM requests other WHERE other.at BETWEEN ?1 - {CASCADE_SECONDS * 1000} AND ?1
@@ -10153,11 +10329,14 @@ class RequestLog(Tool[None]):
 @command("status", "status", FORMAT)
 def status_command(options: argparse.Namespace) -> None:
     """List every live conversation on this machine, those that need you first."""
-    store, folder = Store(), state_folder("owners")
-    owners = [name for name in (os.listdir(folder) if os.path.isdir(folder) else ()) if is_locked(owner_lock(name))]
+    store = Store()
+    folder = state_folder("owners")
+    names = os.listdir(folder) if os.path.isdir(folder) else []
+    owners = [name for name in names if is_locked(owner_lock(name))]
     query = "SELECT root AS session, project, title, state, why, since FROM conversations WHERE owner = ?"
     rows = [row for owner in owners for row in store.records(query, owner)]
-    rows.sort(key=lambda row: (("blocked", "ended", "working").index(row["state"]), -row["since"]))
+    urgency = ("blocked", "ended", "working")
+    rows.sort(key=lambda row: (urgency.index(row["state"]), -row["since"]))
     for row in rows:
         totals = store.totals(row["session"])
         row["seconds"] = max(0, now_ms() - row["since"]) // 1000
