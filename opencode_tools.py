@@ -12020,6 +12020,7 @@ TODO_OPTIONS = [
     flag_option("todo.syntheticPrompt", False, "Hide the reminder in the TUI's transcript."),
     flag_option("todo.debug", False, "Write each decision to `.opencode/todo-reminder.log`.", "always"),
 ]
+# A line that ends in a question mark, perhaps inside Markdown or quotes, or a phrase such as "please confirm".
 ASKS_THE_USER = regex(
     r"[?？؟][\s*_`\"')\]]*$"
     r"|\b(?:please (?:confirm|choose|clarify|provide|specify|tell me|let me know)"
@@ -12027,29 +12028,39 @@ ASKS_THE_USER = regex(
     r"|waiting (?:for|on) your|need your (?:input|approval|confirmation|decision))\b",
     re.I | re.M,
 )
-LIST_ITEM = regex(r"\s*(?:[-*•]|\(?\w{1,2}[.)])\s")
+# A question in the middle of a line, as in "Shall I go on? The rest is ready."
+INNER_QUESTION = regex(r"(?i)\b(?:you|I|we)\b[^.?\n]{0,200}\? ")
+LIST_ITEM = regex(r"\s*(?:[-*•]|\(?\w{1,2}[.)])\s")  # a bullet, or a label such as 1. or (a)
+FENCED_CODE = regex(r"(?s)```.*?(?:```|\Z)")
 
 
 def asks_the_user(text: str) -> bool:
-    """Whether the last paragraph asks something, or the one that introduces a closing list of options does."""
-    prose = re.sub(r"(?s)```.*?(?:```|\Z)", "", text[-4000:]).strip()
+    """Say whether the agent's answer waits for the user.
+
+    It does if a line starts with BLOCKED, or if the last paragraph asks something, or the one that introduces a closing
+    list of options does.
+    """
+    prose = FENCED_CODE.sub("", text[-4000:]).strip()
     if re.search(r"(?m)^\W*BLOCKED\b", prose):
         return True
     paragraphs = re.split(r"\n\s*\n", prose)
     while len(paragraphs) > 1 and LIST_ITEM.match(paragraphs[-1]) and not ASKS_THE_USER.search(paragraphs[-1]):
         paragraphs.pop()
-    return bool(
-        ASKS_THE_USER.search(paragraphs[-1]) or re.search(r"(?i)\b(?:you|I|we)\b[^.?\n]{0,200}\? ", paragraphs[-1])
-    )
+    last = paragraphs[-1]
+    return bool(ASKS_THE_USER.search(last) or INNER_QUESTION.search(last))
 
 
 def may_edit(agent: str, rules: Ruleset) -> bool:
-    """An agent that may write only plans and notes does not count."""
-    probes = ["file", *(rule.pattern for rule in rules.about("edit") if not re.search(r"(?i)plan|\.md$", rule.pattern))]
-    return agent != "plan" and any(rules.decide("edit", probe).action != "deny" for probe in probes)
+    """Say whether an agent may edit anything. One that may write only plans and notes does not count."""
+    if agent == "plan":
+        return False
+    probes = ["file"]  # some ordinary name, and then each pattern that a rule names
+    probes += [rule.pattern for rule in rules.about("edit") if not re.search(r"(?i)plan|\.md$", rule.pattern)]
+    return any(rules.decide("edit", probe).action != "deny" for probe in probes)
 
 
 def reason_for_silence(conversation: Conversation) -> str:
+    """Say why the state of the conversation forbids a reminder now, or return "" if it does not."""
     root = conversation.root
     causes = (
         (conversation.user_stop, conversation.user_stop),
@@ -12062,18 +12073,25 @@ def reason_for_silence(conversation: Conversation) -> str:
         (conversation.goal, "/goal is active"),
         (not root.answered, "the agent gave no final answer"),
     )
-    return next((reason for holds, reason in causes if holds), "")
+    for applies, reason in causes:
+        if applies:
+            return reason
+    return ""
 
 
 def reminder_text(template: str, todos: Sequence[Todo], open_todos: Sequence[Todo]) -> str:
+    """Write the reminder from the user's own template or, if there is none, from our prompt."""
     completed = sum(todo.status in ("completed", "cancelled") for todo in todos)
     values = {"total": len(todos), "completed": completed, "pending": len(open_todos), "remaining": len(open_todos)}
     if not template:
-        return prompt("todo", **values, items="\n".join(f"- {one_line(todo.content)}" for todo in open_todos[:20]))
+        items = "\n".join(f"- {one_line(todo.content)}" for todo in open_todos[:20])
+        return prompt("todo", **values, items=items)
     return re.sub(r"\{(total|completed|pending|remaining)\}", lambda found: str(values[found[1]]), template)
 
 
 class ReminderState:
+    """What the reminder is doing about one conversation just now. Only `TodoReminder` changes it."""
+
     def __init__(self) -> None:
         self.task: asyncio.Task[None] | None = None
         self.due = False  # the agent has stopped, and nothing was decided yet
@@ -12084,18 +12102,21 @@ class Nudges(NamedTuple):
     """The reminder's counts for one conversation, which survive a restart."""
 
     todos: str = ""  # a digest of the list when progress was last seen
-    fruitless: int = 0
-    sent: int = 0
+    fruitless: int = 0  # reminders since then, or since the human last spoke
+    sent: int = 0  # reminders in all
 
     @classmethod
     def of(cls, conversation: Conversation) -> Nudges:
         return cls(*conversation.kept.get("nudges", ()))
 
     def keep(self, conversation: Conversation) -> None:
+        """Put these counts on the conversation, with which they are saved. Counts that are all empty take no room."""
         conversation.kept["nudges"] = list(self) if any(self) else []
 
 
 class TodoReminder(Tool[ReminderState]):
+    """Steers an agent that has stopped with open todos back to its list."""
+
     slash_commands = {
         "todo-disable": "Todo reminder: Disable for this conversation",
         "todo-enable": "Todo reminder: Enable for this conversation",
@@ -12105,7 +12126,9 @@ class TodoReminder(Tool[ReminderState]):
         return ReminderState()
 
     def on_event(self, conversation: Conversation, event: Event) -> None:
-        state, is_root = self.state(conversation), event.session == conversation.id
+        """Consider a reminder when a run ends, and call it off when the human speaks or the conversation goes."""
+        state = self.state(conversation)
+        is_root = event.session == conversation.id
         if is_root and event.kind in ("prompt", "deleted", "moved"):
             state.due = False
             Nudges.of(conversation)._replace(fruitless=0).keep(conversation)
@@ -12118,7 +12141,10 @@ class TodoReminder(Tool[ReminderState]):
             state.task = self.tasks.spawn(self.consider(conversation, state))
 
     def call_off(self, conversation: Conversation) -> None:
-        """A task that is cancelled before it starts cannot release its own hold."""
+        """Cancel the reminder that is being considered.
+
+        Its hold is released here, as a task that is cancelled before it starts cannot do that.
+        """
         task = self.state(conversation).task
         if task:
             task.cancel()
@@ -12126,14 +12152,19 @@ class TodoReminder(Tool[ReminderState]):
         self.project.changed(conversation)
 
     async def consider(self, conversation: Conversation, state: ReminderState) -> None:
+        """Remind the agent if todos are open and nothing speaks against it, and record the decision."""
         settings = self.project.settings
         try:
             if conversation.todos is None:
                 conversation.todos = await self.host.todos(conversation.id)
             waiting = [todo for todo in conversation.todos if todo.status in settings["todo.triggerStatuses"]]
-            why = await self.decide(conversation, state, waiting, settings) if waiting else "nothing is open"
+            if waiting:
+                why = await self.decide(conversation, state, waiting, settings)
+            else:
+                why = "nothing is open"
         except Problem as problem:
-            waiting, why = [], str(problem)
+            waiting = []
+            why = str(problem)
         finally:
             if state.task is asyncio.current_task():
                 conversation.holds.discard("todo")
@@ -12145,7 +12176,10 @@ class TodoReminder(Tool[ReminderState]):
     async def decide(
         self, conversation: Conversation, state: ReminderState, waiting: Sequence[Todo], settings: Settings
     ) -> str:
-        """Nudge, or return why not."""
+        """Remind the agent, unless there is a reason not to or a limit is reached.
+
+        Return why not, or "" if it was reminded.
+        """
         if not settings.require("todo")["todo.enabled"] or not self.project.is_on("todo", conversation):
             return "the reminder is off"
         why = reason_for_silence(conversation)
@@ -12154,39 +12188,53 @@ class TodoReminder(Tool[ReminderState]):
             why = reason_for_silence(conversation) or await self.reason_in_session(conversation)
         if why:
             return why
-        nudges, todos = Nudges.of(conversation), digest(repr(list(conversation.todos or ())))[:16]
-        if (todos, conversation.edits) != (nudges.todos, state.edits):
-            nudges, state.edits = nudges._replace(todos=todos, fruitless=0), conversation.edits
+        nudges = Nudges.of(conversation)
+        todos = digest(repr(list(conversation.todos or ())))[:16]
+        has_progressed = todos != nudges.todos or conversation.edits != state.edits
+        if has_progressed:
+            nudges = nudges._replace(todos=todos, fruitless=0)
+            state.edits = conversation.edits
         if nudges.fruitless >= settings["todo.maxAutoSubmitsPerTodo"]:
             return self.pause(conversation, f"{counted(nudges.fruitless, 'reminder')} brought no progress", settings)
         if conversation.steers["todo"] >= settings["todo.maxPerPrompt"]:
             return self.pause(conversation, f"maxPerPrompt ({settings['todo.maxPerPrompt']}) is reached", settings)
+        return await self.remind(conversation, nudges, waiting, settings)
+
+    async def remind(
+        self, conversation: Conversation, nudges: Nudges, waiting: Sequence[Todo], settings: Settings
+    ) -> str:
+        """Send the reminder, and count it. Return why it was not sent, or "" if it was."""
         text = reminder_text(settings["todo.messageFormat"], conversation.todos or (), waiting)
 
         def still_due() -> bool:
             return not reason_for_silence(conversation) and conversation.root.info.agent != "plan"
 
         steer = Steer("todo", settings["todo.maxPerPrompt"], text, not settings["todo.syntheticPrompt"], still_due)
-        conversation.holds.discard("todo")
+        conversation.holds.discard("todo")  # or the steering would wait for us
         nudges._replace(fruitless=nudges.fruitless + 1).keep(conversation)
         why = await self.project.steering.send(conversation, conversation.root, steer)
-        if not why:
-            Nudges.of(conversation)._replace(sent=nudges.sent + 1).keep(conversation)
-            self.project.changed(conversation)
-        if not why and settings["todo.useToasts"]:
+        if why:
+            return why
+        Nudges.of(conversation)._replace(sent=nudges.sent + 1).keep(conversation)
+        self.project.changed(conversation)
+        if settings["todo.useToasts"]:
             self.project.notices.toast(f"Reminded the agent of {counted(len(waiting), 'open todo')}.")
-        return why
+        return ""
 
     async def reason_in_session(self, conversation: Conversation) -> str:
+        """Return a reason for silence that takes a call to OpenCode to find, or "" if there is none."""
         info = conversation.root.info
-        if not may_edit(info.agent, Ruleset([*(await self.host.ruleset(info.agent)).rules, *info.rules])):
+        agent_rules = await self.host.ruleset(info.agent)
+        if not may_edit(info.agent, Ruleset([*agent_rules.rules, *info.rules])):
             return f"the {info.agent} agent may not edit"
-        last = [message for message in await self.host.messages(conversation.id, 4) if message.role == "agent"]
-        if last and asks_the_user(last[-1].text):
+        recent = await self.host.messages(conversation.id, 4)
+        answers = [message for message in recent if message.role == "agent"]
+        if answers and asks_the_user(answers[-1].text):
             return "the agent asked you something, or said that it is blocked"
         return ""
 
     def pause(self, conversation: Conversation, why: str, settings: Settings) -> str:
+        """Tell the person that reminders have stopped with todos still open, and return the reason to record."""
         text = f"Todos are still open, and reminders are paused: {why}"
         self.project.publish(conversation, Stopped("paused", text))
         if settings["todo.useToasts"]:
@@ -12194,10 +12242,10 @@ class TodoReminder(Tool[ReminderState]):
         return f"paused: {why}"
 
     def record(self, conversation: Conversation, waiting: Sequence[Todo], why: str, settings: Settings) -> None:
+        """Save a decision for `todo status`, and add it to the debug log if that is on."""
         decision = {"nudged": not why, "reason": why or "todos were open", "reminders": Nudges.of(conversation).sent}
-        self.project.rows.save(
-            conversation, todo=json.dumps({"open": [redact(each.content) for each in waiting], **decision})
-        )
+        open_todos = [redact(todo.content) for todo in waiting]
+        self.project.rows.save(conversation, todo=json.dumps({"open": open_todos, **decision}))
         if settings["todo.debug"]:
             folder = self.project.root + "/.opencode"
             os.makedirs(folder, exist_ok=True)
@@ -12208,7 +12256,8 @@ class TodoReminder(Tool[ReminderState]):
 
     async def on_action(self, conversation: Conversation | None, action: str, argument: str, viewer: str) -> None:
         if action in self.slash_commands:
-            conversation, on = needs_conversation(conversation), action == "todo-enable"
+            conversation = needs_conversation(conversation)
+            on = action == "todo-enable"
             choose(conversation.id, todo=on)
             if not on:
                 self.call_off(conversation)
@@ -12219,13 +12268,18 @@ class TodoReminder(Tool[ReminderState]):
 def todo_status_command(options: argparse.Namespace) -> None:
     """Say what is open in each recent conversation, and why the agent was or was not reminded."""
     root = project_root(".")
-    where = "? NOT NULL" if options.all_projects else "project = ?"
+    where = "? NOT NULL" if options.all_projects else "project = ?"  # either way it takes one value
     query = f"SELECT root AS session, project, title, todo FROM conversations WHERE {where} AND todo NOT NULL"
     query += " ORDER BY at DESC LIMIT 20"
-    rows = [{**json.loads(row.pop("todo")), **row} for row in Store().records(query, root)]
+    rows = []
+    for record in Store().records(query, root):
+        last_decision = json.loads(record.pop("todo"))
+        rows.append({**last_decision, **record})
 
     def render() -> str:
-        lines = [] if choice_in_force("todo", root, "") else ["The reminder is off for this project."]
+        lines = []
+        if not choice_in_force("todo", root, ""):
+            lines.append("The reminder is off for this project.")
         for row in rows:
             lines.append(f"{one_line(row['title'] or '', 60)} ({row['session']})")
             decision = "Nudged" if row["nudged"] else "Silent"
@@ -12277,8 +12331,10 @@ NOTIFY_OPTIONS = [
 
 MAX_SOUND_BYTES = 4 << 20
 MAX_SOUND_SECONDS = 10
-TARGET_RMS, PEAK_CEILING = 10 ** (-20 / 20), 10 ** (-3 / 20)
-WAV_PCM, WAV_FLOAT, WAV_EXTENSIBLE = 1, 3, 0xFFFE
+TARGET_RMS = 10 ** (-20 / 20)  # -20 dB of full scale: the average loudness to which a sound is brought
+PEAK_CEILING = 10 ** (-3 / 20)  # -3 dB, which its loudest sample may not pass
+WAV_PCM, WAV_FLOAT, WAV_EXTENSIBLE = 1, 3, 0xFFFE  # the codes for an encoding in a WAV header
+# The `array` type that holds a sample, by its encoding and its bits.
 SAMPLE_TYPES = {
     (WAV_PCM, 8): "B",
     (WAV_PCM, 16): "h",
@@ -12296,14 +12352,20 @@ MP3_DECODERS = (  # each stops a little past the limit, where it can
 
 
 class Sound(NamedTuple):
+    """A decoded sound, with the samples of its channels interleaved."""
+
     channels: int
-    rate: int
+    rate: int  # frames in a second; a frame has a sample for each channel
     samples: Sequence[float]  # from -1 to 1
 
 
 def wav_chunks(content: bytes) -> tuple[bytes, bytes]:
-    """The format chunk and the data. Chunks are flat, and one that claims too much ends with the file."""
-    header, position = b"", 12
+    """Return a WAV file's format chunk and its data.
+
+    Chunks are flat, and one that claims too much ends with the file.
+    """
+    header = b""
+    position = 12  # past "RIFF", the file's size and "WAVE"
     while position + 8 <= len(content):
         name, size = struct.unpack_from("<4sI", content, position)
         position += 8
@@ -12311,29 +12373,35 @@ def wav_chunks(content: bytes) -> tuple[bytes, bytes]:
             return header, content[position : position + size]
         if name == b"fmt ":
             header = content[position : position + size]
-        position += size + size % 2
+        position += size + size % 2  # a chunk is padded to an even size
     return header, b""
 
 
 def wav_samples(data: bytes, encoding: int, bits: int) -> Sequence[float]:
+    """Convert a WAV file's data to samples from -1 to 1."""
     if bits == 24:  # no array holds three bytes, so add a low one
         wide = bytearray(len(data) // 3 * 4)
         wide[1::4], wide[2::4], wide[3::4] = data[0::3], data[1::3], data[2::3]
-        data, bits = bytes(wide), 32
-    centre = 128 if bits == 8 else 0
+        data = bytes(wide)
+        bits = 32
+    centre = 128 if bits == 8 else 0  # only 8-bit samples are unsigned
     scale = 2 ** (bits - 1) if encoding == WAV_PCM else 1
-    return array.array("d", ((each - centre) / scale for each in array.array(SAMPLE_TYPES[encoding, bits], data)))
+    stored = array.array(SAMPLE_TYPES[encoding, bits], data)
+    return array.array("d", ((sample - centre) / scale for sample in stored))
 
 
 def parse_wav(content: bytes) -> Sound:
-    """The standard library's reader takes neither float nor extensible files."""
+    """Decode a WAV file, or say why it is unfit.
+
+    The standard library's reader takes neither float nor extensible files.
+    """
     if content[:4] != b"RIFF" or content[8:12] != b"WAVE":
         raise FormatProblem("it is not a WAV file")
     header, data = wav_chunks(content)
     if len(header) < 16:
         raise FormatProblem("its header is incomplete")
     encoding, channels, rate, _, _, bits = struct.unpack_from("<HHIIHH", header)
-    if encoding == WAV_EXTENSIBLE:
+    if encoding == WAV_EXTENSIBLE:  # the real encoding stands further on
         encoding = int.from_bytes(header[24:26], "little")
     if (encoding, bits) not in SAMPLE_TYPES or channels not in (1, 2):
         raise FormatProblem("it is not mono or stereo PCM or float")
@@ -12346,7 +12414,7 @@ def parse_wav(content: bytes) -> Sound:
     if frames > rate * MAX_SOUND_SECONDS:
         raise FormatProblem(f"it is longer than {MAX_SOUND_SECONDS} seconds")
     samples = wav_samples(data[: frames * frame_size], encoding, bits)
-    if not all(-1e6 < each < 1e6 for each in samples):
+    if not all(-1e6 < sample < 1e6 for sample in samples):  # NaN fails this too
         raise FormatProblem("it holds samples that are not usable numbers")
     if max(map(abs, samples)) < 1e-6:
         raise FormatProblem("it is silent")
@@ -12354,16 +12422,19 @@ def parse_wav(content: bytes) -> Sound:
 
 
 def write_levelled(sound: Sound, volume: float, path: str) -> None:
-    rms = (sum(each * each for each in sound.samples) / len(sound.samples)) ** 0.5
-    gain = min(TARGET_RMS / rms, PEAK_CEILING / max(map(abs, sound.samples))) * volume * 32767
+    """Write a sound as a 16-bit WAV file, brought to the standard loudness and then scaled by the volume."""
+    rms = (sum(sample * sample for sample in sound.samples) / len(sound.samples)) ** 0.5
+    peak = max(map(abs, sound.samples))
+    gain = min(TARGET_RMS / rms, PEAK_CEILING / peak) * volume * 32767  # the largest 16-bit sample
     buffer = io.BytesIO()
     with wave.open(buffer, "wb") as file:
         file.setparams((sound.channels, 2, sound.rate, 0, "NONE", ""))
-        file.writeframes(array.array("h", (round(each * gain) for each in sound.samples)).tobytes())
+        file.writeframes(array.array("h", (round(sample * gain) for sample in sound.samples)).tobytes())
     write_file(path, buffer.getvalue())
 
 
 async def decode_mp3(path: str) -> bytes:
+    """Convert an MP3 file to WAV, with the first decoder that is installed."""
     for name, *arguments in MP3_DECODERS:
         program = find_program(name)
         if not program:
@@ -12371,28 +12442,37 @@ async def decode_mp3(path: str) -> bytes:
         with tempfile.TemporaryDirectory() as scratch:
             places = {"{in}": path, "{out}": scratch + "/sound.wav"}
             status, _ = await run_program([program, *(places.get(word, word) for word in arguments)], 10)
-            decoded = read_bytes(places["{out}"]) if not status and os.listdir(scratch) else b""
-        if not wav_chunks(decoded)[1]:
+            decoded = b""
+            if status == 0 and os.listdir(scratch):
+                decoded = read_bytes(places["{out}"])
+        _, data = wav_chunks(decoded)
+        if not data:
             raise FormatProblem(f"{name} could not decode it")
         return decoded
-    raise FormatProblem(f"MP3 needs one of {', '.join(each[0] for each in MP3_DECODERS)}")
+    names = [decoder[0] for decoder in MP3_DECODERS]
+    raise FormatProblem(f"MP3 needs one of {', '.join(names)}")
 
 
 async def levelled(path: str, volume: float) -> str:
-    """The path of a cached copy that is ready to play."""
+    """Return the path of a copy of the sound that is ready to play at this volume. It is made once, and cached."""
     content = read_bytes(path, MAX_SOUND_BYTES)
     cached = xdg("cache", NAME, f"sound-{digest(content)[:24]}-{volume:g}.wav")
     if not os.path.exists(cached):
-        content = await decode_mp3(path) if path.endswith(".mp3") else content
+        if path.endswith(".mp3"):
+            content = await decode_mp3(path)
         await in_thread(lambda: write_levelled(parse_wav(content), volume, cached))
     return cached
 
 
 async def custom_sound(kind: str, settings: Settings) -> tuple[str, list[str]]:
-    """The user's own sound, ready to play, if there is one; and what was wrong with those that were passed over."""
+    """Return the path of the user's own sound, ready to play, or "" if there is none; and what was wrong with any that
+    were passed over.
+    """
     folder = settings["notificationSoundDirectory"]
+    if not folder:
+        return "", []
     faults: list[str] = []
-    for ending in (".wav", ".mp3") if folder else ():
+    for ending in (".wav", ".mp3"):
         path = os.path.join(folder, kind + ending)
         try:
             if os.path.lexists(path):
@@ -12404,17 +12484,19 @@ async def custom_sound(kind: str, settings: Settings) -> tuple[str, list[str]]:
 
 
 async def sound_for(kind: str, settings: Settings) -> str:
+    """Return the path of the sound to play for a type of alert: the user's own, or else ours."""
     custom, _ = await custom_sound(kind, settings)
     if custom:
         return custom
-    ours, volume = data_path("sounds", kind + ".wav"), settings["notifyVolume"]
+    ours = data_path("sounds", kind + ".wav")
+    volume = settings["notifyVolume"]
     return ours if volume == 1 else await levelled(ours, volume)
 
 
 # ---- Delivering an alert ---------------------------------------------------------------------------------------------
 
-HELPER_SECONDS = 15
-CLICK_SECONDS = 900
+HELPER_SECONDS = 15  # a program that shows a banner or plays a sound is ended after this
+CLICK_SECONDS = 900  # how long we listen for a click on a banner
 ALERT_LOOKS = {  # the event's text, the icon's colour, and the icon's stroke
     "attention": ("Session needs attention", "#e8890c", "M16 8v10M16 24v.1"),
     "unsafe": ("Unsafe permission needs human approval", "#d92d20", "M16 8v10M16 24v.1"),
@@ -12437,14 +12519,19 @@ WINDOWS_SOUND = "(New-Object Media.SoundPlayer $env:ALERT_SOUND).PlaySync()"
 
 
 class Alert(NamedTuple):
-    type: str
+    """What one notification says. The user's `notifyCommand` reads these fields as JSON."""
+
+    type: AlertType
     title: str
     message: str
     project: str
     session: str = ""
 
     @classmethod
-    def about(cls, kind: str, name: str, detail: str, project: str, session: str = "", again: bool = False) -> Alert:
+    def about(
+        cls, kind: AlertType, name: str, detail: str, project: str, session: str = "", again: bool = False
+    ) -> Alert:
+        """Word an alert about the conversation with the title `name`. `again` marks it as a reminder."""
         title = f"Opencode ({one_line(redact(name), 80)})" if name else "Opencode"
         message = ALERT_LOOKS[kind][0]
         if again:
@@ -12455,7 +12542,10 @@ class Alert(NamedTuple):
 
 
 def terminal_escape(alert: Alert, variables: Mapping[str, str]) -> str:
-    """Terminals know three different escapes, in which a semicolon would end the text."""
+    """Return the escape that makes this terminal show the alert.
+
+    There are three kinds, and in them a semicolon would end the text.
+    """
     title = one_line(alert.title).replace(";", ",")
     message = one_line(alert.message.replace("\n", ": "), 300).replace(";", ",")
     if variables.get("KITTY_WINDOW_ID") or "kitty" in variables.get("TERM", ""):
@@ -12464,10 +12554,13 @@ def terminal_escape(alert: Alert, variables: Mapping[str, str]) -> str:
         escape = f"\x1b]777;notify;{title};{message}\x1b\\"
     else:
         escape = f"\x1b]9;{title}: {message}\x1b\\"
-    return "\x1bPtmux;" + escape.replace("\x1b", "\x1b\x1b") + "\x1b\\" if variables.get("TMUX") else escape
+    if variables.get("TMUX"):  # tmux passes an escape on only inside this wrapper
+        return "\x1bPtmux;" + escape.replace("\x1b", "\x1b\x1b") + "\x1b\\"
+    return escape
 
 
 def write_to_terminal(text: str) -> bool:
+    """Write to our own terminal without waiting, and say whether that worked."""
     try:
         with open(os.open("/dev/tty", os.O_WRONLY | os.O_NONBLOCK), "wb", buffering=0) as terminal:
             terminal.write(text.encode("utf-8", "replace"))
@@ -12477,32 +12570,42 @@ def write_to_terminal(text: str) -> bool:
 
 
 def icon_for(kind: str) -> str:
+    """Return the path of the icon for a type of alert, which is written to the cache on first use."""
     path = xdg("cache", NAME, f"icon-{kind}.svg")
     with contextlib.suppress(OSError):
         if not os.path.exists(path):
-            write_file(path, ICON.format(*ALERT_LOOKS[kind][1:]))
+            _, colour, stroke = ALERT_LOOKS[kind]
+            write_file(path, ICON.format(colour, stroke))
     return path
 
 
 class Desktop:
-    """The ways to reach the person at one terminal. Each channel returns the back end that worked, if any."""
+    """The ways to reach the person at one terminal. Each channel returns the back end that worked, if any.
+
+    One is made for each alert. It holds that terminal's variables and the banner that it showed. The `Notifier` sets
+    `on_clickable` and, for a reminder, `banner_id`.
+    """
 
     def __init__(self, variables: Mapping[str, str], write: Callable[[str], bool] = write_to_terminal) -> None:
         merged = {**os.environ, **variables}
         self.variables = {name: value for name, value in merged.items() if value}
         self.write = write
         self.banner_id = ""  # of the banner that was shown, which the next one replaces
-        self.on_clickable: Callable[[], None] = self.close
+        self.on_clickable: Callable[[], None] = self.close  # called once a banner can be clicked
         self.waiting: Child | None = None  # notify-send, while its banner can be clicked
 
     def program(self, name: str) -> str:
-        """Over SSH there is none: it would reach the wrong machine's screen and speakers."""
+        """Return the path of a helper, or "" if it is missing.
+
+        Over SSH there is none: it would reach the wrong machine's screen and speakers.
+        """
         if "SSH_CONNECTION" in self.variables or "SSH_TTY" in self.variables:
             return ""
         folders = filter(os.path.isabs, self.variables.get("PATH", os.defpath).split(os.pathsep))
         return shutil.which(name, path=os.pathsep.join(folders)) or ""
 
     def banner_programs(self) -> list[str]:
+        """List the installed programs that could show a banner here, in the order in which to try them."""
         fitting = {
             "osascript": sys.platform == "darwin",
             "powershell.exe": "WSL_DISTRO_NAME" in self.variables,
@@ -12511,13 +12614,18 @@ class Desktop:
         return [name for name, fits in fitting.items() if fits and self.program(name)]
 
     def players(self) -> list[str]:
+        """List the installed programs that play a sound, in the order in which to try them."""
         return [name for name in ("afplay", "paplay", "pw-play", "powershell.exe") if self.program(name)]
 
     def environment(self, **variables: str) -> dict[str, str]:
-        """Without CHARSET, notify-send refuses every letter beyond ASCII in the C locale."""
+        """Return the environment for a helper.
+
+        Without CHARSET, notify-send refuses every letter beyond ASCII in the C locale.
+        """
         return {**self.variables, "CHARSET": "UTF-8", **variables}
 
     async def succeeds(self, name: str, *arguments: str, **variables: str) -> bool:
+        """Run a helper with these further variables, and say whether it was there and ended well in time."""
         program = self.program(name)
         if not program:
             return False
@@ -12525,12 +12633,16 @@ class Desktop:
         return status == 0
 
     async def powershell(self, script: str, **variables: str) -> bool:
-        """Text travels in variables, so that it is never read as code. With /p, WSL translates a path."""
+        """Run a PowerShell script from WSL, and say whether it worked.
+
+        Text travels in variables, so that it is never read as code. With /p, WSL translates a path.
+        """
         shared = ":".join(f"{name}/p" if name == "ALERT_SOUND" else name for name in variables)
         arguments = ("-NoProfile", "-NonInteractive", "-Command", script)
         return await self.succeeds("powershell.exe", *arguments, WSLENV=shared, **variables)
 
     async def banner(self, alert: Alert) -> str:
+        """Show a banner with the first program that works, or else through the terminal."""
         for name in self.banner_programs():
             if name == "osascript":
                 script = [word for line in APPLE_SCRIPT for word in ("-e", line)]
@@ -12541,9 +12653,15 @@ class Desktop:
                 shown = await self.notify_send(alert)
             if shown:
                 return name
-        return "terminal" if self.write(terminal_escape(alert, self.variables)) else ""
+        if self.write(terminal_escape(alert, self.variables)):
+            return "terminal"
+        return ""
 
     async def notify_send(self, alert: Alert) -> bool:
+        """Show a banner with notify-send, and say whether that worked.
+
+        Where it can, the program stays to wait for a click.
+        """
         body = html.escape(alert.message, quote=False).replace("\\", "\\\\")  # it is read as markup, with escapes
         basic = ["--app-name=Opencode", f"--icon={icon_for(alert.type)}", "--hint=int:transient:1"]
         basic += ["--", alert.title, body]
@@ -12558,8 +12676,9 @@ class Desktop:
             try:
                 printed = (await with_deadline(child.line(), HELPER_SECONDS)).strip()
                 if printed.isdigit() and printed != "0":
-                    cleanup.pop_all()
-                    self.banner_id, self.waiting = printed, child
+                    cleanup.pop_all()  # it lives on, to report a click
+                    self.banner_id = printed
+                    self.waiting = child
                     self.on_clickable()
                     return True
                 status, _ = await with_deadline(child.finish(), HELPER_SECONDS)
@@ -12570,20 +12689,26 @@ class Desktop:
         return await self.succeeds("notify-send", *basic)  # old versions know neither ids nor actions
 
     async def clicked(self) -> bool:
+        """Wait for the person to click the banner, and say whether they did."""
         with contextlib.suppress(asyncio.TimeoutError):
             if self.waiting:
-                return (await with_deadline(self.waiting.line(), CLICK_SECONDS)).strip() == "default"
+                chosen = await with_deadline(self.waiting.line(), CLICK_SECONDS)
+                return chosen.strip() == "default"
         return False
 
     def close(self) -> None:
+        """Stop waiting for a click."""
         if self.waiting:
             self.waiting.end()
         self.waiting = None
 
     async def focus(self) -> None:
-        pane, tab = self.variables.get("TMUX_PANE"), self.variables.get("GNOME_TERMINAL_SCREEN")
-        for verb in ("select-window", "select-pane", "switch-client") if pane else ():
-            await self.succeeds("tmux", verb, "-t", str(pane))
+        """Bring the terminal to the front, which is possible for a tmux pane and for a tab of GNOME Terminal."""
+        pane = self.variables.get("TMUX_PANE")
+        if pane:
+            for verb in ("select-window", "select-pane", "switch-client"):
+                await self.succeeds("tmux", verb, "-t", pane)
+        tab = self.variables.get("GNOME_TERMINAL_SCREEN")
         if tab:
             target = ("--dest", "org.gnome.Terminal", "--object-path", "/org/gnome/Terminal/SearchProvider")
             method = ("--method", "org.gnome.Shell.SearchProvider2.ActivateResult")
@@ -12591,6 +12716,7 @@ class Desktop:
             await self.succeeds("gdbus", "call", "--session", *target, *method, screen, "[]", "0")
 
     async def sound(self, kind: str, settings: Settings) -> str:
+        """Play the sound with the first player that works, or else ring the terminal's bell."""
         with contextlib.suppress(Problem, OSError):  # a lone file has no sounds
             for name in self.players():
                 path = await sound_for(kind, settings)
@@ -12603,14 +12729,21 @@ class Desktop:
         return "bell" if self.write("\a") else ""
 
     async def command(self, alert: Alert, arguments: Sequence[str]) -> str:
-        """It runs in the home folder, so that a relative name never finds a repository's file."""
+        """Give the alert to the user's own command.
+
+        It runs in the home folder, so that a relative name never finds a repository's file.
+        """
         arguments = [os.path.expanduser(arguments[0]), *arguments[1:]]
         status, _ = await run_program(arguments, HELPER_SECONDS, json.dumps(alert._asdict()) + "\n", cwd=home())
         return "" if status else os.path.basename(arguments[0])
 
     async def deliver(self, alert: Alert, settings: Settings, quiet: bool = False) -> dict[str, str]:
-        """Each channel that is switched on, with the back end that served it. One that fails spoils no other."""
-        banner, sound = settings[f"notifications.{alert.type}.banner"], settings[f"notifications.{alert.type}.sound"]
+        """Use each channel that is switched on, all at once, and return the back end that served each.
+
+        One that fails gives "", and spoils no other. With `quiet`, there is no sound.
+        """
+        banner = settings[f"notifications.{alert.type}.banner"]
+        sound = settings[f"notifications.{alert.type}.sound"]
         channels: dict[str, Awaitable[str]] = {}
         if banner:
             channels["banner"] = self.banner(alert)
@@ -12636,41 +12769,48 @@ def notify_test_command(options: argparse.Namespace) -> int:
     if not settings["notify"]:
         raise Problem(f"notify is false in {tilde(settings.origins['notify'])}")
 
-    async def try_one(kind: str) -> dict[str, str]:
-        for fault in (await custom_sound(kind, settings))[1]:
+    async def try_one(kind: AlertType) -> dict[str, str]:
+        _, faults = await custom_sound(kind, settings)
+        for fault in faults:
             progress(fault)
         return await Desktop({}).deliver(Alert.about(kind, "Test", "This is a test.", settings.root), settings)
 
-    def line(kind: str) -> str:
+    def line(kind: AlertType) -> str:
         cells = [f"{channel}: {used or 'FAILED'}" for channel, used in results[kind].items()]
         return f"{kind:<11}{'  '.join(cells) or 'switched off'}"
 
-    results = {kind: run_async(try_one(kind)) for kind in ([options.type] if options.type else ALERT_TYPES)}
+    kinds = [options.type] if options.type else ALERT_TYPES
+    results = {kind: run_async(try_one(kind)) for kind in kinds}
     show(options, [{"type": kind, **used} for kind, used in results.items()], lambda: "\n".join(map(line, results)))
-    failed = {channel for each in results.values() for channel, used in each.items() if not used}
+    failed = {channel for channels in results.values() for channel, used in channels.items() if not used}
     for channel in sorted(failed):
         progress(CHANNEL_REMEDIES[channel])
-    unheard = any(each and not any(each.values()) for each in results.values())
+    unheard = any(channels and not any(channels.values()) for channels in results.values())
     return 1 if unheard or "command" in failed else 0
 
 
 # ---- The notifier ----------------------------------------------------------------------------------------------------
 
-GRACE_SECONDS = 0.5
-APPROVAL_SOUND_SECONDS = 2
+GRACE_SECONDS = 0.5  # an alert waits this long, as its cause may pass by itself
+APPROVAL_SOUND_SECONDS = 2  # approvals make at most one sound in this time
 MAX_DELIVERIES = 32  # under way at once, which only hanging helpers or a flood can reach
 MAX_CLICKABLE = 8  # each keeps a helper waiting
 ALERT_FOR_OUTCOME: dict[str, AlertType] = {"finished": "ended", "error": "error", "paused": "attention"}
 
 
 class DueAlert(NamedTuple):
+    """What the person should be told about a conversation, before it is worded as an `Alert`."""
+
     type: AlertType
-    pending: str = ""  # none for an outcome
+    pending: str = ""  # the id of the request or question; empty for an outcome or an approval
     detail: str = ""
 
 
 def due_alert(conversation: Conversation, announced: Stopped | None) -> DueAlert | None:
-    """What the person should be hearing about now. `announced` is the last ending that they have heard of."""
+    """Return what the person should be hearing about now, if anything.
+
+    `announced` is the last ending that they have heard of.
+    """
     front = next(iter(conversation.queue()), None)
     if front:
         need = conversation.need_of(front)
@@ -12687,15 +12827,22 @@ def due_alert(conversation: Conversation, announced: Stopped | None) -> DueAlert
 
 
 class AlertState:
+    """What the person has been told about one conversation, and is about to be. Only `Notifier` changes it."""
+
     def __init__(self) -> None:
-        self.due: tuple[str, str] | None = None  # its type and blocker
-        self.task: asyncio.Task[None] | None = None
-        self.announced: Stopped | None = None
-        self.given: dict[str, bool] = {}
+        self.due: tuple[str, str] | None = None  # the type of the alert that is due, and the id of what is pending
+        self.task: asyncio.Task[None] | None = None  # gives that alert, and its reminders
+        self.announced: Stopped | None = None  # the last ending that was dealt with
+        self.given: dict[str, bool] = {}  # the recent alerts about pending requests and questions
         self.shown: Desktop | None = None  # with the banner that a reminder replaces
 
 
 class Notifier(Tool[AlertState]):
+    """Alerts the person when a conversation needs them or has ended, and when we approve a request.
+
+    It holds the deliveries that are under way and the banners that can be clicked, to keep the number of each bounded.
+    """
+
     def __init__(self, project: Project) -> None:
         super().__init__(project)
         self.silent_until = 0.0  # for approvals
@@ -12706,14 +12853,19 @@ class Notifier(Tool[AlertState]):
         return AlertState()
 
     def on_change(self, conversation: Conversation) -> None:
+        """When another alert has become due, or none is any longer, drop the old one and start the new."""
         state = self.state(conversation)
-        due = due_alert(conversation, state.announced) if self.project.conversations.has(conversation) else None
+        due = None
+        if self.project.conversations.has(conversation):
+            due = due_alert(conversation, state.announced)
         about = (due.type, due.pending) if due else None
         if about == state.due:
             return
         if state.task:
             state.task.cancel()
-        state.due, state.shown, state.task = about, None, None
+        state.due = about
+        state.shown = None
+        state.task = None
         if due:
             announce = self.announce_pending if due.pending else self.announce_outcome
             state.task = self.tasks.spawn(announce(conversation, due))
@@ -12727,26 +12879,30 @@ class Notifier(Tool[AlertState]):
             self.give(conversation, DueAlert("approved", detail=fact.subject), quiet=quiet)
 
     async def announce_outcome(self, conversation: Conversation, due: DueAlert) -> None:
+        """Say once that the agent has stopped. An ordinary end is passed over if the turn was short."""
         lasted = time.time() - conversation.turn_started
         await asyncio.sleep(GRACE_SECONDS)
         state = self.state(conversation)
-        state.announced, state.due = conversation.ending, None
+        state.announced = conversation.ending
+        state.due = None
         if due.type != "ended" or lasted >= self.project.settings["notifyMinSeconds"]:
             self.give(conversation, due)
 
     async def announce_pending(self, conversation: Conversation, due: DueAlert) -> None:
+        """Say that a request or a question waits for the person, and remind them until this task is cancelled."""
         await asyncio.sleep(GRACE_SECONDS)
-        given, key = self.state(conversation).given, f"{due.pending} {due.type}"
+        given = self.state(conversation).given
+        key = f"{due.pending} {due.type}"
         if key not in given:  # one that returns to the front is only reminded of
             remember(given, key, True, 100)
             self.give(conversation, due)
         while interval := self.project.settings["staleReminderSeconds"]:
             await asyncio.sleep(interval)
-            if self.project.settings["staleReminderSeconds"]:
+            if self.project.settings["staleReminderSeconds"]:  # it may have been switched off meanwhile
                 self.give(conversation, due, again=True)
 
     def spawn_among(self, tasks: list[asyncio.Task[T]], limit: int, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
-        """The oldest makes room."""
+        """Start a task as one of a bounded list. If that makes too many, the oldest is cancelled."""
         tasks[:] = [task for task in tasks if not task.done()]
         tasks.append(self.tasks.spawn(work))
         if len(tasks) > limit:
@@ -12754,7 +12910,10 @@ class Notifier(Tool[AlertState]):
         return tasks[-1]
 
     def give(self, conversation: Conversation, due: DueAlert, again: bool = False, quiet: bool = False) -> None:
-        settings, state, panel = self.project.settings, self.state(conversation), self.project.panel
+        """Start to deliver an alert, at the terminal of the TUI that shows the conversation, and do not wait for it."""
+        settings = self.project.settings
+        state = self.state(conversation)
+        panel = self.project.panel
         if not settings["notify"] or "notify" in settings.errors:
             return
         alert = Alert.about(
@@ -12781,6 +12940,7 @@ class Notifier(Tool[AlertState]):
         self.spawn_among(self.deliveries, MAX_DELIVERIES, desktop.deliver(alert, settings, quiet))
 
     async def follow_click(self, desktop: Desktop, viewer: str, session: str) -> None:
+        """If the person clicks the banner, show them the conversation, and bring its terminal to the front."""
         if await desktop.clicked():
             self.project.panel.tell(viewer, select=session)
             await desktop.focus()
