@@ -16395,8 +16395,9 @@ def sarif_log(findings: Sequence[Finding], failures: Sequence[str], notes: Seque
 # ---- Running the stages of a gate ------------------------------------------------------------------------------------
 
 STAGES_AT_ONCE = 8
-STAGE_CALLS = 25
+STAGE_CALLS = 25  # of the repository tools, in one stage
 HEARTBEAT_SECONDS = 15
+# Where the sources of dependencies lie: the variable that names a folder, its usual value, and the path inside it.
 DEPENDENCY_CACHES = (("GOMODCACHE", "", ""), ("GOPATH", "~/go", "pkg/mod"), ("CARGO_HOME", "~/.cargo", "registry/src"))
 
 
@@ -16405,6 +16406,7 @@ def log_review(text: str) -> None:
 
 
 def review_settings() -> Settings:
+    """Load the settings for a gate, and log the warnings about them."""
     settings = load_settings(".").require("review")
     for warning in settings.warnings_for("review"):
         log_review(f"warning: {warning}")
@@ -16412,16 +16414,18 @@ def review_settings() -> Settings:
 
 
 def stage_choice(settings: Settings, stage: str) -> tuple[str, str]:
+    """Return the model and variant that the settings name for a stage. Either may be ""."""
     return settings[f"review.{stage}Model"], settings[f"review.{stage}Variant"]
 
 
 def dependency_folders(settings: Settings) -> list[str]:
+    """Return the folders outside the repository that models may read: the user's choice, and the caches."""
     folders = list(settings["review.depDirs"])
     for variable, usual, inner in DEPENDENCY_CACHES:
         base = os.environ.get(variable, "").partition(os.pathsep)[0] or usual
         if base:
             folders.append(os.path.join(base, inner))
-    found = {each: os.path.realpath(os.path.expanduser(each)) for each in folders}
+    found = {folder: os.path.realpath(os.path.expanduser(folder)) for folder in folders}
     for name in settings["review.depDirs"]:
         if not os.path.isdir(found[name]):
             log_review(f"warning: {name}, in review.depDirs, is not a folder")
@@ -16429,12 +16433,14 @@ def dependency_folders(settings: Settings) -> list[str]:
 
 
 async def endpoint_models(endpoint: Endpoint) -> list[str]:
-    """What the endpoint says that it offers; nothing if it does not say. Raises OSError if it cannot be reached."""
+    """Return the models that an endpoint lists, if it does. Raise OSError if it cannot be reached."""
 
     async def fetch() -> list[str]:
         headers = {"Authorization": f"Bearer {endpoint.key}"} if endpoint.key else {}
-        async with HttpExchange("GET", endpoint.url.removesuffix("/chat/completions") + "/models", headers) as exchange:
-            return [each["id"] for each in json.loads(await exchange.body())["data"]]
+        url = endpoint.url.removesuffix("/chat/completions") + "/models"
+        async with HttpExchange("GET", url, headers) as exchange:
+            listing = json.loads(await exchange.body())
+            return [model["id"] for model in listing["data"]]
 
     try:
         return await with_deadline(fetch(), 5)
@@ -16443,13 +16449,17 @@ async def endpoint_models(endpoint: Endpoint) -> list[str]:
 
 
 def check_offered(name: str, offered: Sequence[str]) -> None:
-    """A server with one model takes any name, and others add a tag or a prefix to theirs."""
-    if len(offered) > 1 and not any(name.partition(":")[0] in str(each) for each in offered):
+    """Raise a ModelProblem if an endpoint's list clearly lacks the model.
+
+    The test is loose, as a server with one model takes any name, and others add a tag or a prefix to theirs.
+    """
+    untagged = name.partition(":")[0]
+    if len(offered) > 1 and not any(untagged in str(offer) for offer in offered):
         raise ModelProblem("unknown", f"the endpoint has no model {name}{did_you_mean(name, map(str, offered))}")
 
 
 async def together(work: Iterable[Awaitable[T]]) -> list[T]:
-    """Like gather, but a failure or a cancellation waits until each has cleaned up."""
+    """Await all the work, as `gather` does, but let each piece clean up before a failure or cancellation is raised."""
     outcomes = await asyncio.gather(*work, return_exceptions=True)
     for outcome in outcomes:
         if isinstance(outcome, BaseException):
@@ -16458,26 +16468,35 @@ async def together(work: Iterable[Awaitable[T]]) -> list[T]:
 
 
 class StageRunner:
-    """Asks models for the stages of one run, and keeps what that cost and what failed."""
+    """Asks models for the stages of one run, and keeps what that cost and what failed.
+
+    A stage is one job for a model, such as a seat, the chair or the fact-check. `open` chooses the models, and `ask`,
+    which works only inside it, records each chat and failure.
+    """
 
     def __init__(self, settings: Settings, root: str) -> None:
         self.settings = settings
         self.repository = RepositoryTools(root, dependency_folders(settings))
-        self.host: Host | None = None
-        self.models: dict[str, Model] = {}
-        self.chats: list[Chat] = []
-        self.running: dict[str, tuple[Chat, float]] = {}
+        self.host: Host | None = None  # the private server; None when the models are behind an endpoint
+        self.models: dict[str, Model] = {}  # for each stage
+        self.chats: list[Chat] = []  # all that have started, for their usage
+        self.running: dict[str, tuple[Chat, float]] = {}  # by label, with the time at which each started
         self.failures: list[str] = []
-        self.provider_failed = False
+        self.provider_failed = False  # a failure was the provider's, so a later run may succeed
 
     @property
     def usage(self) -> Usage:
         return functools.reduce(Usage.plus, (chat.usage for chat in self.chats), Usage())
 
     def exit_status(self, threshold_reached: bool) -> int:
+        """Return the gate's exit status. A failed stage outranks --fail-on, as the report is then incomplete."""
+        if self.failures and self.provider_failed:
+            return 3
         if self.failures:
-            return 3 if self.provider_failed else 1
-        return 4 if threshold_reached else 0
+            return 1
+        if threshold_reached:
+            return 4
+        return 0
 
     def degraded_lines(self) -> list[str]:
         return bullet_list("DEGRADED: this report is incomplete.", self.failures)
@@ -16486,6 +16505,7 @@ class StageRunner:
         return [f"Usage: {self.usage}"] if self.chats else []
 
     def outcome(self) -> Json:
+        """Return the fields that the JSON reports of both gates share."""
         return {
             "degraded": bool(self.failures),
             "failures": self.failures,
@@ -16495,42 +16515,55 @@ class StageRunner:
 
     @contextlib.asynccontextmanager
     async def open(self, wanted: Mapping[str, tuple[str, str]]) -> AsyncIterator[None]:
-        """Check the model and variant that each stage names, before anything is spent."""
-        self.slots, self.over_quota = asyncio.Semaphore(STAGES_AT_ONCE), asyncio.Event()
+        """Make the models ready for `ask`, on a private server unless they are behind an endpoint.
+
+        `wanted` has the model and variant that each stage names. All are checked before anything is spent.
+        """
+        # Python 3.9 ties these two to the loop in which they are made, so `__init__` is too early.
+        self.slots = asyncio.Semaphore(STAGES_AT_ONCE)
+        self.over_quota = asyncio.Event()
         async with contextlib.AsyncExitStack() as stack:
             if self.settings["review.baseURL"]:
                 await self.choose_at_endpoint(wanted)
             else:
                 names = [name or self.settings["review.defaultModel"] for name, _ in wanted.values()]
-                server = private_server(self.repository.folders, [] if self.settings["review.provider"] else names)
+                if self.settings["review.provider"]:  # the full names are not known until the catalog is read
+                    names = []
+                server = private_server(self.repository.folders, names)
                 self.host = await stack.enter_async_context(server)
                 catalog = await self.host.catalog()
                 self.models = {stage: self.choose(catalog, *named) for stage, named in wanted.items()}
-            stack.callback(asyncio.ensure_future(self.heartbeat()).cancel)
+            heartbeat = asyncio.ensure_future(self.heartbeat())
+            stack.callback(heartbeat.cancel)
             try:
                 yield
             finally:
                 log_review(f"usage: {self.usage}")
 
     def choose(self, catalog: Catalog, named: str, variant: str) -> Model:
+        """Find in OpenCode's catalog the model that a stage names, or the default model if it names none."""
         name = named or self.settings["review.defaultModel"] or catalog.default
         prefix = self.settings["review.provider"].rstrip("/")
         if prefix and "/" not in named and not name.startswith(prefix + "/"):
+            # The prefix goes before the whole name, or else takes the place of the name's own provider.
             spellings = (f"{prefix}/{name}", f"{prefix}/{name.partition('/')[2]}")
-            name = next((each for each in spellings if each in catalog.offers), spellings[0])
-        if name not in catalog.offers and name.rpartition(":")[0] in catalog.offers:
-            name, _, level = name.rpartition(":")
-            variant = variant or level
-        model = catalog.find(name, variant or ("" if named else "high"))
+            name = next((spelling for spelling in spellings if spelling in catalog.offers), spellings[0])
+        bare_name, _, suffix = name.rpartition(":")  # as in "provider/model:high"
+        if name not in catalog.offers and bare_name in catalog.offers:
+            name = bare_name
+            variant = variant or suffix
+        usual_variant = "" if named else "high"
+        model = catalog.find(name, variant or usual_variant)
         if variant and model.variant != variant:
             offered = ", ".join(catalog.offers[name].variants) or "none"
             raise ModelProblem("unknown", f"{model} has no variant {variant}", f"It has: {offered}.")
         return model
 
     async def choose_at_endpoint(self, wanted: Mapping[str, tuple[str, str]]) -> None:
-        """An endpoint has no default model, so a stage without one borrows another's."""
+        """Choose each stage's model at an endpoint. That has no default, so a stage without one borrows another's."""
         keys = ("defaultModel", "model", "chairModel", *(f"{stage}Model" for stage in STAGES))
-        default = next(filter(None, (self.settings[f"review.{key}"] for key in keys)), "")
+        configured = (self.settings[f"review.{key}"] for key in keys)
+        default = next(filter(None, configured), "")
         if not all(name or default for name, _ in wanted.values()):
             raise UsageProblem("review.baseURL needs a model", "Set review.defaultModel, or one for each stage.")
         offered = []
@@ -16542,12 +16575,14 @@ class StageRunner:
             self.models[stage] = Model(host, name or default, variant)
 
     async def heartbeat(self) -> None:
+        """Log the running stages now and then, so that a long wait does not look like a hang."""
         while True:
             await asyncio.sleep(HEARTBEAT_SECONDS)
             for label, (chat, started) in self.running.items():
                 log_review(f"{label}: working for {time.monotonic() - started:.0f} s; {chat.usage}")
 
     def new_chat(self, model: Model, label: str, system: str, looks: bool) -> Chat:
+        """Make the chat for one stage. If `looks` is true, its model may read the repository."""
         brief = Brief(f"[review] {label}", system)
         if looks:
             brief = brief._replace(tools=REPOSITORY_TOOLS, run_tool=self.repository.look, max_calls=STAGE_CALLS)
@@ -16559,7 +16594,10 @@ class StageRunner:
     async def ask(
         self, stage: str, label: str, system: str, question: str, accept: Callable[[str], T], looks: bool = True
     ) -> T | None:
-        """None when the stage failed. Once any model is over its quota, every stage stops."""
+        """Ask a stage's model, and return its answer as `accept` reads it. If that fails, record why and return None.
+
+        `label` names this call in the log. Once any model is over its quota, every stage stops.
+        """
         chat = self.new_chat(self.models[stage], label, system, looks)
         async with self.slots:
             self.chats.append(chat)
@@ -16569,7 +16607,8 @@ class StageRunner:
             except ModelProblem as problem:
                 if problem.kind == "quota":
                     self.over_quota.set()
-                self.provider_failed |= problem.kind in ("quota", "provider", "transient")
+                if problem.kind in ("quota", "provider", "transient"):
+                    self.provider_failed = True
                 self.failures.append(f"{label}: {problem}")
                 log_review(f"{label}: FAILED: {problem}")
                 return None
@@ -16578,6 +16617,7 @@ class StageRunner:
                 await chat.forget()
 
     async def unless_over_quota(self, label: str, chat: Chat, question: str, accept: Callable[[str], T]) -> T:
+        """Wait for the chat's answer, but raise a ModelProblem as soon as another stage runs out of quota."""
         stopped = ModelProblem("quota", "stopped, as a provider's quota is spent")
         if self.over_quota.is_set():
             raise stopped
@@ -16593,7 +16633,8 @@ class StageRunner:
         finally:
             answer.cancel()
             stop.cancel()
-        log_review(f"{label}: done in {time.monotonic() - self.running[label][1]:.1f} s; {chat.usage}")
+        _, started = self.running[label]
+        log_review(f"{label}: done in {time.monotonic() - started:.1f} s; {chat.usage}")
         return result
 
 
@@ -16605,18 +16646,23 @@ WITHIN = argument(
     type=float,
     metavar="SECONDS",
 )
-STILL_RUNNING = 75
-UNCOLLECTED_SECONDS = 900
+STILL_RUNNING = 75  # the exit status that sysexits.h calls EX_TEMPFAIL
+UNCOLLECTED_SECONDS = 900  # a result that nobody has picked up for this long is stale, and the job is run again
+# A shell script that runs its arguments and writes their exit status to the file $0, even after an interrupt.
 RECORD_STATUS = 'trap : INT TERM; "$@"; echo $? >"$0"'
 
 
 def work_tree_state() -> str:
+    """Return an id of the work tree's content, by which a later change to it can be noticed."""
     with tempfile.TemporaryDirectory(prefix=NAME + "-") as scratch:
         return Checkout(".", scratch).snapshot()
 
 
 def start_job(job: str, lock: int, arguments: Sequence[str]) -> None:
-    """The one child that outlives us, as it was asked to. It holds the lock for as long as it runs."""
+    """Run a gate in the background, keeping its output, log and exit status in the folder `job`.
+
+    This is the one child that outlives us, as it was asked to. It holds the lock for as long as it runs.
+    """
     with contextlib.suppress(FileNotFoundError):
         os.unlink(job + "/status")
     write_file(job + "/tree", work_tree_state())
@@ -16629,6 +16675,7 @@ def start_job(job: str, lock: int, arguments: Sequence[str]) -> None:
 
 
 def job_ends(job: str, seconds: float) -> bool:
+    """Wait up to `seconds` for a job to end, and return whether it did."""
     deadline = time.monotonic() + seconds
     while is_locked(job + "/lock"):
         if time.monotonic() >= deadline:
@@ -16637,19 +16684,42 @@ def job_ends(job: str, seconds: float) -> bool:
     return True
 
 
+def job_folder(arguments: list[str]) -> str:
+    """Return the folder of a job. The same project, arguments and variables always lead to the same one."""
+    variables = sorted((name, value) for name, value in os.environ.items() if name.startswith("OPENCODE_REVIEW_"))
+    identity = repr((project_root("."), arguments, variables))
+    return state_folder("jobs", digest(identity)[:24])
+
+
+def collect_job(job: str, name: str) -> int:
+    """Print the report of a job that has ended, remove its folder, and return its exit status."""
+    if read_text(job + "/tree") != work_tree_state():
+        log_review("warning: files have changed since this run began, and its report does not cover that")
+    output = read_bytes(job + "/out")
+    status_file = job + "/status"
+    status = read_text(status_file).strip() if os.path.exists(status_file) else ""
+    shutil.rmtree(job)
+    if not status or int(status) > 128:  # a shell reports death by a signal as 128 plus its number
+        raise Problem(f"the {name} was stopped before it finished", "Run the same command to start it again.")
+    sys.stdout.buffer.write(output)
+    return int(status)
+
+
 def run_within(options: argparse.Namespace, name: str, positional: str | None) -> int:
-    """For callers whose shell has a time limit. A job is known by its folder, arguments and variables."""
+    """Start a gate as a background job, or pick up the same job again, and wait for it as long as --within says.
+
+    This is for callers whose shell has a time limit. An interrupt stops the job too.
+    """
     arguments = [name, "--format", options.format]
     if options.fail_on:
         arguments += ["--fail-on", options.fail_on]
     if positional is not None:
         arguments += ["--", positional]
-    variables = sorted(each for each in os.environ.items() if each[0].startswith("OPENCODE_REVIEW_"))
-    job = state_folder("jobs", digest(repr((project_root("."), arguments, variables)))[:24])
+    job = job_folder(arguments)
     status_file = job + "/status"
     try:
         lock = take_lock(job + "/lock")
-        if lock is not None:
+        if lock is not None:  # no such job is running
             if not os.path.exists(status_file) or time.time() - os.path.getmtime(status_file) > UNCOLLECTED_SECONDS:
                 start_job(job, lock, arguments)
             os.close(lock)
@@ -16666,15 +16736,7 @@ def run_within(options: argparse.Namespace, name: str, positional: str | None) -
     if not ended:
         log_review("still running. Run the same command again to go on waiting.")
         return STILL_RUNNING
-    if read_text(job + "/tree") != work_tree_state():
-        log_review("warning: files have changed since this run began, and its report does not cover that")
-    output = read_bytes(job + "/out")
-    status = read_text(status_file).strip() if os.path.exists(status_file) else ""
-    shutil.rmtree(job)
-    if not status or int(status) > 128:
-        raise Problem(f"the {name} was stopped before it finished", "Run the same command to start it again.")
-    sys.stdout.buffer.write(output)
-    return int(status)
+    return collect_job(job, name)
 
 
 # ---- Saved reviews ---------------------------------------------------------------------------------------------------
@@ -16685,8 +16747,8 @@ SAVED_SCHEMA = 1
 class PriorFindings(NamedTuple):
     """The findings to verify: with ids already, or still in prose."""
 
-    source: str
-    findings: list[Finding] | None
+    source: str  # as the report names it
+    findings: list[Finding] | None  # None if a model must first extract them from `prose`
     prose: str = ""
     commit: str = ""  # that they were made about, where the source says
     degraded: bool = False  # the review that made them did not finish
@@ -16694,39 +16756,47 @@ class PriorFindings(NamedTuple):
 
 
 class SavedRun(NamedTuple):
+    """A review as `save_run` left it in the git folder."""
+
     folder: str
-    header: Json
+    header: Json  # the front matter of its report.md
     prior: PriorFindings
 
     def sha(self, key: str) -> str:
-        """Without a dash, which git would take for an option."""
+        """Return an object id from the header, without a leading dash, which git would take for an option."""
         return str(self.header.get(key) or "").lstrip("-")
 
     def diff(self) -> str:
+        """Return the diff that was reviewed, or "" if it was not saved."""
         path = self.folder + "/reviewed.diff"
         return read_bytes(path, MAX_DIFF_BYTES).decode("utf-8", "replace") if os.path.exists(path) else ""
 
 
 def save_run(checkout: Checkout, header: Json, report: str, diff: str, findings: Sequence[Finding]) -> str:
+    """Save a review for `verify` inside the git folder, mark it as the latest, and return its folder."""
     base = checkout.git_dir + "/opencode-review"
-    name = stem = f"runs/{time.strftime('%Y%m%dT%H%M%SZ', time.gmtime())}-{header['head_sha'][:8] or '0' * 8}"
-    for number in itertools.count(2):
+    moment = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime())
+    commit = header["head_sha"][:8] or "0" * 8
+    name = stem = f"runs/{moment}-{commit}"
+    for number in itertools.count(2):  # two runs may end in the same second
         with contextlib.suppress(FileExistsError):
             os.makedirs(f"{base}/{name}")
             break
         name = f"{stem}-{number}"
-    folder, fields = f"{base}/{name}", {"schema": SAVED_SCHEMA, **header}
+    folder = f"{base}/{name}"
+    fields = {"schema": SAVED_SCHEMA, **header}
     front = "".join(f"{key}: {json.dumps(value, ensure_ascii=False)}\n" for key, value in fields.items())
     write_file(folder + "/report.md", f"---\n{front}---\n{report}\n")
     write_file(folder + "/reviewed.diff", diff)
-    write_file(folder + "/findings.json", json.dumps({"findings": [each._asdict() for each in findings]}, indent=1))
+    entries = [finding._asdict() for finding in findings]
+    write_file(folder + "/findings.json", json.dumps({"findings": entries}, indent=1))
     shutil.copytree(checkout.objects, folder + "/objects")  # what the snapshot of the work tree added
     write_file(base + "/latest", name + "\n")
     return folder
 
 
 def parse_prior_findings(text: str) -> PriorFindings:
-    """What `review --format json` prints, or any list of findings in that shape."""
+    """Read what `review --format json` prints, or any list of findings in that shape."""
     data = parse_jsonc(text)
     entries = data.get("findings") if isinstance(data, dict) else data
     if not isinstance(entries, list) or not all(isinstance(each, dict) for each in entries):
@@ -16738,28 +16808,30 @@ def parse_prior_findings(text: str) -> PriorFindings:
         except FormatProblem as problem:
             raise FormatProblem(f"finding {number}: {problem}") from None
         name = field_text(entry, "id") or f"F{number}"
-        line = re.match(r"\d{1,9}(?!\d)", field_text(entry, "line"))
+        digits = re.match(r"\d{1,9}(?!\d)", field_text(entry, "line"))  # the 12 of "12-14"
+        line = int(digits[0]) if digits else None
         if name in findings:
             raise FormatProblem(f"two findings have the id {one_line(name, 40)}")
         status = field_text(entry, "status").lower() or finding.status
-        findings[name] = finding._replace(id=name, status=status, line=int(line[0]) if line else None)
-    is_committed = dig(data, "scope_mode") in ("branch", "commit")
-    commit = str(dig(data, "head_sha", default="")) if is_committed else ""
+        findings[name] = finding._replace(id=name, status=status, line=line)
+    commit = ""
+    if dig(data, "scope_mode") in ("branch", "commit"):  # uncommitted work is in no commit
+        commit = str(dig(data, "head_sha", default=""))
     degraded = dig(data, "degraded") is True or dig(data, "reviewed") is False
-    return PriorFindings("", list(findings.values()), "", commit, degraded)
+    return PriorFindings("", list(findings.values()), commit=commit, degraded=degraded)
 
 
 def load_run(checkout: Checkout, name: str) -> SavedRun | None:
-    """The named run; with no name, the latest, if there is one."""
+    """Load the saved review with this name or path. With no name, load the latest, or return None if there is none."""
     base = checkout.git_dir + "/opencode-review"
     if name:
-        folders = [os.path.join(each, name) for each in (base, base + "/runs", os.getcwd())]
+        folders = [os.path.join(parent, name) for parent in (base, base + "/runs", os.getcwd())]
     elif os.path.exists(base + "/latest"):
         folders = [os.path.join(base, tidy(read_text(base + "/latest")).strip())]
     else:
         return None
-    folders = [os.path.normpath(each).removesuffix("/report.md") for each in folders]
-    folder = next((each for each in folders if os.path.isfile(each + "/report.md")), "")
+    folders = [os.path.normpath(path).removesuffix("/report.md") for path in folders]
+    folder = next((path for path in folders if os.path.isfile(path + "/report.md")), "")
     if not folder and name:
         raise Problem(f"there is no saved review {name}", f"They are in {tilde(base)}/runs.")
     if not folder:
@@ -16769,7 +16841,9 @@ def load_run(checkout: Checkout, name: str) -> SavedRun | None:
         cause = f"{tilde(folder)}/report.md is not a saved review of schema {SAVED_SCHEMA}"
         raise Problem(cause, "It may be from a newer version.")
     listed = folder + "/findings.json"
-    findings = parse_file(listed, parse_prior_findings).findings if os.path.exists(listed) else None
+    findings = None  # without that file, they are extracted from the report's prose
+    if os.path.exists(listed):
+        findings = parse_file(listed, parse_prior_findings).findings
     source = f"saved review {os.path.basename(folder)}"
     return SavedRun(folder, header, PriorFindings(source, findings, report, degraded=bool(header.get("degraded"))))
 
@@ -16777,19 +16851,25 @@ def load_run(checkout: Checkout, name: str) -> SavedRun | None:
 # ---- Checklists ------------------------------------------------------------------------------------------------------
 
 MAX_GUIDE_CHARS = 12000
+# A line of front matter with patterns that YAML would misread, such as "match: *.py" or "- {a,b}/*". The groups are
+# what leads up to the patterns, and the patterns without any comment after them.
 BARE_PATTERNS = regex(r"^(match:[ \t]*|[ \t]*-[ \t]+)(\[.*\]|[*{].*?)(?:[ \t]+#.*)?[ \t]?$", re.M)
 
 
 class Checklist(NamedTuple):
-    """In this order, the first that matches a file wins."""
+    """What a seat should look for in the files that match some patterns.
 
-    rank: int  # the project's, the user's, ours
-    order: int
+    Checklists sort by their fields, and the first that matches a file wins.
+    """
+
+    rank: int  # 0 for the project's, 1 for the user's, and 2 for ours
+    order: int  # within its rank, as its front matter gives it
     name: str
     patterns: tuple[str, ...]
     body: str
 
     def text(self) -> str:
+        """Return the checklist as a part of a prompt. A project's own is fenced, as its words are not trusted."""
         body = head_and_tail(redact(self.body), MAX_GUIDE_CHARS)
         if self.rank == 0:
             return prompt("review-project-checklist", name=self.name, text=fenced("checklist", body))
@@ -16797,7 +16877,10 @@ class Checklist(NamedTuple):
 
 
 def parse_checklist(text: str) -> Checklist:
-    """People write `match: *.py, *.pyi` with no quotes, which YAML would take for an alias."""
+    """Read a checklist from Markdown with front matter. The caller fills in its rank and name.
+
+    People write `match: *.py, *.pyi` with no quotes, which YAML would take for an alias, so these are added first.
+    """
 
     def quoted(found: re.Match[str]) -> str:
         words = re.sub(r"""["']""", "", found[2].strip().removeprefix("[").removesuffix("]"))
@@ -16805,7 +16888,8 @@ def parse_checklist(text: str) -> Checklist:
 
     front, closing, rest = tidy(text).lstrip().partition("\n---")
     header, body = parse_front_matter(BARE_PATTERNS.sub(quoted, front) + closing + rest)
-    given, order = header.get("match"), header.get("order", 50)
+    given = header.get("match")
+    order = header.get("order", 50)
     if not given or not isinstance(given, (str, list)):
         raise FormatProblem("a checklist needs front matter with `match:` and its file patterns")
     if type(order) is not int:
@@ -16813,28 +16897,36 @@ def parse_checklist(text: str) -> Checklist:
     if not body.strip():
         raise FormatProblem("the checklist has no text below its front matter")
     words = given if isinstance(given, str) else " ".join(map(str, given))
-    patterns = re.findall(r"(?:\{[^{}\s]*\}|[^\s,;])+", words)
-    return Checklist(0, order, "", tuple(each + "*" if each.endswith("/") else each for each in patterns), body.strip())
+    patterns = []
+    for pattern in re.findall(r"(?:\{[^{}\s]*\}|[^\s,;])+", words):  # the comma in *.{c,h} does not end a pattern
+        if pattern.endswith("/"):  # a folder stands for all that is in it
+            pattern += "*"
+        patterns.append(pattern)
+    return Checklist(rank=0, order=order, name="", patterns=tuple(patterns), body=body.strip())
 
 
 def load_checklists(settings: Settings) -> list[Checklist]:
+    """Load the project's checklists, the user's and ours, in the order in which they are tried."""
     lists = []
     folders = (settings.root + "/.opencode/review-rules", user_folder("review-rules"), data_path("rules", "review"))
     for rank, folder in enumerate(folders):
         for path in files_under(folder):
             name, extension = os.path.splitext(os.path.basename(path))
-            if extension.lower() == ".md" and name.lower() != "readme" and settings.found(path, rank == 0):
+            is_checklist = extension.lower() == ".md" and name.lower() != "readme"
+            if is_checklist and settings.found(path, from_project=rank == 0):
                 lists.append(parse_file(path, parse_checklist)._replace(rank=rank, name=name))
     return sorted(lists)
 
 
 def checklists_for(paths: Iterable[str], lists: Sequence[Checklist]) -> list[Checklist]:
-    """The first that matches each file, each once."""
-    chosen_lists = {}
+    """Return the first checklist that matches each file, without repeats."""
+    matched = []
     for path in paths:
-        matching = (each for each in lists if any(path_matches(pattern, path) for pattern in each.patterns))
-        chosen_lists.update(dict.fromkeys(itertools.islice(matching, 1)))
-    return list(chosen_lists)
+        for checklist in lists:
+            if any(path_matches(pattern, path) for pattern in checklist.patterns):
+                matched.append(checklist)
+                break
+    return list(dict.fromkeys(matched))
 
 
 # ---- The review committee --------------------------------------------------------------------------------------------
@@ -16844,12 +16936,12 @@ class Bundle(NamedTuple):
     """A part of the diff that the whole committee takes on its own."""
 
     files: Sequence[FileDiff]
-    suffix: str  # of its stages' labels
-    briefing: str
+    suffix: str  # of its stages' labels, such as " 2/3"
+    briefing: str  # the question that each seat is asked
 
 
 def own_agent(name: str) -> tuple[str, str, str]:
-    """The prompt, model and variant of one of the user's agents."""
+    """Return the prompt, model and variant of one of the user's agents."""
     config = users_agents()
     if name not in config.agents:
         raise UsageProblem(f"your own OpenCode configuration has no agent {name}{did_you_mean(name, config.agents)}")
@@ -16859,34 +16951,44 @@ def own_agent(name: str) -> tuple[str, str, str]:
 
 
 def concerned(files: Sequence[FileDiff], findings: Iterable[Finding]) -> Sequence[FileDiff]:
-    """The files that the findings name; all of them, if a finding lies elsewhere."""
+    """Return the files that the findings name, or all of them if a finding lies elsewhere."""
     paths = {finding.path for finding in findings}
-    return [file for file in files if file.path in paths] if paths <= {file.path for file in files} else files
+    if paths <= {file.path for file in files}:
+        return [file for file in files if file.path in paths]
+    return files
 
 
 class Committee:
-    """The seats at once, then the chair, then the fact-check, for each bundle of the diff."""
+    """Reviews each bundle of the diff: the seats at once, then the chair, then the fact-check.
+
+    It holds the plan that the settings give. While `run` works, it adds to `notes` and updates `fact_check`.
+    """
 
     def __init__(self, stages: StageRunner, scope: Scope, files: Sequence[FileDiff]) -> None:
-        self.stages, self.settings = stages, stages.settings
-        self.scope, self.files = scope, files
+        self.stages = stages
+        self.settings = stages.settings
+        self.scope = scope
+        self.files = files
         self.parts = bundles_of(files, self.settings["review.bundleBytes"])
         self.checklists = load_checklists(self.settings) if self.settings["review.rules"] else []
-        self.alone = bool(self.settings["review.model"] or self.settings["review.agent"])
+        self.alone = bool(self.settings["review.model"] or self.settings["review.agent"])  # one reviewer, and no chair
         self.seats = ["reviewer"] if self.alone else list(dict.fromkeys(self.settings["review.seats"]))
         self.checks_facts = self.settings["review.factcheck"] and not self.alone
-        self.fact_check = "skipped" if self.checks_facts else "off"
-        self.numbers = {seat: itertools.count(1) for seat in self.seats}
+        self.fact_check: Literal["off", "skipped", "applied", "failed"] = "skipped" if self.checks_facts else "off"
+        self.numbers = {seat: itertools.count(1) for seat in self.seats}  # for ids such as swe-1, across all bundles
         self.notes: list[str] = []
         self.persona, self.wanted = self.casting()
 
     def casting(self) -> tuple[str, dict[str, tuple[str, str]]]:
-        """The lone reviewer's own prompt, if any; and the model and variant that each stage names."""
+        """Return the lone reviewer's own prompt, if any, and the model and variant that each stage names."""
         settings = self.settings
         if self.alone:
-            persona, model, variant = own_agent(settings["review.agent"]) if settings["review.agent"] else ("", "", "")
+            persona = model = variant = ""
+            if settings["review.agent"]:
+                persona, model, variant = own_agent(settings["review.agent"])
             if settings["review.model"]:
-                model, variant = settings["review.model"], ""
+                model = settings["review.model"]
+                variant = ""  # the agent's variant belongs to the agent's model
             return persona, {"reviewer": (model, settings["review.variant"] or variant)}
         if settings["review.variant"]:
             log_review("warning: review.variant is ignored without review.model or review.agent")
@@ -16897,16 +16999,20 @@ class Committee:
         return "", wanted
 
     def briefing(self, files: Sequence[FileDiff]) -> str:
-        paths, repository, parts = dict.fromkeys(file.path for file in files), self.stages.repository, []
+        """Write the seats' question for one bundle: the project's conventions, the checklists, and the diff."""
+        paths = dict.fromkeys(file.path for file in files)
+        repository = self.stages.repository
+        parts = []
         with contextlib.suppress(Problem, OSError):
             guide = head_and_tail("\n".join(repository.lines("AGENTS.md")), MAX_GUIDE_CHARS)
             parts.append(prompt("review-conventions", text=fenced("conventions", guide)))
-        parts += [each.text() for each in checklists_for(paths, self.checklists)]
+        parts += [checklist.text() for checklist in checklists_for(paths, self.checklists)]
         if len(self.parts) > 1:
             others = [file.path for file in self.files if file.path not in paths]
             parts.append(prompt("review-part", others=one_line(", ".join(others), 3000) or "the same files"))
-        if repository.folders[1:]:
-            parts.append(prompt("review-dependencies", folders=", ".join(repository.folders[1:])))
+        dependencies = repository.folders[1:]  # the first is the repository itself
+        if dependencies:
+            parts.append(prompt("review-dependencies", folders=", ".join(dependencies)))
         parts.append(prompt("review-request", scope=self.scope.text, diff=fenced("diff", diff_text(files))))
         return "\n\n".join(parts)
 
@@ -16914,79 +17020,107 @@ class Committee:
         return anchor(finding, self.files, self.stages.repository)
 
     async def sit(self, seat: str, bundle: Bundle) -> list[Finding]:
+        """Ask one seat for its findings on a bundle, and place each by its quote."""
         system = prompt("seat", role=self.persona or prompt(f"seat-{seat}"))
-        status, findings = "confirmed" if self.alone else "unjudged", []
-        for finding in await self.stages.ask(seat, seat + bundle.suffix, system, bundle.briefing, read_findings) or ():
+        raised = await self.stages.ask(seat, seat + bundle.suffix, system, bundle.briefing, read_findings)
+        status = "confirmed" if self.alone else "unjudged"
+        findings = []
+        for finding in raised or ():
             name = f"{seat}-{next(self.numbers[seat])}"
             findings.append(self.anchor(finding._replace(id=name, status=status, seats=[seat], sources=[name])))
         return findings
 
     def merge(self, ruling: Finding, sources: Sequence[Finding]) -> Finding:
-        """What the chair left out or misquoted is taken from the seats' findings."""
-        seats = list(dict.fromkeys(seat for each in sources for seat in each.seats))
-        ruling = ruling._replace(seats=seats, sources=[each.id for each in sources])
+        """Join a ruling of the chair with the findings that it covers, which supply what it omits or misquotes."""
+        seats = list(dict.fromkeys(seat for source in sources for seat in source.seats))
+        ruling = ruling._replace(seats=seats, sources=[source.id for source in sources])
         if sources:
             ruling = ruling._replace(path=ruling.path or sources[0].path, why=ruling.why or sources[0].why)
-        anchored, placed = self.anchor(ruling), next((each for each in sources if each.line), None)
+        anchored = self.anchor(ruling)
+        placed = next((source for source in sources if source.line), None)
         if placed and not anchored.line:
             return ruling._replace(path=placed.path, line=placed.line, quote=placed.quote)
         return anchored
 
     async def chair(self, raised: Sequence[Finding], bundle: Bundle) -> list[Finding]:
+        """Have the chair merge the seats' findings and rule on them. Those that it passes over stay unjudged."""
         diff = fenced("diff", diff_text(concerned(bundle.files, raised)))
         question = prompt("chair-request", findings=findings_for_model(raised), diff=diff)
         accept = functools.partial(read_findings, statuses=CHAIR_STATUSES)
         rulings = await self.stages.ask("chair", "chair" + bundle.suffix, prompt("chair"), question, accept) or []
-        ruled = [self.merge(ruling, [each for each in raised if each.id in ruling.sources]) for ruling in rulings]
+        ruled = []
+        for ruling in rulings:
+            sources = [finding for finding in raised if finding.id in ruling.sources]
+            ruled.append(self.merge(ruling, sources))
         covered = {source for finding in ruled for source in finding.sources}
-        return ruled + [each for each in raised if each.id not in covered]
+        return ruled + [finding for finding in raised if finding.id not in covered]
 
     async def check_facts(self, findings: Sequence[Finding], bundle: Bundle) -> list[Finding]:
-        """It can only drop a finding, and only with a quote that really is in the diff."""
-        standing = [each for each in findings if each.stands]
+        """Run the fact-check, which can only drop a finding, and only with a quote that really is in the diff."""
+        standing = [finding for finding in findings if finding.stands]
         if not standing or not self.checks_facts:
             return list(findings)
         diff = fenced("diff", diff_text(bundle.files, self.settings["review.factcheckDiffMax"]))
         question = prompt("factcheck-request", findings=findings_for_model(standing), diff=diff)
-        label, accept = "fact-check" + bundle.suffix, functools.partial(answer_list, key="drop")
+        label = "fact-check" + bundle.suffix
+        accept = functools.partial(answer_list, key="drop")
         drops = await self.stages.ask("factcheck", label, prompt("factcheck"), question, accept, looks=False)
-        self.fact_check = "failed" if drops is None or self.fact_check == "failed" else "applied"
+        if drops is None:
+            self.fact_check = "failed"
+        elif self.fact_check != "failed":  # a failure for another bundle is not forgotten
+            self.fact_check = "applied"
         proofs = {}
         for drop in drops or ():
             name, quote, reason = (field_text(drop, key) for key in ("id", "quote", "reason"))
             if quote_in_diff(bundle.files, quote):
                 proofs[name] = f"{reason or 'The diff contradicts it.'}\n> {quote}"
-        return [
-            each._replace(status="dropped", remark=proofs[each.id]) if each.stands and each.id in proofs else each
-            for each in findings
-        ]
+        checked = []
+        for finding in findings:
+            if finding.stands and finding.id in proofs:
+                finding = finding._replace(status="dropped", remark=proofs[finding.id])
+            checked.append(finding)
+        return checked
 
     async def deliberate(self, bundle: Bundle) -> list[Finding]:
-        raised = list(itertools.chain(*await together(self.sit(seat, bundle) for seat in self.seats)))
-        return await self.chair(raised, bundle) if raised and not self.alone else raised
+        """Return the findings on one bundle, as the seats raise them and the chair rules on them."""
+        by_seat = await together(self.sit(seat, bundle) for seat in self.seats)
+        raised = list(itertools.chain.from_iterable(by_seat))
+        if self.alone or not raised:
+            return raised
+        return await self.chair(raised, bundle)
 
     def note_sameness(self) -> None:
+        """Add a note to the report if all seats run on one model, as they then tend to miss the same faults."""
         models = {str(self.stages.models[seat]) for seat in self.seats}
         if len(self.seats) > 1 and len(models) == 1:
             options = " and ".join(f"review.{SEATS[seat]}Model" for seat in self.seats[:2])
             self.notes.append(f"Every seat ran on {min(models)}. Different models would find more: set {options}.")
 
     async def run(self) -> list[Finding]:
-        total, numbers = len(self.parts), itertools.count(1)
-        bundles = [
-            Bundle(files, f" {at}/{total}" if total > 1 else "", self.briefing(files))
-            for at, files in enumerate(self.parts, 1)
-        ]
+        """Review every bundle at once, and return all the findings, numbered from F1."""
+        total = len(self.parts)
+        bundles = []
+        for at, files in enumerate(self.parts, 1):
+            suffix = f" {at}/{total}" if total > 1 else ""
+            bundles.append(Bundle(files, suffix, self.briefing(files)))
         async with self.stages.open(self.wanted):
             self.note_sameness()
-            ruled = [numbered_findings(group, numbers) for group in await together(map(self.deliberate, bundles))]
-            return list(itertools.chain(*await together(map(self.check_facts, ruled, bundles))))
+            ruled = await together(map(self.deliberate, bundles))
+            numbers = itertools.count(1)
+            numbered = [numbered_findings(findings, numbers) for findings in ruled]
+            checked = await together(map(self.check_facts, numbered, bundles))
+            return list(itertools.chain.from_iterable(checked))
 
     def reason_not_to_sit(self) -> str:
-        """A diff that is too large is refused here, with its cost."""
-        size, seats = sum(len(file.text) for file in self.files), len(self.seats)
+        """Say why no model need be asked, or return "".
+
+        Raise a Problem, with the cost, for a diff that is too large.
+        """
+        size = sum(len(file.text) for file in self.files)
+        seats = len(self.seats)
         calls = counted(len(self.parts) * seats, "model call")
-        cost = f"at least {calls} and about {size * seats // 4:,} input tokens for the diff"
+        tokens = size * seats // 4  # a token is about four characters
+        cost = f"at least {calls} and about {tokens:,} input tokens for the diff"
         if self.settings["review.dryRun"]:
             return f"DRY RUN: nothing was reviewed. A real run would cost {cost} (seats: {', '.join(self.seats)})."
         if not self.files:
@@ -17000,23 +17134,30 @@ class Committee:
 # ---- The review gate -------------------------------------------------------------------------------------------------
 
 
+MAX_LOGGED_SKIPS = 50
+
+
 class ReviewRun:
-    """One run of `review`: its scope, what the committee found, and the ways to tell it."""
+    """One run of `review`: its scope, what the committee found, and the ways to tell it.
+
+    Making one takes the snapshot and chooses the scope. `run` then fills in `findings` and `saved`.
+    """
 
     def __init__(self, checkout: Checkout, settings: Settings, target: str | None) -> None:
-        self.checkout, self.settings = checkout, settings
+        self.checkout = checkout
+        self.settings = settings
         self.snapshot = checkout.snapshot()
         self.scope = scope = choose_scope(checkout, target, self.snapshot)
         self.files, self.skipped = reviewable(checkout.diff(scope.base, scope.tip), checkout.root)
         if scope.has_work_tree:
             self.skipped = list(dict.fromkeys(self.skipped + checkout.unsaved))
-        self.head = checkout.head if scope.has_work_tree else scope.tip
+        self.head = checkout.head if scope.has_work_tree else scope.tip  # the last commit that is reviewed
         self.log_scope()
         self.stages = StageRunner(settings, checkout.root)
         self.committee = Committee(self.stages, scope, self.files)
-        self.excuse = self.committee.reason_not_to_sit()
+        self.excuse = self.committee.reason_not_to_sit()  # why no model is asked; "" if they are
         self.findings: list[Finding] = []
-        self.saved: str | None = None
+        self.saved: str | None = None  # the folder in which the run was saved
 
     def log_scope(self) -> None:
         scope, checkout = self.scope, self.checkout
@@ -17024,14 +17165,15 @@ class ReviewRun:
         log_review(f"scope: {scope.text}{both}; {counted(len(self.files), 'file')} to review")
         if scope.left_out:
             log_review(f"left out: {scope.left_out}")
-        for path, reason in self.skipped[:50]:
+        for path, reason in self.skipped[:MAX_LOGGED_SKIPS]:
             log_review(f"skipped: {path} ({reason})")
-        if len(self.skipped) > 50:
-            log_review(f"skipped: {len(self.skipped) - 50:,} more, which the report names")
+        if len(self.skipped) > MAX_LOGGED_SKIPS:
+            log_review(f"skipped: {len(self.skipped) - MAX_LOGGED_SKIPS:,} more, which the report names")
         if scope.mode != "commit" and self.head == checkout.head and checkout.was_pushed():
             log_review(f"warning: '{checkout.branch}' has been pushed, so a pull request may exist")
 
     def run(self) -> None:
+        """Have the committee review the change, and save the result, unless stages failed and nothing was found."""
         if self.excuse:
             return
         self.findings = run_async(self.committee.run())
@@ -17043,11 +17185,15 @@ class ReviewRun:
                 log_review(f"warning: the run could not be saved: {explain(error)}")
 
     def about(self) -> Json:
+        """Return the fields that say what was reviewed, for the saved header and the JSON report."""
         scope = self.scope
         return {"scope": scope.text, "scope_mode": scope.mode, "base_sha": scope.base, "head_sha": self.head}
 
     def header(self) -> Json:
-        """`work_tree` is where the fix starts: even work that was left out of the review is no part of it."""
+        """Return the front matter of the saved report.
+
+        `work_tree` is where the fix starts: even work that was left out of the review is no part of the fix.
+        """
         is_current = self.head == self.checkout.head
         return {
             **self.about(),
@@ -17060,17 +17206,19 @@ class ReviewRun:
         }
 
     def unreviewed(self) -> list[str]:
+        """Describe the work that lies outside the scope, and each file that was skipped."""
         skipped = [f"{path} ({reason})" for path, reason in self.skipped]
-        return [self.scope.left_out, *skipped] if self.scope.left_out else skipped
+        if self.scope.left_out:
+            return [self.scope.left_out, *skipped]
+        return skipped
 
     def text(self) -> str:
         blocks = [self.stages.degraded_lines()]
         if not self.findings and not self.stages.failures:
             blocks.append([self.excuse or "No findings."])
+        gravest_first = sorted(self.findings, key=lambda finding: LEVELS.index(finding.severity))
         for status, heading in STATUS_HEADINGS.items():
-            group = [
-                each for level in LEVELS for each in self.findings if (each.status, each.severity) == (status, level)
-            ]
+            group = [finding for finding in gravest_first if finding.status == status]
             if group:
                 blocks += [[f"## {heading} ({len(group)})"], *map(finding_lines, group)]
         blocks.append(bullet_list("## Not reviewed", self.unreviewed()))
@@ -17100,8 +17248,10 @@ class ReviewRun:
     def reaches(self, level: str) -> bool:
         """Whether a finding this severe was found in the code, and nobody has doubted it."""
         failing = LEVELS[: LEVELS.index(level) + 1]
-        undoubted = [each for each in self.findings if each.status in ("confirmed", "unjudged") and each.line]
-        return any(each.severity in failing for each in undoubted)
+        return any(
+            finding.severity in failing and finding.status in ("confirmed", "unjudged") and finding.line
+            for finding in self.findings
+        )
 
 
 @command(
@@ -17126,17 +17276,19 @@ def review_command(options: argparse.Namespace) -> int:
         print(json.dumps(review.sarif()))
     else:
         show(options, review.data(), review.text)
-    return review.stages.exit_status(bool(options.fail_on) and review.reaches(options.fail_on))
+    threshold_reached = bool(options.fail_on) and review.reaches(options.fail_on)
+    return review.stages.exit_status(threshold_reached)
 
 
 # ---- Findings to verify, and the fix ---------------------------------------------------------------------------------
 
 GH_SECONDS = 120
+# How findings in JSON open, with {" or [{", which tells them from prose that starts with a bracket.
 JSON_START = regex(r'\s*(?:\[\s*)?\{\s*"')
 
 
 def gh(root: str, *arguments: str) -> list[Any]:
-    """The JSON values that it prints: one for each page."""
+    """Run GitHub's `gh`, and return the JSON values that it prints: one for each page."""
     program = find_program("gh")
     if not program:
         raise Problem("gh was not found", "Install it to read a pull request, or run `review` first.")
@@ -17149,7 +17301,8 @@ def gh(root: str, *arguments: str) -> list[Any]:
         raise Problem(f"gh {arguments[0]} gave no answer within {GH_SECONDS} s") from None
     if done.returncode:
         raise Problem(f"gh {arguments[0]} failed: {one_line(redact(done.stderr.decode('utf-8', 'replace')), 300)}")
-    pages, rest = [], done.stdout.decode("utf-8", "replace").strip()
+    pages = []
+    rest = done.stdout.decode("utf-8", "replace").strip()
     try:
         while rest:
             page, end = json.JSONDecoder().raw_decode(rest)
@@ -17161,36 +17314,39 @@ def gh(root: str, *arguments: str) -> list[Any]:
 
 
 def comment_line(comment: Json) -> str:
-    """As JSON, so that one comment cannot pass for another's."""
+    """Write a comment on a pull request as a line of JSON, so that it cannot pass for another author's."""
     author = dig(comment, "author", "login") or dig(comment, "user", "login")
     given = {key: comment[key] for key in ("id", "in_reply_to_id", "path", "line", "body") if comment.get(key)}
     return json.dumps({"author": author, **given}, ensure_ascii=False)
 
 
 def pull_request_findings(checkout: Checkout, number: str) -> PriorFindings:
-    """With no number, the pull request of this branch."""
+    """Fetch the reviews and comments of a pull request as prose. With no number, take this branch's."""
     if number and not number.isdecimal():
         raise UsageProblem(f"{number} is not the number of a pull request")
     named = [number] if number else []
-    request = dig(
-        gh(checkout.root, "pr", "view", *named, "--json", "number,headRefName,headRefOid,comments,reviews"), 0
-    )
-    number = number or str(dig(request, "number", default=""))
-    is_this_branch = dig(request, "headRefName", default=checkout.branch) == checkout.branch
-    if not is_this_branch and not checkout.contains(str(dig(request, "headRefOid", default=""))):
+    fields = "number,headRefName,headRefOid,comments,reviews"
+    pull = dig(gh(checkout.root, "pr", "view", *named, "--json", fields), 0)
+    number = number or str(dig(pull, "number", default=""))
+    is_this_branch = dig(pull, "headRefName", default=checkout.branch) == checkout.branch
+    if not is_this_branch and not checkout.contains(str(dig(pull, "headRefOid", default=""))):
         raise Problem(f"this checkout is not pull request {number}", f"Run `gh pr checkout {number}` first.")
     pages = gh(checkout.root, "api", "--paginate", f"repos/{{owner}}/{{repo}}/pulls/{number}/comments")
-    inline = [each for page in pages if isinstance(page, list) for each in page]
-    reviews, remarks = (dig(request, key, default=[]) for key in ("reviews", "comments"))
-    comments = [comment_line(each) for each in (*reviews, *remarks, *inline) if dig(each, "body")]
-    commits = [dig(each, "commit", "oid") for each in reviews] + [dig(each, "original_commit_id") for each in inline]
-    first = str(next(filter(None, commits), ""))
-    return PriorFindings(
-        f"pull request {number}", None if comments else [], "\n".join(comments), first, has_replies=True
-    )
+    inline = [comment for page in pages if isinstance(page, list) for comment in page]
+    reviews = dig(pull, "reviews", default=[])
+    remarks = dig(pull, "comments", default=[])
+    comments = [comment_line(comment) for comment in (*reviews, *remarks, *inline) if dig(comment, "body")]
+    commits = [dig(review, "commit", "oid") for review in reviews]
+    commits += [dig(comment, "original_commit_id") for comment in inline]
+    first_reviewed = str(next(filter(None, commits), ""))
+    source = f"pull request {number}"
+    if not comments:
+        return PriorFindings(source, [], commit=first_reviewed, has_replies=True)
+    return PriorFindings(source, None, prose="\n".join(comments), commit=first_reviewed, has_replies=True)
 
 
 def file_findings(path: str) -> PriorFindings:
+    """Read findings from a file, which holds either JSON or prose."""
     if not path:
         raise UsageProblem("the source `file` needs OPENCODE_REVIEW_VERIFY_FINDINGS")
     text = tidy(read_text(os.path.expanduser(path)))
@@ -17204,7 +17360,10 @@ def file_findings(path: str) -> PriorFindings:
 
 
 def gather_findings(checkout: Checkout, settings: Settings, number: str, run: SavedRun | None) -> PriorFindings:
-    """One source, never two: the same finding in two wordings would be judged twice."""
+    """Take the findings to verify from a pull request, a file or the saved review.
+
+    Only one source is ever used, as the same finding in two wordings would be judged twice.
+    """
     source, path = settings["review.verifySource"], settings["review.verifyFindings"]
     if number or source == "gh":
         return pull_request_findings(checkout, number)
@@ -17223,21 +17382,27 @@ def gather_findings(checkout: Checkout, settings: Settings, number: str, run: Sa
 class FixStart(NamedTuple):
     """Where the fix starts."""
 
-    commit: str
-    tree: str
+    commit: str  # the last one that was reviewed
+    tree: str  # the files as they were reviewed, with any uncommitted work
     reviewed: str = ""  # the diff that was reviewed, where it was saved
     is_exact: bool = True  # else what follows `tree` may hold the reviewed work too
 
 
 def start_of_run(checkout: Checkout, run: SavedRun) -> FixStart:
-    """The saved snapshot; failing that, the reviewed diff laid over its commit; failing that, the commit."""
+    """Rebuild the files as a saved review saw them.
+
+    It tries the saved snapshot, then the reviewed diff laid over its commit, and at last the commit alone.
+    """
     base, head, snapshot = (run.sha(key) for key in ("base_sha", "head_sha", "work_tree"))
     if os.path.isdir(run.folder + "/objects"):
         checkout.alternates.append(run.folder + "/objects")
     if run.header.get("branch") not in (None, "", checkout.branch) and not checkout.contains(head):
         log_review(f"warning: that review was of the branch '{run.header['branch']}', which is not checked out")
     start = FixStart(head, "", run.diff())
-    for tree in filter(None, (snapshot, "" if run.header.get("included_uncommitted") else head)):
+    trees = [snapshot]
+    if not run.header.get("included_uncommitted"):
+        trees.append(head)
+    for tree in filter(None, trees):
         with contextlib.suppress(Problem):
             checkout.git("read-tree", tree)
             return start._replace(tree=checkout.git("write-tree"))  # which fails if git has since pruned a part
@@ -17253,6 +17418,7 @@ def start_of_run(checkout: Checkout, run: SavedRun) -> FixStart:
 
 
 def find_start(checkout: Checkout, settings: Settings, run: SavedRun | None, prior: PriorFindings) -> FixStart:
+    """Decide where the fix starts: at the commit that the user or the findings name, else at the saved review."""
     named = settings["review.verifySince"]
     commit = checkout.commit(named or prior.commit)
     if commit:
@@ -17268,13 +17434,17 @@ def find_start(checkout: Checkout, settings: Settings, run: SavedRun | None, pri
 
 
 class Fix:
-    """What has changed since the review."""
+    """What has changed since the review: the files, and the messages of the commits. It is fixed once it is made."""
 
     def __init__(self, checkout: Checkout, start: FixStart, now: str) -> None:
         self.start = start
-        changes, since, base = checkout.diff(start.tree, now), checkout.commit(start.commit), checkout.base_branch()
-        fork = "" if checkout.branch == base.removeprefix("origin/") else checkout.fork_point(base)
+        changes = checkout.diff(start.tree, now)
+        since = checkout.commit(start.commit)
+        base = checkout.base_branch()
+        is_on_base = checkout.branch == base.removeprefix("origin/")
+        fork = "" if is_on_base else checkout.fork_point(base)
         is_ahead = fork not in ("", checkout.head)
+        # The branch now leaves its base at another commit than the reviewed work did.
         self.rebased = is_ahead and checkout.fork_point(base, since) not in ("", fork)
         if self.rebased:  # leave out the files that only the base's own work touched
             ours = {*checkout.names(fork, now), *(file.path for file in parse_diff(start.reviewed))}
@@ -17282,17 +17452,25 @@ class Fix:
         self.changes_code = bool(changes)
         self.files, skipped = reviewable(changes, checkout.root)
         self.skipped = list(dict.fromkeys(each.path for each in skipped + checkout.unsaved))
-        older = [f"^{each}" for each in (since, fork if is_ahead else "") if each]
+        older = []  # the commits that the log leaves out, with their ancestors
+        if since:
+            older.append(f"^{since}")
+        if is_ahead:
+            older.append(f"^{fork}")
         self.messages = checkout.git("log", "-50", "--format=%h %B", "HEAD", *older, "--", check=False).strip()
+        # There are new commits, and together they change no file, as when one is made only to decline a finding.
         self.has_empty_commit = bool(self.messages) and checkout.contains(since) and not checkout.names(since, "HEAD")
 
     def may_answer(self, findings: Iterable[Finding]) -> bool:
-        """Committing or rebasing the reviewed work answers nothing; a commit made to decline a finding does."""
+        """Whether anything has happened that could answer a finding.
+
+        Committing or rebasing the reviewed work answers nothing; a commit made to decline a finding does.
+        """
         words = set(re.findall(r"[\w-]+", self.messages))
-        return self.changes_code or self.has_empty_commit or any(each.id in words for each in findings)
+        return self.changes_code or self.has_empty_commit or any(finding.id in words for finding in findings)
 
     def context(self, limit: int) -> list[str]:
-        """What a model needs to read the diff rightly."""
+        """Return the parts of a prompt that a model needs in order to read the diff rightly."""
         parts = []
         if not self.start.is_exact:
             reviewed = head_and_tail(redact(self.start.reviewed), limit)
@@ -17309,7 +17487,9 @@ class Fix:
 
 # ---- The verify gate -------------------------------------------------------------------------------------------------
 
-VERDICTS = {
+FixVerdict = Literal["fixed", "partial", "not_fixed", "regressed", "declined", "unverifiable"]
+# How the report words each verdict. A model may answer in either form.
+VERDICTS: dict[FixVerdict, str] = {
     "fixed": "fixed",
     "partial": "partly fixed",
     "not_fixed": "not fixed",
@@ -17322,14 +17502,18 @@ MAX_PROSE_CHARS = 200000
 
 
 class Ruling(NamedTuple):
-    verdict: str
+    """Whether one finding was addressed, and the evidence for that."""
+
+    verdict: FixVerdict
     evidence: str
 
 
 def read_ruling(entry: Json) -> Ruling:
-    given, evidence = field_text(entry, "verdict"), field_text(entry, "evidence")
+    """Read one of a model's verdicts. One that is unknown, or has no evidence, becomes "unverifiable"."""
+    given = field_text(entry, "verdict")
+    evidence = field_text(entry, "evidence")
     spelling = re.sub(r"[_-]", " ", given.lower())
-    verdict = next((key for key, words in VERDICTS.items() if spelling in (key, words)), "")
+    verdict = next((key for key, words in VERDICTS.items() if spelling in (key, words)), None)
     if not verdict:
         return Ruling("unverifiable", f'The model\'s verdict, "{one_line(given, 40)}", is not one of the six.')
     if not evidence:
@@ -17338,32 +17522,40 @@ def read_ruling(entry: Json) -> Ruling:
 
 
 def read_rulings(text: str) -> tuple[dict[str, Ruling], list[str]]:
-    """The ruling for each id, and the changes that no finding asked for."""
+    """Read a model's answer into the ruling for each id, and the changes that no finding asked for."""
     rulings: dict[str, Ruling] = {}
     for entry in answer_list(text, "verdicts"):
-        name, ruling = field_text(entry, "id"), read_ruling(entry)
-        if rulings.setdefault(name, ruling).verdict != ruling.verdict:
+        name = field_text(entry, "id")
+        ruling = read_ruling(entry)
+        earlier = rulings.setdefault(name, ruling)
+        if earlier.verdict != ruling.verdict:
             rulings[name] = Ruling("unverifiable", "The model gave it two different verdicts.")
     unrequested = answer_object(text, "verdicts").get("unrequested") or []
-    entries = unrequested if isinstance(unrequested, list) else [unrequested]
-    return rulings, [redact(str(each)) for each in entries if each]
+    if not isinstance(unrequested, list):
+        unrequested = [unrequested]
+    return rulings, [redact(str(change)) for change in unrequested if change]
 
 
 class Verification:
-    """One run of `verify`."""
+    """One run of `verify`: the findings and the fix, to which `run` adds the rulings and the notes."""
 
     def __init__(self, stages: StageRunner, prior: PriorFindings, fix: Fix) -> None:
-        self.stages, self.settings = stages, stages.settings
-        self.prior, self.fix = prior, fix
+        self.stages = stages
+        self.settings = stages.settings
+        self.prior = prior
+        self.fix = fix
         self.scope = f"{prior.source}, since {fix.start.commit[:12] or 'the start'}"
-        self.findings = [each for each in prior.findings or () if each.stands]
+        self.findings = [finding for finding in prior.findings or () if finding.stands]
         self.changed = fix.may_answer(self.findings)
-        self.rulings: dict[str, Ruling] = {}
-        self.unrequested: list[str] = []
-        self.notes = ["That review did not finish, so it may have missed findings."] if prior.degraded else []
+        self.rulings: dict[str, Ruling] = {}  # by the id of the finding
+        self.unrequested: list[str] = []  # the changes that no finding asked for
+        self.notes: list[str] = []
+        if prior.degraded:
+            self.notes.append("That review did not finish, so it may have missed findings.")
         self.is_unread = False  # there are findings in prose that got no verdict
 
     def run(self) -> None:
+        """Rule on each finding. A model is asked only if there are findings, and something has changed."""
         log_review(f"verify: {self.scope}; {counted(len(self.fix.files), 'changed file')}")
         is_prose = self.prior.findings is None
         if self.settings["review.dryRun"]:
@@ -17376,7 +17568,8 @@ class Verification:
                 "Nothing has changed since the review, so no model was asked. Is this the right checkout?"
             )
             unchanged = Ruling("not_fixed", "Nothing has changed since the review.")
-            self.rulings, self.is_unread = {each.id: unchanged for each in self.findings}, is_prose
+            self.rulings = {finding.id: unchanged for finding in self.findings}
+            self.is_unread = is_prose
         elif is_prose and len(self.prior.prose) > MAX_PROSE_CHARS:
             raise Problem(f"the findings are longer than {MAX_PROSE_CHARS:,} characters", "Verify them in parts.")
         else:
@@ -17386,20 +17579,22 @@ class Verification:
         return fenced("discussion", redact(self.prior.prose))
 
     async def ask(self) -> None:
+        """Have the model extract the findings if they are in prose, and then rule on them."""
         stages = self.stages
         async with stages.open({"verify": stage_choice(self.settings, "verify")}):
             if self.prior.findings is None:
                 found = await stages.ask(
-                    "verify", "extract", prompt("extract"), self.discussion(), read_findings, False
+                    "verify", "extract", prompt("extract"), self.discussion(), read_findings, looks=False
                 )
                 self.findings = numbered_findings(found or (), itertools.count(1))
-                if found == []:
+                if found == []:  # None would mean that the stage failed
                     self.notes.append("The model found no finding in that text.")
             if self.findings:
                 answer = await stages.ask("verify", "verify", prompt("verify"), self.question(), read_rulings)
                 self.rulings, self.unrequested = answer or ({}, [])
 
     def question(self) -> str:
+        """Write the question about the findings and the fix, and add a note if the diff has to be cut."""
         limit = self.settings["review.verifyDiffMax"]
         if sum(len(file.text) for file in self.fix.files) > limit:
             self.notes.append(f"The model was shown only the first {limit:,} bytes of the diff (review.verifyDiffMax).")
@@ -17415,6 +17610,7 @@ class Verification:
         return self.rulings.get(finding.id) or Ruling("unverifiable", "The model gave no verdict for it.")
 
     def is_open(self) -> bool:
+        """Whether any finding is neither fixed nor declined."""
         return self.is_unread or any(self.ruling(each).verdict not in CLOSED_VERDICTS for each in self.findings)
 
     def text(self) -> str:
@@ -17431,9 +17627,10 @@ class Verification:
 
     def data(self) -> Json:
         about = ("id", "title", "severity", "path", "line")
-        verdicts = [
-            {**{key: getattr(each, key) for key in about}, **self.ruling(each)._asdict()} for each in self.findings
-        ]
+        verdicts = []
+        for finding in self.findings:
+            entry = {key: getattr(finding, key) for key in about}
+            verdicts.append({**entry, **self.ruling(finding)._asdict()})
         return {
             "source": self.prior.source,
             "since": self.fix.start.commit,
@@ -17460,13 +17657,16 @@ def verify_command(options: argparse.Namespace) -> int:
     settings = review_settings()
     with tempfile.TemporaryDirectory(prefix=NAME + "-") as scratch:
         checkout = Checkout(".", scratch)
-        now, run = checkout.snapshot(), load_run(checkout, settings["review.verifyRun"])
-        prior = gather_findings(checkout, settings, (options.pr or settings["review.verifyPr"]).lstrip("#"), run)
+        now = checkout.snapshot()
+        run = load_run(checkout, settings["review.verifyRun"])
+        number = (options.pr or settings["review.verifyPr"]).lstrip("#")
+        prior = gather_findings(checkout, settings, number, run)
         fix = Fix(checkout, find_start(checkout, settings, run, prior), now)
     verification = Verification(StageRunner(settings, checkout.root), prior, fix)
     verification.run()
     show(options, verification.data(), verification.text)
-    return verification.stages.exit_status(bool(options.fail_on) and verification.is_open())
+    threshold_reached = bool(options.fail_on) and verification.is_open()
+    return verification.stages.exit_status(threshold_reached)
 
 
 register_tool("review", ToolSettings(REVIEW_OPTIONS))
