@@ -17687,12 +17687,16 @@ register_tool("review", ToolSettings(REVIEW_OPTIONS))
 # ---- The resident process --------------------------------------------------------------------------------------------
 
 MAX_LINE_BYTES = 256 << 20
-RECEIPT_SECONDS = 0.05
+RECEIPT_SECONDS = 0.05  # one receipt covers all the events that come within this time
 
 
 def become_owner() -> tuple[str, int | None]:
-    """A name under which `status` and other processes can see that we live, for as long as its lock is open."""
-    owner, lock = f"{os.getpid()}x{time.time_ns()}", None
+    """Return a new name for this process, and the lock by which others see that it lives, if one could be taken.
+
+    The lock files of owners that have died are removed on the way.
+    """
+    owner = f"{os.getpid()}x{time.time_ns()}"
+    lock = None
     with contextlib.suppress(OSError):
         lock = take_lock(owner_lock(owner))
         for path in map(owner_lock, os.listdir(state_folder("owners"))):
@@ -17702,26 +17706,36 @@ def become_owner() -> tuple[str, int | None]:
 
 
 class RelayedProject:
-    """Serves one project over standard input and output, for the plugin that started us."""
+    """Serves one project over standard input and output, for the plugin that started us.
+
+    `serve_relay` gives the relay's first line to `start`, which makes the project, and each later one to `handle`.
+    """
 
     def __init__(self, write: Callable[[bytes], object]) -> None:
         self.link = RelayLink(write)
         self.recorder = Recorder()
-        self.project: Project | None = None
-        self.last_event = 0  # its number
-        self.receipt: asyncio.TimerHandle | None = None
+        self.project: Project | None = None  # until `start`
+        self.last_event = 0  # the relay's number for the latest event
+        self.receipt: asyncio.TimerHandle | None = None  # the timer for the next receipt, while one is due
 
     def start(self, hello: Json) -> None:
-        host = host_class(hello["version"])(self.link, hello["directory"], become_owner()[0])
+        """Make the project that the relay's greeting describes, and tell the relay which events to send."""
+        kind = host_class(hello["version"])
+        directory = hello["directory"]
+        owner, _ = become_owner()  # its lock stays open until this process ends
+        host = kind(self.link, directory, owner)
         self.project = project = Project(host, self.recorder, listeners_for(self.link))
-        self.link.send({"type": "ready", "events": {name: host.filters.get(name, {}) for name in host.handlers}})
+        wanted_events = {name: host.filters.get(name, {}) for name in host.handlers}
+        self.link.send({"type": "ready", "events": wanted_events})
         project.panel.welcome()
         project.tasks.spawn(project.dispatcher.catch_up())
         project.tasks.spawn(project.rows.erase_deleted())
         note_major(host.major)
 
     def handle(self, message: Json) -> None:
-        kind, project = message["type"], self.project
+        """Act on one message from the relay."""
+        kind = message["type"]
+        project = self.project
         if kind == "result":
             self.link.deliver(message)
         elif kind == "ping":
@@ -17729,14 +17743,18 @@ class RelayedProject:
         elif project and kind == "event":
             project.dispatcher.receive(message["event"], message["at"] / 1000)
             self.last_event = message["number"]
-            self.receipt = self.receipt or project.loop.call_later(RECEIPT_SECONDS, self.give_receipt, project)
+            if not self.receipt:
+                self.receipt = project.loop.call_later(RECEIPT_SECONDS, self.give_receipt, project)
         elif project and kind == "panel":
             project.dispatcher.inbox.put_nowait(Event("panel", text=message["text"]))
         elif project and kind == "hook":
             project.tasks.spawn(self.answer(project, message))
 
     def give_receipt(self, project: Project) -> None:
-        """The relay keeps each event until what follows from it is on the disk, to tell our successor if we die."""
+        """Confirm the events so far to the relay, once all that follows from them is on the disk.
+
+        The relay keeps each event until then, to tell our successor if we die.
+        """
         self.receipt = None
         receipt = {"type": "receipt", "number": self.last_event}
 
@@ -17744,27 +17762,34 @@ class RelayedProject:
             with contextlib.suppress(RuntimeError):  # the loop has closed
                 project.loop.call_soon_threadsafe(self.link.send, receipt)
 
+        # The receipt queues behind the events in the inbox, and then behind the writes that they have caused.
         project.dispatcher.inbox.put_nowait(lambda: project.loop.call_soon(self.recorder.after_writing, send))
 
     async def answer(self, project: Project, hook: Json) -> None:
-        data, value = (
-            {**hook["data"], "hook": hook["id"], "at": hook["at"] / 1000, "session": hook["data"]["sessionID"]},
-            None,
-        )
+        """Run a hook, or a model's call of one of our tools.
+
+        The relay is waiting, so it is answered even on failure.
+        """
+        data = {**hook["data"], "hook": hook["id"], "at": hook["at"] / 1000, "session": hook["data"]["sessionID"]}
+        value = None
         try:
             if hook["name"] != "tool":
                 value = await project.dispatcher.hook(hook["name"], data)
             elif data["session"] in project.host.tool_runners:
-                value = await project.host.tool_runners[data["session"]](data["tool"], data.get("arguments") or {})
+                run_tool = project.host.tool_runners[data["session"]]
+                value = await run_tool(data["tool"], data.get("arguments") or {})
         finally:
             self.link.send({"type": "answer", "id": hook["id"], "value": value})
 
 
 async def serve_relay() -> None:
-    loop, reader = asyncio.get_running_loop(), asyncio.StreamReader(limit=MAX_LINE_BYTES)
+    """Read the relay's messages, one line of JSON each, until it says to stop or closes our input."""
+    loop = asyncio.get_running_loop()
+    reader = asyncio.StreamReader(limit=MAX_LINE_BYTES)
     await loop.connect_read_pipe(lambda: asyncio.StreamReaderProtocol(reader), sys.stdin)
     transport, _ = await loop.connect_write_pipe(asyncio.Protocol, sys.stdout)
-    relay, hello = RelayedProject(transport.write), await reader.readline()
+    relay = RelayedProject(transport.write)
+    hello = await reader.readline()
     if not hello:  # OpenCode has ended already
         return
     try:
@@ -17776,7 +17801,9 @@ async def serve_relay() -> None:
     try:
         while line := await reader.readline():
             if line.startswith(b'{"type":"stop"'):
-                asyncio.ensure_future(project.close()).add_done_callback(lambda _: reader.feed_eof())
+                # Reading goes on until the project has closed, as closing may wait for the relay's results.
+                closing = asyncio.ensure_future(project.close())
+                closing.add_done_callback(lambda _: reader.feed_eof())
             else:
                 contain(lambda: relay.handle(json.loads(line)))
     finally:
@@ -17795,16 +17822,19 @@ def relay_command(_options: argparse.Namespace) -> None:
 
 # ---- Watching a server -----------------------------------------------------------------------------------------------
 
-RECONNECT_SECONDS = (0.2, 0.5, 1, 2, 5)
+RECONNECT_SECONDS = (0.2, 0.5, 1, 2, 5)  # the wait before each further attempt; the last is repeated
 
 
 class WatchedDirectory:
-    """One directory of a watched server. It has a project for as long as nobody else serves it."""
+    """One directory of a watched server.
+
+    It has a project for as long as nobody else serves it: `WatchedServer.take` gives it one, and `release` ends that.
+    """
 
     def __init__(self, host: Host) -> None:
         self.host = host
         self.project: Project | None = None
-        self.locks: list[int] = []
+        self.locks: list[int] = []  # open for as long as we serve it
         self.standing = ""  # as last told to the user
 
     def receive(self, event: Json) -> None:
@@ -17815,6 +17845,7 @@ class WatchedDirectory:
                 self.host.receive(event, 0)
 
     async def release(self) -> None:
+        """Stop serving the directory, and give up its locks so that another process can."""
         project, self.project = self.project, None
         if project:
             await project.close()
@@ -17823,17 +17854,23 @@ class WatchedDirectory:
 
 
 class WatchedServer:
-    """Serves every project of one server over HTTP."""
+    """Serves every project of one server over HTTP.
+
+    It holds a `WatchedDirectory` for each directory that it has heard of. `consider` adds them, and `release` drops
+    them all whenever the connection is lost.
+    """
 
     def __init__(self, url: str, password: str) -> None:
-        self.url, self.password = url, password
-        self.follows_service = not url
+        self.url = url
+        self.password = password
+        self.follows_service = not url  # then the address and password are looked up for each connection
         self.recorder = Recorder()
         self.directories: dict[str, WatchedDirectory] = {}
         self.failures: list[str] | None = None  # since we were last attached; None until then
         self.task: asyncio.Task[None] | None = None
 
     def say(self, text: str) -> None:
+        """Print a line with the time. If the output has been closed, end the watch."""
         try:
             print(plain(redact(f"{time.strftime('%H:%M:%S')} {text}")), flush=True)
         except OSError:  # nobody sees the countdowns any more
@@ -17842,6 +17879,7 @@ class WatchedServer:
                 self.task.cancel()
 
     async def run(self) -> None:
+        """Serve the server, and reconnect whenever it is lost. Only a failure to attach at first is raised."""
         self.task = asyncio.current_task()
         attempts = 0
         while True:
@@ -17859,6 +17897,7 @@ class WatchedServer:
             await asyncio.sleep(RECONNECT_SECONDS[min(attempts, len(RECONNECT_SECONDS) - 1)])
 
     def with_remedy(self, problem: Problem) -> Problem:
+        """Add advice on finding the server to a problem that has none."""
         if problem.remedy:
             return problem
         if self.follows_service:
@@ -17866,21 +17905,24 @@ class WatchedServer:
         return Problem(str(problem), "Check --url; `opencode serve` prints its address.")
 
     async def release(self) -> None:
-        """Nothing counts down while we cannot hear the human."""
+        """Stop serving every directory, as nothing may count down while we cannot hear the person."""
         directories, self.directories = self.directories, {}
         await asyncio.gather(*(watched.release() for watched in directories.values()))
         await in_thread(self.recorder.flush)
 
     async def serve(self) -> None:
-        """Until the connection is lost."""
+        """Connect, and pass each event on to its directory until the connection is lost."""
         if self.follows_service:
             self.url, self.password = service_address()
         link = HttpLink(self.url, self.password)
         version = await link.version()
-        kind, attached = host_class(version), False
-        async for raw in link.events(kind.event_paths[1]):
+        kind = host_class(version)
+        _, path_for_all_directories = kind.event_paths
+        attached = False
+        async for raw in link.events(path_for_all_directories):
             if not attached:  # only now that we hear events can nothing slip past the catching up
-                attached, self.failures = True, []
+                attached = True
+                self.failures = []
                 note_major(kind.major)
                 self.say(f"Watching OpenCode {version} at {link.url}. The advisor needs `install` or `start`.")
                 for directory in dict.fromkeys(await kind(link, "").directories()):
@@ -17889,15 +17931,17 @@ class WatchedServer:
             if directory and event.get("type") in kind.openers:
                 await self.consider(kind, directory)
             for place, watched in self.directories.items():
-                if directory in ("", place):
+                if directory in ("", place):  # an event that names no directory is for all
                     watched.receive(event)
 
     async def consider(self, kind: type[Host], directory: str) -> None:
-        """Asked again and again, as a relay can be installed and another watch can end."""
+        """Serve a directory unless someone else does, and tell the user when its standing changes.
+
+        This is decided again and again, as a relay can be installed and another watch can end.
+        """
         if directory not in self.directories:
-            self.directories[directory] = WatchedDirectory(
-                kind(HttpLink(self.url, self.password, directory), directory)
-            )
+            link = HttpLink(self.url, self.password, directory)
+            self.directories[directory] = WatchedDirectory(kind(link, directory))
         watched = self.directories[directory]
         try:
             if AGENT in await watched.host.once("agents", watched.host.read_agents):
@@ -17916,13 +17960,18 @@ class WatchedServer:
             self.say(f"{tilde(directory)}: {standing}")
 
     def take(self, watched: WatchedDirectory) -> bool:
-        host, local = watched.host, is_loopback(self.url)
+        """Start to serve a directory. Return False if another watch holds its lock."""
+        host = watched.host
+        local = is_loopback(self.url)
+        # localhost and 127.0.0.1 are the same server, so they must lead to the same lock.
         server = f"loopback:{url_parse.urlsplit(self.url).port}" if local else self.url.rstrip("/")
         lock = take_lock(state_folder("watched", digest(f"{server} {host.directory}")[:32]))
         if lock is None:
             return False
-        host.owner, alive = become_owner()
-        watched.locks = [lock] if alive is None else [lock, alive]
+        host.owner, life_lock = become_owner()
+        watched.locks = [lock]
+        if life_lock is not None:
+            watched.locks.append(life_lock)
         watched.project = project = Project(host, self.recorder, listeners_for(host.link))
         project.is_local = local and os.path.isdir(host.directory)
         project.notices.narrate = lambda text: self.say(f"[{os.path.basename(host.directory)}] {text}")
@@ -17950,6 +17999,7 @@ def watch_command(options: argparse.Namespace) -> None:
 
 # ---- What set-up finds -----------------------------------------------------------------------------------------------
 
+# The plugins and skills whose job we do, so that having both would do it twice.
 REPLACED_PLUGINS = ("opencode-reviewer", "opencode-permission-log", "opencode-todo-reminder", "opencode-advisor")
 REPLACED_SKILLS = ("permission-audit", "opencode-review")
 TUI_NAMES = ("tui.json", "tui.jsonc")
@@ -17958,6 +18008,7 @@ ASK_ADVICE = """No OpenCode rule is set to "ask", so the reviewer will see almos
 
 
 def names_in(folder: str) -> list[str]:
+    """Return the sorted names in a folder, or none if it cannot be read."""
     try:
         return sorted(os.listdir(folder))
     except OSError:
@@ -17965,14 +18016,16 @@ def names_in(folder: str) -> list[str]:
 
 
 def replaced_tools(root: str) -> list[str]:
+    """Return a warning for each plugin or skill that we replace, and that is still enabled."""
     plugins: list[tuple[str, str]] = []
     for folder in (user_folder(), root, root + "/.opencode"):
-        for path in (os.path.join(folder, name) for name in (*CONFIG_NAMES, *TUI_NAMES, "cli.json")):
+        for file_name in (*CONFIG_NAMES, *TUI_NAMES, "cli.json"):
+            path = os.path.join(folder, file_name)
             with contextlib.suppress(Problem, OSError):
                 plugins += [(name, path) for name in plugin_entries(path)]
     for folder, kind in itertools.product((user_folder(), root + "/.opencode"), ("plugin", "plugins")):
         plugins += [(name, f"{folder}/{kind}") for name in names_in(f"{folder}/{kind}")]
-    found = [(name, place) for name, place in plugins if any(each in name for each in REPLACED_PLUGINS)]
+    found = [(name, place) for name, place in plugins if any(replaced in name for replaced in REPLACED_PLUGINS)]
     hosts = [f"{top}/{name}" for top in (home(), root) for name in (".opencode", ".claude", ".agents")]
     for folder, kind in itertools.product((user_folder(), *hosts), ("skill", "skills")):
         found += [(name, f"{folder}/{kind}") for name in names_in(f"{folder}/{kind}") if name in REPLACED_SKILLS]
@@ -17983,7 +18036,10 @@ def replaced_tools(root: str) -> list[str]:
 
 
 def import_reviewer_options() -> list[str]:
-    """Options that are set here already stay as they are. Return what to tell the user."""
+    """Copy the options of the opencode-reviewer plugin into the user's settings, and return what to tell the user.
+
+    Options that are set there already stay as they are.
+    """
     old: Json = {}
     for tui in TUI_NAMES:
         for name, given in plugin_entries(user_folder(tui)).items():
@@ -17992,7 +18048,8 @@ def import_reviewer_options() -> list[str]:
     commented = user_folder(NAME + ".jsonc")
     path = commented if os.path.exists(commented) else user_folder(NAME + ".json")
     existed = os.path.exists(path)
-    text, taken = read_text(path) if existed else "", []
+    text = read_text(path) if existed else ""
+    taken = []
     for key, value in old.items():
         data = parse_file(path, parse_json_object, text)
         if f"reviewer.{key}" in OPTIONS:
@@ -18010,31 +18067,41 @@ def import_reviewer_options() -> list[str]:
         return []
     if existed and "apiKey" in taken:
         os.chmod(path, 0o600)
-    write_file(path, text if existed else json.dumps(json.loads(text), indent=2) + "\n", 0o600)
+    if not existed:  # a new file has no layout or comments of the user's to keep
+        text = json.dumps(json.loads(text), indent=2) + "\n"
+    write_file(path, text, 0o600)
     return [f"Imported {', '.join(taken)} from opencode-reviewer into {tilde(path)}."]
 
 
 def ask_advice(directory: str, major: int = 0) -> list[str]:
+    """Return a line of advice if no rule of OpenCode's is set to "ask", or if its rules cannot be read."""
     try:
         config = load_host_config(os.path.realpath(directory), major)
     except (Problem, OSError) as error:
         return [explain(error)]
-    if any(rule.action == "ask" for agent in ("", *config.agents) for rule in config.written(agent)):
-        return []
-    return [ASK_ADVICE.format(tilde(config_file(config, "global") or user_folder(CONFIG_NAMES[0])))]
+    for agent in ("", *config.agents):
+        if any(rule.action == "ask" for rule in config.written(agent)):
+            return []
+    path = config_file(config, "global") or user_folder(CONFIG_NAMES[0])
+    return [ASK_ADVICE.format(tilde(path))]
 
 
 # ---- Set-up ----------------------------------------------------------------------------------------------------------
 
 PANEL_ENTRY = f"./plugins/{NAME}/tui.tsx"
 MANIFEST = f"{NAME}/installed.json"
+# The paths that a manifest may list, and so all that `uninstall` may delete: the skill, the plugin's single file, and
+# whatever lies in one of our two folders, with no ".." to lead out of it.
 OUR_PATH = regex(rf"(?:.*/)?skills/{NAME}/SKILL\.md|plugins/{NAME}\.js|(?:plugins/)?{NAME}/(?!.*\.\.).+")
 UNUSED_BUNDLE_SECONDS = 90 * SECONDS_IN["d"]
 PROJECT_INSTALL = switch("--project", "in this repository's .opencode/, fit to commit, instead of for this user")
 
 
 def plugin_files(interpreter: bool) -> dict[str, bytes]:
-    """The bundle and the plugin, by their paths under a configuration folder."""
+    """Return the content of the bundle and the plugin, by their paths under a configuration folder.
+
+    With `interpreter`, one more file names the Python that the relay is to start.
+    """
     files = {f"{NAME}/{name}": read_bytes(path) for name, path in bundle_files().items()}
     files[f"{NAME}/relay.json"] = json.dumps(relay_setup(), indent=1).encode()
     files[f"{NAME}/.gitignore"] = b"__pycache__/\n"
@@ -18046,6 +18113,7 @@ def plugin_files(interpreter: bool) -> dict[str, bytes]:
 
 
 def lay_out(base: str, files: Mapping[str, bytes]) -> None:
+    """Write under `base` the files that are missing or differ, and compile the module so that it starts quickly."""
     for name, content in files.items():
         path = os.path.normpath(os.path.join(base, name))
         if not os.path.isfile(path) or read_bytes(path) != content:
@@ -18054,7 +18122,7 @@ def lay_out(base: str, files: Mapping[str, bytes]) -> None:
 
 
 def read_manifest(base: str) -> Json:
-    """What an installation put in this folder; nothing if there is none."""
+    """Return the record of what an installation put in this folder, or {} if nothing is installed there."""
     path = os.path.join(base, MANIFEST)
     if not os.path.exists(path):
         return {}
@@ -18066,31 +18134,47 @@ def read_manifest(base: str) -> Json:
 
 
 class Installation:
-    """The user's, or this repository's."""
+    """Our files in the user's configuration folder, or in this repository's .opencode/.
+
+    `base` is that folder, and `root` is the repository, or "" for the user's. `manifest` is what was installed when
+    this object was made; `install` and `uninstall` change only the disk.
+    """
 
     def __init__(self, in_project: bool) -> None:
-        self.root = project_root(".") if in_project else ""
-        self.base = self.root + "/.opencode" if in_project else user_folder()
+        if in_project:
+            self.root = project_root(".")
+            self.base = self.root + "/.opencode"
+        else:
+            self.root = ""
+            self.base = user_folder()
         self.manifest = read_manifest(self.base)
         self.tui = self.path("tui.jsonc")
 
     def path(self, name: str) -> str:
-        """A repository's links and manifest are not trusted to lead us out of it."""
+        """Return the full path of one of our files. A repository's links and manifest may not lead us out of it."""
         path = os.path.normpath(os.path.join(self.base, name))
         if self.root and not inside(os.path.realpath(path), self.root):
             raise Problem(f"{tilde(path)} leads outside the repository", "Nothing was changed.")
         return path
 
     def skill_files(self) -> dict[str, bytes]:
-        """The skill, where OpenCode and Claude Code look, naming the installed module."""
-        module = shlex.quote(f"{'.opencode' if self.root else self.base}/{NAME}/opencode_tools.py")
+        """Return the skill, naming the installed module, for each place where OpenCode or Claude Code looks."""
+        if self.root:  # relative paths, so that the files can be committed
+            base = ".opencode"
+            claude = "../.claude"
+        else:
+            base = self.base
+            claude = os.environ.get("CLAUDE_CONFIG_DIR") or home() + "/.claude"
+        module = shlex.quote(f"{base}/{NAME}/opencode_tools.py")
         text = read_text(data_path("skill", NAME, "SKILL.md")).replace("python3 opencode_tools.py", f"python3 {module}")
-        claude = "../.claude" if self.root else os.environ.get("CLAUDE_CONFIG_DIR") or home() + "/.claude"
         return {f"{folder}/skills/{NAME}/SKILL.md": os.fsencode(text) for folder in (".", claude)}
 
     def install(self) -> None:
-        """The manifest comes first, so that an interrupted install can be repeated or undone."""
-        files = {**plugin_files(not self.root), **self.skill_files()}
+        """Write our files, remove those that are outdated, and list the panel in tui.jsonc.
+
+        The manifest is written first, so that an interrupted install can be repeated or undone.
+        """
+        files = {**plugin_files(interpreter=not self.root), **self.skill_files()}
         installed = self.manifest.get("files", ())
         outdated = [self.path(name) for name in installed if name not in files]
         for name, content in files.items():
@@ -18099,7 +18183,9 @@ class Installation:
                 raise Problem(f"{tilde(path)} exists, and we did not install it", "Move it away first.")
         before = read_text(self.tui) if os.path.exists(self.tui) else None
         after = parse_file(self.tui, with_panel, before or "")
-        undo = self.manifest.get("tui") if after == before else {"before": before, "after": digest(after)}
+        undo = self.manifest.get("tui")  # what `restore_tui` needs
+        if after != before:
+            undo = {"before": before, "after": digest(after)}
         manifest = json.dumps({"version": __version__, "files": sorted(files), "tui": undo}, indent=1) + "\n"
         write_file(self.path(MANIFEST), manifest, 0o644 if self.root else 0o600)  # tui.jsonc may hold a key
         lay_out(self.base, files)
@@ -18108,6 +18194,7 @@ class Installation:
             write_file(self.tui, after)
 
     def uninstall(self) -> None:
+        """Remove all that the manifest lists. Every path is checked before anything is changed."""
         paths = [self.path(name) for name in (*self.manifest["files"], MANIFEST)]
         compiled = self.path(f"{NAME}/__pycache__")
         self.restore_tui()
@@ -18115,13 +18202,12 @@ class Installation:
         self.remove(paths)
 
     def restore_tui(self) -> None:
-        """To the byte if nobody has changed it since; else only our entry goes."""
+        """Put tui.jsonc back as it was before we installed. If it has been changed since, remove only our entry."""
         text = read_text(self.tui) if os.path.exists(self.tui) else ""
-        before, plugins = (
-            dig(self.manifest, "tui", "before"),
-            parse_file(self.tui, parse_json_object, text).get("plugin"),
-        )
-        if digest(text) != dig(self.manifest, "tui", "after"):
+        before = dig(self.manifest, "tui", "before")  # None if we made the file
+        plugins = parse_file(self.tui, parse_json_object, text).get("plugin")
+        has_changed = digest(text) != dig(self.manifest, "tui", "after")
+        if has_changed:
             if isinstance(plugins, list) and PANEL_ENTRY in plugins:
                 write_file(self.tui, json_remove(text, ("plugin", plugins.index(PANEL_ENTRY))))
         elif isinstance(before, str):
@@ -18130,7 +18216,7 @@ class Installation:
             os.unlink(self.tui)
 
     def remove(self, paths: Iterable[str]) -> None:
-        """With the folders that this leaves empty."""
+        """Delete these files, and the folders that this leaves empty."""
         for path in paths:
             with contextlib.suppress(FileNotFoundError):
                 os.unlink(path)
@@ -18142,12 +18228,15 @@ class Installation:
 
 
 def with_panel(text: str) -> str:
+    """Return the text of a tui.jsonc with our panel among its plugins."""
     plugins = parse_json_object(text).get("plugin")
-    if not isinstance(plugins, (list, type(None))):
-        raise FormatProblem('"plugin" must be a list')
     if plugins is None:
         return json_insert(text, (), "plugin", [PANEL_ENTRY])
-    return text if PANEL_ENTRY in plugins else json_insert(text, ("plugin",), None, PANEL_ENTRY)
+    if not isinstance(plugins, list):
+        raise FormatProblem('"plugin" must be a list')
+    if PANEL_ENTRY in plugins:
+        return text
+    return json_insert(text, ("plugin",), None, PANEL_ENTRY)
 
 
 @command("install", "install", PROJECT_INSTALL)
@@ -18179,12 +18268,16 @@ def uninstall_command(options: argparse.Namespace) -> None:
 
 
 def private_bundle() -> str:
-    """A copy for each version, so that an upgrade never changes the files under a running OpenCode."""
-    files = plugin_files(True)
-    base = state_folder("bundles", digest(b"".join(name.encode() + content for name, content in files.items()))[:16])
+    """Lay out our files for `start` in the state folder, remove copies long unused, and return the folder.
+
+    Each version has its own copy, so that an upgrade never changes the files under a running OpenCode.
+    """
+    files = plugin_files(interpreter=True)
+    fingerprint = digest(b"".join(name.encode() + content for name, content in files.items()))
+    base = state_folder("bundles", fingerprint[:16])
     os.makedirs(state_folder(), mode=0o700, exist_ok=True)
     lay_out(base, files)
-    os.utime(base)
+    os.utime(base)  # marks it as in use
     for name in names_in(state_folder("bundles")):
         with contextlib.suppress(OSError):
             if time.time() - os.path.getmtime(state_folder("bundles", name)) > UNUSED_BUNDLE_SECONDS:
@@ -18201,7 +18294,8 @@ def start_command(options: argparse.Namespace) -> None:
     major = host_class(opencode_version(program)).major
     arguments = attaching_arguments(options.arguments, major)
     if arguments is None:  # it may start the service, which would keep our variables
-        arguments, environment = options.arguments, dict(os.environ)
+        arguments = options.arguments
+        environment = dict(os.environ)
     else:
         environment = start_environment(private_bundle())
         for line in [*replaced_tools(project_root(".")), *ask_advice(".", major)]:
@@ -18211,13 +18305,14 @@ def start_command(options: argparse.Namespace) -> None:
 
 
 def awaiting_trust() -> tuple[set[str], list[str]]:
-    """The project's files that need trust, and what they ask for that is not yet in force."""
-    settings, watchdog = load_settings("."), AdvisorSettings(".")
+    """Return the project's files that need trust, and what they ask for that is not yet in force."""
+    settings = load_settings(".")
+    advisor_settings = AdvisorSettings(".")
     with contextlib.suppress(Problem, OSError):
-        config = load_host_config(watchdog.directory)
+        config = load_host_config(advisor_settings.directory)
         for agent in config.agents:
-            watchdog.for_subagent(agent, config.major)
-    return {*settings.project_files, *watchdog.project_files}, settings.waiting + watchdog.waiting
+            advisor_settings.for_subagent(agent, config.major)  # for the files that this makes it read
+    return {*settings.project_files, *advisor_settings.project_files}, settings.waiting + advisor_settings.waiting
 
 
 @command("trust", "trust", switch("--revoke", "take it back"))
@@ -18228,6 +18323,7 @@ def trust_command(options: argparse.Namespace) -> None:
         choose(root, trusted={})
         print(plain(f"Nothing in {tilde(root)} is trusted now."))
         return
+    # The copy of our own code that `install --project` puts in a repository needs trust too.
     copy = set(files_under(os.path.realpath(f"{root}/.opencode/{NAME}")))
     if is_repository_copy(root):
         copy.update(bundle_files().values())
@@ -18235,9 +18331,10 @@ def trust_command(options: argparse.Namespace) -> None:
     now_in_force: list[str] = []
     while True:  # a model that one file names can make another file's advisors cost money
         files, waiting = awaiting_trust()
-        if files | copy <= accepted:
+        needed = files | copy
+        if needed <= accepted:
             break
-        accepted |= files | copy
+        accepted |= needed
         now_in_force += waiting
         add_trust(root, {path: digest(read_bytes(path)) for path in accepted})
     if not accepted:
@@ -18255,18 +18352,32 @@ def trust_command(options: argparse.Namespace) -> None:
 # ---- The doctor ------------------------------------------------------------------------------------------------------
 
 
+CheckStatus = Literal["ok", "warning", "failed"]
+CheckResult = tuple[CheckStatus, str]  # with what to tell the user
+
+
 class DoctorFinding(NamedTuple):
+    """One line of the doctor's report."""
+
     part: str
-    status: str  # ok, warning or failed
+    status: CheckStatus
     detail: str
 
 
 def relay_interpreter(base: str) -> str:
-    """The Python that the relay would start, which must be fit for it. A repository may not name what we run."""
+    """Return the Python that the relay would start, or raise a Problem if that is not fit for the job.
+
+    Only the user's own installation may record an interpreter, as a repository must not name what we run.
+    """
     note = f"{base}/{NAME}/python"
-    recorded = os.fsdecode(read_bytes(note)) if base == user_folder() and os.path.exists(note) else ""
-    named = os.environ.get("OPENCODE_TOOLS_PYTHON") or (recorded if os.path.exists(recorded) else "python3")
-    python, trial = shutil.which(named), "import sys, sqlite3; sys.exit(sys.version_info < (3, 9))"
+    usual = "python3"
+    if base == user_folder() and os.path.exists(note):
+        recorded = os.fsdecode(read_bytes(note))
+        if os.path.exists(recorded):
+            usual = recorded
+    named = os.environ.get("OPENCODE_TOOLS_PYTHON") or usual
+    python = shutil.which(named)
+    trial = "import sys, sqlite3; sys.exit(sys.version_info < (3, 9))"
     if not python or subprocess.run([python, "-I", "-S", "-c", trial], capture_output=True, timeout=30).returncode:
         remedy = "Run `install` with one that is, or name one in OPENCODE_TOOLS_PYTHON."
         raise Problem(f"the relay would start {tilde(named)}, which is not Python 3.9 or newer with sqlite3", remedy)
@@ -18274,14 +18385,20 @@ def relay_interpreter(base: str) -> str:
 
 
 class Doctor:
-    """Each check_ method yields what it finds. One that raises has failed."""
+    """Checks each part of the set-up, as seen from the current folder.
+
+    Each check_ method yields what it finds, and one that raises has failed. `check_opencode` runs first, and sets
+    `major` for the others.
+    """
 
     def __init__(self) -> None:
         self.directory = os.path.realpath(".")
-        self.settings, self.watchdog = load_settings("."), AdvisorSettings(".")
-        self.major = 0
+        self.settings = load_settings(".")
+        self.watchdog = AdvisorSettings(".")  # the advisor's settings, from its WATCHDOG files
+        self.major = 0  # until `check_opencode` has found OpenCode
 
     def examine(self) -> list[DoctorFinding]:
+        """Run every check in turn. One that fails does not stop the others."""
         checks = []
         for part in ("opencode", "relay", "settings", "rules", "models", "store", "notifications"):
             try:
@@ -18291,20 +18408,24 @@ class Doctor:
                 checks.append(DoctorFinding(part, "failed", redact(explain(error))))
         return checks
 
-    def check_opencode(self) -> Iterator[tuple[str, str]]:
+    def check_opencode(self) -> Iterator[CheckResult]:
         program = find_opencode()
         version = opencode_version(program)
         self.major = host_class(version).major
         yield "ok", f"{version}, at {tilde(program)}"
-        yield from (("warning", each) for each in replaced_tools(self.settings.root))
+        for warning in replaced_tools(self.settings.root):
+            yield "warning", warning
 
-    def check_relay(self) -> Iterator[tuple[str, str]]:
-        base = next((each for each in (user_folder(), self.settings.root + "/.opencode") if read_manifest(each)), "")
+    def check_relay(self) -> Iterator[CheckResult]:
+        """Check that the plugin is installed, complete and current, and has a Python to run on."""
+        folders = (user_folder(), self.settings.root + "/.opencode")
+        base = next(filter(read_manifest, folders), "")
         if not base:
             remedy = f"Use `{invocation()} start` or `install`."
             yield "warning", f"not installed, so plain `opencode` runs without us. {remedy}"
             return
-        manifest, verb = read_manifest(base), "install" if base == user_folder() else "install --project"
+        manifest = read_manifest(base)
+        verb = "install" if base == user_folder() else "install --project"
         again = f"Run `{invocation()} {verb}` again."
         missing = [name for name in manifest["files"] if not os.path.exists(os.path.join(base, name))]
         if missing:
@@ -18315,31 +18436,38 @@ class Doctor:
         if PANEL_ENTRY not in plugin_entries(base + "/tui.jsonc"):
             yield "warning", f"tui.jsonc does not list the panel, which 1.x needs. {again}"
 
-    def check_settings(self) -> Iterator[tuple[str, str]]:
+    def check_settings(self) -> Iterator[CheckResult]:
         errors = {**self.settings.errors, **self.watchdog.errors}
         for error in dict.fromkeys(errors.values()):
             tools = ", ".join(tool for tool in errors if errors[tool] == error)
             yield "failed", f"{error} (off until that is mended: {tools})"
-        yield from (("warning", each) for each in dict.fromkeys(self.settings.warnings + self.watchdog.warnings))
+        for warning in dict.fromkeys(self.settings.warnings + self.watchdog.warnings):
+            yield "warning", warning
         names = [name for name, _, _ in settings_files()]
         read = [path for path, seen in self.settings.stamps.items() if seen and os.path.basename(path) in names]
-        yield "ok", f"read {', '.join(map(tilde, read + self.watchdog.files)) or 'no file, so the defaults apply'}"
+        listed = ", ".join(map(tilde, read + self.watchdog.files))
+        yield "ok", f"read {listed or 'no file, so the defaults apply'}"
         yield "ok", f"autoApprove is {json.dumps(self.settings['reviewer.autoApprove'])}"
         for tool, registration in TOOLS.items():
             if registration.has_switch and not choice_in_force(tool, self.settings.root, ""):
                 yield "warning", f"{tool} is switched off for this project. `{invocation()} {tool} on` undoes that."
 
-    def check_rules(self) -> Iterator[tuple[str, str]]:
+    def check_rules(self) -> Iterator[CheckResult]:
+        """Check that OpenCode's permission rules can be read, and that those which the user wrote take effect."""
         config = load_host_config(self.directory, self.major)
-        yield "ok", "read " + (", ".join(tilde(each.path) for each in config.documents) or "no file")
-        yield from (("warning", each) for each in config.skipped + ask_advice(self.directory, self.major))
+        listed = ", ".join(tilde(document.path) for document in config.documents)
+        yield "ok", f"read {listed or 'no file'}"
+        for warning in config.skipped + ask_advice(self.directory, self.major):
+            yield "warning", warning
         for path, agent, cause in ignored_rules(config):
             yield "failed", f"{tilde(path)}: the agent {agent} runs without rules that you wrote: {cause}"
         if not config.keeps_todos:
             yield "warning", '2.x keeps no todos to remind of until opencode.json has "experimental": {"todo": true}'
 
-    def endpoint_finding(self) -> tuple[str, str]:
-        url, model = self.settings["reviewer.baseURL"], self.settings["reviewer.model"]
+    def endpoint_finding(self) -> CheckResult:
+        """Check that the reviewer's own endpoint answers, and offers its model."""
+        url = self.settings["reviewer.baseURL"]
+        model = self.settings["reviewer.model"]
         try:
             offered = run_async(endpoint_models(configured_endpoint(self.settings, "reviewer")))
             check_offered(model, offered)
@@ -18352,9 +18480,11 @@ class Doctor:
         doubt = "it may refuse the key, be slow, or keep no list"
         return "warning", f"reviewer: {url} lists no models; {doubt}. `reviewer eval` tries the model."
 
-    def check_models(self) -> Iterator[tuple[str, str]]:
+    def check_models(self) -> Iterator[CheckResult]:
+        """Check that the models of the reviewer and of each active advisor exist, without calling any."""
         settings = self.settings
-        wanted = {f"advisor {each.name}": each.models[0] for each in self.watchdog.roster if not each.inactive}
+        active = [advisor for advisor in self.watchdog.roster if not advisor.inactive]
+        wanted = {f"advisor {advisor.name}": advisor.models[0] for advisor in active}
         if "reviewer" in settings.errors:
             yield "warning", "reviewer: not checked until its settings are mended"
         elif settings["reviewer.baseURL"]:
@@ -18375,7 +18505,8 @@ class Doctor:
             except ModelProblem as problem:
                 yield "failed", f"{role}: {problem} (A provider that only this project configures is not seen here.)"
 
-    def check_store(self) -> Iterator[tuple[str, str]]:
+    def check_store(self) -> Iterator[CheckResult]:
+        """Check that the store is sound and that events reach it, and show any fault of the last day."""
         store = Store()
         soundness = store.rows("PRAGMA quick_check(1)")[0][0]
         if soundness != "ok":
@@ -18388,29 +18519,41 @@ class Doctor:
             yield "ok", f"the last event came {duration((now_ms() - last) / 1000)} ago"
         else:
             yield "warning", "no event has come yet. The first prompt in an attached OpenCode brings one."
-        kept = [name for name in names_in(state_folder()) if re.search(r"damaged-\d+$", name)]
-        yield from (("warning", f"a damaged store is kept as {tilde(state_folder(name))}") for name in kept)
+        for name in names_in(state_folder()):
+            if re.search(r"damaged-\d+$", name):
+                yield "warning", f"a damaged store is kept as {tilde(state_folder(name))}"
         faults = state_folder("faults.log")
         if os.path.exists(faults) and time.time() - os.path.getmtime(faults) < SECONDS_IN["d"]:
             latest = read_text(faults).rstrip().rpartition("\n")[2]
             yield "warning", f"the latest in {tilde(faults)}: {one_line(latest)}"
 
-    def check_notifications(self) -> Iterator[tuple[str, str]]:
-        settings, desktop = self.settings, Desktop({})
+    def check_notifications(self) -> Iterator[CheckResult]:
+        """Say how banners and sounds would be delivered, and check the user's own sounds and command."""
+        settings = self.settings
+        desktop = Desktop({})
         if not settings["notify"] or "notify" in settings.errors:
             yield "ok", "off"
             return
-        banners = f"banners through {[*desktop.banner_programs(), 'the terminal'][0]}"
-        sounds = f"sounds through {[*desktop.players(), 'the bell'][0]}" if settings["notifySound"] else "no sounds"
-        yield "ok", f"{banners}, {sounds}. `notify test` tries them."
-        folder, command_words = settings["notificationSoundDirectory"], settings["notifyCommand"]
+        banner_program = next(iter(desktop.banner_programs()), "the terminal")
+        sounds = "no sounds"
+        if settings["notifySound"]:
+            player = next(iter(desktop.players()), "the bell")
+            sounds = f"sounds through {player}"
+        yield "ok", f"banners through {banner_program}, {sounds}. `notify test` tries them."
+        folder = settings["notificationSoundDirectory"]
         if folder and not os.path.isdir(folder):
             yield "warning", f"notificationSoundDirectory {tilde(folder)} is not a folder, so our own sounds are played"
-        for kind in ALERT_TYPES if folder else ():
-            yield from (("warning", fault) for fault in run_async(custom_sound(kind, settings))[1])
+        if folder:
+            for kind in ALERT_TYPES:
+                _, faults = run_async(custom_sound(kind, settings))
+                for fault in faults:
+                    yield "warning", fault
+        command_words = settings["notifyCommand"]
         if command_words:
             program = os.path.expanduser(command_words[0])
-            if not shutil.which(os.path.join(home(), program) if "/" in program else program):
+            if "/" in program:  # a relative path starts from the home folder
+                program = os.path.join(home(), program)
+            if not shutil.which(program):
                 yield "failed", f"notifyCommand: {command_words[0]} was not found. Give a program, then its arguments."
 
 
@@ -18418,10 +18561,13 @@ class Doctor:
 def doctor_command(options: argparse.Namespace) -> int:
     """Check every part, and say how to mend it."""
     checks = Doctor().examine()
-    lines = [f"{each.status:<8} {each.part:<14} {each.detail}".replace("\n", "\n" + " " * 24) for each in checks]
-    failed = any(each.status == "failed" for each in checks)
-    show(options, {"ok": not failed, "checks": [each._asdict() for each in checks]}, lambda: "\n".join(lines))
-    return int(failed)
+    lines = []
+    for check in checks:
+        line = f"{check.status:<8} {check.part:<14} {check.detail}"
+        lines.append(line.replace("\n", "\n" + " " * 24))  # further lines stay in the column of the detail
+    failed = any(check.status == "failed" for check in checks)
+    show(options, {"ok": not failed, "checks": [check._asdict() for check in checks]}, lambda: "\n".join(lines))
+    return 1 if failed else 0
 
 
 # ---- The command line ------------------------------------------------------------------------------------------------
@@ -18449,17 +18595,26 @@ GENERAL_COMMANDS = "start install uninstall watch doctor status trust purge".spl
 
 
 def command_groups() -> list[str]:
-    """The first word of every command, in the order of the help."""
+    """Return the first word of every listed command, in the order of the help."""
     words = [name.split()[0] for name, each in COMMANDS.items() if each.example]
     return list(dict.fromkeys([*GENERAL_COMMANDS, *words]))
 
 
 def overview(group: str) -> str:
-    """All commands, or those that begin with one word."""
+    """Return the help that lists all commands, or only those whose first word is `group`."""
     order = command_groups()
-    shown = [each for each in COMMANDS.values() if each.example and group in ("", each.name.split()[0])]
-    shown.sort(key=lambda each: (order.index(each.name.split()[0]), " " in each.name))
-    rows = [("  " + each.name, (each.run.__doc__ or "").split(". ")[0].rstrip(".") + ".") for each in shown]
+
+    def position(listed: Command) -> tuple[int, bool]:
+        is_subcommand = " " in listed.name  # `audit log` follows `audit`
+        return order.index(listed.name.split()[0]), is_subcommand
+
+    public = [listed for listed in COMMANDS.values() if listed.example]
+    shown = [listed for listed in public if group in ("", listed.name.split()[0])]
+    shown.sort(key=position)
+    rows = []
+    for listed in shown:
+        first_sentence = (listed.run.__doc__ or "").split(". ")[0].rstrip(".")
+        rows.append(("  " + listed.name, first_sentence + "."))
     if group:
         opening = f"usage: {NAME} {group} COMMAND [options]"
     else:
@@ -18468,13 +18623,15 @@ def overview(group: str) -> str:
 
 
 def parser_for(chosen_command: Command) -> argparse.ArgumentParser:
-    """Only the chosen command's parser is built."""
+    """Build the parser of one command. The others' are never built, which keeps the start short."""
     further = [name.split()[1] for name in COMMANDS if name.startswith(chosen_command.name + " ")]
     epilog = f"example: {NAME} {chosen_command.example}"
+    if further:
+        epilog = f"further commands: {', '.join(further)}\n{epilog}"
     parser = argparse.ArgumentParser(
         prog=f"{NAME} {chosen_command.name}",
         description=chosen_command.run.__doc__,
-        epilog=f"further commands: {', '.join(further)}\n{epilog}" if further else epilog,
+        epilog=epilog,
         formatter_class=functools.partial(argparse.RawDescriptionHelpFormatter, width=100),
         allow_abbrev=False,
     )
@@ -18484,6 +18641,7 @@ def parser_for(chosen_command: Command) -> argparse.ArgumentParser:
 
 
 def dispatch(words: list[str]) -> int:
+    """Run the command that the words name, or print the help, and return the exit status."""
     if words[:1] in (["--version"], ["-V"]):
         print(f"{NAME} {__version__}")
         return 0
@@ -18491,12 +18649,15 @@ def dispatch(words: list[str]) -> int:
         words = [*words[1:], "--help"]
     if words[:1] == ["advisor"] and (not words[1:] or words[1].startswith(("--format", "--session"))):
         words = ["advisor", "status", *words[1:]]
-    for length in (2, 1):
+    for length in (2, 1):  # `audit log` before `audit`
         chosen_command = COMMANDS.get(" ".join(words[:length]))
         if chosen_command:
-            return chosen_command.run(parser_for(chosen_command).parse_args(words[length:])) or 0
-    group = words[0] if words and words[0] in command_groups() else ""
-    rest = words[1:] if group else words
+            options = parser_for(chosen_command).parse_args(words[length:])
+            return chosen_command.run(options) or 0
+    group = ""
+    rest = words
+    if words and words[0] in command_groups():
+        group, *rest = words
     if not rest:
         print(overview(group), file=sys.stderr)
         return UsageProblem.status
@@ -18509,7 +18670,7 @@ def dispatch(words: list[str]) -> int:
 
 
 def flush_output() -> None:
-    """Here a failure can still be reported properly."""
+    """Flush standard output now, as a failure at the interpreter's exit could not be reported properly."""
     try:
         if sys.stdout and not sys.stdout.closed:  # the relay closes it
             sys.stdout.flush()
@@ -18519,6 +18680,7 @@ def flush_output() -> None:
 
 
 def report_failure(error: Exception) -> int:
+    """Tell the user of an error, and return the exit status. An unexpected one also goes to the log of faults."""
     cause = explain(error)
     if not isinstance(error, (Problem, OSError)):
         log_fault("".join(traceback.format_exception(type(error), error, error.__traceback__)))
@@ -18528,6 +18690,7 @@ def report_failure(error: Exception) -> int:
 
 
 def main() -> NoReturn:
+    """Run the command line with UTF-8 streams, whatever the locale, and exit with its status."""
     for stream in (sys.stdin, sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             errors = "surrogateescape" if stream is sys.stdin else "backslashreplace"
@@ -18538,9 +18701,9 @@ def main() -> NoReturn:
         finally:  # argparse leaves by SystemExit
             flush_output()
     except BrokenPipeError:
-        status = 141
+        status = 141  # as a shell reports death by SIGPIPE
     except KeyboardInterrupt:
-        status = 130
+        status = 130  # and by SIGINT
     except Exception as error:
         status = report_failure(error)
     sys.exit(status)
