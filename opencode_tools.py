@@ -14555,11 +14555,11 @@ register_tool("advisor", relay_listeners=[AdvisorTool])  # its settings are in W
 
 RESPONSES = ("once", "always", "reject")
 SIDECAR = "sidecar:"  # day files name no project, so their entries are filed under their folder
-BATCH_CHARACTERS = 20000
+BATCH_CHARACTERS = 20000  # of JSON that is parsed at once
 
 
 class Answers(NamedTuple):
-    """Requests, each of which a human answered this often in each way."""
+    """A group of requests, each of which the person answered `once`, `always` and `reject` times in those ways."""
 
     agent: str
     permission: str
@@ -14571,20 +14571,26 @@ class Answers(NamedTuple):
     project: str = ""  # its root, or the folder of the day files that it came from
 
     def batches(self) -> Iterator[list[list[str]]]:
+        """Yield the requests, each as its list of patterns, a batch at a time so that few are in memory at once."""
         start = 0
         while start < len(self.requests):
             end = self.requests.find("\n", start + BATCH_CHARACTERS)
-            end = len(self.requests) if end < 0 else end
+            if end < 0:
+                end = len(self.requests)
             yield json.loads("[" + self.requests[start:end].replace("\n", ",") + "]")
             start = end + 1
 
     def patterns(self) -> Iterator[str]:
-        """Each pattern, once for each request that has it."""
+        """Yield each pattern, once for each request that has it."""
         requests = itertools.chain.from_iterable(self.batches())
-        return itertools.chain.from_iterable(map(set, requests) if '", "' in self.requests else requests)
+        if '", "' in self.requests:  # only a request with several patterns can repeat one, and sets are costly
+            return itertools.chain.from_iterable(map(set, requests))
+        return itertools.chain.from_iterable(requests)
 
 
 class History(NamedTuple):
+    """The answers that an audit works from, and where they came from."""
+
     answers: list[Answers]
     days: dict[int, list[int]]  # for each day, how many prompts the human and the reviewer answered
     rejections: list[Answers]  # of any age and project: a suggestion is proved against them all
@@ -14592,6 +14598,7 @@ class History(NamedTuple):
 
 
 def default_sidecar() -> str:
+    """Return the folder in which the opencode-permission-log plugin keeps its day files, one for each day."""
     return xdg("data", "opencode", "storage", "plugin", "opencode-permission-log")
 
 
@@ -14603,16 +14610,16 @@ def parse_day_file(text: str) -> list[Json]:
 
 
 def day_file_row(entry: Any) -> tuple[int, str, str, str, str] | None:
-    """Its time, session, permission, patterns and response; None if it cannot be read."""
+    """Return an entry's time, session, permission, patterns and response, or None if it cannot be read."""
     try:
-        patterns = [entry["patterns"]] if isinstance(entry["patterns"], str) else entry["patterns"]
-        at, permission = parse_time(entry["timestamp"]), neutral_name(entry["permission"])
-        if (
-            at < 0
-            or entry["response"] not in RESPONSES
-            or not isinstance(patterns, list)
-            or not permission.isprintable()
-        ):
+        patterns = entry["patterns"]
+        if isinstance(patterns, str):
+            patterns = [patterns]
+        at = parse_time(entry["timestamp"])
+        permission = neutral_name(entry["permission"])
+        if at < 0 or entry["response"] not in RESPONSES:
+            return None
+        if not isinstance(patterns, list) or not permission.isprintable():
             return None
         session = str(storable(entry.get("sessionID") or ""))
         return at, session, permission, json.dumps(list(map(redact, patterns))), entry["response"]
@@ -14622,7 +14629,8 @@ def day_file_row(entry: Any) -> tuple[int, str, str, str, str] | None:
 
 def import_day_file(store: Store, path: str, seen: str) -> str:
     """Add the entries that neither an earlier import nor our own log holds. Return what is wrong with the file."""
-    rows, note = [], ""
+    rows = []
+    note = ""
     try:
         entries = parse_file(path, parse_day_file)
         rows = list(filter(None, map(day_file_row, entries)))
@@ -14632,14 +14640,19 @@ def import_day_file(store: Store, path: str, seen: str) -> str:
         note = f"Skipped a damaged day file: {problem}"
     except OSError as error:
         return f"Skipped a day file: {explain(error)}"
-    source, fields = storable(SIDECAR + os.path.dirname(path)), "at, session, permission, patterns, response"
+    source = storable(SIDECAR + os.path.dirname(path))
+    fields = "at, session, permission, patterns, response"
     with store.transaction() as connection:  # it writes first, so that two audits take turns
         connection.execute("INSERT OR REPLACE INTO imports VALUES (?, ?, ?)", (storable(path), seen, storable(note)))
-        query = f"SELECT {fields} FROM requests WHERE at BETWEEN ? AND ? AND (project = ? OR id NOT NULL)"
-        stored = Counter(connection.execute(query, (min(rows)[0], max(rows)[0], source)) if rows else ())
+        new_rows = Counter(rows)
+        if rows:
+            # Only the rows of our own log have an id.
+            query = f"SELECT {fields} FROM requests WHERE at BETWEEN ? AND ? AND (project = ? OR id NOT NULL)"
+            earliest, latest = min(rows)[0], max(rows)[0]
+            new_rows -= Counter(connection.execute(query, (earliest, latest, source)))
         connection.executemany(
             f"INSERT INTO requests ({fields}, project, agent, always, by) VALUES (?, ?, ?, ?, ?, ?, '', '[]', 'human')",
-            ((*row, source) for row in (Counter(rows) - stored).elements()),
+            ((*row, source) for row in new_rows.elements()),
         )
     return note
 
@@ -14647,37 +14660,49 @@ def import_day_file(store: Store, path: str, seen: str) -> str:
 def import_day_files(store: Store, folder: str) -> list[str]:
     """Bring in the files that have changed, and return a note for each damaged one."""
     known = {(path, seen): note for path, seen, note in store.rows("SELECT path, stamp, note FROM imports")}
+    if not os.path.isdir(folder):
+        return []
     notes = []
-    for name in sorted(os.listdir(folder)) if os.path.isdir(folder) else ():
+    for name in sorted(os.listdir(folder)):
         if name.endswith(".json"):
             path = f"{folder}/{name}"
             seen = str(stamp(path))
             note = known.get((storable(path), seen))
-            notes.append(import_day_file(store, path, seen) if note is None else note)
+            if note is None:
+                note = import_day_file(store, path, seen)
+            notes.append(note)
     return list(filter(None, notes))
 
 
 def project_filter(root: str | None, sidecar: str = "") -> tuple[str, list[object]]:
-    """A condition for the rows of one project, or of all, and for those of one folder of day files."""
+    """Return an SQL condition, with its values, for the rows of one project, or of all if `root` is None.
+
+    The rows that were imported from the day files in `sidecar` are included, and those of other such folders are not.
+    """
     if root is None:
         return f"(project = ? OR project NOT LIKE '{SIDECAR}%')", [storable(SIDECAR + sidecar)]
     return "project IN (?, ?)", [storable(root), storable(SIDECAR + sidecar)]
 
 
 def stored_answers(store: Store, source: str, where: str, values: Sequence[object]) -> list[Answers]:
-    """Most requests were approved just once, and those need no sorting to be gathered."""
+    """Read the answers from `source`, a table or a query, in groups that were answered alike.
+
+    Most requests were approved just once. They have their own query, as they need no sorting to be gathered.
+    """
     select = (
         "SELECT coalesce(nullif(agent, ''), 'build'), permission, once, always, reject, last * (reject > 0), "
         f"group_concat(patterns, char(10)), project FROM {source} WHERE {where}"
     )
     rows = store.rows(f"{select} AND NOT {NOT_JUST_ONCE} GROUP BY project, agent, permission", *values)
+    # The others are grouped by the first six columns: the agent, the permission, the three counts and the time.
     rows += store.rows(f"{select} AND {NOT_JUST_ONCE} GROUP BY 1, 2, 3, 4, 5, 6, project", *values)
     return list(map(Answers._make, rows))
 
 
 def stored_history(store: Store, root: str | None, sidecar: str, since: int) -> History:
+    """Read from our log the history of one project, or of all if `root` is None, from the time `since` on."""
     where, values = project_filter(root, sidecar)
-    answers, days = "answers", "days"
+    answers, days = "answers", "days"  # the tables of running sums, or else queries with the same columns
     if since:  # the running sums cannot be cut at a time
         recent = f"FROM requests WHERE at >= {since} AND by"
         responses = ", ".join(f"response = '{each}' AS {each}" for each in RESPONSES)
@@ -14686,23 +14711,26 @@ def stored_history(store: Store, root: str | None, sidecar: str, since: int) -> 
             f"(SELECT project, at / {DAY_MS} AS day, by = 'human' AS human, by = 'reviewer' AS ours {recent} NOT NULL)"
         )
     counts = store.rows(f"SELECT day, sum(human), sum(ours) FROM {days} WHERE {where} GROUP BY 1", *values)
-    anywhere, everyone = project_filter(None, sidecar)
+    anywhere, anywhere_values = project_filter(None, sidecar)
     rejections = store.rows(
         "SELECT coalesce(nullif(agent, ''), 'build'), permission, 0, 0, 1, 0, group_concat(patterns, char(10)), '' "
         f"FROM answers INDEXED BY unusual WHERE {NOT_JUST_ONCE} AND reject > 0 AND {anywhere} GROUP BY 1, 2",
-        *everyone,
+        *anywhere_values,
     )
     logged = store.rows(f"SELECT 1 FROM days WHERE {where} AND human + ours > 0 LIMIT 1", *values)
     return History(
-        stored_answers(store, answers, where, values),
-        {day: [human, ours] for day, human, ours in counts if human or ours},
-        list(map(Answers._make, rejections)),
-        "log" if logged else "none",
+        answers=stored_answers(store, answers, where, values),
+        days={day: [human, ours] for day, human, ours in counts if human or ours},
+        rejections=list(map(Answers._make, rejections)),
+        source="log" if logged else "none",
     )
 
 
 def inferred_history(config: HostConfig, root: str | None, since: int, notes: list[str]) -> History:
-    """A call that ran, and that today's rules would ask about, is taken as approved once."""
+    """Guess a history from the tool calls in OpenCode's database, for a user who has no log yet.
+
+    A call that ran, and that today's rules would ask about, is taken as approved once.
+    """
     history = History([], {}, [], "inferred")
     root_of = functools.cache(project_root)
     with host_database(notes) as connection:
@@ -14711,17 +14739,17 @@ def inferred_history(config: HostConfig, root: str | None, since: int, notes: li
             if not call.rejected and not (wanted and call.completed):
                 continue
             patterns = list(map(redact, inferred_patterns(call)))
-            once, reject = int(not call.rejected), int(call.rejected)
-            answer = Answers(
-                call.agent, call.permission, once, 0, reject, call.at, json.dumps(patterns), root_of(call.directory)
-            )
+            once, reject = (0, 1) if call.rejected else (1, 0)
+            project = root_of(call.directory)
+            answer = Answers(call.agent, call.permission, once, 0, reject, call.at, json.dumps(patterns), project)
             rules = config.ruleset(call.agent)
             asked = any(rules.decide(call.permission, each).action == "ask" for each in patterns)
             if call.rejected:
                 history.rejections.append(answer)
             if wanted and (call.rejected or asked):
                 history.answers.append(answer)
-                history.days.setdefault(call.at // DAY_MS, [0, 0])[0] += 1
+                day_counts = history.days.setdefault(call.at // DAY_MS, [0, 0])
+                day_counts[0] += 1  # the human's
     return history
 
 
@@ -14739,11 +14767,13 @@ def project_folder(options: argparse.Namespace) -> str:
 
 
 def chosen_root(options: argparse.Namespace) -> str | None:
+    """Return the root of the project to audit, or None for --all-projects."""
     root = project_root(project_folder(options))
     return None if options.all_projects else root
 
 
 def logged_requests(options: argparse.Namespace) -> list[Json]:
+    """Return the logged requests that the options select, the oldest first."""
     where, values = project_filter(chosen_root(options))
     fields = "id, at, project, session, agent, permission, patterns, always, response, by"
     rows = Store().records(
@@ -14760,7 +14790,8 @@ def audit_log_command(options: argparse.Namespace) -> None:
     rows = logged_requests(options)
 
     def cells(row: Json) -> Sequence[str]:
-        when, patterns = row["time"][:19].replace("T", " "), one_line(" ; ".join(row["patterns"]), 100)
+        when = row["time"][:19].replace("T", " ")  # to the second
+        patterns = one_line(" ; ".join(row["patterns"]), 100)
         return when, row["response"] or "unanswered", row["by"] or "", row["permission"], patterns
 
     show(options, rows, lambda: columns(list(map(cells, rows))) or "No request is logged.")
@@ -14786,8 +14817,10 @@ def audit_export_command(options: argparse.Namespace) -> None:
         for row in group:
             entry = {"timestamp": row["time"], "sessionID": row["session"]}
             entry.update({key: row[key] for key in ("permission", "patterns", "response")})
-            held[day_file_row(entry)] -= 1
-            if held[day_file_row(entry)] < 0:
+            identity = day_file_row(entry)
+            if held[identity] > 0:  # each entry that the file holds accounts for one answer
+                held[identity] -= 1
+            else:
                 entries.append(entry)
         files[path] = {"version": 1, "date": date, "entries": entries}
     for path, content in files.items():
@@ -14832,6 +14865,7 @@ RISKY_COMMANDS = {
     "yarn publish, cargo publish, twine, docker push, gh api, gh release, gh gist, gh pr create, gh pr merge, "
     "gh pr comment, kubectl apply, terraform apply, aws, gcloud, az",
 }
+# The commands for which a rule with a wildcard may be suggested. Each, with any arguments, makes one family.
 WILDCARD_COMMANDS = frozenset(
     "ls, wc, pwd, which, stat, file, du, df, mkdir, pytest, tox, ruff check, ruff format, mypy, pyright, black, "
     "flake8, pylint, eslint, prettier, biome, tsc, jest, vitest, rspec, rubocop, phpunit, ctest, shellcheck, gofmt, "
@@ -14843,12 +14877,16 @@ WILDCARD_COMMANDS = frozenset(
     "gh issue view, gh issue list, gh run view, gh run list, docker ps, docker images, docker logs, "
     "terraform validate, terraform fmt".split(", ")
 )
-# Not make and its like: there a further argument is a further task.
+# With the name of a task, as in `npm run lint`, each of these makes a family too. That does not hold for make and its
+# like, where a further argument is a further task.
 TASK_RUNNERS = frozenset(("npm run", "pnpm run", "yarn run", "bun run", "mise run"))
+# A task whose name holds one of these words, such as db:reset, gets no wildcard.
 RISKY_TASK = regex(
     r"deploy|publish|release|push|upload|send|clean|delete|destroy|drop|reset|remove|prune|purge|migrate|install|exec"
 )
+# A path with a hidden file or folder in it, or one that may configure OpenCode or the advisor.
 HIDDEN_OR_OURS = regex(r"(?:^|/)\.|opencode|WATCHDOG", re.I)
+# For the other permissions, a family is one site, as in https://docs.rs/, or one top folder, as in src/.
 FAMILY_START = {
     "webfetch": regex(r"https://[\w.-]+/"),
     "edit": regex(r"\w[\w.-]*/"),
@@ -14858,7 +14896,7 @@ FAMILY_START = {
 
 @functools.cache
 def risky_commands() -> dict[str, Risk]:
-    """The risk of each command, by its first words."""
+    """Return the risk of each command, by its first words."""
     risks = dict.fromkeys(sorted(SHELLS | INTERPRETERS), Risk.RUNS_CODE)
     risks.update(dict.fromkeys([*WRAPPERS, *LAUNCHERS], Risk.RUNS_COMMANDS))
     for risk, names in RISKY_COMMANDS.items():
@@ -14867,8 +14905,9 @@ def risky_commands() -> dict[str, Risk]:
 
 
 def command_risk(pattern: str) -> RiskyStart | None:
-    """What the commands that match a rule's pattern do, if they are of a kind that needs an eye."""
-    words = [word.rstrip("*") for word in itertools.dropwhile(lambda word: "=" in word, pattern.split())]
+    """Return the risk of the commands that match a rule's pattern, or None if they are of no risky kind."""
+    without_assignments = itertools.dropwhile(lambda word: "=" in word, pattern.split())
+    words = [word.rstrip("*") for word in without_assignments]
     if not words:
         return None
     words[0] = program_name(words[0])
@@ -14881,46 +14920,60 @@ def command_risk(pattern: str) -> RiskyStart | None:
 
 @functools.lru_cache(maxsize=1024)
 def command_family(*words: str) -> str:
+    """Return the family of a command that starts with these words, such as "git diff ", or "" if it has none."""
     for count in (3, 2, 1):
         head = " ".join(words[:count])
         if head in WILDCARD_COMMANDS:
             return head + " "
-        if head in TASK_RUNNERS and words[count:] and re.fullmatch(r"\w[\w:.-]*", words[count]):
-            return "" if RISKY_TASK.search(words[count]) else f"{head} {words[count]} "
+        if head in TASK_RUNNERS and len(words) > count:
+            task = words[count]
+            if re.fullmatch(r"\w[\w:.-]*", task):  # a plain name such as test:unit, and no option
+                return "" if RISKY_TASK.search(task) else f"{head} {task} "
     return ""
 
 
 @functools.cache
 def family_programs() -> frozenset[str]:
+    """Return the programs with which a family of commands can start."""
     return frozenset(name.partition(" ")[0] for name in WILDCARD_COMMANDS | TASK_RUNNERS)
 
 
 def family(permission: str, pattern: str) -> str:
-    """What a wildcard for this pattern must at least start with; nothing if it may have none."""
+    """Return the pattern's family: the start that any wildcard for it must keep. With "", it may have no wildcard.
+
+    For example, `git diff --stat` is of the family "git diff ", and an edit of src/app/main.py is of "src/".
+    """
     if permission == "bash":
         words = pattern.split(" ", 3)
-        return command_family(*words[:3]) if words[0] in family_programs() else ""
-    found = FAMILY_START[permission].match(pattern) if permission in FAMILY_START else None
+        if words[0] not in family_programs():  # this spares the cache of `command_family`
+            return ""
+        return command_family(*words[:3])
+    if permission not in FAMILY_START:
+        return ""
+    found = FAMILY_START[permission].match(pattern)
     return found[0] if found else ""
 
 
 def decides_family(permission: str, start: str) -> bool:
     """Whether all patterns that start with these whole words or folders are of one family, or all of none."""
+    if family(permission, start):
+        return True
     if permission != "bash":
-        return bool(family(permission, start))
-    return bool(family(permission, start)) or not any(
-        f"{name} ".startswith(start) for name in WILDCARD_COMMANDS | TASK_RUNNERS
-    )
+        return False
+    may_lead_to_a_family = any(f"{name} ".startswith(start) for name in WILDCARD_COMMANDS | TASK_RUNNERS)
+    return not may_lead_to_a_family
 
 
 def names_a_secret_file(pattern: str) -> bool:
     """Whether a word of a rule's pattern is a secret file, or a folder of them, or a wildcard that starts like one."""
-    words = re.findall(r"[\w.~/*+-]+", re.sub(r"[\"'\\]", "", pattern))
+    unquoted = re.sub(r"[\"'\\]", "", pattern)
+    words = re.findall(r"[\w.~/*+-]+", unquoted)
+    # A star is tried as nothing and as a letter, so that both `.env*` and `.ssh/*` count.
     return any(is_secret_name(word.replace("*", star)) for word in words for star in ("", "x"))
 
 
 def wildcard_objection(permission: str, pattern: str) -> str:
-    """Why this pattern is never suggested, whatever the log says."""
+    """Say why this pattern is never suggested, whatever the log says, or return "" if it may be."""
     if permission not in BUILT_IN_PERMISSIONS or permission == "doom_loop":
         return "this permission is never suggested"
     if REDACTED in pattern:
@@ -14938,12 +14991,13 @@ def wildcard_objection(permission: str, pattern: str) -> str:
     fixed = fixed_start(pattern)
     if fixed == pattern or (fixed.endswith((" ", "/")) and family(permission, fixed)):
         return ""
-    risk = command_risk(pattern) if permission == "bash" else None
-    return f"{risk}, so it gets no wildcard" if risk else "a wildcard here could allow more than was ever approved"
+    if permission == "bash" and (risk := command_risk(pattern)):
+        return f"{risk}, so it gets no wildcard"
+    return "a wildcard here could allow more than was ever approved"
 
 
 def runs_anything(rule: Rule) -> str:
-    """How a rule that the user has lets the agent run code of its choosing."""
+    """Say how one of the user's rules lets the agent run code of its choosing, or return "" if it does not."""
     if rule.permission != "bash" or rule.action != "allow" or "*" not in rule.pattern:
         return ""
     if rule.blanket:
@@ -14957,7 +15011,7 @@ def runs_anything(rule: Rule) -> str:
         arguments = fixed[len(start.words.split()) :]
         names_a_script = start.risk is Risk.RUNS_CODE and any(not word.startswith("-") for word in arguments)
         return "" if names_a_script else str(start)
-    if rule.pattern.rstrip("* ").split() != fixed:
+    if rule.pattern.rstrip("* ").split() != fixed:  # more follows the first wildcard
         return ""
     for name, risk in risky_commands().items():  # as `git *` includes `git config`
         if risk in running and name.split()[:-1] == fixed:
@@ -14966,14 +15020,15 @@ def runs_anything(rule: Rule) -> str:
 
 
 def shadowed_rules(rules: Sequence[Rule]) -> dict[int, Rule]:
-    """For each rule that can never match, by its position, the later one that covers it."""
+    """Map the position of each rule that can never match to the later rule that covers it."""
     shadowed = {}
+    # The rules seen so far, each with its fixed start. They are filed by permission and by the first character of that
+    # start, so that a rule is compared only with the few that could cover it.
     later: dict[str, dict[str, list[tuple[str, Rule]]]] = defaultdict(lambda: defaultdict(list))
     for at, rule in reversed(list(enumerate(rules))):
         start = common_start(rule.pattern)
-        for name in [
-            name for name in later if name == rule.permission or ("*" in name and covers(name, rule.permission))
-        ]:
+        names = [name for name in later if name == rule.permission or ("*" in name and covers(name, rule.permission))]
+        for name in names:
             for other_start, other in (*later[name][""], *later[name][start[:1]]):
                 if start.startswith(other_start) and covers(other.pattern, rule.pattern):
                     shadowed[at] = other
@@ -14981,13 +15036,19 @@ def shadowed_rules(rules: Sequence[Rule]) -> dict[int, Rule]:
     return shadowed
 
 
-def rule_problems(rule: Rule, later: Rule | None, config: HostConfig) -> Iterator[tuple[str, str]]:
-    """The kind of each, and what to tell the rule's author."""
+# What can be wrong with a rule that the user has, the gravest first.
+RuleProblemKind = Literal["ignored", "arbitrary-code", "shadowed", "never", "absolute", "double-star", "saved"]
+
+
+def rule_problems(rule: Rule, later: Rule | None, config: HostConfig) -> Iterator[tuple[RuleProblemKind, str]]:
+    """Yield the kind of each problem with a rule, and what to tell its author. `later` is a rule that covers it."""
     if later:
-        restated = later[:3] == rule[:3] or (later[:2] == rule[:2] and later.file != rule.file)
+        # To repeat a rule, or to override it from another file, is no mistake.
+        is_same_pattern = later.permission == rule.permission and later.pattern == rule.pattern
+        restated = is_same_pattern and (later.action == rule.action or later.file != rule.file)
         if not restated:
-            cover = f"`{later.pattern}`" if later.permission == rule.permission else f"`{later.permission}`"
-            yield "shadowed", f"never matches: the later rule {cover} ({later.action}) covers it"
+            cover = later.pattern if later.permission == rule.permission else later.permission
+            yield "shadowed", f"never matches: the later rule `{cover}` ({later.action}) covers it"
         return
     if never_matches(rule):
         yield "never", "never matches: in this syntax the names are shell and subagent"
@@ -14998,29 +15059,37 @@ def rule_problems(rule: Rule, later: Rule | None, config: HostConfig) -> Iterato
         yield "double-star", "`**/x` misses an x at the top level; `*` crosses folders too"
     elif "**" in rule.pattern:
         yield "double-star", "`**` is no different from `*`, which crosses folders too"
-    if runs_anything(rule):
-        yield "arbitrary-code", f"allows arbitrary code: {runs_anything(rule)}"
+    how = runs_anything(rule)
+    if how:
+        yield "arbitrary-code", f"allows arbitrary code: {how}"
 
 
 def check_rules(config: HostConfig, grants: Sequence[Rule]) -> list[Json]:
-    """Rules that do not do what their author meant, the gravest first."""
-    problems = []
+    """Return a row for each rule or saved grant that may not do what its author meant, the gravest first."""
+    problems: list[tuple[Rule, RuleProblemKind, str]] = []
     for agent in ("", *config.agents):
         rules = config.written(agent)
         shadowed = shadowed_rules(rules)
         for at, rule in enumerate(rules):
-            problems += [(rule, *each) for each in rule_problems(rule, shadowed.get(at), config)]
+            for kind, text in rule_problems(rule, shadowed.get(at), config):
+                problems.append((rule, kind, text))
     for grant in grants:
         risk = runs_anything(grant)
         if not risk and grant.permission == "bash" and "*" in grant.pattern:
             risk = str(command_risk(grant.pattern) or "")
         text = "is allowed for good, and beats `ask`"
-        problems.append((grant, "arbitrary-code", f"{text}: {risk}") if risk else (grant, "saved", text))
+        if risk:
+            problems.append((grant, "arbitrary-code", f"{text}: {risk}"))
+        else:
+            problems.append((grant, "saved", text))
     for path, agent, cause in ignored_rules(config):
         problems.append((Rule("agent", agent, "", path), "ignored", f"runs without rules that you wrote: {cause}"))
-    order = ("ignored", "arbitrary-code", "shadowed", "never", "absolute", "double-star", "saved")
-    problems.sort(key=lambda each: order.index(each[1]))
-    return [{"kind": kind, **dict(zip(Rule._fields[:4], rule)), "problem": text} for rule, kind, text in problems]
+    order = get_args(RuleProblemKind)
+    rows: list[Json] = []
+    for rule, kind, text in problems:
+        about = {"permission": rule.permission, "pattern": rule.pattern, "action": rule.action, "file": rule.file}
+        rows.append({"kind": kind, **about, "problem": text})
+    return sorted(rows, key=lambda row: order.index(row["kind"]))
 
 
 # ---- The audit's suggestions -----------------------------------------------------------------------------------------
@@ -15038,75 +15107,86 @@ class PatternTally(NamedTuple):
     once: int
     always: int
     reject: int
-    last: int
+    last: int  # the time at which it was last rejected
 
 
 def tally_patterns(answers: Sequence[Answers]) -> list[PatternTally]:
-    """Leaves out the many patterns of built-in tools that were only approved once or twice."""
+    """Add up the answers for each pattern.
+
+    The many patterns of built-in tools that were only approved once or twice are left out.
+    """
+    # By permission and agent, how often each pattern was answered "once". Most answers are, so these are kept cheaply.
     once: dict[str, dict[str, Counter[str]]] = defaultdict(lambda: defaultdict(Counter))
+    # By permission and pattern, the other answers as [agent, always, reject, last].
     others: dict[str, dict[str, list[Any]]] = defaultdict(dict)
-    for each in answers:
-        counts, rows = once[each.permission][each.agent], others[each.permission]
-        if each.once == 1:
-            counts.update(each.patterns())
-        elif each.once:
-            for pattern in each.patterns():
-                counts[pattern] = counts.get(pattern, 0) + each.once
-        for pattern in each.patterns() if each.always or each.reject else ():
-            agent, always, reject, last = rows.get(pattern) or (each.agent, 0, 0, 0)
-            rows[pattern] = [agent, always + each.always, reject + each.reject, max(last, each.last)]
+    for answer in answers:
+        counts = once[answer.permission][answer.agent]
+        rows = others[answer.permission]
+        if answer.once == 1:
+            counts.update(answer.patterns())
+        elif answer.once:
+            for pattern in answer.patterns():
+                counts[pattern] = counts.get(pattern, 0) + answer.once
+        if answer.always or answer.reject:
+            for pattern in answer.patterns():
+                agent, always, reject, last = rows.get(pattern) or (answer.agent, 0, 0, 0)
+                rows[pattern] = [agent, always + answer.always, reject + answer.reject, max(last, answer.last)]
     tallies = []
     for permission, by_agent in once.items():
-        main, *rest = sorted(by_agent, key=lambda agent: -len(by_agent[agent]))
-        total, rows, askers = by_agent[main], others[permission], {}
+        busiest, *rest = sorted(by_agent, key=lambda agent: -len(by_agent[agent]))
+        total = by_agent[busiest]  # the smaller counters are added to the largest, which saves copying it
+        askers = {}  # the agent that asked most for a pattern, where that is not the busiest
         for agent in rest:
             askers.update({text: agent for text, count in by_agent[agent].items() if count > total.get(text, 0)})
             total.update(by_agent[agent])
+        rows = others[permission]
         least = FRICTION if permission in BUILT_IN_PERMISSIONS else 1
-        for pattern in rows.keys() | {pattern for pattern, count in total.items() if count >= least}:
-            agent, *answered = rows.get(pattern) or (askers.get(pattern, main), 0, 0, 0)
-            tallies.append(PatternTally(agent, permission, pattern, total.get(pattern, 0), *answered))
+        frequent = {pattern for pattern, count in total.items() if count >= least}
+        for pattern in rows.keys() | frequent:
+            agent, always, reject, last = rows.get(pattern) or (askers.get(pattern, busiest), 0, 0, 0)
+            tallies.append(PatternTally(agent, permission, pattern, total.get(pattern, 0), always, reject, last))
     return tallies
 
 
 def shared_start(first: str, second: str, mark: str) -> str:
-    """The whole words or folders that both start with, up to any wildcard."""
-    length = next(
-        (at for at, pair in enumerate(zip(first, second)) if pair[0] != pair[1]), min(len(first), len(second))
-    )
+    """Return the whole words or folders, each ended by `mark`, that both texts start with, up to any wildcard."""
+    length = 0
+    for one, other in zip(first, second):
+        if one != other:
+            break
+        length += 1
     shared = fixed_start(first[:length])
     return shared[: shared.rfind(mark) + 1]
 
 
 class Candidate:
-    """Approved patterns that still ask, and that one rule would cover: a family of them, or just one."""
+    """Approved patterns that still ask, and that one rule would cover: a family of them, or just one.
 
-    __slots__ = (
-        "asked",
-        "head",
-        "highest",
-        "lowest",
-        "permission",
-        "projects",
-        "whole",
-    )  # there can be tens of thousands
+    `SavedPrompts` fills it in while it reads the answers, and `RuleFinder` only reads it.
+    """
+
+    # There can be tens of thousands of them.
+    __slots__ = ("asked", "head", "highest", "lowest", "permission", "projects", "whole")
 
     def __init__(self, permission: str, head: str) -> None:
-        self.permission, self.head = permission, head
-        self.lowest = self.highest = ""  # what these two share, all share
+        self.permission = permission
+        self.head = head  # the start of the family, which ends in a space or a slash; "" for a single pattern
+        self.lowest = self.highest = ""  # the first and last pattern in sorted order: what these two share, all share
         self.asked: dict[tuple[str, Rule], str] = {}  # an example for each agent and rule that asks
         self.projects: tuple[str, ...] = ()  # where it was approved; two are enough to know that they are several
         self.whole: Candidate | None = None  # the family of a single pattern
 
     def add(self, agent: str, rule: Rule, text: str) -> None:
+        """Take in a pattern about which `rule` makes this agent ask."""
         self.asked[agent, rule] = text
-        closed = text + self.head[-1:]
+        closed = text + self.head[-1:]  # so that `git diff` shares its last word with `git diff src`
         if closed < self.lowest or not self.lowest:
             self.lowest = closed
         if closed > self.highest:
             self.highest = closed
 
     def note_project(self, project: str) -> None:
+        """Record a project in which it was approved, for its family too."""
         if project not in self.projects and len(self.projects) < 2:
             self.projects = (*self.projects, project)
         if self.whole:
@@ -15114,22 +15194,26 @@ class Candidate:
 
     @property
     def pattern(self) -> str:
-        """The narrowest, once all are added."""
+        """The narrowest pattern for a rule that covers all that were added."""
         if self.lowest == self.highest:
             return next(iter(self.asked.values()))
         return shared_start(self.lowest, self.highest, self.head[-1]) + "*"
 
 
 class SavedPrompts:
-    """For each group of candidates, how many prompts only all of them together would have saved."""
+    """Counts, for each group of candidates, the prompts that only all of them together would have saved.
+
+    A request may have several patterns, and asks until each is allowed. All the work is done when the object is made,
+    and `prompts` holds the result.
+    """
 
     def __init__(self, config: HostConfig, answers: Iterable[Answers], tallies: Iterable[PatternTally]) -> None:
         self.config = config
-        self.frequent: dict[str, set[str]] = defaultdict(set)
-        for each in tallies:
-            if each.once + each.always >= FRICTION:
-                self.frequent[each.permission].add(each.pattern)
-        self.candidates: dict[tuple[str, str, str, bool], Candidate] = {}
+        self.frequent: dict[str, set[str]] = defaultdict(set)  # by permission, the patterns worth a rule of their own
+        for tally in tallies:
+            if tally.once + tally.always >= FRICTION:
+                self.frequent[tally.permission].add(tally.pattern)
+        self.candidates: dict[tuple[str, str, str, bool], Candidate] = {}  # keyed as in `candidate`
         self.prompts: dict[tuple[Candidate, ...], int] = defaultdict(int)
         readers = functools.cache(self.reader)
         for answer in answers:
@@ -15137,19 +15221,26 @@ class SavedPrompts:
                 self.count(answer, readers(answer.agent, answer.permission))
 
     def candidate(self, permission: str, rule: Rule, name: str, is_family: bool) -> Candidate:
+        """Return the candidate for a family or a single pattern, made on first use. An agent's own rules get theirs."""
         key = (agent_of(rule), permission, name, is_family)
         if key not in self.candidates:
             self.candidates[key] = Candidate(permission, name if is_family else "")
         return self.candidates[key]
 
     def reader(self, agent: str, permission: str) -> Callable[[str], Candidate | bool]:
-        """A function from a pattern to its candidate; to True if it is allowed, and False if no rule would help."""
-        decide, frequent = self.config.ruleset(agent).decider(permission), self.frequent[permission]
+        """Return a cached function that adds a pattern to its candidate, and returns that candidate.
+
+        The function returns True instead if the pattern is allowed already, and False if no rule would help.
+        """
+        decide = self.config.ruleset(agent).decider(permission)
+        frequent = self.frequent[permission]
 
         @functools.lru_cache(maxsize=1024)
         def family_under(rule: Rule, head: str) -> Candidate | None:
-            """A rule that singles out part of a family keeps that part out of the wildcard."""
-            return self.candidate(permission, rule, head, True) if head and covers(rule.pattern, head + "*") else None
+            """Return the family's candidate, or None if the rule singles out a part, which gets no wildcard."""
+            if head and covers(rule.pattern, head + "*"):
+                return self.candidate(permission, rule, head, is_family=True)
+            return None
 
         def read(text: str) -> Candidate | bool:
             rule = decide(text)
@@ -15160,7 +15251,7 @@ class SavedPrompts:
                 whole.add(agent, rule, text)
             if text not in frequent:
                 return whole or False
-            single = self.candidate(permission, rule, text, False)
+            single = self.candidate(permission, rule, text, is_family=False)
             single.add(agent, rule, text)
             single.whole = whole
             return single
@@ -15168,53 +15259,65 @@ class SavedPrompts:
         return functools.lru_cache(maxsize=4096)(read)
 
     def decided_alike(self, agent: str, permission: str, start: str) -> bool:
-        """Whether one rule and one family hold for every pattern that starts so."""
-        rules, wide = self.config.ruleset(agent).about(permission), start + "*"
+        """Whether one rule and one family hold for every pattern that begins with `start`."""
+        rules = self.config.ruleset(agent).about(permission)
+        wide = start + "*"
         last = next((rule for rule in reversed(rules) if overlap(rule.pattern, wide)), NO_RULE)
         return covers(last.pattern, wide) and decides_family(permission, start)
 
     def collapse(self, answer: Answers, batch: list[list[str]]) -> None:
-        """Stored requests come sorted, so most batches start alike: the two ends can then stand for the rest."""
+        """Save work by replacing, in place, the rare first patterns of a batch with the lowest and highest of them.
+
+        Stored requests come sorted, so most batches start alike, and the two ends can then stand for the rest.
+        """
         frequent = self.frequent[answer.permission]
         rare = [patterns for patterns in batch if patterns and patterns[0] not in frequent]
-        if len(rare) < 20:
+        if len(rare) < 20:  # too few to repay the check
             return
         firsts = [patterns[0] for patterns in rare]
         lowest, highest = min(firsts), max(firsts)
-        start = shared_start(lowest, highest, " " if answer.permission == "bash" else "/")
+        separator = " " if answer.permission == "bash" else "/"
+        start = shared_start(lowest, highest, separator)
         if self.decided_alike(answer.agent, answer.permission, start):
             for patterns in rare:
                 patterns[0] = lowest
             rare[firsts.index(highest)][0] = highest
 
     def count(self, answer: Answers, read: Callable[[str], Candidate | bool]) -> None:
+        """Credit each approval in `answer` to the group of candidates that would have saved its prompt."""
+        names_a_project = not answer.project.startswith(SIDECAR)
         for batch in answer.batches():
             self.collapse(answer, batch)
             for patterns, count in Counter(map(tuple, batch)).items():
-                need: list[Any] = [each for each in map(read, patterns) if each is not True]
-                for candidate in filter(None, need) if not answer.project.startswith(SIDECAR) else ():
-                    candidate.note_project(answer.project)
-                if False not in need:
+                need: list[Any] = [reading for reading in map(read, patterns) if reading is not True]
+                if names_a_project:
+                    for candidate in filter(None, need):
+                        candidate.note_project(answer.project)
+                if False not in need:  # else the request would still ask, whatever rules were added
                     self.prompts[tuple(need)] += count * (answer.once + answer.always)
 
 
 class Draft(NamedTuple):
     """The configuration as it would be with the suggestions so far."""
 
-    texts: dict[str, str]
+    texts: dict[str, str]  # the new text of each file that is changed, by its path
     config: HostConfig
 
 
 def overrides_a_guard(old: Sequence[Rule], new: Sequence[Rule], pattern: str) -> bool:
     """Whether the rule that allows `pattern` takes anything from a deny, or from an ask for something narrower."""
-    added = max((at for at, rule in enumerate(new) if rule[1:3] == (pattern, "allow")), default=-1)
-    behind = new[added + 1 :]
-    if added < 0 or any(covers(rule.pattern, pattern) for rule in behind):
+    allowing = [at for at, rule in enumerate(new) if rule.pattern == pattern and rule.action == "allow"]
+    if not allowing:
         return False
-    still_later = {rule[:3] for rule in behind}
+    added = allowing[-1]
+    behind = new[added + 1 :]
+    if any(covers(rule.pattern, pattern) for rule in behind):  # the last match wins, so the new rule decides nothing
+        return False
+    still_later = {rule[:3] for rule in behind}  # by permission, pattern and action, as a rule's place may shift
     for at, rule in enumerate(old):
         if not rule.singles_out or rule[:3] in still_later or not overlap(rule.pattern, pattern):
             continue
+        # An ask that covers the whole pattern is the one that we mean to override. A covered rule guarded nothing.
         meant = rule.action == "ask" and covers(rule.pattern, pattern)
         dead = any(covers(later.pattern, rule.pattern) or covers(later.pattern, pattern) for later in old[at + 1 :])
         if not meant and not dead:
@@ -15223,73 +15326,92 @@ def overrides_a_guard(old: Sequence[Rule], new: Sequence[Rule], pattern: str) ->
 
 
 class RuleFinder:
-    """Turns answers into rules, and proves each against the edited files and every rejection."""
+    """Turns answers into rules, and proves each against the edited files and every rejection.
+
+    `place` moves `draft` on with each rule, and `suggest` adds to `saved`. Only `files` and `target` are edited, and
+    only in the draft.
+    """
 
     def __init__(self, draft: Draft, directory: str, is_global: bool, rejections: Iterable[Answers]) -> None:
         """A finder writes rules either for every project, or for the one project that `directory` lies in."""
-        self.config = draft.config
+        self.config = draft.config  # as it was before this finder's suggestions
         self.draft = draft
         self.directory = directory
         self.is_global = is_global
         self.root = project_root(directory)
         new_file = user_folder(CONFIG_NAMES[0]) if is_global else os.path.join(self.root, CONFIG_NAMES[0])
-        self.files = [each.path for each in self.config.documents if self.is_in_scope(each)]
-        self.target = strongest_file([each for each in self.config.documents if each.path in self.files]) or new_file
-        self.saved = 0
+        self.files = [document.path for document in self.config.documents if self.is_in_scope(document)]
+        editable = [document for document in self.config.documents if document.path in self.files]
+        self.target = strongest_file(editable) or new_file  # the file that is preferred for a new rule
+        self.saved = 0  # prompts that the suggestions so far would have saved
         rejected: dict[str, set[str]] = defaultdict(set)
-        for each in rejections:
-            rejected[each.permission].update(text.replace("\\", "/") for text in each.patterns())
+        for answer in rejections:
+            rejected[answer.permission].update(text.replace("\\", "/") for text in answer.patterns())
         self.rejected = {permission: sorted(texts) for permission, texts in rejected.items()}
 
     def is_in_scope(self, document: Document) -> bool:
-        """2.x also reads the files above a project, and those hold for its neighbours too."""
+        """Whether this finder may edit a file. 2.x also reads files above a project, which its neighbours share."""
         if self.is_global:
             return document.scope == "global"
         return document.scope == "project" and inside(document.path, self.root)
 
     def allows_a_rejection(self, permission: str, pattern: str) -> bool:
-        texts, start = self.rejected.get(permission, []), common_start(pattern)
-        first = bisect.bisect_left(texts, start)
-        if start == pattern:
+        """Whether a rule with this pattern would match anything that the person has ever rejected."""
+        texts = self.rejected.get(permission, [])
+        start = common_start(pattern)
+        first = bisect.bisect_left(texts, start)  # they are sorted, so all that start alike follow this one
+        if start == pattern:  # it has no wildcard
             return texts[first : first + 1] == [pattern]
         alike = itertools.takewhile(lambda text: text.startswith(start), texts[first:])
         return any(matches(pattern, text) for text in alike)
 
     def objection(self, permission: str, pattern: str) -> str:
-        """Why not, as far as can be said without choosing a position."""
+        """Say why no rule may have this pattern, wherever it is placed, or return "" if one may."""
         objection = wildcard_objection(permission, pattern)
-        if not objection and not self.config.takes_patterns(permission):
+        if objection:
+            return objection
+        if not self.config.takes_patterns(permission):
             return f"OpenCode {self.config.major}.x takes no patterns for {permission}"
-        if not objection and self.allows_a_rejection(permission, pattern):
+        if self.allows_a_rejection(permission, pattern):
             return "it would allow something that you have rejected"
-        return objection
+        return ""
 
     def acceptable(self, candidate: Candidate) -> bool:
+        """Whether a rule for this candidate may be suggested at all, before any position is tried."""
         if self.is_global and len(candidate.projects) < 2:
             return False
         if not self.is_global and inside(os.path.realpath(home()), self.root):  # a file there is read in every project
             return False
-        risky = candidate.permission == "bash" and command_risk(candidate.pattern)
-        return not risky and not self.objection(candidate.permission, candidate.pattern)
+        if candidate.permission == "bash" and command_risk(candidate.pattern):
+            return False
+        return not self.objection(candidate.permission, candidate.pattern)
 
     def positions(self, candidate: Candidate) -> Iterator[tuple[str, Rule | None]]:
-        """The end of the preferred file, then just behind each rule that asks, wherever the draft now has it."""
+        """Yield the places to try for a new rule, each as a file and the rule to follow, or None for the file's end.
+
+        The end of the preferred file comes first, then just behind each rule that asks, wherever the draft now has it.
+        """
         if all(rule.file != self.target for _, rule in candidate.asked):
             yield self.target, None
         for agent, rule in candidate.asked:
             if rule.file.endswith((".json", ".jsonc")):
                 drafted = reversed(self.draft.config.ruleset(agent).rules)
                 if rule.file in self.files:
-                    yield rule.file, next((each for each in drafted if each[:4] == rule[:4]), rule)
+                    # The same rule in all but its place, which an earlier suggestion may have shifted.
+                    moved = (other for other in drafted if other[:4] == rule[:4])
+                    yield rule.file, next(moved, rule)
                 elif agent_of(rule):  # only a rule for the same agent can come after it
                     yield self.target, rule._replace(place=rule_block(rule))
 
     def place(self, candidate: Candidate) -> Json | None:
-        """Add the rule to the draft at the first position where it is proved, and describe it."""
-        permission, pattern, major = candidate.permission, candidate.pattern, self.config.major
+        """Add the rule to the draft at the first position where it is proved, and describe it; or else return None."""
+        permission, pattern = candidate.permission, candidate.pattern
+        major = self.config.major
         for path, after in self.positions(candidate):
             with contextlib.suppress(FormatProblem, ValueError, IndexError):  # {env:…} can hide a file's structure
-                before = self.draft.texts.get(path) or (read_text(path) if os.path.exists(path) else "")
+                before = self.draft.texts.get(path, "")
+                if not before and os.path.exists(path):
+                    before = read_text(path)
                 for text, entry in edits_that_allow(before, permission, pattern, after):
                     texts = {**self.draft.texts, path: text}
                     trial = HostConfig(read_documents(self.directory, major, texts), major)
@@ -15300,51 +15422,66 @@ class RuleFinder:
         return None
 
     def proves(self, trial: HostConfig, candidate: Candidate) -> bool:
-        """It takes effect, changes no other rule, and overrides no deny for any agent."""
+        """Whether the rule takes effect in `trial`, changes no other rule, and overrides no deny for any agent."""
         permission, pattern = candidate.permission, candidate.pattern
 
         def others(config: HostConfig, agent: str) -> list[object]:
+            """Return the permission, pattern and action of each rule that is not for the candidate's pattern."""
             return [rule[:3] for rule in config.ruleset(agent).rules if rule[:2] != (permission, pattern)]
 
         for (agent, _), text in candidate.asked.items():
             if trial.ruleset(agent).decide(permission, text).action != "allow":
                 return False
         for agent in ("", *trial.agent_names()):
-            old, new = (each.ruleset(agent).about(permission) for each in (self.draft.config, trial))
+            old = self.draft.config.ruleset(agent).about(permission)
+            new = trial.ruleset(agent).about(permission)
             if others(self.draft.config, agent) != others(trial, agent) or overrides_a_guard(old, new, pattern):
                 return False
         return True
 
     def suggest(self, prompts: dict[tuple[Candidate, ...], int], limit: int) -> list[Json]:
-        """Greedily: each suggestion is credited with the prompts that it saves on top of those before it."""
+        """Add up to `limit` rules to the draft, and describe them.
+
+        Each round takes the set of rules that saves the most prompts for each rule. A suggestion is credited with the
+        prompts that it saves on top of those before it.
+        """
         acceptable = functools.cache(self.acceptable)
+
+        def widest(candidate: Candidate) -> Candidate:
+            if candidate.whole and acceptable(candidate.whole):
+                return candidate.whole
+            return candidate
+
+        # How many prompts each set of rules that are not yet in the draft would save.
         waiting: dict[frozenset[Candidate], int] = defaultdict(int)
         for narrow, count in prompts.items():
-            widest = frozenset(each.whole if each.whole and acceptable(each.whole) else each for each in narrow)
-            waiting[widest] += count
+            waiting[frozenset(map(widest, narrow))] += count
         suggestions: list[Json] = []
         failed: set[Candidate] = set()
         while len(failed) < MAX_SUGGESTIONS:
             room = limit - len(suggestions)
-            best, most = None, 0.0  # prompts saved for each rule
+            best = None
+            most = 0.0  # prompts saved for each rule
             for need, count in waiting.items():
                 better = count >= FRICTION and 0 < len(need) <= room and count / len(need) > most
                 if better and not need & failed and all(map(acceptable, need)):
-                    best, most = need, count / len(need)
+                    best = need
+                    most = count / len(need)
             if not best:
                 break
-            before, members = self.draft, sorted(best, key=lambda each: each.pattern)
-            placed = {each: self.place(each) for each in members}
+            before = self.draft
+            members = sorted(best, key=lambda member: member.pattern)
+            placed = {member: self.place(member) for member in members}
             if not all(placed.values()):
                 self.draft = before
-                failed.update(each for each in members if not placed[each])
+                failed.update(member for member in members if not placed[member])
                 continue
-            helped = list(itertools.filterfalse(best.isdisjoint, waiting))
+            helped = list(itertools.filterfalse(best.isdisjoint, waiting))  # the sets that hold one of the new rules
             saves = sum(waiting[need] for need in helped if need <= best)
             self.saved += saves
-            for each in members:
-                together = [other.pattern for other in members if other is not each]
-                suggestions.append({**(placed[each] or {}), "saves": saves, "togetherWith": together})
+            for member in members:
+                together = [other.pattern for other in members if other is not member]
+                suggestions.append({**(placed[member] or {}), "saves": saves, "togetherWith": together})
             for need in helped:
                 waiting[need - best] += waiting.pop(need)
         return suggestions
@@ -15365,52 +15502,60 @@ def audited_config(options: argparse.Namespace) -> HostConfig:
 
 
 def loosening(finder: RuleFinder, tally: PatternTally, rule: Rule) -> Json:
-    """The change that would allow a pattern, or the reason why there is none."""
+    """Return the fields of a report's row that give the change that would allow a pattern, or why there is none."""
     permission, pattern = tally.permission, tally.pattern
-    reason = "your rules deny it" if rule.action == "deny" else finder.objection(permission, pattern)
-    if not reason and fixed_start(pattern) != pattern:
-        rules = finder.config.ruleset(tally.agent).about(permission)
-        if any(each.action == "deny" and not each.blanket and overlap(each.pattern, pattern) for each in rules):
-            reason = "it could override one of your deny rules"
-    if reason:
-        return {"reason": reason}
+    if rule.action == "deny":
+        return {"reason": "your rules deny it"}
+    objection = finder.objection(permission, pattern)
+    if objection:
+        return {"reason": objection}
+    has_wildcard = fixed_start(pattern) != pattern
+    if has_wildcard:
+        for other in finder.config.ruleset(tally.agent).about(permission):
+            if other.action == "deny" and not other.blanket and overlap(other.pattern, pattern):
+                return {"reason": "it could override one of your deny rules"}
     key = key_that_allows(permission, pattern, rule)
     file = rule.file if rule.place and rule.file in finder.files else finder.target
     return {"suggestedChange": {"file": file, "key": key, "from": rule.action, "to": "allow"}}
 
 
 def pattern_rows(tallies: Iterable[PatternTally], finder: RuleFinder) -> Json:
-    """The report's lists that have a row for each pattern."""
+    """Build the report's lists that have a row for each pattern, the most frequent first."""
     lists: Json = {"loosening": [], "denials": [], "friction": [], "policyConcerns": [], "ambiguous": []}
 
     def add(name: str, occurrences: int, **more: object) -> None:
-        lists[name].append({"permission": each.permission, "pattern": each.pattern, "occurrences": occurrences, **more})
+        """Add a row to one list, for the tally that the loop below has reached."""
+        row = {"permission": tally.permission, "pattern": tally.pattern, "occurrences": occurrences, **more}
+        lists[name].append(row)
 
-    for each in tallies:
-        rule = finder.config.ruleset(each.agent).decide(each.permission, each.pattern)
+    for tally in tallies:
+        rule = finder.config.ruleset(tally.agent).decide(tally.permission, tally.pattern)
         verdict = rule.action
-        if each.reject:
-            add("denials", each.reject, lastSeen=iso_time(each.last))
-        if each.permission not in BUILT_IN_PERMISSIONS:
-            add("ambiguous", each.once + each.always + each.reject, reason="a custom or MCP tool")
-            if each.always:
+        if tally.reject:
+            add("denials", tally.reject, lastSeen=iso_time(tally.last))
+        if tally.permission not in BUILT_IN_PERMISSIONS:
+            add("ambiguous", tally.once + tally.always + tally.reject, reason="a custom or MCP tool")
+            if tally.always:
                 reason = "you answer always to a custom or MCP tool"
-                add("policyConcerns", each.always, currentVerdict=verdict, reason=reason)
+                add("policyConcerns", tally.always, currentVerdict=verdict, reason=reason)
             continue
-        if each.once >= FRICTION:
-            add("friction", each.once, currentVerdict=verdict)
-        if each.reject and verdict == "allow":
-            add(
-                "policyConcerns", each.reject, currentVerdict=verdict, reason="you rejected it, and your rules allow it"
-            )
-        if each.always and verdict != "allow":
-            add("loosening", each.always, currentVerdict=verdict, **loosening(finder, each, rule))
+        if tally.once >= FRICTION:
+            add("friction", tally.once, currentVerdict=verdict)
+        if tally.reject and verdict == "allow":
+            reason = "you rejected it, and your rules allow it"
+            add("policyConcerns", tally.reject, currentVerdict=verdict, reason=reason)
+        if tally.always and verdict != "allow":
+            add("loosening", tally.always, currentVerdict=verdict, **loosening(finder, tally, rule))
     for rows in lists.values():
         rows.sort(key=lambda row: (-row["occurrences"], row["pattern"], row["permission"]))
     return lists
 
 
 def audit_history(options: argparse.Namespace, config: HostConfig, sidecar: str, notes: list[str]) -> History:
+    """Read the history from our log and the day files. If the log has none, infer it from OpenCode's database.
+
+    What the user should know about the sources is added to `notes`.
+    """
     root = chosen_root(options)
 
     def read(store: Store) -> History:
@@ -15433,32 +15578,39 @@ def audit_history(options: argparse.Namespace, config: HostConfig, sidecar: str,
 
 
 def find_rules(config: HostConfig, directory: str, history: History, everywhere: bool) -> tuple[list[Json], Draft, int]:
-    """The suggestions, the files as they would then be, and the prompts saved.
+    """Return the suggestions, the files as they would then be, and the number of prompts saved.
 
     A rule for every project needs answers from several. Any other goes to the project in which it was approved.
     """
     suggestions: list[Json] = []
-    draft, saved = Draft({}, config), 0
+    draft = Draft({}, config)
+    saved = 0
     by_project: dict[str, list[Answers]] = defaultdict(list)
-    for each in history.answers:
-        is_here = not everywhere or each.project.startswith(SIDECAR) or each.project == project_root(directory)
-        by_project[directory if is_here else each.project].append(each)
-    rounds = [(directory, True, history.answers)] if everywhere else []
+    for answer in history.answers:
+        is_here = not everywhere or answer.project.startswith(SIDECAR) or answer.project == project_root(directory)
+        folder = directory if is_here else answer.project
+        by_project[folder].append(answer)
+    rounds = []  # each has a folder, whether its rules are for every project, and the answers to learn from
+    if everywhere:
+        rounds.append((directory, True, history.answers))
     rounds += [(folder, False, answers) for folder, answers in by_project.items() if os.path.isdir(folder)]
     for folder, is_global, answers in rounds:
         if draft.texts or folder != directory:
             try:
-                draft = Draft(draft.texts, HostConfig(read_documents(folder, config.major, draft.texts), config.major))
+                documents = read_documents(folder, config.major, draft.texts)
+                draft = Draft(draft.texts, HostConfig(documents, config.major))
             except (Problem, OSError):
                 continue  # an audit of that project says what is wrong with its files
         finder = RuleFinder(draft, folder, is_global, history.rejections)
         needs = SavedPrompts(draft.config, answers, tally_patterns(answers))
         suggestions += finder.suggest(needs.prompts, MAX_SUGGESTIONS - len(suggestions))
-        draft, saved = finder.draft, saved + finder.saved
+        draft = finder.draft
+        saved += finder.saved
     return sorted(suggestions, key=lambda each: -each["saves"]), draft, saved
 
 
 def build_audit(options: argparse.Namespace) -> tuple[Json, Draft]:
+    """Run the audit, and return its report as --format json prints it, and the draft with its suggestions."""
     sidecar = os.path.realpath(options.sidecar or default_sidecar())
     if options.sidecar and not os.path.isdir(sidecar):
         raise UsageProblem(f"--sidecar {options.sidecar} is not a folder")
@@ -15476,7 +15628,8 @@ def build_audit(options: argparse.Namespace) -> tuple[Json, Draft]:
         {"date": iso_time(day * DAY_MS)[:10], "human": human, "reviewer": ours}
         for day, (human, ours) in sorted(history.days.items())
     ]
-    answered = [each["date"] for each in days if each["human"]]
+    answered = [day["date"] for day in days if day["human"]]
+    grants = saved_grants(chosen_root(options), notes) if config.saves_grants else []
     report = {
         "generatedAt": iso_time(now_ms()),
         "sidecarDir": sidecar,
@@ -15492,7 +15645,7 @@ def build_audit(options: argparse.Namespace) -> tuple[Json, Draft]:
         },
         "suggestions": suggestions,
         **pattern_rows(tallies, finder),
-        "ruleProblems": check_rules(config, saved_grants(chosen_root(options), notes) if config.saves_grants else []),
+        "ruleProblems": check_rules(config, grants),
         "promptsPerDay": days,
         "notes": list(dict.fromkeys(notes)),
     }
@@ -15500,11 +15653,14 @@ def build_audit(options: argparse.Namespace) -> tuple[Json, Draft]:
 
 
 def old_and_new_lines(draft: Draft, path: str) -> tuple[list[str], list[str]]:
+    """Return a file's lines, with their endings, as it is on the disk and as the draft has it."""
     old = read_text(path) if os.path.exists(path) else ""
-    return re.findall(r"[^\n]*\n|[^\n]+", old), re.findall(r"[^\n]*\n|[^\n]+", draft.texts[path])
+    line = r"[^\n]*\n|[^\n]+"  # unlike `splitlines`, git ends a line only at a newline
+    return re.findall(line, old), re.findall(line, draft.texts[path])
 
 
 def patch_text(draft: Draft, root: str) -> str:
+    """Return the draft's changes as a diff that `git apply` takes in the folder `root`."""
     lines: list[str] = []
     for path in draft.texts:
         name = os.path.relpath(os.path.realpath(path), root)
@@ -15514,40 +15670,55 @@ def patch_text(draft: Draft, root: str) -> str:
 
 
 def lines_to_paste(draft: Draft, suggestions: Sequence[Json]) -> Iterator[str]:
+    """Yield the draft's changes as instructions for editing by hand, with the prompts that each rule saves."""
     for path in draft.texts:
         old, new = old_and_new_lines(draft, path)
         for kind, start, end, first, last in difflib.SequenceMatcher(None, old, new, autojunk=False).get_opcodes():
             if kind == "equal":
                 continue
-            span = f"line {end}" if end - start == 1 else f"lines {start + 1} to {end}"
-            yield f"In {tilde(path)}, " + (f"replace {span} with:" if end > start else f"after line {start}, add:")
+            if end == start:
+                instruction = f"after line {start}, add:"
+            elif end == start + 1:
+                instruction = f"replace line {end} with:"
+            else:
+                instruction = f"replace lines {start + 1} to {end} with:"
+            yield f"In {tilde(path)}, {instruction}"
             for line in new[first:last]:
-                saves = [each["saves"] for each in suggestions if each["file"] == path and each["entry"] in line]
-                yield redact(line.rstrip()) + (
-                    f"  // saves {', '.join(f'{each:,}' for each in saves)}" if saves else ""
-                )
+                shown = redact(line.rstrip())
+                on_line = [added for added in suggestions if added["file"] == path and added["entry"] in line]
+                if on_line:
+                    shown += "  // saves " + ", ".join(f"{added['saves']:,}" for added in on_line)
+                yield shown
 
 
 def chart(days: Sequence[Json]) -> list[str]:
+    """Draw the prompts that the person answered on each recent day, as a heading and one line of bars."""
     counts = {parse_time(each["date"]) // DAY_MS: each["human"] for each in days[-CHART_DAYS:] if each["human"]}
     if not counts:
         return []
-    span = range(max(min(counts), max(counts) - CHART_DAYS + 1), max(counts) + 1)
+    last_day = max(counts)
+    first_day = max(min(counts), last_day - CHART_DAYS + 1)
+    span = range(first_day, last_day + 1)
     peak = max(counts.get(day, 0) for day in span)
-    bars = "".join("·▁▂▃▄▅▆▇█"[(8 * counts.get(day, 0) + peak - 1) // peak] for day in span)
-    first, last = (iso_time(day * DAY_MS)[:10] for day in (span[0], span[-1]))
+    bars = ""
+    for day in span:
+        eighths = (8 * counts.get(day, 0) + peak - 1) // peak  # rounded up, so that a single prompt shows
+        bars += "·▁▂▃▄▅▆▇█"[eighths]
+    first, last = (iso_time(day * DAY_MS)[:10] for day in (first_day, last_day))
     return [f"Prompts a day, {first} to {last} (at most {peak:,}):", "  " + bars]
 
 
 def things_to_do(report: Json) -> list[str]:
+    """Return a phrase for each step that the report asks of the user. With none, there is nothing to act on."""
     steps = []
     if report["suggestions"]:
-        saved = f"{report['totals']['promptsSaved']:,} of {counted(report['totals']['entriesScanned'], 'prompt')}"
+        totals = report["totals"]
+        saved = f"{totals['promptsSaved']:,} of {counted(totals['entriesScanned'], 'prompt')}"
         steps.append(f"add {counted(len(report['suggestions']), 'rule')} to save {saved} (--patch prints a diff)")
-    loose = sum("suggestedChange" in each for each in report["loosening"])
+    loose = sum(1 for row in report["loosening"] if "suggestedChange" in row)
     if loose and not steps:
         steps.append(f"allow {counted(loose, 'pattern')} that you answered with always")
-    faulty = sum(each["kind"] != "saved" for each in report["ruleProblems"])
+    faulty = sum(1 for row in report["ruleProblems"] if row["kind"] != "saved")
     if faulty:
         steps.append(f"mend {counted(faulty, 'rule')}")
     return steps
@@ -15565,29 +15736,35 @@ AUDIT_LISTS: dict[str, tuple[str, Callable[[Json], str]]] = {
 
 
 def audit_lists(report: Json, room: int) -> Iterator[str]:
-    """Each list gets a heading, and the rows that are left on the screen are dealt out in turn."""
+    """Yield the report's lists in about `room` lines.
+
+    Each gets a heading, and the other lines are dealt out in turn.
+    """
     names = [name for name in AUDIT_LISTS if report[name]]
     turns = [name for turn in range(SCREEN_ROWS) for name in names if turn < len(report[name])]
     shown = Counter(turns[: max(0, room - len(names))])
     for name in names:
-        (heading, describe), rows = AUDIT_LISTS[name], report[name]
-        yield (
-            f"{heading} ({len(rows):,}):"
-            if shown[name] == len(rows)
-            else f"{heading} ({len(rows):,}; see --format json)"
-        )
+        heading, describe = AUDIT_LISTS[name]
+        rows = report[name]
+        if shown[name] == len(rows):
+            yield f"{heading} ({len(rows):,}):"
+        else:
+            yield f"{heading} ({len(rows):,}; see --format json)"
         for row in rows[: shown[name]]:
-            yield "  " + one_line(
-                f"{row['permission']} `{one_line(row['pattern'], 40)}`: {describe(row)}", SCREEN_COLUMNS
-            )
+            text = f"{row['permission']} `{one_line(row['pattern'], 40)}`: {describe(row)}"
+            yield "  " + one_line(text, SCREEN_COLUMNS)
 
 
 def audit_text(report: Json, draft: Draft) -> str:
-    totals, notes, steps = report["totals"], report["notes"], things_to_do(report)
+    """Write the report to fit one screen: what to do, then as much of the lists as fits, then the notes."""
+    totals, notes = report["totals"], report["notes"]
+    steps = things_to_do(report)
     if steps:
         top = [f"To do: {', and '.join(steps)}.", *lines_to_paste(draft, report["suggestions"])]
+    elif report["logAvailable"]:
+        top = ["Nothing to change."]
     else:
-        top = ["Nothing to change." if report["logAvailable"] else "The log is unavailable."]
+        top = ["The log is unavailable."]
     basis = counted(totals["entriesScanned"], "inferred answer" if report["inferred"] else "answer")
     bottom = [
         *chart(report["promptsPerDay"]),
@@ -15596,7 +15773,8 @@ def audit_text(report: Json, draft: Draft) -> str:
     ]
     if len(notes) > MAX_NOTES:
         bottom.append(f"{counted(len(notes) - MAX_NOTES, 'more note')}: see --format json")
-    return "\n".join([*top, *audit_lists(report, SCREEN_ROWS - len(top) - len(bottom)), *bottom])
+    room = SCREEN_ROWS - len(top) - len(bottom)
+    return "\n".join([*top, *audit_lists(report, room), *bottom])
 
 
 @command(
@@ -15619,14 +15797,15 @@ def audit_command(options: argparse.Namespace) -> int:
         report, draft = build_audit(options)
     finally:
         gc.enable()
-    root, to_do = project_root(options.project), bool(things_to_do(report))
+    root = project_root(options.project)
+    to_do = bool(things_to_do(report))
     if options.patch:
         if not all(inside(os.path.realpath(path), root) for path in draft.texts):
             progress(f"This changes a file outside the project. In {root}, apply it with: git apply --unsafe-paths")
         sys.stdout.buffer.write(patch_text(draft, root).encode("utf-8", "surrogateescape"))
     elif to_do or not options.quiet or not report["logAvailable"]:
         show(options, report, lambda: audit_text(report, draft))
-    return int(options.check and to_do)
+    return 1 if options.check and to_do else 0
 
 
 @command(
@@ -15653,7 +15832,7 @@ def audit_explain_command(options: argparse.Namespace) -> None:
         rule = Ruleset([rule, *grants]).decide(permission, options.pattern)
     data = {
         "action": rule.action,
-        "rule": dict(zip(Rule._fields[:3], rule)),
+        "rule": {"permission": rule.permission, "pattern": rule.pattern, "action": rule.action},
         "file": rule.file or None,
         "key": list(rule.place),
         "agent": options.agent,
