@@ -220,7 +220,9 @@ def explain(error: BaseException) -> str:
     if isinstance(error, Problem):
         return str(error)
     if isinstance(error, OSError) and error.strerror:
-        return f"{error.filename}: {error.strerror}" if error.filename else error.strerror
+        if error.filename:
+            return f"{error.filename}: {error.strerror}"
+        return error.strerror
     return f"{type(error).__name__}: {error}"
 
 
@@ -240,7 +242,9 @@ def plain(text: str) -> str:
 def one_line(text: str, width: int = 200) -> str:
     """Make text one line that is safe to print, and cut it to `width` characters with an ellipsis."""
     line = plain(" ".join(text.split()))
-    return line if len(line) <= width else line[: width - 1] + "…"
+    if len(line) <= width:
+        return line
+    return line[: width - 1] + "…"
 
 
 def head_and_tail(text: str, limit: int) -> str:
@@ -266,7 +270,9 @@ def money(dollars: float | None) -> str:
     """Write a cost, with four decimals below a dollar, as one model call often costs less than a cent."""
     if dollars is None:
         return "cost unknown"
-    return f"${dollars:.2f}" if dollars >= 1 else f"${dollars:.4f}"
+    if dollars >= 1:
+        return f"${dollars:.2f}"
+    return f"${dollars:.4f}"
 
 
 def duration(seconds: float) -> str:
@@ -304,7 +310,9 @@ def did_you_mean(word: str, known: Iterable[str]) -> str:
     """Return a hint to append to a message, which names the closest known word, or "" if none is close."""
     spelled = {name.lower(): name for name in known}
     close = difflib.get_close_matches(word.lower(), spelled, 1)
-    return f" (did you mean {spelled[close[0]]}?)" if close else ""
+    if close:
+        return f" (did you mean {spelled[close[0]]}?)"
+    return ""
 
 
 def fill(template: str, values: Mapping[str, object]) -> str:
@@ -1197,7 +1205,9 @@ def parse_jsonc(text: str) -> Any:
             value = JSON_DECODER.decode(text)  # most texts are strict JSON, for which this is much faster
         except json.JSONDecodeError:
             strict = strict_json(text)
-            value = json.loads(strict, parse_constant=refuse_constant) if strict.strip() else {}
+            if not strict.strip():
+                return {}
+            value = json.loads(strict, parse_constant=refuse_constant)
     except json.JSONDecodeError as error:
         raise FormatProblem(f"line {error.lineno}, column {error.colno}: not valid JSON ({error.msg})") from None
     except RecursionError:
@@ -1294,7 +1304,9 @@ def json_spell(text: str, key: str | None, value: object, indent: str | None) ->
 
     `indent` is None for an entry that shares its line. An object that has a line to itself gets a line for each member.
     """
-    label = "" if key is None else json.dumps(key, ensure_ascii=False) + ": "
+    label = ""
+    if key is not None:
+        label = json.dumps(key, ensure_ascii=False) + ": "
     if indent is None or not isinstance(value, dict):
         return label + json.dumps(value, ensure_ascii=False)
     first_indented_key = re.search(r'(?m)^([ \t]+)"', text)
@@ -1322,7 +1334,9 @@ def json_insert(text: str, path: Sequence[str | int], key: str | None, value: ob
     members = json_members(strict, opening)
     inline = json_spell(text, key, value, None)
     if not members:
-        entry = inline if path else f"{newline}  {json_spell(text, key, value, '  ')}{newline}"
+        entry = inline
+        if not path:  # the first entry of the whole file gets a line of its own
+            entry = f"{newline}  {json_spell(text, key, value, '  ')}{newline}"
         return text[: opening + 1] + entry + text[opening + 1 :]
     named = [member for member in members if member.key == after]
     previous = named[-1] if named else members[-1]
@@ -1478,7 +1492,9 @@ class YamlReader:
             if under_key and not opens_line:
                 self.fail("a value holds ': ' or starts with '- '; put it in quotes")
             self.position = start
-            return self.sequence(column, path) if dash else self.mapping(column, path)
+            if dash:
+                return self.sequence(column, path)
+            return self.mapping(column, path)
         self.position = start
         value: Any
         if self.peek() in "|>":
@@ -1496,7 +1512,9 @@ class YamlReader:
         found = self.take(YAML_QUOTED) or self.take(YAML_PLAIN[False][0])
         if not found or "\n" in found[0] or not self.take(YAML_COLON):
             return None
-        return self.unquote(found[0]) if found[0][0] in "'\"" else found[0]
+        if found[0][0] in "'\"":
+            return self.unquote(found[0])
+        return found[0]
 
     def mapping(self, column: int, path: YamlPath) -> Json:
         """Read the `key: value` entries whose keys stand in this column."""
@@ -1668,7 +1686,9 @@ def yaml_fold(gap: str) -> str:
     breaks = gap.count("\n")
     if not breaks:
         return gap
-    return " " if breaks == 1 else "\n" * (breaks - 1)
+    if breaks == 1:
+        return " "
+    return "\n" * (breaks - 1)
 
 
 def yaml_scalar(word: str) -> Any:
@@ -2339,8 +2359,9 @@ def tightens(option: Option, value: Any, current: Any) -> bool:
         value, current = option.allowed.index(value), option.allowed.index(current)
     if not option.tighter:
         return False
-    is_lower = bool(value < current)
-    return is_lower if option.tighter == "lower" else not is_lower
+    if option.tighter == "lower":
+        return bool(value < current)
+    return not value < current
 
 
 def option_schema(option: Option) -> Json:
@@ -2370,7 +2391,9 @@ def choices_file(scope: str) -> str:
 
 def read_choices(scope: str) -> Json:
     path = choices_file(scope)
-    return parse_file(path, parse_json_object) if os.path.exists(path) else {}
+    if os.path.exists(path):
+        return parse_file(path, parse_json_object)
+    return {}
 
 
 @contextlib.contextmanager
@@ -2582,7 +2605,10 @@ class Settings:
                 return
         if option.kind == "table":
             value = {**current, **value}
-        self.values[key] = current + value if option.tighter == "more" else value
+        if option.tighter == "more":
+            self.values[key] = current + value
+        else:
+            self.values[key] = value
         self.origins[key] = origin
         if from_project and value != current:
             self.set_by_project.add(key)
@@ -2921,7 +2947,9 @@ class Recorder:
 
 def storable(value: object) -> object:
     """Replace the lone surrogates in a text, which SQLite would refuse. Other values stay as they are."""
-    return value.encode("utf-8", "replace").decode() if isinstance(value, str) else value
+    if isinstance(value, str):
+        return value.encode("utf-8", "replace").decode()
+    return value
 
 
 # The tables that `purge` deletes from, and what it calls a row of each.
@@ -2969,8 +2997,10 @@ def purge_command(options: argparse.Namespace) -> int:
     for table, noun in RECORD_NOUNS.items():
         number = store.rows(f"SELECT count(*) FROM {table} WHERE at < ?", options.before)[0][0]
         amounts.append(counted(number, noun))
-    everything = options.before == UNLIMITED
-    extent = "and the usage totals" if everything else f"from before {iso_time(options.before)[:16]} UTC"
+    if options.before == UNLIMITED:
+        extent = "and the usage totals"
+    else:
+        extent = f"from before {iso_time(options.before)[:16]} UTC"
     print(f"This deletes {', '.join(amounts)}, {extent}, in all projects.")
     if sys.stdin and sys.stdin.isatty() and not options.yes:
         print("Delete them? [y/N] ", end="", flush=True)
@@ -9098,7 +9128,9 @@ class Session:
         """Return how its run ended, or None unless that was with an error or a final answer."""
         if self.failure:
             return Stopped("error", self.failure)
-        return Stopped("finished") if self.answered else None
+        if self.answered:
+            return Stopped("finished")
+        return None
 
 
 # Who answered a request. A "client" is a program, as it was too fast for a person. In a "cascade" OpenCode closed it
@@ -9195,8 +9227,10 @@ class Conversation:
             return "working", f"reviewing {front.subject}"
         if self.root.busy and self.root.retrying:
             return "working", "retrying"
+        if self.root.busy and self.root.compacting:
+            return "working", "compacting"
         if self.root.busy:
-            return "working", "compacting" if self.root.compacting else self.root.info.agent
+            return "working", self.root.info.agent
         if self.busy:
             return "working", "a subagent works"
         if self.holds:
@@ -9359,7 +9393,9 @@ def who_answered(pending: Pending, previous: Pending | None) -> Answerer:
     """
     if previous and is_cascade(pending, previous):
         return "cascade"
-    return "client" if pending.answered - pending.asked < HUMAN_SECONDS else "human"
+    if pending.answered - pending.asked < HUMAN_SECONDS:
+        return "client"
+    return "human"
 
 
 # ---- Finding and remembering conversations ---------------------------------------------------------------------------
@@ -9447,7 +9483,9 @@ class Conversations:
     def drop(self, session: str) -> None:
         """Forget a session. With a root session, its whole conversation goes."""
         conversation = self.by_session[session]
-        leaving = list(conversation.sessions) if session == conversation.id else [session]
+        leaving = [session]
+        if session == conversation.id:
+            leaving = list(conversation.sessions)
         for key in leaving:
             del self.by_session[key]
             del conversation.sessions[key]
@@ -9933,7 +9971,9 @@ class Panel:
         self.drawn = {name: view for name, view in self.drawn.items() if name in self.viewers}
         for name, viewer in self.viewers.items():
             conversation = self.project.conversations.by_session.get(viewer.session)
-            views = [tool.view(conversation) for tool in self.project.tools] if conversation else []
+            views = []
+            if conversation:
+                views = [tool.view(conversation) for tool in self.project.tools]
             view = {"session": viewer.session, **self.merged(views)}
             if self.drawn.get(name) != view:
                 self.drawn[name] = view
@@ -9980,8 +10020,10 @@ class Notices:
         new = [text for text in dict.fromkeys(texts) if text and text not in self.given]
         if new:
             self.given.update(new)
-            more = f" ({len(new) - 1} more: see `doctor`)" if len(new) > 1 else ""
-            self.toast(new[0] + more, "warning")
+            message = new[0]
+            if len(new) > 1:
+                message += f" ({len(new) - 1} more: see `doctor`)"
+            self.toast(message, "warning")
 
     def warn_of_settings(self) -> None:
         """Say what is wrong with the settings or the store, and what is being ignored."""
@@ -10345,12 +10387,14 @@ def status_command(options: argparse.Namespace) -> None:
         row["cost"] = totals["cost"] + totals["advisor_cost"]
 
     def render() -> str:
+        if not rows:
+            return "No conversation is live."
         table: list[Sequence[object]] = [("STATE", "FOR", "PROJECT", "CONVERSATION", "WHY", "WE SPENT", "SESSION")]
         for row in rows:
             spent = f"{row['tokens']:,} tokens, {money(row['cost'])}" if row["tokens"] else "nothing"
             texts = tilde(row["project"]), one_line(row["title"], 30), one_line(row["why"], 50)
             table.append((row["state"], duration(row["seconds"]), *texts, spent, row["session"]))
-        return columns(table) if rows else "No conversation is live."
+        return columns(table)
 
     show(options, rows, render)
 
@@ -12385,7 +12429,9 @@ def wav_samples(data: bytes, encoding: int, bits: int) -> Sequence[float]:
         data = bytes(wide)
         bits = 32
     centre = 128 if bits == 8 else 0  # only 8-bit samples are unsigned
-    scale = 2 ** (bits - 1) if encoding == WAV_PCM else 1
+    scale = 1  # floats are in range already
+    if encoding == WAV_PCM:
+        scale = 2 ** (bits - 1)
     stored = array.array(SAMPLE_TYPES[encoding, bits], data)
     return array.array("d", ((sample - centre) / scale for sample in stored))
 
@@ -12490,7 +12536,9 @@ async def sound_for(kind: str, settings: Settings) -> str:
         return custom
     ours = data_path("sounds", kind + ".wav")
     volume = settings["notifyVolume"]
-    return ours if volume == 1 else await levelled(ours, volume)
+    if volume == 1:
+        return ours
+    return await levelled(ours, volume)
 
 
 # ---- Delivering an alert ---------------------------------------------------------------------------------------------
@@ -12532,7 +12580,9 @@ class Alert(NamedTuple):
         cls, kind: AlertType, name: str, detail: str, project: str, session: str = "", again: bool = False
     ) -> Alert:
         """Word an alert about the conversation with the title `name`. `again` marks it as a reminder."""
-        title = f"Opencode ({one_line(redact(name), 80)})" if name else "Opencode"
+        title = "Opencode"
+        if name:
+            title += f" ({one_line(redact(name), 80)})"
         message = ALERT_LOOKS[kind][0]
         if again:
             message += " (Reminder)"
@@ -12726,7 +12776,9 @@ class Desktop:
                     played = await self.succeeds(name, path)
                 if played:
                     return name
-        return "bell" if self.write("\a") else ""
+        if self.write("\a"):
+            return "bell"
+        return ""
 
     async def command(self, alert: Alert, arguments: Sequence[str]) -> str:
         """Give the alert to the user's own command.
@@ -12735,7 +12787,9 @@ class Desktop:
         """
         arguments = [os.path.expanduser(arguments[0]), *arguments[1:]]
         status, _ = await run_program(arguments, HELPER_SECONDS, json.dumps(alert._asdict()) + "\n", cwd=home())
-        return "" if status else os.path.basename(arguments[0])
+        if status != 0:
+            return ""
+        return os.path.basename(arguments[0])
 
     async def deliver(self, alert: Alert, settings: Settings, quiet: bool = False) -> dict[str, str]:
         """Use each channel that is switched on, all at once, and return the back end that served each.
@@ -12786,7 +12840,9 @@ def notify_test_command(options: argparse.Namespace) -> int:
     for channel in sorted(failed):
         progress(CHANNEL_REMEDIES[channel])
     unheard = any(channels and not any(channels.values()) for channels in results.values())
-    return 1 if unheard or "command" in failed else 0
+    if unheard or "command" in failed:
+        return 1
+    return 0
 
 
 # ---- The notifier ----------------------------------------------------------------------------------------------------
@@ -12866,9 +12922,10 @@ class Notifier(Tool[AlertState]):
         state.due = about
         state.shown = None
         state.task = None
-        if due:
-            announce = self.announce_pending if due.pending else self.announce_outcome
-            state.task = self.tasks.spawn(announce(conversation, due))
+        if due and due.pending:
+            state.task = self.tasks.spawn(self.announce_pending(conversation, due))
+        elif due:
+            state.task = self.tasks.spawn(self.announce_outcome(conversation, due))
 
     def on_fact(self, conversation: Conversation, fact: Fact) -> None:
         """Announce an approval. A burst of them makes one sound."""
