@@ -14985,7 +14985,9 @@ def command_family(*words: str) -> str:
         if head in TASK_RUNNERS and len(words) > count:
             task = words[count]
             if re.fullmatch(r"\w[\w:.-]*", task):  # a plain name such as test:unit, and no option
-                return "" if RISKY_TASK.search(task) else f"{head} {task} "
+                if RISKY_TASK.search(task):
+                    return ""
+                return f"{head} {task} "
     return ""
 
 
@@ -15110,7 +15112,9 @@ def rule_problems(rule: Rule, later: Rule | None, config: HostConfig) -> Iterato
     if never_matches(rule):
         yield "never", "never matches: in this syntax the names are shell and subagent"
     elif rule.permission == "edit" and rule.pattern.startswith("/"):
-        reach = "matches no edit inside the project" if config.matches_outside_edits_absolutely else "never matches"
+        reach = "never matches"
+        if config.matches_outside_edits_absolutely:
+            reach = "matches no edit inside the project"
         yield "absolute", f"{reach}: edits are matched by their path relative to the project"
     elif rule.pattern.startswith("**/"):
         yield "double-star", "`**/x` misses an x at the top level; `*` crosses folders too"
@@ -15572,7 +15576,9 @@ def loosening(finder: RuleFinder, tally: PatternTally, rule: Rule) -> Json:
             if other.action == "deny" and not other.blanket and overlap(other.pattern, pattern):
                 return {"reason": "it could override one of your deny rules"}
     key = key_that_allows(permission, pattern, rule)
-    file = rule.file if rule.place and rule.file in finder.files else finder.target
+    file = finder.target
+    if rule.place and rule.file in finder.files:  # the rule that asks can be changed where it stands
+        file = rule.file
     return {"suggestedChange": {"file": file, "key": key, "from": rule.action, "to": "allow"}}
 
 
@@ -15723,7 +15729,10 @@ def patch_text(draft: Draft, root: str) -> str:
         name = os.path.relpath(os.path.realpath(path), root)
         source = f"a/{name}\t" if os.path.exists(path) else "/dev/null"  # the tab ends a name that has spaces
         lines += difflib.unified_diff(*old_and_new_lines(draft, path), source, f"b/{name}\t")
-    return "".join(line if line.endswith("\n") else line + "\n\\ No newline at end of file\n" for line in lines)
+    for at, line in enumerate(lines):
+        if not line.endswith("\n"):
+            lines[at] = line + "\n\\ No newline at end of file\n"
+    return "".join(lines)
 
 
 def lines_to_paste(draft: Draft, suggestions: Sequence[Json]) -> Iterator[str]:
@@ -15896,8 +15905,12 @@ def audit_explain_command(options: argparse.Namespace) -> None:
         "opencodeMajor": config.major,
         "notes": notes,
     }
-    source = tilde(rule.file) if rule.file else "OpenCode's defaults"
-    where = f"in {source}" if os.path.isabs(rule.file) else f"({source})"
+    if not rule.file:
+        where = "(OpenCode's defaults)"
+    elif os.path.isabs(rule.file):
+        where = f"in {tilde(rule.file)}"
+    else:
+        where = f"({tilde(rule.file)})"
     answer = f"{rule.action}: by the rule {rule.permission} `{rule.pattern}` {where}, on OpenCode {config.major}.x"
     show(options, data, lambda: "\n".join([answer, *(f"Note: {each}" for each in notes)]))
 
@@ -16294,7 +16307,10 @@ def choose_scope(checkout: Checkout, target: str | None, snapshot: str) -> Scope
     dirty = len(dirty_paths)
     uncommitted = Scope("uncommitted", counted(dirty, "uncommitted file"), start, snapshot)
     if target:
-        return named_scope(checkout, target)._replace(left_out=uncommitted.text if dirty else "")
+        named = named_scope(checkout, target)
+        if dirty:
+            return named._replace(left_out=uncommitted.text)
+        return named
     base = checkout.base_branch()
     fork = checkout.fork_point(base)
     if fork == checkout.head:
@@ -16523,7 +16539,9 @@ def anchor(finding: Finding, files: Sequence[FileDiff], repository: RepositoryTo
     if place:
         path, line = place
         return finding._replace(path=path, line=line)
-    status = "reference" if finding.status == "confirmed" else finding.status
+    status = finding.status
+    if status == "confirmed":
+        status = "reference"
     return finding._replace(path=named, line=None, status=status, remark="The quoted code was not found.")
 
 
@@ -16631,7 +16649,7 @@ def sarif_log(findings: Sequence[Finding], failures: Sequence[str], notes: Seque
 # ---- Running the stages of a gate ------------------------------------------------------------------------------------
 
 STAGES_AT_ONCE = 8
-STAGE_CALLS = 25  # of the repository tools, in one stage
+STAGE_CALLS = 25  # the most steps that a stage's model may take, as it reads the repository, before it answers
 HEARTBEAT_SECONDS = 15
 # Where the sources of dependencies lie: the variable that names a folder, its usual value, and the path inside it.
 DEPENDENCY_CACHES = (("GOMODCACHE", "", ""), ("GOPATH", "~/go", "pkg/mod"), ("CARGO_HOME", "~/.cargo", "registry/src"))
@@ -17005,7 +17023,9 @@ class SavedRun(NamedTuple):
     def diff(self) -> str:
         """Return the diff that was reviewed, or "" if it was not saved."""
         path = self.folder + "/reviewed.diff"
-        return read_bytes(path, MAX_DIFF_BYTES).decode("utf-8", "replace") if os.path.exists(path) else ""
+        if not os.path.exists(path):
+            return ""
+        return read_bytes(path, MAX_DIFF_BYTES).decode("utf-8", "replace")
 
 
 def save_run(checkout: Checkout, header: Json, report: str, diff: str, findings: Sequence[Finding]) -> str:
@@ -17206,7 +17226,9 @@ class Committee:
         self.scope = scope
         self.files = files
         self.parts = bundles_of(files, self.settings["review.bundleBytes"])
-        self.checklists = load_checklists(self.settings) if self.settings["review.rules"] else []
+        self.checklists: list[Checklist] = []
+        if self.settings["review.rules"]:
+            self.checklists = load_checklists(self.settings)
         self.alone = bool(self.settings["review.model"] or self.settings["review.agent"])  # one reviewer, and no chair
         self.seats = ["reviewer"] if self.alone else list(dict.fromkeys(self.settings["review.seats"]))
         self.checks_facts = self.settings["review.factcheck"] and not self.alone
@@ -18124,7 +18146,9 @@ class WatchedServer:
             except (HostProblem, FormatProblem) as problem:
                 if self.failures is None:
                     raise self.with_remedy(problem) from None
-                attempts = attempts + 1 if self.failures else 0
+                attempts += 1
+                if not self.failures:  # we were attached until now, so start again with the shortest wait
+                    attempts = 0
                 if str(problem) not in self.failures:
                     self.failures.append(str(problem))
                     self.say(f"{str(problem).rstrip('.')}. Reconnecting.")
@@ -18190,7 +18214,9 @@ class WatchedServer:
             else:
                 standing = "served. Its files are not here, so nothing is approved."
         except HostProblem as problem:
-            standing = watched.standing if watched.project else f"not served: {problem}"
+            if watched.project:  # it stays served, and there is nothing new to tell
+                return
+            standing = f"not served: {problem}"
         if standing != watched.standing:
             watched.standing = standing
             self.say(f"{tilde(directory)}: {standing}")
@@ -18199,8 +18225,9 @@ class WatchedServer:
         """Start to serve a directory. Return False if another watch holds its lock."""
         host = watched.host
         local = is_loopback(self.url)
-        # localhost and 127.0.0.1 are the same server, so they must lead to the same lock.
-        server = f"loopback:{url_parse.urlsplit(self.url).port}" if local else self.url.rstrip("/")
+        server = self.url.rstrip("/")
+        if local:  # localhost and 127.0.0.1 are the same server, so they must lead to the same lock
+            server = f"loopback:{url_parse.urlsplit(self.url).port}"
         lock = take_lock(state_folder("watched", digest(f"{server} {host.directory}")[:32]))
         if lock is None:
             return False
@@ -18922,7 +18949,9 @@ def report_failure(error: Exception) -> int:
         log_fault("".join(traceback.format_exception(type(error), error, error.__traceback__)))
         cause += f". This is a bug; {tilde(state_folder('faults.log'))} has the details."
     progress(f"{NAME}: {cause}")
-    return error.status if isinstance(error, Problem) else 1
+    if isinstance(error, Problem):
+        return error.status
+    return 1
 
 
 def main() -> NoReturn:
