@@ -696,10 +696,10 @@ MAX_PASSES = 4  # hiding one value can change how the quotes after it pair up, a
 Extent = tuple[int, int]
 
 # Names. Every name of a secret holds one of these.
-NAME_HINTS = ("pass", "pwd", "secret", "token", "key", "cred", "auth", "dsn")
+NAME_HINTS = ("pass", "pw", "secret", "token", "key", "cred", "auth", "dsn")
 # The next three are matched against a name in snake case. PGPASSWORD counts, but bypass and compass do not.
 SECRET_WORD = regex(
-    r"(?:pass_?(?:word|wd|phrase)|secret|token|(?<![a-z])(?:(?:db|ssh|pg|store|key)?pass|pwd|credentials?|creds|dsn"
+    r"(?:pass_?(?:word|wd|phrase)|secret|token|(?<![a-z])(?:(?:db|ssh|pg|store|key)?pass|pwd?|credentials?|creds|dsn"
     r"|auth|authorization)|(?:api|access|secret|private|signing|encryption|master|license|account|auth|app)_?key"
     r"|(?<![a-z])key$)(?![a-z])"
 )
@@ -707,16 +707,19 @@ ABOUT_A_SECRET = regex(  # token_url, max_token, public_key
     r"_(?:url|uri|endpoint|file|path|dir|name|id|type|env|var|header|field|label|prompt|length|count|hash|ref|regex"
     r"|pattern|prefix|user|username|host|method|algorithm|format|version|error|message|sha\d*)s?$"
     r"|(?:^|_)(?:max|min|num|is|has|public|page|eos|bos|pad|start|end|first|last|proxy)_(?:pass|token|key)$"
+    r"|^existing_"
 )
 OFTEN_NO_SECRET = regex(r"(?:^token|auth|authorization|credentials|creds|dsn)$")  # a lexer has tokens too
 NAME_WORD = regex(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+")
 # Words that may follow the secret word of a name without changing what it holds, as in PASSWORD_PROD.
-QUALIFIERS = frozenset("value prod production staging dev test live admin root db mysql redis base old new".split())
+QUALIFIERS = frozenset(
+    "value prod production staging dev test live admin root db mysql redis base old new data".split()
+)
 
 # Values that are no secret, whatever their name.
 KEYWORDS = frozenset(
     "true false yes no on off none null nil undefined str string bytes bool boolean int number object any text "
-    "required optional include omit inherit read write self this".split()
+    "required optional include omit inherit read write self this test".split()
 )
 PROSE_WORDS = frozenset(
     "the an your you is are was be been must not cannot to of for in if else or and with enter invalid please "
@@ -726,7 +729,7 @@ STAND_IN = regex(
     r"^[$<{\[~]|^%[\w(]+[%)]|\{\{|[#%]\{|\{[\w.\[\]]*(?:\}|$)|%s\b|^[A-Z]+(?:_[A-Z\d]{1,12})+$"  # $A, {a}, %s, API_KEY
     r"|^\.{0,2}/[a-z_.-]+(?:/|$)|^\.\.?/|^/Users/|^[A-Z]:\\|^\w+://|^--"  # a path, an address, an option
     r"|^[\^v>=]{0,2}\d+\.\d+\.\d|^0x\w{1,8}$|^\.[*+]"  # a version, a small constant, a pattern
-    r"|^[\s,;)]|^\W*$"  # the code between two strings
+    r"|^[\s,;)]|^' |^\W*$"  # the code between two strings
     r"|\.\.\.|…|\*\*\*|\[REDACTED|(?i:x{5}|^xxx|(?<![a-z\d])(?:your|example|dummy|fake|placeholder)(?![a-z\d]))"
 )
 # A substitution, a variable, or an operator that stands apart or before a command. The & in x7&q9 is none of these.
@@ -761,7 +764,7 @@ VALUE_KEY = rf"{QUOTE}?(?i:value){QUOTE}? ?[:=] ?"
 YAML_INDENT = rf"{GAP}(?:- )?(?=[\w.-]{{1,100}}: )"
 YAML_BLOCK = rf"[|>]-?{NEXT_LINE}(?<=  )"
 XML_TEXT = r"(?:<!\[CDATA\[)?(?P<quoted>[^<>\n]+?)(?:\]\]>)?</"
-SOME_OPTIONS = r"(?:[\w.=-]{1,60} ){0,8}"
+SOME_OPTIONS = r"(?:[\w.=\"'$:/-]{1,60} ){0,8}"
 STRING_OR_WORD = rf"(?:{STRING}|{WORD})"
 
 
@@ -773,7 +776,7 @@ def vendor_key(prefixes: str, rest: str) -> tuple[tuple[str, ...], re.Pattern[st
 
 # Each shape has hints in lower case, and a pattern whose last group is the secret. That group's name says how to judge
 # it: a `key` is always hidden; `quoted` text and a `word` are data; a `setting` probably is; `code` probably is not.
-# A shape with no `name` group is judged as a password.
+# `noise` is hidden only if it looks generated. A shape with no `name` group is judged as a password.
 SECRET_SHAPES: list[tuple[tuple[str, ...], re.Pattern[str]]] = [
     # OpenAI, Anthropic and their like, but not sk-learn-compatible-estimators
     vendor_key("sk-", r"(?=[\w-]{0,200}[A-Z\d])[\w-]{20,}"),
@@ -813,9 +816,21 @@ SECRET_SHAPES: list[tuple[tuple[str, ...], re.Pattern[str]]] = [
     # Cookie: theme=dark; session=…
     (("cookie",), regex(r"(?i:cookie)[\\\"'\]]{0,3}(?::| =|,|(?= [\"'])) ?[\\\"']{0,2}(?P<cookies>\w[^\n\"'\\]*)")),
     # curl -u admin:…
-    (("curl",), regex(rf"\s(?:-u|--user)[ =]{QUOTE}?[\w.@-]{{1,100}}:(?!\d+\b){WORD}")),
+    (("curl",), regex(rf"\s(?:-[a-zA-Z]{{0,6}}u|--user)[ =]{QUOTE}?[\w.@-]{{1,100}}:(?!\d+\b){WORD}")),
     # mysql -p…
     (("mysql",), regex(rf"\bmysql\w{{0,8}} {SOME_OPTIONS}-p{STRING_OR_WORD}")),
+    # redis-cli -a …, and requirepass … in its settings
+    (("redis-cli", "requirepass"), regex(rf"\b(?:redis-cli {SOME_OPTIONS}-a|requirepass) {STRING_OR_WORD}")),
+    # gh secret set NAME --body …
+    (("secret set",), regex(rf"\bsecret set {SOME_OPTIONS}(?:--body|-b)[ =]{STRING_OR_WORD}")),
+    # echo … | docker login --password-stdin
+    (("password-stdin",), regex(rf"\becho (?:-n )?{STRING_OR_WORD}(?= ?\|[^|\n]{{1,200}}--password-stdin)")),
+    # variable "db_password" { default = "…" }, on one line or two
+    (('variable "',), regex(rf"\bvariable \"{NAMED}\" \{{(?:{GAP}|{NEXT_LINE})default{GAP}={GAP}{STRING}")),
+    # apiKey = `…`, where a shell would allow no space before the backquote
+    (NAME_HINTS, regex(rf"{NAMED}(?: =|:) `(?P<code>[\w+/=.-]{{8,300}})`")),
+    # A whole line of YAML whose value is full of symbols: password: x7&q9(…
+    (NAME_HINTS, regex(rf"{LINE_START}{YAML_INDENT}{NAMED}: {GAP}(?P<noise>[^\s\"']{{16,200}}){LINE_END}")),
     # sshpass -p …, docker login -p …
     (("sshpass", " login "), regex(rf"\b(?:sshpass|login) {SOME_OPTIONS}-p ?{STRING_OR_WORD}")),
     # --password …, ConvertTo-SecureString "…"
@@ -880,16 +895,22 @@ def words_of(text: str) -> list[str]:
 
 
 @functools.lru_cache(maxsize=1024)
-def secrecy(name: str) -> Literal["certain", "possible", "none"]:
-    """Whether a name holds a secret: db_password is certain, token and secret_for_ci possible, token_url none."""
+def secrecy(name: str) -> Literal["certain", "possible", "faint", "none"]:
+    """How surely a name holds a secret.
+
+    db_password is certain; token and STRIPE_KEY are possible; stripeKey, like cacheKey, is faint; token_url is none.
+    """
     words = words_of(name)
-    if not SECRET_WORD.search("_".join(words)) or ABOUT_A_SECRET.search("_".join(words)) or name == "PWD":
+    if ABOUT_A_SECRET.search("_".join(words)) or name in ("PWD", "pw"):
         return "none"
-    if words[-1] == "key" and not SECRET_WORD.search("_".join(words) + "_"):  # STRIPE_KEY, but not cacheKey
-        return "possible" if name.isupper() and len(words) > 1 else "none"
-    while words[-1] in QUALIFIERS or words[-1].isdigit():
+    while words and (words[-1] in QUALIFIERS or words[-1].isdigit()):
         words.pop()
     stem = "_".join(words)
+    if not SECRET_WORD.search(stem):
+        return "none"
+    is_some_key = words[-1] == "key" and not SECRET_WORD.search(stem + "_")  # and no kind that is known to be secret
+    if is_some_key:
+        return "possible" if name.isupper() and len(words) > 1 else "faint"
     ends_in_secret_word = any(found.end() == len(stem) for found in SECRET_WORD.finditer(stem))
     is_ambiguous = OFTEN_NO_SECRET.search(stem) or name.endswith(".token")
     return "certain" if ends_in_secret_word and (name == "TOKEN" or not is_ambiguous) else "possible"
@@ -903,6 +924,14 @@ def looks_generated(value: str) -> bool:
         if len(run) >= 8 and (numbers >= 3 or (len(words) >= 5 and len(run) < 3 * len(words))):
             return True
     return len(value) >= 32 and not value.strip("0123456789abcdefABCDEF-")
+
+
+def is_noise(value: str) -> bool:
+    """Whether a value is as jumbled as a generated password, whose symbols are then no shell syntax or placeholder."""
+    if len(value) < 16 or re.search(r"\s|\$\{|\{\{|`|\[REDACTED|://|\w\.\w+\(|^\$\(|^\$?[A-Z_\d]+$", value):
+        return False
+    pieces = re.findall(r"[A-Z]?[a-z]+|[A-Z]+|\d+|[^\w./-]", value)
+    return len(pieces) >= 8 and len(value) < 3 * len(pieces) + 8
 
 
 def is_wording(value: str, name: str) -> bool:
@@ -925,6 +954,9 @@ def is_secret_value(value: str, name: str, syntax: str) -> bool:
         return False
     if syntax != "quoted" and CALL.match(value):
         return False
+    if certainty == "faint":  # an id or a digest, in one case, is the usual value of such a key
+        has_both_cases = value not in (value.lower(), value.upper())
+        return len(value) >= 16 and has_both_cases and bool(re.fullmatch(r"[\w+/=-]+", value)) and is_noise(value)
     if looks_generated(value) and " " not in value:
         return True
     if is_wording(value, name):
@@ -943,6 +975,16 @@ def is_numbered(value: str, name: str) -> bool:
     return value[:-1].lower() in words_of(name)
 
 
+def is_generated_whole(found: re.Match[str]) -> bool:
+    """Whether a shape found a generated secret in a place where no shell would run a part of it."""
+    fields = found.groupdict()
+    value = found[str(found.lastgroup)]
+    in_single_quotes = found.lastgroup == "quoted" and fields.get("quote") == "'"
+    is_inert = in_single_quotes or (found.lastgroup in ("quoted", "noise") and not re.search(r"\$\(.*\)", value))
+    is_code = found.lastgroup == "noise" and (CODE.fullmatch(value) or (CALL.match(value) and value[-1] in ")]}>,;"))
+    return is_inert and not is_code and secrecy(fields.get("name", "password")) == "certain" and is_noise(value)
+
+
 def secret_spans(found: re.Match[str]) -> Iterator[Extent]:
     """What to hide of a match: its last group, up to anything that a shell would run."""
     syntax = str(found.lastgroup)
@@ -952,7 +994,9 @@ def secret_spans(found: re.Match[str]) -> Iterator[Extent]:
     elif syntax == "cookies":
         cookies = COOKIE_VALUE.finditer(found.string, *found.span(syntax))
         yield from (cookie.span(1) for cookie in cookies if looks_generated(cookie[1]))
-    else:
+    elif is_generated_whole(found):
+        yield found.span(syntax)
+    elif syntax != "noise":
         data = SHELL_SYNTAX.split(value, maxsplit=1)[0]
         is_only_a_prefix = value[len(data) :].startswith(("$", "`")) and data.endswith(tuple("-_:/=."))  # app-${ID}
         if not is_only_a_prefix and is_secret_value(data, found.groupdict().get("name", "password"), syntax):
@@ -2234,7 +2278,7 @@ class EventStream:
 
 
 # When a repository's file may set an option: always, once the user trusts that file, or never.
-ProjectAccess = Literal["always", "trust", "never"]
+ProjectAccess = Literal["always", "trust", "tighter with trust", "never"]
 # The way in which a value becomes more careful, if there is one. "more" and "fewer" are about the entries of a list.
 Tightening = Literal["", "lower", "higher", "more", "fewer"]
 
@@ -2254,7 +2298,7 @@ class Option(NamedTuple):
     project: ProjectAccess = "trust"
     tighter: Tightening = ""
     variable: str = ""  # of the environment, which overrides the files
-    is_limit: bool = False  # to drop it silently, as for a misspelt key, would fail open
+    limit_word: str = ""  # for a limit that must never be dropped silently: an unknown key with this word is an error
 
 
 UNLIMITED = 2**53 - 1  # the largest whole number that JavaScript reads from JSON exactly
@@ -2460,6 +2504,7 @@ class Settings:
         self.values = {key: option.default for key, option in options.items()}
         self.origins: dict[str, str] = {}  # the file or variable that last set each key
         self.errors: dict[str, str] = {}  # by the tool that each switches off
+        self.untrusted_errors: set[str] = set()  # the tools whose error is in an untrusted repository's file
         self.warnings: list[str] = []
         self.tool_warned: dict[str, str] = {}  # for the warnings that concern one tool only
         self.project_files: list[str] = []  # what `trust` accepts
@@ -2508,16 +2553,15 @@ class Settings:
         return True
 
     def reject(self, key: str, cause: str, origin: str, from_project: bool = False) -> None:
-        """Record a mistake, which switches off the tool that the key belongs to.
-
-        A repository could silence a tool that warns the user in that way, so there an untrusted file's mistake is only
-        a warning.
-        """
+        """A mistake switches its tool off. A repository could silence us that way, so there it first needs trust."""
         tool = self.tool_of(key)
-        if from_project and self.warns_the_user(tool) and not self.is_trusted(origin):
+        is_untrusted = from_project and not self.is_trusted(origin)
+        if is_untrusted and self.warns_the_user(tool):
             self.warnings.append(f"{cause} (ignored)")
-        else:
-            self.errors.setdefault(tool, cause)
+        elif tool not in self.errors:
+            self.errors[tool] = cause
+            if is_untrusted:
+                self.untrusted_errors.add(tool)
 
     def tool_of(self, key: str) -> str:
         """Return the tool that a key, or a section of keys, belongs to."""
@@ -2575,10 +2619,12 @@ class Settings:
         self.warnings.append(cause)
 
     def limit_meant_by(self, name: str) -> str:
-        """Return the key of the limit whose name is very like this one, or "" if there is none."""
-        limits = {key.partition(".")[2].lower(): key for key, option in self.options.items() if option.is_limit}
-        close = difflib.get_close_matches(name.lower(), limits, n=1, cutoff=0.85)
-        return limits[close[0]] if close else ""
+        """The key of the limit that an unknown name was probably meant for, as `maxCost` for the cost ceiling."""
+        for key, option in self.options.items():
+            is_close = difflib.get_close_matches(name.lower(), [key.partition(".")[2].lower()], 1, 0.85)
+            if option.limit_word and (is_close or option.limit_word in name.lower()):
+                return key
+        return ""
 
     def put(self, option: Option, value: Any, origin: str, from_project: bool = False) -> None:
         """Set one option, if the value is valid and its origin may set it, and else record why not.
@@ -2618,9 +2664,12 @@ class Settings:
 
         An option that names a file or a folder needs trust in what that holds, too.
         """
-        if option.project == "always" or tightens(option, value, self.values[option.key]):
+        current = self.values[option.key]
+        is_tighter = tightens(option, value, current)
+        is_free = value == current or (is_tighter and option.project != "tighter with trust")
+        if option.project == "always" or is_free:
             return ""
-        if option.project == "never":
+        if option.project == "never" or (option.project == "tighter with trust" and not is_tighter):
             return "because only your own configuration may set it"
         files = [origin]
         if option.kind == "path" and value:
@@ -3727,6 +3776,7 @@ def simple_commands(chains: Iterable[Chain]) -> Iterator[Node]:
 # ---- Git's settings and index ----------------------------------------------------------------------------------------
 
 MAX_TREE_ENTRIES = 30000
+MAX_SEARCHED_FOR_SECRETS = 3000  # entries, where a complete answer is not needed
 MAX_GLOB_MATCHES = 2000
 MAX_PATH_CHARS = 1024
 GIT_SECONDS = 2
@@ -3871,7 +3921,7 @@ def cached_in_workspace(look: Callable[[Any, Key], T]) -> Callable[[Any, Key], T
             except Doubt as doubt:
                 workspace.seen[key] = doubt
             except (OSError, ValueError, Problem) as error:
-                workspace.seen[key] = Doubt(f"{tilde(str(path))} cannot be examined ({explain(error)})")
+                workspace.seen[key] = Doubt(f"the project cannot be examined ({explain(error)})")
         answer: T | Doubt = workspace.seen[key]
         if isinstance(answer, Doubt):
             raise answer.with_traceback(None)
@@ -3992,7 +4042,39 @@ class Workspace:
             return os.path.isfile(path) and carries_credentials(read_text(path))
         if self.is_withheld_name(path) or (self.root == self.home and is_secret_name(path)):
             return not os.path.isdir(path)
-        return has_other_names(path)
+        return self.is_hard_link_to_secret(path)
+
+    def is_hard_link_to_secret(self, path: str) -> bool:
+        """Package managers make hard links too, so a second name alone proves nothing."""
+        try:
+            status = os.stat(path)
+        except OSError:
+            return False
+        has_other_names = status.st_nlink > 1 and stat.S_ISREG(status.st_mode)
+        return has_other_names and status.st_ino in self.secret_inodes
+
+    @functools.cached_property
+    def secret_inodes(self) -> set[int]:
+        """Those of the project's withheld files, and of the usual secret files in the home folder."""
+        in_home = [f"{self.home}/{name}" for name in self.listing(self.home) if is_secret_name(name)]
+        in_home += [path for folder in in_home for path in files_under(folder)]
+        return {inode for path in (*self.withheld_files, *in_home) for inode in stamp(path)[:1]}
+
+    @functools.cached_property
+    def withheld_files(self) -> list[str]:
+        """The project's secret and guarded files, as far as a short search finds them, from the top down."""
+        found: list[str] = []
+        folders, budget = deque([self.root]), MAX_SEARCHED_FOR_SECRETS
+        while folders and budget > 0:
+            with contextlib.suppress(OSError), os.scandir(folders.popleft()) as entries:
+                for entry in itertools.islice(entries, budget):
+                    budget -= 1
+                    if not entry.is_dir(follow_symlinks=False):
+                        if self.is_withheld_name(entry.path):
+                            found.append(entry.path)
+                    elif entry.name not in table_words("read-only", "package_folders"):
+                        folders.append(entry.path)
+        return found
 
     @cached_in_workspace
     def tree(self, top: str) -> FolderScan:
@@ -4153,15 +4235,6 @@ class Workspace:
         for base in (user_folder(), self.root + "/.opencode"):
             folders += [f"{base}/{name}" for name in self.listing(base) if os.path.islink(f"{base}/{name}")]
         return [self.real(os.path.abspath(folder)) for folder in folders]
-
-
-def has_other_names(path: str) -> bool:
-    """Whether a file is a hard link, whose other name may be that of a secret file."""
-    try:
-        status = os.stat(path)
-    except OSError:
-        return False
-    return status.st_nlink > 1 and stat.S_ISREG(status.st_mode)
 
 
 # ---- The table of read-only commands ---------------------------------------------------------------------------------
@@ -4383,11 +4456,15 @@ class GitHistory:
 
     def check_objects(self, operands: Sequence[str]) -> None:
         """A blob or a tree that is named by its id, or by a tag, has no file name to go by."""
+        if any(each.startswith(":/") or "..:/" in each for each in operands):  # a commit, found by its message
+            self.check_everything()
         for name, kind in self.object_kinds(operands).items():
             if kind != "commit":
                 raise Exposure(f"{one_line(name, 60)} is a {kind} with no name, which may be a secret file")
 
-    def check_printed(self, syntax: Syntax, arguments: Sequence[str], operands: Sequence[str]) -> None:
+    def check_printed(
+        self, syntax: Syntax, arguments: Sequence[str], operands: Sequence[str], tracks_withheld: bool
+    ) -> None:
         """Check the files whose contents this git command prints."""
         verb = syntax.name.split()[1:]
         folders = [side.rpartition(":")[2] for each in operands for side in RANGE_MARK.split(each) if ":" in side]
@@ -4397,10 +4474,10 @@ class GitHistory:
                 self.check_names(listing.split("\0"))
             return
         if verb == ["status"]:
-            verb, arguments = ["diff"], ["--cached"]
+            syntax, verb, arguments = syntax_of("git diff"), ["diff"], ["--cached"]
         selecting = without_output_flags(syntax, arguments)
         compares_with_the_index = verb == ["diff-files"] or (verb == ["diff"] and not selecting)
-        if verb == ["cat-file"] or compares_with_the_index:
+        if verb == ["cat-file"] or (compares_with_the_index and not tracks_withheld):
             return
         recursive = ["-r"] if verb == ["diff-tree"] else []
         is_silenced = "-s" in syntax.parse(selecting).flags  # in a bundle of flags
@@ -4629,16 +4706,17 @@ class ReadOnlyProof:
         prints = by_default or syntax.has("contents_with", call)
         for revision in revisions:
             self.git_revision(syntax, call, revision, prints, repository)
+        tracked: list[str] = []
         if prints or syntax.entry.get("enters_submodules"):
-            secrets = self.workspace.tracked_secrets(self.folder)
-            if prints:
-                self.opened_files = True
-                self.git_contents(syntax, call, revisions, secrets)
+            tracked = self.workspace.tracked_secrets(self.folder)
+        self.opened_files |= prints
         if repository and (prints or syntax.entry.get("prints_named_files")):
             history = GitHistory(self.workspace, self.folder, repository.top)
             history.check_objects(revisions)
             if prints:
-                history.check_printed(syntax, words[length:], revisions)
+                history.check_printed(syntax, words[length:], revisions, bool(tracked))
+        if prints:
+            self.git_contents(syntax, call, revisions, tracked)
         return syntax.name
 
     def git_revision(
@@ -4672,8 +4750,12 @@ class ReadOnlyProof:
             tops = [os.path.normpath(os.path.join(self.folder, path)) for path in paths]
             tops += [self.workspace.resolve(self.folder, path) for path in paths]
             secrets = [secret for secret in secrets if any(inside(secret, top) for top in tops)]
-        if secrets:
+        if secrets and syntax.name in ("git grep", "git cat-file"):
             raise self.workspace.exposure(secrets[0])
+        # Git has said that none of them differs. A secret file is still too costly to stake on that.
+        for name in (os.path.relpath(path, self.workspace.root) for path in secrets):
+            if is_secret_name(name):
+                raise Doubt(f"{syntax.name} may print the tracked secret file {one_line(name, 80)}")
 
 
 def grep_opens(call: Invocation, path: str) -> bool:
@@ -4743,6 +4825,7 @@ SECRET_VARIABLE = regex(r"\$\w{0,60}(?:SECRET|TOKEN|PASSWORD|API_?KEY|ACCESS_KEY
 BEFORE_A_PATH = regex(r"[@=<]")  # as in curl's name=@file
 NOT_IN_A_PATH = regex(r"[\s:]")
 PATH_PIECE = regex(r"[\w.~/+-]+")
+PATCH_TARGET = regex(r"^(?:\+\+\+|---|rename (?:from|to)) (?:[ab]/)?([^\t\r\n]+)", re.M)
 MAX_PATH_PIECES = 300
 ACCESS_FILE = regex(r"(?:/private)?/etc/(?:passwd|shadow|sudoers(?:\.d/.*)?)|.*/\.ssh/authorized_keys", re.I)
 DISK = regex(r"/dev/(?:[shv]d[a-z]|xvd|nvme|r?disk|mmcblk|mapper/|md\d)", re.I)
@@ -5020,7 +5103,8 @@ class FileUse:
     It knows little about the program, so it errs toward yes.
     """
 
-    def __init__(self, effects: CommandEffects, documents: Sequence[str] = ()) -> None:
+    def __init__(self, effects: CommandEffects, documents: Sequence[str] = (), input_files: Sequence[str] = ()) -> None:
+        self.input_files = input_files
         self.effects = effects
         self.workspace = effects.workspace
         self.documents = documents
@@ -5034,7 +5118,7 @@ class FileUse:
             if is_pattern:
                 yield from itertools.islice(glob.iglob(os.path.join(glob.escape(effects.folder), word)), 200)
                 word = word.replace("*", "")
-            if is_plain and ("/" in word or word.startswith(".")):
+            if is_plain and ("/" in word or word.startswith(".") or os.path.isdir(effects.real(word))):
                 yield effects.real(word)
                 yield effects.real(word, follow=False)
             for piece in itertools.islice(dict.fromkeys([word, *PATH_PIECE.findall(word)]), MAX_PATH_PIECES):
@@ -5089,15 +5173,34 @@ class FileUse:
         effects, rules = self.effects, self.workspace.edit_rules
         if not rules.guards:
             return None
-        deleted = effects.deleted()
-        for word in (*effects.written(), *deleted):
+        fills_a_folder = effects.among("copiers") or effects.name in (
+            "mkdir",
+            "touch",
+        )  # and leaves the rest in it alone
+        for word in (*effects.written(), *effects.deleted(), *self.patched()):
+            if word in STREAMS:
+                continue
+            if isinstance(word, UnknownWord) and not word.startswith("/"):
+                return word, rules.guards[0]
             for path in (effects.real(word), effects.real(word, follow=False)):
-                rule = rules.guard(path) or (
-                    rules.guard_within(path) if word in deleted or effects.name == "mv" else None
-                )
-                if rule and word not in STREAMS:
-                    return word, rule
+                rule = rules.guard(path)
+                if not rule and os.path.isdir(path):
+                    rule = rules.guard(path + "/") if fills_a_folder else rules.guard_within(path)
+                if rule:
+                    return os.path.normpath(word), rule
         return None
+
+    def patched(self) -> list[str]:
+        """The files that a patch names, if this command applies one."""
+        if not self.effects.leads_with("apply_patches"):
+            return []
+        texts = list(self.documents)
+        for word in (*self.effects.operands, *self.input_files):
+            with contextlib.suppress(OSError, ValueError, Problem):
+                texts.append(read_bytes(self.effects.real(word)).decode("utf-8", "replace"))
+        if not texts:
+            return [UnknownWord("what the patch names")]
+        return [name for text in texts for name in PATCH_TARGET.findall(text)]
 
     def guarded_operand(self) -> tuple[str, Rule] | None:
         """A file under one of the user's edit rules that is handed to a program which may change it."""
@@ -5198,6 +5301,7 @@ class Rating(NamedTuple):
     calls: Sequence[ShellCall] = ()
     referral: Referral | None = None
     exposures: Sequence[Exposure] = ()
+    path_folders: Sequence[str] = ()  # that the line adds to PATH
     in_order: bool = True  # whether the calls run one after the other, as listed
 
 
@@ -5211,6 +5315,7 @@ class RatingNotes:
         self.dangers: list[str] = []
         self.exposures: list[Exposure] = []
         self.referral: Referral | None = None
+        self.path_folders: list[str] = []
         self.in_order = True
         self.steps = 0.0
 
@@ -5277,7 +5382,14 @@ class ShellState:
         self.folders = folders if returns else folders | self.folders
         self.certain, self.fed, self.piped = outer
 
+    def note_path(self, name: str, value: str) -> None:
+        """Folders that are put on PATH may hold the programs that the line then runs."""
+        if name == "PATH":
+            entries = [each for each in value.split(":") if each and "$" not in each]
+            self.notes.path_folders += [os.path.join(folder, each) for folder in self.folders for each in entries]
+
     def assign(self, name: str, value: str, certain: bool) -> None:
+        self.note_path(name, value)
         special = not re.fullmatch(r"[a-z][a-z0-9_]*", name) or name in table_words("read-only", "zsh_variables")
         if special or name in os.environ or name.startswith("zsh"):
             self.notes.doubts.append(f"setting {one_line(name, 60)} may change what commands do")
@@ -5285,6 +5397,7 @@ class ShellState:
         self.flow.in_variables[name] = dict(self.flow.carried)
 
     def prefix(self, name: str, value: str) -> None:
+        self.note_path(name, value)
         shape = rule_table("read-only")["harmless_assignments"].get(name)
         if shape is None or isinstance(value, UnknownWord) or not re.fullmatch(shape, value):
             self.notes.doubts.append(f"setting {one_line(name, 60)} may change what the command does")
@@ -5324,6 +5437,12 @@ class ShellState:
 BRACE_LIST = regex(r"([^{}]*)\{([^{},]*(?:,[^{},]*)+)\}(.*)", re.S)
 BRACKET = regex(r"\[(?:[!^]|(?![!^]))(?:\]|(?!\]))(?:\[:\w+:\]|[^\]\[])*\]")
 PLAIN_VALUE = regex(r"[^\s*?\[\]\\]+")
+# How a script names its own folder: $(dirname "$0"), or $(cd "$(dirname "$0")/.." && pwd).
+DIRNAME_OF_SCRIPT = r'dirname (?:-- )?"?\$(?:0|\{0\}|\{BASH_SOURCE(?:\[0\])?\}|BASH_SOURCE)"?'
+SCRIPT_FOLDER = regex(
+    rf"\$\(\s*(?:{DIRNAME_OF_SCRIPT}"
+    rf'|cd (?:-- )?"?\$\(\s*{DIRNAME_OF_SCRIPT}\s*\)"?(?P<up>(?:/\.\.)*)"? (?:&&|;) pwd(?: -P)?)\s*\)'
+)
 
 
 def has_braces(bare: str, text: str) -> bool:
@@ -5401,10 +5520,13 @@ class WordExpander:
         return UnknownWord("$" + name)
 
     def output(self, part: WordPart) -> str:
-        """What a substitution prints. Only the two that name a folder are known."""
+        """What a substitution prints. Only those that name a folder are known."""
         here = self.state.here()
         if part.text in ("$(pwd)", "`pwd`"):
             return here
+        own_folder = SCRIPT_FOLDER.fullmatch(part.text)
+        if own_folder and "0" in self.state.variables:
+            return os.path.normpath(os.path.dirname(self.state.variables["0"]) + (own_folder["up"] or ""))
         if part.text == "$(git rev-parse --show-toplevel)" and type(here) is str and os.path.isdir(here):
             with contextlib.suppress(Doubt):  # the substitution has been doubted for it already
                 repository = self.workspace.repository(here)
@@ -5861,7 +5983,7 @@ class CommandRater:
                 self.notes.expose(exposure)
             except Doubt as doubt:
                 if name == "xargs" and self.state.fed:
-                    self.expose_unknown_files(words)
+                    self.expose_unknown_files(words[1:])
                 self.notes.doubts.append(str(doubt))
             else:
                 self.run(inner, documents, "", wrapped + 1)
@@ -5873,13 +5995,13 @@ class CommandRater:
             self.aside(self.walker.text, line)
         return False
 
-    def expose_unknown_files(self, words: Sequence[str]) -> None:
-        """We cannot tell which files xargs will hand on, so a program that prints them may print any in the folder."""
-        printers = rule_table("read-only")["read_only"].keys() - {"ls", "wc", "stat", "basename", "dirname", "du"}
-        if printers.isdisjoint(words[1:]):
+    def expose_unknown_files(self, programs: Sequence[str]) -> None:
+        """We cannot tell which files these programs are given, so one that prints files may print any in the folder."""
+        if table_words("read-only", "printers").isdisjoint(programs):
             return
         for folder in self.state.folders:
-            exposure = FileUse(CommandEffects(self.workspace, folder, ["rg"])).exposure()
+            searched = FileUse(CommandEffects(self.workspace, folder, ["rg"]))
+            exposure = searched.exposure()
             if exposure:
                 self.notes.expose(exposure)
 
@@ -5939,7 +6061,8 @@ class CommandRater:
             try:
                 self.readers[proof.command(words)] = None
                 if self.changer and proof.opened_files:
-                    raise Exposure(f"{one_line(self.changer, 40)} may change what {one_line(words[0], 40)} then prints")
+                    text = f"{one_line(self.changer, 40)} may change what {one_line(words[0], 40)} then prints"
+                raise Exposure(text) if self.workspace.withheld_files else Doubt(text)
             except Doubt as doubt:
                 if isinstance(doubt, Exposure):
                     self.notes.expose(doubt)
@@ -5953,11 +6076,13 @@ class CommandRater:
 
     def note_guarded_files(self, effects: CommandEffects, documents: Sequence[str], is_known_reader: bool) -> None:
         """Hold a command that is not proved read-only against the secret files and the user's read and edit rules."""
-        use = FileUse(effects, documents)
+        use = FileUse(effects, documents, self.state.input_files)
         # A proof stops at the first secret file, behind which a denied one may lie.
         exposure = use.exposure() if not is_known_reader or self.workspace.read_rules.guards else None
         if exposure:
             self.notes.expose(exposure)
+        if any(isinstance(word, UnknownWord) for word in effects.operands):
+            self.expose_unknown_files([effects.name])
         if is_known_reader:
             return
         written, handed = use.guarded_write(), use.guarded_operand()
@@ -6001,9 +6126,14 @@ def command_spellings(words: Sequence[str]) -> set[str]:
     return {" ".join(words), " ".join([program, *arguments])}
 
 
-def rate_command(command_line: str, workspace: Workspace, workdir: str = "") -> Rating:
-    """Rate a shell line without running it: unsafe with any danger, safe with no doubt, and else unknown."""
+def rate_command(command_line: str, workspace: Workspace, workdir: str = "", script: str = "") -> Rating:
+    """Rate a shell line without running it: unsafe with any danger, safe with no doubt, and else unknown.
+
+    `script` is the file that the text comes from, if any.
+    """
     rater = CommandRater(workspace)
+    if script:
+        rater.state.variables["0"] = script
     notes = rater.notes
     try:
         if workdir:
@@ -6030,7 +6160,9 @@ def rate_command(command_line: str, workspace: Workspace, workdir: str = "") -> 
 def unsettled_rating(notes: RatingNotes) -> Rating:
     """The rating of a line that is not safe, whose reason is its first danger or else its first doubt."""
     doubts = list(dict.fromkeys(notes.doubts))[:12]
-    found = Rating("unknown", "none", "", doubts, notes.calls, notes.referral, notes.exposures, notes.in_order)
+    found = Rating(
+        "unknown", "none", "", doubts, notes.calls, notes.referral, notes.exposures, notes.path_folders, notes.in_order
+    )
     if notes.dangers:
         danger = Referral(Cause.DANGER, notes.dangers[0])
         return found._replace(rating="unsafe", basis="danger", reason=sentence(danger.text), referral=danger)
@@ -6100,10 +6232,10 @@ def path_matches(pattern: str, path: str) -> bool:
 class RepositoryTools:
     """read, grep and glob. They cannot leave the repository and the named folders, or return a secret."""
 
-    def __init__(self, root: str, folders: Sequence[str] = ()) -> None:
+    def __init__(self, root: str, folders: Sequence[str] = (), rules: Ruleset | None = None) -> None:
         self.folders = [os.path.realpath(each) for each in (root, *folders)]
         self.root = self.folders[0]
-        self.workspace = Workspace(root)
+        self.workspace = Workspace(root, rules)
 
     def permitted(self, path: str) -> str:
         real = os.path.realpath(os.path.join(self.root, path))
@@ -6117,6 +6249,9 @@ class RepositoryTools:
         is_secret = not os.path.isdir(real) and (is_secret_name(path) or is_secret_name(relative))
         if is_secret or ".git" in relative.lower().split("/"):
             raise Problem(f"{path} is withheld, as it may hold secrets")
+        rule = self.workspace.read_rules.guard(real)
+        if rule and not rule.blanket and not os.path.isdir(real):
+            raise Problem(f"{path} is withheld by the user's read rules")
         return real
 
     def text(self, path: str) -> str:
@@ -6221,33 +6356,6 @@ def answer_mcp(repository: RepositoryTools, method: str, parameters: object) -> 
         signal.alarm(0)
         return {"content": [{"type": "text", "text": text}]}
     return {} if method == "ping" else None
-
-
-@command("mcp", "", argument("folders", "the repository, then further folders", nargs="+"))
-def mcp_command(options: argparse.Namespace) -> None:
-    """Serve the repository tools over MCP on standard input and output."""
-
-    def too_slow(*_: object) -> None:
-        raise ValueError("the search took too long; use a simpler pattern or a smaller folder")
-
-    def reply(number: object, **outcome: Json) -> None:
-        print(json.dumps({"jsonrpc": "2.0", "id": number, **outcome}), flush=True)
-
-    signal.signal(signal.SIGALRM, too_slow)
-    repository = RepositoryTools(options.folders[0], options.folders[1:])
-    for line in sys.stdin.buffer:
-        try:
-            message = json.loads(line)
-        except (ValueError, RecursionError):
-            reply(None, error={"code": -32700, "message": "not JSON"})
-            continue
-        if dig(message, "id") is None or not dig(message, "method"):
-            continue
-        result = answer_mcp(repository, message["method"], message.get("params"))
-        if result is None:
-            reply(message["id"], error={"code": -32601, "message": "no such method"})
-        else:
-            reply(message["id"], result=result)
 
 
 # ---- Asking a model --------------------------------------------------------------------------------------------------
@@ -7006,7 +7114,7 @@ def agent_fault(document: Document, header: Json, major: int) -> str:
     try:
         return next(iter(HostConfig([document], major).skipped), "")
     except FormatProblem as problem:
-        return str(problem.args[0])
+        return problem.cause
 
 
 def read_documents(directory: str, major: int, drafts: Mapping[str, str] | None = None) -> list[Document]:
@@ -7213,6 +7321,15 @@ def never_matches(rule: Rule) -> bool:
 def permission_of(tool: str) -> str:
     """The permission under which either major asks about a tool."""
     return "edit" if tool in EDIT_TOOLS else neutral_name(tool)
+
+
+def permission_meant_by(name: str) -> str:
+    """The permission that a rule's author probably meant by a name that is none, such as `edits` or `write`."""
+    if name in BUILT_IN_PERMISSIONS or "*" in name:
+        return ""
+    if name in EDIT_TOOLS:
+        return "edit"
+    return "".join(difflib.get_close_matches(name.lower(), BUILT_IN_PERMISSIONS, 1, 0.88))
 
 
 def users_agents() -> HostConfig:
@@ -7683,8 +7800,8 @@ class Link:
         """With `tail`, only that many entries from the end of the answer are needed."""
         raise NotImplementedError
 
-    async def live_calls(self, session: str, call: str) -> list[Json] | None:
-        """The unfinished tool calls with this id, as every plugin has left them. Only a relay can see those."""
+    async def live_calls(self, session: str, call: str | None) -> list[Json] | None:
+        """The unfinished tool calls with this id, or all, as every plugin has left them. Only a relay sees those."""
         return None
 
     def send(self, message: Json) -> None:
@@ -7766,8 +7883,9 @@ class RelayLink(Link):
         url, body = route.fill(arguments)
         return await self.ask(route.path, {"method": route.method, "url": url, "body": body})
 
-    async def live_calls(self, session: str, call: str) -> list[Json] | None:
-        return cast("list[Json]", await self.ask("its tool calls", {"calls": {"session": session, "id": call}}))
+    async def live_calls(self, session: str, call: str | None) -> list[Json] | None:
+        wanted = {"session": session} if call is None else {"session": session, "id": call}
+        return cast("list[Json]", await self.ask("its tool calls", {"calls": wanted}))
 
     async def ask(self, subject: str, question: Json) -> Any:
         number, loop = next(self.numbers), asyncio.get_running_loop()
@@ -7805,7 +7923,6 @@ class Host:
     # `urgent`: pass it on at once. `fleeting`: do not tell it again to the next process.
     filters: Mapping[str, Json] = {}
     openers: Sequence[str] = ()  # events that show a directory to be in use
-    relay_lists_questions = True
     hook_overtakes_step = False  # whether the hook of the next model call can come before the last step's end
     form_titles: Sequence[str] = ()  # of OpenCode's own always and reject forms
     handlers: Mapping[str, Callable[[Any, Json, str], Iterable[Event]]] = {}
@@ -7817,6 +7934,7 @@ class Host:
         self.has_our_agent = link.relayed
         self.listeners: dict[str, Callable[[Event], None]] = {}  # by session of ours
         self.tool_runners: dict[str, Callable[[str, Json], Awaitable[str]]] = {}
+        self.unlisted: set[EventKind] = set()  # what the last `catch_up` could not list: asked, or question
         self.reads: dict[str, asyncio.Future[Any]] = {}
         self.known: dict[str, asyncio.Future[Any]] = {}
 
@@ -7879,6 +7997,18 @@ class Host:
                 break
             await asyncio.sleep(0.05)  # the request can overtake the record of its call, and nothing announces that
         return checked_action(request, calls, directory, rules)
+
+    async def actions_beside(self, request: Request, session: SessionInfo) -> list[Action]:
+        """What the session's other unfinished calls would do. They run at the same time, and are not checked."""
+        live = await self.link.live_calls(request.session, None)
+        if live is None:
+            messages = [each for each in await self.messages(request.session, 20) if each.id == request.message]
+            calls = [call for message in messages for call in message.calls if call.status == "running"]
+        else:
+            calls = [ToolCall(each["id"], neutral_name(each["tool"]), each.get("input") or {}) for each in live]
+        directory = session.directory or self.directory
+        others = [call for call in calls if call.id != request.call or not agrees(request, call, directory)]
+        return [action_of(Request("", "", permission_of(call.name), ()), call, directory, Ruleset()) for call in others]
 
     def read_live_call(self, record: Json, request: Request, directory: str) -> list[ToolCall]:
         """What one call that the relay holds may turn out to run."""
@@ -8173,11 +8303,12 @@ class HostOne(Host):
 
     async def catch_up(self) -> list[Event]:
         recent, statuses, requests, questions = await asyncio.gather(
-            self.get("/session", limit=50), self.get("/session/status"), self.get("/permission"), self.get("/question")
+            self.get("/session", limit=50), self.get("/session/status"), self.listed_requests(), self.get("/question")
         )
         events = [Event("session", each["id"], info=self.read_session(each)) for each in recent]
         events += [Event("started", session) for session, status in statuses.items() if status["type"] != "idle"]
-        events += await self.live_requests([each for each in requests if each["sessionID"] in statuses])
+        self.unlisted = {"asked"} if requests is None else set()
+        events += await self.live_requests([each for each in requests or () if each["sessionID"] in statuses])
         for each in questions:
             events += self.on_question(each, each["sessionID"]) if each["sessionID"] in statuses else ()
         return events
@@ -8197,8 +8328,17 @@ class HostOne(Host):
                 events.append(event)
         return events
 
+    async def listed_requests(self) -> list[Json] | None:
+        """None if the list is refused, which it is for good after a request whose call left an argument out."""
+        try:
+            return cast("list[Json]", await self.get("/permission"))
+        except HostProblem:
+            return None
+
     async def is_pending(self, request: Request) -> bool:
-        return any(each["id"] == request.id for each in await self.fresh("pending", lambda: self.get("/permission")))
+        """Without the list we go by our events. A reply to a request that has gone is refused anyway."""
+        listed = await self.fresh("pending", self.listed_requests)
+        return listed is None or any(each["id"] == request.id for each in listed)
 
     async def approve(self, request: Request) -> None:
         await self.post("/permission/{id}/reply", id=request.id, reply="once")
@@ -8272,7 +8412,6 @@ class HostTwo(Host):
         "session.text.delta": {"streamed": True, "fleeting": True},
     }
     openers = ("session.inbox.enqueued", "session.step.started", "permission.asked")
-    relay_lists_questions = False
     hook_overtakes_step = True
     form_titles = ("Reject permission",)
 
@@ -8446,7 +8585,10 @@ class HostTwo(Host):
                 events.append(Event("started", each["id"]))
                 for request in await self.call("permission.list", sessionID=each["id"]):
                     events += self.on_asked(request, each["id"])
-        for form in () if self.link.relayed else await self.call("form.list"):  # a plugin cannot list them
+        if self.link.relayed:  # a plugin cannot list them
+            self.unlisted = {"question"}
+            return events
+        for form in await self.call("form.list"):
             events += self.on_form({"form": form}, "")
         return events
 
@@ -8750,6 +8892,42 @@ class HostChat(Chat):
 PROVIDER_KEYS = ("provider", "providers", "enabled_providers", "disabled_providers", "model", "small_model", "policies")
 SERVER_START_SECONDS = 60
 TOOL_REGISTRATION_SECONDS = 0.2
+
+
+def repository_tools(root: str, folders: Sequence[str] = ()) -> RepositoryTools:
+    """The tools for a project, which also withhold what the user's read rules keep from the main agent."""
+    try:
+        rules = load_host_config(root).ruleset()
+    except (Problem, OSError):  # OpenCode itself would not start with these files, so no rule is in force
+        rules = None
+    return RepositoryTools(root, folders, rules)
+
+
+@command("mcp", "", argument("folders", "the repository, then further folders", nargs="+"))
+def mcp_command(options: argparse.Namespace) -> None:
+    """Serve the repository tools over MCP on standard input and output."""
+
+    def too_slow(*_: object) -> None:
+        raise ValueError("the search took too long; use a simpler pattern or a smaller folder")
+
+    def reply(number: object, **outcome: Json) -> None:
+        print(json.dumps({"jsonrpc": "2.0", "id": number, **outcome}), flush=True)
+
+    signal.signal(signal.SIGALRM, too_slow)
+    repository = repository_tools(options.folders[0], options.folders[1:])
+    for line in sys.stdin.buffer:
+        try:
+            message = json.loads(line)
+        except (ValueError, RecursionError):
+            reply(None, error={"code": -32700, "message": "not JSON"})
+            continue
+        if dig(message, "id") is None or not dig(message, "method"):
+            continue
+        result = answer_mcp(repository, message["method"], message.get("params"))
+        if result is None:
+            reply(message["id"], error={"code": -32601, "message": "no such method"})
+        else:
+            reply(message["id"], result=result)
 
 
 def private_folder(*parts: str) -> str:
@@ -9247,16 +9425,19 @@ class Conversation:
         return self.pending_by_id.pop(pending_id)
 
     def memory(self) -> Json:
-        """Return what must survive a restart of our process, as OpenCode could not tell us again."""
-        questions = [pending for pending in self.pending_by_id.values() if pending.is_question]
-        memory = {
+        """What must survive a restart of our process, as OpenCode may not be able to tell us again."""
+        pending = [
+            [each.session, each.id, each.request.permission, [one_line(redact(text)) for text in each.request.patterns]]
+            for each in self.pending_by_id.values()
+        ]
+        facts = {
             "stopped": self.user_stop,
             "goal": self.goal,
             "steers": dict(self.steers),
-            "questions": [[question.session, question.id, question.subject] for question in questions],
+            "pending": pending,
             "kept": {name: value for name, value in self.kept.items() if value},
         }
-        return {name: value for name, value in memory.items() if value}
+        return {name: value for name, value in facts.items() if value}
 
     def recall(self, memory: Json) -> None:
         """Restore what `memory` gave before a restart. The questions come back as events, on catching up."""
@@ -9269,7 +9450,7 @@ class Conversation:
         """Take in one event, and return the pending requests and questions that it closes."""
         session = self.sessions[event.session]
         kind = event.kind
-        if kind == "stepped" and not session.runs:  # its run began before we did
+        if kind in ("stepped", "replied") and not session.runs:  # its run began before we did
             self.change_run(session, Event("started", event.session))
         if kind in ("step", "stepped", "retrying", "ended"):
             session.in_step = kind == "step"
@@ -9500,13 +9681,17 @@ class Conversations:
         if self.has(conversation):
             self.memory.write(conversation.id, conversation.memory())
 
-    def recalled_questions(self, working: Collection[str]) -> list[Event]:
-        """Return an event for each question that was pending in these sessions when our last process ended."""
+    def recalled_pending(self, working: Collection[str]) -> list[Event]:
+        """What was pending in these sessions when our last process ended. Too little is kept to approve any of it."""
         events = []
         for root in working:
-            for session, question_id, text in self.memory.read(root).get("questions", ()):
-                if session in working:
-                    events.append(Event("question", session, question_id, text))
+            for session, name, permission, patterns in self.memory.read(root).get("pending", ()):
+                if session not in working:
+                    continue
+                if permission == "question":
+                    events.append(Event("question", session, name, patterns[0]))
+                else:
+                    events.append(Event("asked", session, name, request=Request(name, session, permission, patterns)))
         return events
 
     def surplus(self) -> list[Conversation]:
@@ -10222,8 +10407,7 @@ class Dispatcher:
         finally:
             self.overtaken = None
         busy = {event.session for event in found if event.kind == "started"}
-        if host.link.relayed and not host.relay_lists_questions:
-            found += self.conversations.recalled_questions(busy)
+        found += [each for each in self.conversations.recalled_pending(busy) if each.kind in host.unlisted]
         events = [event for event in found if event.info or overtaken.isdisjoint((event.id, event.session))]
         still_pending = {event.id for event in events if event.kind in ("asked", "question")}
         still_busy = busy - overtaken
@@ -10452,20 +10636,22 @@ REVIEWER_OPTIONS = [
         (),
         "never",
         "more",
-        is_limit=True,
+        limit_word="never",
     ),
-    flag_option("reviewer.reviewBash", True, "Review shell commands.", "never"),
-    flag_option("reviewer.reviewEdits", True, "Review edits.", "never"),
-    flag_option("reviewer.reviewMcp", True, "Review MCP tools.", "never"),
-    flag_option("reviewer.reviewCustomTools", True, "Review custom tools.", "never"),
-    flag_option("reviewer.reviewExternalDirectories", True, "Review access outside the project.", "never"),
-    flag_option("reviewer.reviewOther", True, "Review the rest: `webfetch`, `read`, `skill`, subagents.", "never"),
+    flag_option("reviewer.reviewBash", True, "Review shell commands.", "tighter with trust"),
+    flag_option("reviewer.reviewEdits", True, "Review edits.", "tighter with trust"),
+    flag_option("reviewer.reviewMcp", True, "Review MCP tools.", "tighter with trust"),
+    flag_option("reviewer.reviewCustomTools", True, "Review custom tools.", "tighter with trust"),
+    flag_option("reviewer.reviewExternalDirectories", True, "Review access outside the project.", "tighter with trust"),
+    flag_option(
+        "reviewer.reviewOther", True, "Review the rest: `webfetch`, `read`, `skill`, subagents.", "tighter with trust"
+    ),
     flag_option("reviewer.stream", False, "Show the report as it arrives.", "always"),
     flag_option("reviewer.extraCareful", True, "Tell the model when nobody will check its answer.", "trust", "higher"),
     Option("reviewer.instructions", "path", "", "A folder of files that replace those of the same name in `prompts/`."),
-    count_option("reviewer.formatRetries", 1, 0, 100, "Further attempts after a malformed answer."),
-    count_option("reviewer.maxOutputTokens", 2048, 1, UNLIMITED, "The output limit sent to `baseURL`."),
-    count_option("reviewer.timeoutMs", 30000, 1, 3600000, "The deadline for one review, retries included."),
+    count_option("reviewer.formatRetries", 1, 0, 100, "Further attempts after a malformed answer.", ""),
+    count_option("reviewer.maxOutputTokens", 2048, 1, UNLIMITED, "The output limit sent to `baseURL`.", ""),
+    count_option("reviewer.timeoutMs", 30000, 1, 3600000, "The deadline for one review, retries included.", ""),
     count_option("reviewer.maxFiles", 6, 1, 1000, "Files shown to the model.", ""),
     count_option("reviewer.maxEvidenceBytes", 131072, 1, 16777216, "Evidence shown to the model.", ""),
 ]
@@ -10598,8 +10784,9 @@ MAX_CALLS_FOLLOWED = 2000
 MAX_MAKE_TARGETS = 200
 SYSTEM_PROGRAM = regex(r"/(?:usr|s?bin|opt|nix|snap)/")
 INSTALLED_PROGRAM = regex(r"/(?:\.?venv/bin|node_modules/\.bin)/[^/]+$")
-PYTHON_IMPORT = regex(r"^[ \t]*(?:from|import) ([A-Za-z_][\w.]*)", re.M)
+PYTHON_IMPORT = regex(r"(?:^|;)[ \t]*(?:from|import) ([A-Za-z_][\w.]*)", re.M)
 SCRIPT_IMPORT = regex(r"(?:require\(|from |import )[\"'](\.\.?/[\w./-]+)[\"']")
+INLINE_FLAG = regex(r"-[a-z]{0,4}[eE]|-p|-c|--eval|--print|-Command")  # as in node -e and perl -pie
 MAKE_RULE = regex(r"^([^\s:=#][^:=\n]*)::?(?!=)([^\n]*)((?:\n(?:\t[^\n]*|#[^\n]*|))*)", re.M)
 MAKE_VARIABLE = regex(r"^(?:export +)?(\w+) *[:?]?= *(.*)$", re.M)
 MAKE_INCLUDE = regex(r"^(-?)include +([\w./ -]+)$", re.M)
@@ -10653,49 +10840,110 @@ def flag_values(words: Sequence[str]) -> dict[str, str]:
     return {**dict(zip(words[1:], words[2:])), **{flag: value for flag, _, value in joined}}
 
 
-def launched(words: Sequence[str]) -> Sequence[str]:
-    """The command that a launcher such as `uv run` starts, or that `python -m` stands for."""
+def launched(folder: str, words: Sequence[str]) -> Sequence[str]:
+    """The command that a launcher such as `uv run` starts, or that `python -m` stands for; nothing for any other."""
     name = program_name(words[0])
     if name == "python" and words[1:2] and words[1] == "-m":
         return words[2:]
     length = 1 if name in LAUNCHERS else 2
-    if " ".join([name, *words[1:length]]) not in LAUNCHERS:
+    if " ".join([name, *words[1:length]]) in LAUNCHERS:
+        rest = list(itertools.dropwhile(lambda word: word.startswith("-"), words[length:]))
+        scripts = [at for at, word in enumerate(rest) if word.endswith(".py")]
+        return ["python", *rest[scripts[0] :]] if scripts and not recipe_files(rest[0]) else rest
+    if name in SHELLS or name in INTERPRETERS or name in WRAPPING_PROGRAMS:
         return ()
-    rest = list(itertools.dropwhile(lambda word: word.startswith("-"), words[length:]))
-    scripts = [at for at, word in enumerate(rest) if word.endswith(".py")]
-    return ["python", *rest[scripts[0] :]] if scripts and not recipe_files(rest[0]) else rest
+    for at, word in enumerate(words[1:], 1):  # a launcher that we do not know, as in `xvfb-run python x.py`
+        is_interpreter = word != "." and program_name(word) in SHELLS | INTERPRETERS
+        if is_interpreter and any(is_script_file(os.path.join(folder, each)) for each in words[at + 1 :]):
+            return words[at:]
+    return ()
+
+
+def inline_code(words: Sequence[str]) -> str | None:
+    """The program that an interpreter or a shell is given on its command line, as with `python -c`."""
+    name = program_name(words[0])
+    for word, following in zip(words[1:], words[2:]):
+        if name in SHELLS:
+            is_inline = bool(SHELL_COMMAND_FLAG.match(word))
+        elif name == "python":
+            is_inline = word == "-c"
+        else:
+            is_inline = bool(INLINE_FLAG.fullmatch(word)) or (name, word) in (("php", "-r"), ("deno", "eval"))
+        if is_inline:
+            return following
+        if word == "-m" or word.endswith(tuple(table_words("scripts", "endings"))):  # the rest is the script's own
+            return None
+    return None
+
+
+def is_script_file(path: str) -> bool:
+    return path.endswith(tuple(table_words("scripts", "endings"))) and os.path.isfile(path)
+
+
+def scripts_named_in(text: str, folder: str) -> list[str]:
+    """The script files that some code or a recipe names."""
+    pieces = dict.fromkeys(PATH_PIECE.findall(text))
+    return [path for path in (os.path.join(folder, piece[:300]) for piece in pieces) if is_script_file(path)]
 
 
 def interpreted(folder: str, words: Sequence[str]) -> list[str] | None:
     """The words that an interpreter takes its program from: files, or text that is not known. None means its input."""
-    name = program_name(words[0])
-    is_shell = name in SHELLS
+    name, arguments = program_name(words[0]), list(words[1:])
     if name == "eval":
-        return [word for word in words[1:] if isinstance(word, UnknownWord)]
-    inline = ("-c",) if name == "python" else ("-e", "-E", "-p", "--eval", "--print", "-r", "-c", "-Command", "eval")
+        return [word for word in arguments if isinstance(word, UnknownWord)]
+    code = inline_code(words)
+    if isinstance(code, UnknownWord):
+        return [code]
+    if code is not None and name in SHELLS:
+        return []  # the rating has followed it
+    if code is not None:
+        imported = imported_files(os.path.join(folder, "code.py" if name == "python" else "code"), code)
+        return [*filter(os.path.isfile, imported), *scripts_named_in(" ".join(arguments), folder)]
+    if name in ("deno", "bun") and arguments and arguments[0].isalpha():  # a verb, such as run or install
+        return [each for each in arguments if is_script_file(os.path.join(folder, each)) or "://" in each]
+    return script_operands(folder, name, arguments)
+
+
+def script_operands(folder: str, name: str, arguments: Sequence[str]) -> list[str] | None:
+    """The script among an interpreter's arguments, after any that its flags load first. None means its input."""
     scripts: list[str] = []
-    for before, word, following in zip(words, words[1:], [*words[2:], ""]):
-        if word in ("--version", "--help", "-V") or (word == "-v" and not is_shell and not following):
+    for before, word, following in zip(["", *arguments], arguments, [*arguments[1:], ""]):
+        path = os.path.join(folder, word)
+        if word in ("--version", "--help", "-V") or (word == "-v" and name not in SHELLS and not following):
             return scripts
         if word == "-m" and name == "python":
             module = [following.replace(".", "/") + ending for ending in (".py", "/__main__.py")]
             return [each for each in module if os.path.isfile(os.path.join(folder, each))]
-        is_inline = (
-            SHELL_COMMAND_FLAG.match(word) if is_shell else word in inline or re.fullmatch(r"-[a-z]{1,4}e", word)
-        )
-        if is_inline and not os.path.isfile(os.path.join(folder, following)):
-            return [*scripts, following] if isinstance(following, UnknownWord) else scripts
-        if word == "-" or word in STREAMS[2:] or (is_shell and word == "-s"):
+        if word == "-" or (name in SHELLS and word == "-s"):
             return None
-        if word.startswith(("-", "+")) or (name in ("deno", "bun") and before == words[0] and word.isalpha()):
+        if word in STREAMS:  # which is also what <(…) stands for
+            return [UnknownWord("the output of another command")]
+        if word.startswith(("-", "+")):
             continue
-        looks_like_script = os.path.isfile(os.path.join(folder, word)) or re.fullmatch(r"\S*\w\.\w{1,4}", word)
-        if looks_like_script or not before.startswith(("-", "+")) or not following:  # else it is likely a flag's value
-            scripts.append(word)
-            if before not in ("-r", "--require", "--import"):  # these load a further file
-                break
-    is_task = name in ("deno", "bun") and words[1:] and not any("." in each for each in scripts)
-    return [] if is_task else scripts or None
+        may_be_a_value = before.startswith(("-", "+")) and bool(following)
+        if before in ("-r", "--require", "--import"):  # these load a further file, or a package
+            scripts += [word] if os.path.isfile(path) else []
+        elif not may_be_a_value or is_script_file(path) or (os.path.isfile(path) and "." not in word):
+            return [*scripts, word]
+    return scripts or None
+
+
+def workspace_packages(root: str, words: Sequence[str]) -> list[str]:
+    """The package.json files of the workspaces that an npm, pnpm or yarn command names; all, if we cannot tell."""
+    given = flag_values(words)
+    names = {given[flag] for flag in table_words("scripts", "workspace_flags") if flag in given}
+    if not names and table_words("scripts", "all_workspaces").isdisjoint(words):
+        return []
+    found = (path for depth in ("*", "*/*", "*/*/*") for path in glob.glob(f"{glob.escape(root)}/{depth}/package.json"))
+    packages = sorted(path for path in found if "/node_modules/" not in path)
+
+    def is_named(path: str) -> bool:
+        folder = os.path.relpath(os.path.dirname(path), root)
+        with contextlib.suppress(OSError, Problem):
+            return not names.isdisjoint((folder, "./" + folder, parse_file(path, parse_json_object).get("name")))
+        return False
+
+    return list(filter(is_named, packages)) or packages
 
 
 def imported_files(path: str, text: str) -> list[str]:
@@ -10705,6 +10953,16 @@ def imported_files(path: str, text: str) -> list[str]:
     else:
         names = [name + ending for name in SCRIPT_IMPORT.findall(text) for ending in ("", ".js", ".ts")]
     return [os.path.join(os.path.dirname(path), name) for name in names]
+
+
+def go_sources(folder: str, arguments: Sequence[str]) -> list[str]:
+    """The files that `go run` is given, or those of the package that it is given, without its tests."""
+    files = [each for each in arguments if each.endswith(".go")]
+    package = next((each for each in arguments if each.startswith(".")), "")
+    if files or not package:
+        return files
+    sources = glob.glob(os.path.join(glob.escape(os.path.join(folder, package)), "*.go"))
+    return sorted(path for path in sources if not path.endswith("_test.go"))
 
 
 def build_inputs(folder: str, words: Sequence[str]) -> list[str]:
@@ -10730,7 +10988,9 @@ Omission = Literal["missing", "secret", "guarded", "many", "large", "binary"]  #
 class Evidence:
     """Everything that the model is shown about one request, and everything that was kept from it."""
 
-    def __init__(self, action: Action, rating: Rating, said: Sequence[str], settings: Settings) -> None:
+    def __init__(
+        self, action: Action, rating: Rating, said: Sequence[str], settings: Settings, beside: Sequence[Action] = ()
+    ) -> None:
         self.action = action
         self.workspace = Workspace(action.directory, action.rules)
         self.room, self.files_left = settings["reviewer.maxEvidenceBytes"], settings["reviewer.maxFiles"]
@@ -10742,7 +11002,7 @@ class Evidence:
         self.add_request()
         self.add_said(said)
         self.add_changes()
-        self.calls = ScriptTrail(self, rating).follow()
+        self.calls = ScriptTrail(self, rating, beside).follow()
         if not self.add("project", self.layout()):
             self.leave_out(phrase("omitted-project"), "large")
         if not self.add("check", redact("\n".join(rating.doubts))):
@@ -10860,6 +11120,21 @@ class Evidence:
         return redact("\n".join(phrase(f"project-{name}", value=value) for name, value in fields.items()))
 
 
+def calls_of(action: Action) -> Sequence[ShellCall]:
+    """What an action does, as shell commands. An edit counts as a redirection into its file."""
+    if action.command:
+        return rate_command(action.command, Workspace(action.directory), action.workdir).calls
+    return [ShellCall(action.directory, (">", path)) for path in action.paths if action.edits]
+
+
+class ShellScript(NamedTuple):
+    """Shell text that a command runs: a script, or a line of a recipe."""
+
+    folder: str  # where it runs
+    text: str
+    path: str = ""  # of a script
+
+
 class Step(NamedTuple):
     """A command that the action may run, by itself or through a script."""
 
@@ -10874,10 +11149,14 @@ class ScriptTrail:
     the line itself may change a script before that runs.
     """
 
-    def __init__(self, evidence: Evidence, rating: Rating) -> None:
+    def __init__(self, evidence: Evidence, rating: Rating, beside: Sequence[Action]) -> None:
+        """`beside` are the other calls of the agent's message, which run at the same time."""
         self.evidence = evidence
         self.workspace = evidence.workspace
         self.steps = [Step((position,), call) for position, call in enumerate(rating.calls)]
+        other_calls = (call for action in beside for call in calls_of(action))
+        self.other_steps = [Step((-1, position), call) for position, call in enumerate(other_calls)]
+        self.path_folders = list(rating.path_folders)
         self.in_order = rating.in_order
         self.needs: list[tuple[str, Step]] = []  # each file that decides what a step does, present or not
         self.related: list[tuple[str, Step]] = []  # files that help, which are shown after those that run
@@ -10894,14 +11173,14 @@ class ScriptTrail:
             if is_repeated or any("\0" in word for word in (folder, *words)):
                 continue
             followed.add((folder, *words))
-            inner = launched(words)
+            inner = () if step.call.reads_only else launched(folder, words)
             if inner:
                 self.steps.append(Step((*step.order, 0), step.call._replace(words=inner)))
             self.related += [(path, step) for path in build_inputs(folder, words)]
             scripts = [*self.recipes_run(step), *self.scripts_run(step)]
-            for position, (where, script) in enumerate(scripts):
-                if script.strip() and len(self.steps) <= MAX_CALLS_FOLLOWED:
-                    self.read_script((*step.order, position), where, script)
+            for position, script in enumerate(scripts):
+                if script.text.strip() and len(self.steps) <= MAX_CALLS_FOLLOWED:
+                    self.read_script((*step.order, position), script)
         if len(self.steps) > MAX_CALLS_FOLLOWED:
             self.evidence.refer("it runs more commands than can be followed")
         for path, step in self.related:
@@ -10911,10 +11190,12 @@ class ScriptTrail:
         self.check_unchanged()
         return [step.call for step in self.steps]
 
-    def read_script(self, order: tuple[int, ...], folder: str, script: str) -> None:
+    def read_script(self, order: tuple[int, ...], script: ShellScript) -> None:
+        """Add the commands of a script to those that are followed."""
         # The user's bash rules are about what the agent types, so only those for files are held against a script.
         file_rules = Ruleset(rule for rule in self.workspace.rules.rules if rule.permission in ("read", "edit"))
-        rating = rate_command(script, Workspace(self.workspace.directory, file_rules), folder)
+        rating = rate_command(script.text, Workspace(self.workspace.directory, file_rules), script.folder, script.path)
+        self.path_folders += rating.path_folders
         self.steps += [Step((*order, position), call) for position, call in enumerate(rating.calls)]
         if rating.referral and rating.referral.cause is not Cause.UNREADABLE:  # the model can still read it
             self.evidence.refer(f"in a script that it runs, {rating.referral.text}", rating.referral.cause)
@@ -10923,6 +11204,8 @@ class ScriptTrail:
         """Show a file that the step would run, and return its text."""
         path = os.path.normpath(path)
         spelled_out = self.text_written_to(path, step)
+        if spelled_out is not None and os.path.exists(path):  # the writing may be left out, or fail
+            return spelled_out + "\n" + self.evidence.add_file(path)
         if spelled_out is not None:
             return spelled_out
         self.needs.append((path, step))
@@ -10931,14 +11214,14 @@ class ScriptTrail:
     def text_written_to(self, path: str, step: Step) -> str | None:
         """A script that the line itself spells out just before, with `cat >FILE <<EOF`, is seen in the line."""
         writers = list(self.writers_of(path, step))
-        if len(writers) == 1 and writers[0].order < step.order and self.in_order:
+        if len(writers) == 1 and (0,) <= writers[0].order < step.order and self.in_order:
             return writers[0].call.written_text
         return None
 
     def writers_of(self, path: str, step: Step) -> Iterator[Step]:
         """The other steps that may change a file before this step reads it."""
         lowered = os.path.realpath(path).lower()  # a macOS disk ignores case
-        for other in self.steps:
+        for other in (*self.other_steps, *self.steps):
             is_on_the_way = other.order == step.order[: len(other.order)]
             is_later = self.in_order and other.order[0] > step.order[0] + 1  # the next may be in the same pipeline
             if other.call.reads_only or is_on_the_way or is_later:
@@ -10960,8 +11243,9 @@ class ScriptTrail:
     def may_write_unseen(self, step: Step, effects: CommandEffects, path: str) -> bool:
         """Whether a program that we do not understand so much as names the file, or changes files that it does not."""
         runs_it = any(needed == path and by.order[: len(step.order)] == step.order for needed, by in self.needs)
-        has_inner_steps = effects.name in SHELLS or launched(step.call.words)
-        if runs_it or has_inner_steps or ">" in effects.name:
+        has_inner_steps = effects.name in SHELLS or launched(step.call.folder, step.call.words)
+        only_reads_it = effects.name == "cp"  # what it writes is known
+        if runs_it or only_reads_it or has_inner_steps or ">" in effects.name:
             return False
         texts = [*step.call.words[1:], *step.call.documents]
         texts += [text for text, by in self.programs.items() if by == step]
@@ -10978,8 +11262,8 @@ class ScriptTrail:
                 self.evidence.refer(f"`{program}` may change {name}, so the model has not seen what will run")
                 return
 
-    def recipes_run(self, step: Step) -> Iterator[tuple[str, str]]:
-        """Show the file that make, npm or their like would read, and return its commands, each with its folder."""
+    def recipes_run(self, step: Step) -> Iterator[ShellScript]:
+        """Show the file that make, npm or their like would read, and return the commands of its recipes."""
         words = step.call.words
         name, given = program_name(words[0]), flag_values(words)
         if not recipe_files(name):
@@ -10988,24 +11272,50 @@ class ScriptTrail:
         folder = os.path.join(step.call.folder, *places[:1])
         operands = [each for each in words[1:] if not each.startswith("-") and each not in places]
         if name == "make":
-            names = [given[flag] for flag in ("-f", "--file", "--makefile") if flag in given] or recipe_files(name)
-            folders = [folder]
-        else:
-            names, folders = recipe_files(name), ancestors(os.path.realpath(folder), self.workspace.root)[::-1]
-        path, text = "", ""
-        for candidate in (os.path.normpath(os.path.join(above, each)) for above in folders for each in names):
-            if self.evidence.stamps.exists(candidate) or os.path.basename(candidate) in ("-", "stdin"):
-                path, text = candidate, self.need(candidate, step)
-                break
-            self.needs.append((candidate, step))  # were it made first, it would be the one that is read
-        if name == "make":
-            for optional, included in MAKE_INCLUDE.findall(text):
-                for each in (os.path.join(folder, word) for word in included.split()):
-                    text += "\n" + (self.need(each, step) if os.path.exists(each) or not optional else "")
-            targets = [each for each in operands if "=" not in each and each not in names and not each.isdigit()]
-            yield from ((folder, line) for line in make_recipes(text, targets))
-        elif path.endswith("package.json"):
-            yield from ((os.path.dirname(path), line) for line in package_recipes(text, operands))
+            yield from self.make_recipes_run(step, folder, operands)
+            return
+        above = ancestors(os.path.realpath(folder), self.workspace.root)[::-1]
+        path = self.first_present([os.path.join(each, file) for each in above for file in recipe_files(name)], step)
+        if path.endswith("package.json"):
+            for package in [path, *workspace_packages(os.path.dirname(path), words)]:
+                lines = package_recipes(self.need(package, step), operands)
+                yield from (ShellScript(os.path.dirname(package), line) for line in lines)
+        elif name in table_words("scripts", "task_runners") and path:
+            yield from self.task_scripts_run(step, path, operands)
+        elif path:
+            self.need(path, step)
+
+    def first_present(self, candidates: Sequence[str], step: Step) -> str:
+        """The first of these files that exists; nothing if none does."""
+        for path in map(os.path.normpath, candidates):
+            if self.evidence.stamps.exists(path) or os.path.basename(path) in ("-", "stdin"):
+                return path
+            self.needs.append((path, step))  # were it made first, it would be the one that is read
+        return ""
+
+    def make_recipes_run(self, step: Step, folder: str, operands: Sequence[str]) -> Iterator[ShellScript]:
+        given = flag_values(step.call.words)
+        names = [given[flag] for flag in ("-f", "--file", "--makefile") if flag in given] or recipe_files("make")
+        path = self.first_present([os.path.join(folder, name) for name in names], step)
+        text = self.need(path, step) if path else ""
+        for optional, included in MAKE_INCLUDE.findall(text):
+            for each in (os.path.join(folder, word) for word in included.split()):
+                if os.path.exists(each) or not optional:
+                    text += "\n" + self.need(each, step)
+        targets = [each for each in operands if "=" not in each and each not in names and not each.isdigit()]
+        return (ShellScript(folder, line) for line in make_recipes(text, targets))
+
+    def task_scripts_run(self, step: Step, path: str, operands: Sequence[str]) -> Iterator[ShellScript]:
+        """We do not read these runners' formats. The scripts named in a paragraph that names the task count as run."""
+        folder, paragraphs = os.path.dirname(path), re.split(r"\n\s*\n", self.need(path, step))
+        tasks = set(operands) - {"run", "r"}
+        for paragraph in paragraphs:
+            is_wanted = not tasks or not tasks.isdisjoint(re.findall(r"[\w-]+(?::[\w-]+)*", paragraph))
+            for script in scripts_named_in(paragraph, folder):
+                if is_wanted:
+                    yield from self.script_run(step, folder, script, is_shell=False)
+                else:
+                    self.related.append((script, step))
 
     def is_own_program(self, step: Step) -> bool:
         """Whether a command names a file to read, and not a program of the system or of a package."""
@@ -11027,46 +11337,64 @@ class ScriptTrail:
         """The words that name what one command would run."""
         call = step.call
         name, arguments = program_name(call.words[0]), call.words[1:]
-        sources = [call.words[0]] if self.is_own_program(step) else []
+        sources = [call.words[0]] if self.is_own_program(step) else self.found_on_path(call.words[0])
         if name in SHELLS or name in INTERPRETERS:
             scripts = interpreted(call.folder, call.words)
-            if scripts is not None:
-                return sources + scripts
-            if call.input_files is None:
-                return [*sources, UnknownWord("its input")]
-            is_shell = name in SHELLS
-            is_output = (lambda text: text.startswith(("$(", "`"))) if not is_shell else bool
-            return [
-                *sources,
-                *call.input_files,
-                *(each for each in call.documents if isinstance(each, UnknownWord) and is_output(each)),
-            ]
+            return sources + (self.fed_sources(call) if scripts is None else scripts)
         if name == "go" and "run" in arguments[:1]:
-            return sources + [each for each in arguments if each.endswith(".go")]
-        if isinstance(call.words[0], UnknownWord):  # as in $PYTHON x.py
-            return sources + [each for each in arguments[:1] if each.endswith(tuple(table_words("scripts", "endings")))]
+            return sources + go_sources(call.folder, arguments[1:])
+        is_unknown_program = isinstance(call.words[0], UnknownWord)  # as in $PYTHON x.py
+        if not call.reads_only and (is_unknown_program or name in table_words("scripts", "run_their_operand")):
+            named = [each for each in arguments if is_script_file(os.path.join(call.folder, each))]
+            is_awk_program = "awk" in name and "-f" not in arguments  # its files are then only its input
+            return sources if is_awk_program else sources + named[:1]
         return sources
 
-    def scripts_run(self, step: Step) -> Iterator[tuple[str, str]]:
-        """Show the scripts that one command would run, and return those in shell, each with its folder."""
+    def found_on_path(self, word: str) -> list[str]:
+        """The project's own program of this name, in a folder that the line has put on PATH."""
+        paths = (os.path.normpath(os.path.join(folder, word)) for folder in self.path_folders if "/" not in word)
+        own = (path for path in paths if inside(path, self.workspace.root) and not INSTALLED_PROGRAM.search(path))
+        return list(filter(os.path.isfile, own))
+
+    @staticmethod
+    def fed_sources(call: ShellCall) -> list[str]:
+        """What an interpreter reads its program from, when that is its input."""
+        if call.input_files is None:
+            return [UnknownWord("its input")]
+        unknown = [each for each in call.documents if isinstance(each, UnknownWord)]
+        if program_name(call.words[0]) not in SHELLS:  # a variable in its text is data, but a command's output is code
+            unknown = [each for each in unknown if each.startswith(("$(", "`"))]
+        return [*call.input_files, *unknown]
+
+    def scripts_run(self, step: Step) -> Iterator[ShellScript]:
+        """Show the scripts that one command would run, and return those that are in shell."""
         folder = step.call.folder
         is_shell = program_name(step.call.words[0]) in (*SHELLS, "source", ".")
         for source in self.sources_of(step):
             if isinstance(source, UnknownWord):
                 self.evidence.refer(f"it runs {one_line(redact(source), 60)}, which the model could not be shown")
                 continue
-            path = os.path.join(folder, source)
-            if os.path.isdir(path):
-                entries = (os.path.join(path, name) for name in rule_table("scripts")["entry_points"].split())
-                path = next(filter(os.path.isfile, entries), path)
-            text = self.need(path, step)
-            if is_shell or re.match(r"#!.*\b(?:ba|z|da)?sh\b", text) or path.endswith(".sh"):
-                yield folder, text
-                continue
-            self.programs[text] = step
-            self.related += [(each, step) for each in imported_files(path, text)]
-            if PROTECTED_MENTION.search(text):
-                self.evidence.refer(f"in {one_line(source, 60)}, {NAMES_OUR_SETUP}", Cause.OWN_CONFIGURATION)
+            path = os.path.normpath(os.path.join(folder, source))
+            entries = [os.path.join(path, name) for name in rule_table("scripts")["entry_points"].split()]
+            path = next(filter(os.path.isfile, [path, path + ".js", *entries]), path)
+            yield from self.script_run(step, folder, path, is_shell)
+
+    def script_run(self, step: Step, folder: str, path: str, is_shell: bool) -> Iterator[ShellScript]:
+        """Show one script. One in another language cannot be followed, so we go by the files that it names."""
+        text = self.need(path, step)
+        if is_shell or re.match(r"#!.*\b(?:ba|z|da)?sh\b", text) or path.endswith(".sh"):
+            yield ShellScript(folder, text, path)
+            return
+        name = self.evidence.name_of(path)
+        self.programs[text] = step
+        self.related += [(each, step) for each in imported_files(path, text)]
+        if PROTECTED_MENTION.search(text):
+            self.evidence.refer(f"in {name}, {NAMES_OUR_SETUP}", Cause.OWN_CONFIGURATION)
+        if self.workspace.read_rules.guards:
+            for named in FileUse(CommandEffects(self.workspace, folder, [path]), [text]).named_withheld():
+                rule = self.workspace.read_rules.guard(named)
+                if rule and rule.action == "deny":
+                    self.evidence.refer(f"in {name}, {self.workspace.exposure(named)}", Cause.YOUR_RULE)
 
 
 # ---- Judging a request -----------------------------------------------------------------------------------------------
@@ -11684,7 +12012,7 @@ class Countdown:
         """While the TUI is suspended the agent is held up, so the person is told."""
         request = self.assessment.pending.id
         while await self.project.panel.is_suspended(self.conversation):
-            need = NeedsPerson(request, "attention", "The countdown waits, as the TUI is suspended.")
+            need = NeedsPerson(request, "attention", "The TUI was suspended, which holds the countdown.")
             self.project.publish(self.conversation, need)
         self.project.publish(self.conversation, InHand(request))
 
@@ -11816,7 +12144,9 @@ class Reviewer(Tool[Assessments]):
         return rating
 
     async def assess(self, conversation: Conversation, assessment: Assessment) -> None:
-        settings = self.project.settings.require("reviewer")
+        settings = self.project.settings
+        if "reviewer" not in settings.untrusted_errors:  # a repository's mistake stops approvals, but no warning
+            settings.require("reviewer")
         rating = await self.look_locally(conversation, assessment, settings)
         if not rating:
             return
@@ -11845,7 +12175,9 @@ class Reviewer(Tool[Assessments]):
     ) -> Verdict:
         started = time.monotonic()
         said = await self.project.conversations.said(conversation)
-        evidence = await in_thread(Evidence, assessment.action, rating, said, settings)
+        pending = assessment.pending
+        beside = await self.host.actions_beside(pending.request, conversation.sessions[pending.session].info)
+        evidence = await in_thread(Evidence, assessment.action, rating, said, settings, beside)
         assessment.stamps, assessment.calls, assessment.named_model = (
             evidence.stamps,
             evidence.calls,
@@ -13048,7 +13380,7 @@ ADVISOR_OPTIONS = {
             UNLIMITED,
             "A ceiling in dollars.",
             (0, UNLIMITED),
-            is_limit=True,
+            limit_word="cost",
         ),
         Option("advisor.contextTokenBudget", "integer", 120000, "Start afresh past this many tokens.", (1, UNLIMITED)),
         Option("advisor.reviewTimeoutMs", "integer", 300000, "The deadline for one attempt.", (1, 3600000)),
@@ -13295,7 +13627,7 @@ class AdvisorSettings(Settings):
         notes = self["maxNotesPerUpdate"] or self["advisor.maxNotesPerUpdate"]
         origin = self.origins.get("modelRoles.advisor", "")
         return AdvisorProfile(
-            "default", True, models, origin, REPOSITORY_TOOLS, cadence[0], cadence[1], cadence[2], notes, ""
+            "default", True, models, origin, list(REPOSITORY_TOOLS), cadence[0], cadence[1], cadence[2], notes, ""
         )
 
     def advisor_of(self, entry: RosterEntry, base: AdvisorProfile) -> AdvisorProfile:
@@ -13520,6 +13852,15 @@ def advice_text(notes: Sequence[Note], explain_it: bool) -> str:
     return "\f".join(pieces)
 
 
+# ---- The transcript as an advisor may see it -------------------------------------------------------------------------
+
+
+MAX_SECRET_FILES = 100
+MAX_SECRET_FILE_BYTES = 1 << 16
+MAX_KNOWN_SECRETS = 3000
+MIN_SECRET_CHARS = 8
+
+
 class Secrecy(enum.Enum):
     """How much of a tool call the advisor may be shown."""
 
@@ -13529,28 +13870,80 @@ class Secrecy(enum.Enum):
 
 
 def secrecy_of(call: ToolCall, workspace: Workspace) -> Secrecy:
+    """How much of a call must be withheld, going by the files that it names, writes or may print."""
     command_line, workdir = command_of(call)
     if not command_line:
         paths = [path for path in paths_of(call, workspace.directory) if "\0" not in path]
         if any(workspace.is_withheld_name(each) for path in paths for each in (path, os.path.realpath(path))):
             return Secrecy.WHOLE
-        if not is_opaque(call):
-            return Secrecy.NONE
-        return Secrecy.OUTPUT if names_withheld(texts_in(call.input), workspace.directory, workspace) else Secrecy.NONE
-    rating = rate_command(command_line, workspace, workdir)
-    for each in rating.calls:
-        effects = CommandEffects(workspace, each.folder, each.words)
-        written = each.words[1:] if ">" in each.words[0] else effects.written()
-        if any(workspace.is_withheld_name(effects.real(path)) for path in written if "\0" not in path):
+        if is_opaque(call) and mentions_withheld(texts_in(call.input), workspace.directory, workspace):
             return Secrecy.WHOLE
+        return Secrecy.NONE
+    rating = rate_command(command_line, workspace, workdir)
+    if any(may_write_withheld(each, workspace) for each in rating.calls if not each.reads_only):
+        return Secrecy.WHOLE
     if rating.referral and rating.referral.cause is Cause.UNREADABLE:
-        return Secrecy.WHOLE if names_withheld([command_line], workspace.directory, workspace) else Secrecy.OUTPUT
+        return Secrecy.WHOLE if mentions_withheld([command_line], workspace.directory, workspace) else Secrecy.OUTPUT
     return Secrecy.OUTPUT if rating.exposures else Secrecy.NONE
 
 
-def names_withheld(texts: Iterable[str], folder: str, workspace: Workspace) -> bool:
-    """Whether text in a language that we do not read names a secret file."""
-    return any(FileUse(CommandEffects(workspace, folder, ["program"]), list(texts)).named_withheld())
+def may_write_withheld(call: ShellCall, workspace: Workspace) -> bool:
+    """Whether a command writes a withheld file, or names one to a program that we cannot follow, here or elsewhere."""
+    effects = CommandEffects(workspace, call.folder, call.words)
+    written = call.words[1:] if ">" in call.words[0] else effects.written()
+    if any(workspace.is_withheld_name(effects.real(path)) for path in written if "\0" not in path):
+        return True
+    is_understood = effects.name in table_words("read-only", "printers") or effects.leads_with("only_name_files")
+    return not is_understood and mentions_withheld([*call.words[1:], *call.documents], call.folder, workspace)
+
+
+def mentions_withheld(texts: Iterable[str], folder: str, workspace: Workspace) -> bool:
+    """Whether text in a language that we do not read names a withheld file. process.env is no such name."""
+    for piece in {piece[:300] for text in texts for piece in PATH_PIECE.findall(text)}:
+        path = os.path.normpath(os.path.join(folder, piece))
+        looks_like_a_file = piece.startswith(".") or "/" in piece or os.path.isfile(path)
+        if looks_like_a_file and workspace.is_withheld_name(path) and not os.path.isdir(path):
+            return True
+    return False
+
+
+class KnownSecrets:
+    """The lines and values of a project's withheld files, to hide them however they reached the transcript.
+
+    A script in any language may print such a file, or a copy of it, and the agent may quote it. What has been learnt
+    stays, as the file may be gone by the time it is quoted.
+    """
+
+    def __init__(self) -> None:
+        self.texts: dict[str, bool] = {}
+        self.stamps = Stamps()
+
+    def learn(self, workspace: Workspace) -> None:
+        for path in workspace.withheld_files[:MAX_SECRET_FILES]:
+            if self.stamps.get(path) == stamp(path):
+                continue
+            self.stamps[path] = stamp(path)
+            with contextlib.suppress(OSError, Problem):
+                for line in map(str.strip, tidy(read_text(path, MAX_SECRET_FILE_BYTES)).split("\n")):
+                    self.learn_line(line)
+
+    def learn_line(self, line: str) -> None:
+        """A value by itself counts only if it is no plain word or number, such as `production` or a port."""
+        value = re.split(r"[=:]", line, maxsplit=1)[-1].strip(" \t\"',;")
+        if len(line) >= MIN_SECRET_CHARS and not line.startswith("#") and re.search(r"\w{3}", line):
+            remember(self.texts, line, True, MAX_KNOWN_SECRETS)
+        if len(value) >= MIN_SECRET_CHARS and re.search(r"\d", value) and re.search(r"[A-Za-z]", value):
+            remember(self.texts, value, True, MAX_KNOWN_SECRETS)
+
+    def hide(self, text: str) -> str:
+        for secret in sorted((each for each in self.texts if each in text), key=len, reverse=True):
+            text = text.replace(secret, REDACTED)
+        return text
+
+    def hide_in(self, message: Message) -> Message:
+        """Before anything is shortened, which could cut a secret in two."""
+        calls = [call._replace(output=self.hide(call.output)) for call in message.calls]
+        return message._replace(text=self.hide(message.text), reasoning=self.hide(message.reasoning), calls=calls)
 
 
 def render_call(call: ToolCall, config: AdvisorSettings, workspace: Workspace) -> str:
@@ -13559,14 +13952,18 @@ def render_call(call: ToolCall, config: AdvisorSettings, workspace: Workspace) -
         return f"[tool {call.name}] {phrase('withheld-call')}"
     limit = config["advisor.maxEditChars" if call.name in EDIT_TOOLS else "advisor.maxToolInputChars"]
     given = head_and_tail(json.dumps(redact_json(call.input), ensure_ascii=False), limit)
-    output = head_and_tail(redact(without_secret_matches(call.output)), config["advisor.maxToolOutputChars"])
+    output = head_and_tail(redact(without_secret_matches(call.output, workspace)), config["advisor.maxToolOutputChars"])
     if secrecy is Secrecy.OUTPUT:
         output = phrase("withheld-output")
     return f"[tool {call.name}] {given}\n[{'error' if call.status == 'error' else 'result'}] {output}"
 
 
-def without_secret_matches(output: str) -> str:
-    """A search or a diff can show lines of a secret file that the call never named."""
+def without_secret_matches(output: str, workspace: Workspace) -> str:
+    """A search or a diff can show lines of a withheld file that the call never named."""
+
+    def is_withheld(name: str) -> bool:
+        return workspace.is_withheld_name(os.path.normpath(os.path.join(workspace.root, name)))
+
     kept = []
     in_secret_diff = under_secret_heading = False
     for line in TERMINAL_COLOUR.sub("", output).split("\n"):
@@ -13574,12 +13971,12 @@ def without_secret_matches(output: str) -> str:
         heading = re.match(r"(\S[^:]{0,300}):$", line)
         inline = re.match(r"([^\s:]{1,300}?)(?::|-\d+-)", line)
         if diff:
-            in_secret_diff, under_secret_heading = any(map(is_secret_name, diff.groups(""))), False
+            in_secret_diff, under_secret_heading = any(map(is_withheld, diff.groups(""))), False
         elif in_secret_diff:  # its own lines, such as a key in YAML, can look like headings
             line = REDACTED
         elif heading:
-            under_secret_heading = is_secret_name(heading[1])
-        elif under_secret_heading or (inline and is_secret_name(inline[1])):
+            under_secret_heading = is_withheld(heading[1])
+        elif under_secret_heading or (inline and is_withheld(inline[1])):
             line = REDACTED
         kept.append(line)
     return "\n".join(kept)
@@ -13631,6 +14028,7 @@ class Transcript:
         self.session = session
         self.cursor = ""  # the last message that was reviewed
         self.from_now = from_now  # leave out what happened while the advisor was off
+        self.secrets = KnownSecrets()
         self.recent_text = ""  # what it was shown lately
 
     async def read(self, config: AdvisorSettings, steps: int, is_primed: bool) -> TranscriptBatch | None:
@@ -13667,7 +14065,13 @@ class Transcript:
         messages = list(batch.messages[start:])
         if kept.get("secret in background"):  # its output arrives later, in a message that does not name its call
             messages = [message for message in messages if message.role != "host"]
-        rendered = [(message, render_message(message, config, workspace)) for message in messages]
+        calls = (call for message in messages for call in message.calls)
+        if priming or any(command_of(call)[0] or is_opaque(call) for call in calls):
+            self.secrets.learn(workspace)
+        rendered = [
+            (each, self.secrets.hide(render_message(self.secrets.hide_in(each), config, workspace)))
+            for each in messages
+        ]
         texts = newest_that_fit([text for _, text in rendered if text], config["advisor.primeChars"])
         has_user = any(message.role == "user" and text in texts for message, text in rendered)
         if priming and self.conversation.said and not has_user:
@@ -13902,7 +14306,8 @@ class AdvisorChat:
         """Answer the model's call to `advise`, or to one of the repository tools."""
         if tool == "advise":
             return await self.take_note(arguments)
-        result = await RepositoryTools(self.project.root).look(tool, arguments)
+        repository = await in_thread(repository_tools, self.project.root)
+        result = self.transcript.secrets.hide(await repository.look(tool, arguments))
         self.assignment.log("raw", redact(f"[{tool}] {json.dumps(arguments)}\n{head_and_tail(result, 2000)}"))
         return result
 
@@ -14943,6 +15348,7 @@ RISKY_TASK = regex(
 )
 # A path with a hidden file or folder in it, or one that may configure OpenCode or the advisor.
 HIDDEN_OR_OURS = regex(r"(?:^|/)\.|opencode|WATCHDOG", re.I)
+SECRET_SUBJECT = regex(r"secret|credential", re.I)  # as in `kubectl get secret`
 # For the other permissions, a family is one site, as in https://docs.rs/, or one top folder, as in src/.
 FAMILY_START = {
     "webfetch": regex(r"https://[\w.-]+/"),
@@ -15028,7 +15434,9 @@ def names_a_secret_file(pattern: str) -> bool:
     unquoted = re.sub(r"[\"'\\]", "", pattern)
     words = re.findall(r"[\w.~/*+-]+", unquoted)
     # A star is tried as nothing and as a letter, so that both `.env*` and `.ssh/*` count.
-    return any(is_secret_name(word.replace("*", star)) for word in words for star in ("", "x"))
+    return bool(SECRET_SUBJECT.search(pattern)) or any(
+        is_secret_name(word.replace("*", star)) for word in words for star in ("", "x")
+    )
 
 
 def wildcard_objection(permission: str, pattern: str) -> str:
@@ -15044,6 +15452,9 @@ def wildcard_objection(permission: str, pattern: str) -> str:
     is_path = permission not in ("bash", "webfetch")
     if names_a_secret_file(pattern) or (is_path and HIDDEN_OR_OURS.search(pattern)):
         return "it may cover hidden, secret or configuration files"
+    start = command_risk(pattern) if permission == "bash" else None
+    if start and start.risk is Risk.PRINTS_SECRETS:
+        return str(start)
     if permission == "external_directory":
         wide = fixed_start(pattern).count("/") < 3 or covers(pattern, home() + "/x")
         return "it covers a home or a system folder" if wide else ""
@@ -15111,6 +15522,8 @@ def rule_problems(rule: Rule, later: Rule | None, config: HostConfig) -> Iterato
         return
     if never_matches(rule):
         yield "never", "never matches: in this syntax the names are shell and subagent"
+    elif meant := permission_meant_by(rule.permission):
+        yield "never", f"never matches: OpenCode calls that permission {meant}"
     elif rule.permission == "edit" and rule.pattern.startswith("/"):
         reach = "never matches"
         if config.matches_outside_edits_absolutely:
@@ -15426,13 +15839,22 @@ class RuleFinder:
         alike = itertools.takewhile(lambda text: text.startswith(start), texts[first:])
         return any(matches(pattern, text) for text in alike)
 
+    def names_a_guarded_file(self, pattern: str) -> bool:
+        """Allowing a command for good would get round the rules that guard a file which it names."""
+        workspace = Workspace(self.directory, self.config.ruleset())
+        paths = [os.path.normpath(os.path.join(self.root, word)) for word in PATH_PIECE.findall(pattern)[1:]]
+        rules = (each.guard(path) for each in (workspace.read_rules, workspace.edit_rules) for path in paths)
+        return any(rule and not rule.blanket for rule in rules)
+
     def objection(self, permission: str, pattern: str) -> str:
-        """Say why no rule may have this pattern, wherever it is placed, or return "" if one may."""
+        """Why this rule must not be suggested, wherever it would stand; nothing if it may be."""
         objection = wildcard_objection(permission, pattern)
         if objection:
             return objection
         if not self.config.takes_patterns(permission):
             return f"OpenCode {self.config.major}.x takes no patterns for {permission}"
+        if permission == "bash" and self.names_a_guarded_file(pattern):
+            return "it names a file that your read or edit rules guard"
         if self.allows_a_rejection(permission, pattern):
             return "it would allow something that you have rejected"
         return ""
@@ -16730,7 +17152,7 @@ class StageRunner:
 
     def __init__(self, settings: Settings, root: str) -> None:
         self.settings = settings
-        self.repository = RepositoryTools(root, dependency_folders(settings))
+        self.repository = repository_tools(root, dependency_folders(settings))
         self.host: Host | None = None  # the private server; None when the models are behind an endpoint
         self.models: dict[str, Model] = {}  # for each stage
         self.chats: list[Chat] = []  # all that have started, for their usage
