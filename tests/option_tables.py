@@ -36,6 +36,8 @@ def for_a_project(option):
         free = f"towards `{json.dumps(option.allowed[0 if option.tighter == 'lower' else -1])}`"
     else:
         free = {"lower": "lower", "higher": "raise", "more": "add", "fewer": "remove"}[option.tighter]
+    if option.project == "tighter with trust":
+        return f"only {free}, with trust"
     return f"{free}; else with trust" if option.project == "trust" else f"only {free}"
 
 

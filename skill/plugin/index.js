@@ -65,12 +65,14 @@ class LiveCalls {
     this.calls = this.calls.filter((call) => !isOver(call))
   }
 
+  // Without an id, all the session's.
   find({ session, id }) {
-    return this.calls.filter((call) => call.session === session && call.id === id)
+    return this.calls.filter((call) => call.session === session && (id === undefined || call.id === id))
   }
 
   describe(wanted) {
-    return this.find(wanted).map(({ tool, message, input, processes }) => ({
+    return this.find(wanted).map(({ id, tool, message, input, processes }) => ({
+      id,
       tool,
       message,
       input: input(),
@@ -342,7 +344,7 @@ async function setup(ctx) {
   }
   const evaluate = async (request) => {
     const { sessionID, agent, action, resources, source, effect } = request
-    for (const call of relay.calls.find({ session: sessionID, id: source?.id })) call.asked ||= call.processes.length > 0
+    for (const call of relay.calls.find({ session: sessionID, id: source?.id ?? "" })) call.asked ||= call.processes.length > 0
     if (effect === "ask" && (await relay.ask("evaluate", { sessionID, agent, action, resources, source })) === "allow") request.effect = "allow"
   }
   ;[rpc] = await Promise.all([
