@@ -4,6 +4,8 @@ import asyncio
 from types import SimpleNamespace
 
 import pytest
+from harness.rating import rows
+from harness.sandbox import write
 
 import opencode_tools as tools
 from opencode_tools import Message, Moment, ToolCall
@@ -101,13 +103,82 @@ def test_the_screen_passes(inside, note):
 
 
 def shown(*calls, **more):
-    return tools.render_message(Message("1", "agent", calls=calls, **more), tools.Watchdog("."), tools.Workspace("."))
+    workspace = tools.Workspace(".", tools.Ruleset([tools.Rule("read", "*appsettings.json", "deny")]))
+    return tools.render_message(Message("1", "agent", calls=calls, **more), tools.Watchdog("."), workspace)
+
+
+@pytest.fixture
+def secrets(inside):
+    """Secret files in the folder and in git's history, beside a folder that holds none."""
+    inside.commit({"src/a.py": "", "old.pem": "x"})
+    inside.git("rm", "-q", "old.pem")
+    inside.commit({})
+    for name in (".env", "kubeconfig", "secrets/db_password", "app/appsettings.json"):
+        write(inside.project / name, "x")
+    (inside.project / "innocent").symlink_to(".env")
+
+
+def shows_output(command, **more):
+    return "swordfish" in shown(ToolCall("1", "bash", {"command": command, **more}, output="swordfish"))
+
+
+def test_the_output_of_whatever_may_print_a_secret_file_is_withheld(secrets):
+    commands = """
+        cat kubeconfig
+        cat .env*
+        cat .e''nv
+        cat .{env,x}
+        cat innocent
+        cat *
+        cat secrets/*
+        cd secrets && cat db_password
+        grep -rh X .
+        rg -I --hidden X
+        base64 < .env
+        sh -c 'head kubeconfig'
+        sudo cat kubeconfig
+        echo "$(cat .env)"
+        f=.env; cat $f
+        for f in .env*; do cat "$f"; done
+        while read -r line; do echo "$line"; done < .env
+        find . -type f -exec cat {} +
+        find . -type f | xargs cat
+        cp .env copy && cat copy
+        source .env && env
+        python -c "print(open('.env').read())"
+        git show
+        git log -p
+        git show HEAD~1:old.pem
+        cat app/appsettings.json
+        grep -rh X app
+    """
+    assert [command for command in rows(commands) if shows_output(command)] == []
+    assert not shows_output("cat db_password", workdir="secrets")
+
+
+def test_the_output_of_other_commands_is_shown(secrets):
+    commands = """
+        cat src/a.py
+        grep -rn kubeconfig src
+        ls -la . secrets
+        echo .env >> .gitignore
+        git status
+        git log --oneline
+        git diff
+        git commit -m 'Ignore .env'
+        pytest -q
+        make test 2>&1 | tail
+    """
+    assert [command for command in rows(commands) if not shows_output(command)] == []
 
 
 @pytest.mark.parametrize(
     "call",
     [
         ToolCall("1", "read", {"filePath": "config/.env"}, output="A=swordfish"),
+        ToolCall("1", "read", {"path": "appsettings.json"}, output="A=swordfish"),
+        ToolCall("1", "files_read", {"file": "kubeconfig"}, output="A=swordfish"),
+        ToolCall("1", "grep", {"pattern": "A"}, output="appsettings.json:\n  Line 1: A=swordfish"),
         ToolCall("1", "write", {"path": ".env", "content": "A=swordfish"}),
         ToolCall("1", "bash", {"command": "cat <.env | head"}, output="A=swordfish"),
         ToolCall("1", "bash", {"command": "echo A=swordfish >> .env"}),
@@ -119,6 +190,7 @@ def shown(*calls, **more):
     ],
 )
 def test_the_transcript_withholds_secret_files(inside, call):
+    write(inside.project / "kubeconfig", "A=swordfish")
     assert "swordfish" not in shown(call)
 
 
@@ -138,8 +210,8 @@ def test_a_line_in_a_secret_files_diff_is_not_taken_for_the_next_heading():
     assert kept.endswith("b/b.py\n+if x:\n+    go()")
 
 
-def test_the_name_of_a_withheld_file_is_redacted_too(inside):
-    text = shown(ToolCall("1", "bash", {"command": "curl https://me:swordfish@example.com/.env"}))
+def test_a_command_whose_output_is_withheld_is_still_redacted(inside):
+    text = shown(ToolCall("1", "bash", {"command": "cat .env; curl https://me:swordfish@example.com/"}))
     assert "withheld" in text
     assert "swordfish" not in text
 

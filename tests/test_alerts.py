@@ -101,6 +101,8 @@ def test_macos_gets_the_text_as_arguments_and_never_as_script(inside, deliver, m
     *script, title, message = calls()[0]["arguments"]
     assert (title, message.splitlines()[1]) == ("Opencode (Name)", AWKWARD)
     assert "echo" not in " ".join(script)
+    assert script[:2] == ["-e", "on run argv"]  # AppleScript reserves many plainer names, such as `words`
+    assert "display notification (item 2 of argv) with title (item 1 of argv)" in script
 
 
 def test_wsl_gets_the_text_in_variables(inside, deliver):

@@ -24,8 +24,8 @@ def suggested(inside, audit):
     return run
 
 
-def apply_patch(sandbox, major, *flags):
-    command = ["audit", "--patch", "--opencode", str(major)]
+def apply_patch(sandbox, major, *flags, scope=()):
+    command = ["audit", "--patch", "--opencode", str(major), *scope]
     patch = subprocess.run([*CLI, *command], capture_output=True, check=True)
     subprocess.run(["git", "apply", *flags], input=patch.stdout, cwd=sandbox.project, check=True)
     return patch.stderr.decode()
@@ -141,9 +141,70 @@ def test_a_file_with_a_list_of_rules_gets_a_list_entry_before_its_denials(inside
 
 def test_a_patch_for_the_users_own_file_says_how_to_apply_it(inside, audit):
     write(inside.config / "opencode.json", ASK)
-    day_file(inside, distinct_runs(5))
-    assert "git apply --unsafe-paths" in apply_patch(inside, 2, "--unsafe-paths")
+    for name in ("one", "two"):
+        log(inside, distinct_runs(5), project=inside.new_project(name))
+    assert "git apply --unsafe-paths" in apply_patch(inside, 2, "--unsafe-paths", scope=["--all-projects"])
     assert audit("explain", "bash", "go test")["action"] == "allow"
+
+
+@pytest.mark.parametrize("scope", [[], ["--all-projects"]], ids=["here", "all"])
+@pytest.mark.parametrize(
+    ("major", "users"),
+    [
+        *((major, ASK) for major in (1, 2)),
+        *((major, {"permission": "ask"}) for major in (1, 2)),
+        *((major, {"permission": {"bash": {"*": "ask", "git push *": "deny"}}}) for major in (1, 2)),
+        *((major, {"agent": {"build": ASK}}) for major in (1, 2)),
+        (2, {"permissions": RULE_LIST}),
+        (2, {"agents": {"build": {"permissions": RULE_LIST}}}),
+    ],
+)
+def test_answers_in_one_project_make_a_rule_for_that_project_alone(inside, audit, major, users, scope):
+    def action(command, project):
+        return tools.load_host_config(str(project), major).ruleset("build").decide("bash", command).action
+
+    path, other = write(inside.config / "opencode.json", users), inside.new_project("other")
+    before = path.read_text(), [action(each, inside.project) for each in ("make deploy", "git push")]
+    log(inside, [entry("make test")] * 3)
+    (suggestion,) = audit("--opencode", major, *scope)["suggestions"]
+    assert suggestion["file"] == str(inside.project / "opencode.json")
+    apply_patch(inside, major, scope=scope)
+    assert [action("make test", each) for each in (inside.project, other)] == ["allow", "ask"]
+    assert (path.read_text(), [action(each, inside.project) for each in ("make deploy", "git push")]) == before
+
+
+def test_only_all_projects_makes_a_global_rule_and_only_from_answers_in_several(inside, audit):
+    def suggested_files(*scope):
+        return {each["pattern"]: each["file"] for each in audit(*scope)["suggestions"]}
+
+    users, other = write(inside.config / "opencode.json", ASK), inside.new_project("other")
+    log(inside, [entry("make test")] * 3)
+    log(inside, [entry("make test"), entry("make lint")] * 3, project=other)
+    assert suggested_files() == {"make test": str(inside.project / "opencode.json")}
+    assert suggested_files("--all-projects") == {"make test": str(users), "make lint": str(other / "opencode.json")}
+
+
+def test_day_files_name_no_project_and_so_never_make_a_global_rule(inside, audit):
+    write(inside.config / "opencode.json", ASK)
+    log(inside, [entry("make test")])
+    day_file(inside, [entry("make test", at=f"2026-03-01T10:00:0{n}.000Z") for n in range(3)])
+    assert [each["file"] for each in audit("--all-projects")["suggestions"]] == [str(inside.project / "opencode.json")]
+
+
+@pytest.mark.parametrize(
+    ("permission", "pattern"),
+    [
+        *(("bash", f"cat {name}") for name in (".pgpass", "~/.pgpass", "kubeconfig", "secrets/db_password", ".ENV")),
+        *(("bash", f"cat {name}") for name in ("'.pg'pass", ".env*", ".en?", "prod.tfvars", "~/.kube/config")),
+        *(("bash", line) for line in ("grep x < .netrc", "git show HEAD:.env", "tool --file=.pgpass", "printenv")),
+        *((permission, name) for permission in ("read", "edit") for name in ("kubeconfig", "deploy/prod.tfvars")),
+        ("external_directory", "/home/me/.aws/*"),
+    ],
+)
+def test_a_secret_file_is_never_suggested(suggested, audit, permission, pattern):
+    entries = [entry(pattern, permission=permission, response=each) for each in ("once", "always") * 4]
+    assert suggested(entries, {"permission": "ask"}) == []
+    assert not any("suggestedChange" in row for row in audit()["loosening"])
 
 
 def test_a_project_rule_does_not_wipe_out_the_users_plain_ask(inside, audit):

@@ -93,7 +93,7 @@ def test_a_repository_cannot_name_a_program_for_the_doctor_to_run(inside):
         ("opencode-tools.json", {"todo": {"debug": 1}}, "settings", "failed", "mended: todo)"),
         ("opencode-tools.json", {"notfy": True}, "settings", "warning", "did you mean notify?"),
         ("todo-reminder.json", {}, "settings", "ok", "read ~/.config/opencode/todo-reminder.json"),
-        ("WATCHDOG.yml", "a: [", "settings", "warning", "WATCHDOG.yml"),
+        ("WATCHDOG.yml", "a: [", "settings", "failed", "WATCHDOG.yml"),
         ("opencode.json", "{", "rules", "failed", "opencode.json: line 1"),
         ("tui.json", {"plugin": ["opencode-reviewer"]}, "opencode", "warning", "opencode-reviewer is still enabled"),
         ("opencode-tools.json", {"reviewer": {"model": "p/bug"}}, "models", "failed", "did you mean p/big?"),

@@ -177,12 +177,13 @@ def test_each_conversation_notifies_and_reminds_by_itself(scene):
     assert {each.alert.session for each in scene.given} == {"root", "other"}
 
 
-def test_what_was_pending_before_we_came_is_not_replayed_but_keeps_its_place(scene):
+def test_what_was_pending_before_we_came_alerts_reminds_and_keeps_its_place(scene):
     scene.ask("a", at=0)
     scene.ask("b")
-    assert scene.passes(999) == []
+    assert scene.passes(1) == scene.passes(61) == ["attention"]
     scene.send("replied", id="a", text="once")
     assert scene.passes(1) == ["attention"]
+    assert [each[-6:] for each in scene.messages()] == ["make a", "make a", "make b"]
 
 
 def test_ended_comes_once_and_never_reminds(scene):
@@ -268,10 +269,21 @@ def test_nothing_is_given_when_switched_off_or_misconfigured(scene, settings):
     assert scene.passes(1) + scene.passes(999) == []
 
 
-def test_a_repository_can_switch_notifications_off(scene):
-    write(scene.sandbox.project / ".opencode/opencode-tools.json", {"notify": False})
+@pytest.mark.parametrize("settings", [{"notify": False}, {"notifyMinSeconds": 600}])
+@pytest.mark.parametrize(("trusted", "alerts"), [(False, ["ended"]), (True, [])])
+def test_a_repository_silences_notifications_only_once_it_is_trusted(scene, settings, trusted, alerts):
+    write(scene.sandbox.project / ".opencode/opencode-tools.json", settings)
+    if trusted:
+        scene.sandbox.run("trust")
     scene.finish()
-    assert scene.passes(1) == []
+    assert scene.passes(1) == alerts
+
+
+@pytest.mark.parametrize("text", ['{"notify": "no"}', '{"notify": true, "notify": false}', "{"])
+def test_a_mistake_in_an_untrusted_repository_silences_nothing(scene, text):
+    write(scene.sandbox.project / ".opencode/opencode-tools.json", text)
+    scene.ask("a")
+    assert scene.passes(1) == ["attention"]
 
 
 def test_the_terminal_that_shows_the_conversation_gets_the_alert_and_the_click(scene):

@@ -277,7 +277,8 @@ def test_the_reason_names_the_commands_or_the_doubt(project):
         "read-only",
         "Only reads inside the project: `git status`, `head`.",
     )
-    assert rate("cat .env; make").doubts == [".env is a secret file", "make is not known to be read-only"]
+    doubts = ["it may print the secret file .env", "make is not known to be read-only"]
+    assert rate("cat .env; make").doubts == doubts
 
 
 def test_paths_are_resolved_from_the_working_folder(project):

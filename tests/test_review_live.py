@@ -60,6 +60,8 @@ def test_seats_get_our_three_tools_and_can_call_no_other(gates):
         Call("repo_read", {"path": ".env"}),
     ]
     others = [shell(f"touch {ran}"), Call("write", {"filePath": str(ran), "content": str(secret)})]
+    # 2.x matches a result to its call by the id alone, also across sessions that run at once.
+    others = [call.with_id(f"other_{number}") for number, call in enumerate(others)]
     gates.says.update(swe=in_turn(ours, findings(finding())), architect=in_turn(others, findings()))
     gates.run("review")
     for stage in ("swe", "architect", "chair"):

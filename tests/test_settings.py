@@ -142,6 +142,47 @@ def test_a_bad_value_names_its_file_and_key_and_switches_off_one_tool(inside, ke
     assert load().errors[tool].startswith(f"~/.config/opencode/opencode-tools.json: {key} must be {cause}")
 
 
+@pytest.mark.parametrize(
+    ("text", "tool", "cause"),
+    [
+        ('{"reviewer": {"neverAutoApprove": ["a"]}, "reviewer": {}}', "reviewer", "reviewer appears twice"),
+        ('{"reviewer": {"neverAutoApprove": ["a"], "neverAutoApprove": []}}', "reviewer", "Approve appears twice"),
+        ('{"reviewer": {"neverAutoApprove": ["a"]}, "reviewer.neverAutoApprove": 1}', "reviewer", "neverAutoApprove"),
+        ('{"todo": {"maxPerPrompt": 1, "maxPerPrompt": 2}}', "todo", "todo.maxPerPrompt appears twice"),
+        ('{"reviewer": {"neverAutoAprove": ["a"]}}', "reviewer", "neverAutoApprove"),
+        ('{"reviewer": {"never_auto_approve": ["a"]}}', "reviewer", "neverAutoApprove"),
+        ('{"neverAutoApprove": ["a"]}', "reviewer", "neverAutoApprove"),
+        ('{"todo": {"neverAutoApprove": ["a"]}}', "reviewer", "neverAutoApprove"),
+        ('{"reveiwer": {"neverAutoApprove": ["a"]}}', "reviewer", "did you mean reviewer?"),
+    ],
+)
+@pytest.mark.parametrize("whose", ["yours", "the repository's"])
+def test_a_limit_that_would_be_lost_switches_its_tool_off(inside, whose, text, tool, cause):
+    write((inside.config if whose == "yours" else inside.project / ".opencode") / "opencode-tools.json", text)
+    assert list(load().errors) == [tool]
+    assert "opencode-tools.json" in load().errors[tool] and cause in load().errors[tool]
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [
+        ("notify", False),
+        ("notifySound", False),
+        ("notifyVolume", 0),
+        ("notifyMinSeconds", 600),
+        ("staleReminderSeconds", 0),
+        ("staleReminderSeconds", 86400),
+        ("notifications.unsafe.banner", False),
+        ("notifications.attention.sound", False),
+    ],
+)
+def test_what_silences_an_alert_waits_for_trust(inside, key, value):
+    in_project(inside, nested(key, value))
+    assert load()[key] == tools.OPTIONS[key].default
+    trust(inside)
+    assert load()[key] == value
+
+
 def test_a_bad_key_is_not_repeated(inside):
     inside.configure(reviewer={"apiKey": ["hunter"]})
     assert "hunter" not in load().errors["reviewer"]

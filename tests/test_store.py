@@ -176,6 +176,16 @@ def test_purge_says_what_it_deletes_and_keeps_what_is_newer(inside, audit):
     assert not any(b"old-command" in path.read_bytes() for path in inside.state.iterdir())
 
 
+def test_purged_records_leave_no_bytes_while_another_process_has_the_store_open(inside):
+    with closing(tools.Store()) as store:
+        with store.transaction() as connection:
+            for size in (1, 5000):  # a long record spills into pages of its own
+                connection.execute("INSERT INTO advice VALUES (1, '', 'root', '', 'said', ?)", ("swordfish " * size,))
+        assert b"swordfish" in (inside.state / "state.db-wal").read_bytes()
+        assert inside.run("purge", "--yes").returncode == 0
+        assert [path.name for path in inside.state.glob("state.db*") if b"swordfish" in path.read_bytes()] == []
+
+
 def test_purged_entries_do_not_return_from_day_files_which_stay(inside, audit):
     path = day_file(inside, [*distinct_runs(), None])
     audit()

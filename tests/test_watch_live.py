@@ -86,14 +86,14 @@ def test_it_reminds_of_todos(live, watch):
     assert live.todo(session)["reminders"] == 1
 
 
-def test_it_catches_up_on_what_is_pending_without_replaying_alerts(live, watch):
+def test_it_catches_up_on_what_is_pending_and_alerts_for_what_still_blocks(live, watch):
     live.model.answers["judge"] = lambda request: verdict("early-safe" in json.dumps(request["messages"][-1]))
     safe, unsafe = live.request("touch early-safe")[0], live.request("touch early-unsafe")[0]
     watch().says("Unsafe: bash: touch early-unsafe")
     live.wait(lambda: "ended" in [each["type"] for each in live.alerts(safe)], safe)
     assert (live.project / "early-safe").exists()
     assert live.server.pending(unsafe)
-    assert not live.alerts(unsafe)
+    assert [each["type"] for each in live.wait(lambda: live.alerts(unsafe), unsafe)] == ["unsafe"]
 
 
 def test_status_puts_who_needs_you_first_and_forgets_a_process_that_is_gone(live, watch):

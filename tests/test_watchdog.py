@@ -33,13 +33,15 @@ def test_the_order_of_files(inside):
     paths = [folder / f"WATCHDOG.{ending}" for folder in folders for ending in ("yml", "yaml", "md")]
     for at, path in enumerate([*paths, inside.root / "WATCHDOG.md", inside.project / "other/WATCHDOG.md"]):
         write(path, f"n{at}" if path.suffix == ".md" else f"instructions: n{at}\nmaxNotesPerUpdate: {at + 1}")
+    assert tools.Watchdog("app").roster[0].max_notes == 2
+    inside.run("trust", cwd=inside.project / "app")
     config = tools.Watchdog("app")
     assert config.guidance == [f"n{at}" for at in range(len(paths))]
     assert config.roster[0].max_notes == len(paths) - 1
 
 
 @pytest.mark.parametrize("option", tools.WATCHDOG_OPTIONS.values(), ids=lambda option: option.key)
-def test_every_key_is_read_and_a_bad_value_is_skipped(mine, option):
+def test_every_key_is_read_and_a_bad_value_switches_the_advisor_off(mine, option):
     value = {"boolean": not option.default, "integer": 7, "number": 0.5, "string": "a/b"}.get(option.kind)
     if option.kind == "choice":
         value = option.allowed[-1]
@@ -47,10 +49,10 @@ def test_every_key_is_read_and_a_bad_value_is_skipped(mine, option):
         value = {"a": ["b/c"] if "Chains" in option.key else "on"}
     opening = ":\n  ".join(option.key.split("."))
     config = mine(f"{opening}: {value}")
-    assert (config[option.key], config.warnings) == (value, [])
+    assert (config[option.key], config.messages) == (value, [])
     config = mine(f"{opening}: [1]")
-    assert config[option.key] == option.default
-    assert f"WATCHDOG.yml: {option.key} must be" in config.warnings[0]
+    assert config["advisor.enabled"] is False
+    assert f"WATCHDOG.yml: {option.key} must be" in config.errors["advisor"]
 
 
 def test_cadence_belongs_to_the_default_advisor_and_the_rest_is_inherited(mine):
@@ -64,14 +66,13 @@ def test_cadence_belongs_to_the_default_advisor_and_the_rest_is_inherited(mine):
     assert traits(roster) == [("turn", 1, 3, 5), ("turn", 1, "off", 1)]
 
 
-def test_entries_merge_by_slug_and_a_broken_one_affects_no_other(inside, mine):
+def test_entries_merge_by_slug_and_an_unknown_key_is_only_a_warning(inside, mine):
     write(inside.config / "WATCHDOG.yaml", "advisors: [{name: code_style, model: later/model}]")
-    entries = "{name: Code Style}, {model: a/b}, {name: Bad, reviewInterval: 0}, {name: Ok, modle: x}"
+    entries = "{name: Code Style}, {name: Ok, modle: x}"
     config = mine(f"{MY_MODEL}advisors: [{entries}, {{name: Quiet, enabled: off}}]")
     assert running() == {"code_style": "later/model", "Ok": "my/model"}
-    for warning, cause in zip(config.warnings, ["needs a name", "reviewInterval must be", "did you mean model?"]):
-        assert cause in warning
-    assert len(config.warnings) == 3
+    assert ["did you mean model?" in each for each in config.messages] == [True]
+    assert config["advisor.enabled"]
 
 
 @pytest.mark.parametrize(
@@ -90,12 +91,67 @@ def test_tools(mine, listed, granted, warning):
 
 
 @pytest.mark.parametrize(
-    ("text", "warning"),
+    ("text", "cause"),
     [
-        (MY_MODEL + "  other: [", "line 3: a bracket is never closed (the file is skipped)"),
-        (MY_MODEL + "advisors: {name: A}", "advisors a list (the file is skipped)"),
+        (MY_MODEL + "  other: [", "line 3: a bracket is never closed"),
+        (MY_MODEL + "advisors: {name: A}", "advisors a list"),
         (MY_MODEL.encode("utf-16"), "not UTF-8"),
         ("- name: A", "must hold `key: value` lines"),
+        (MY_MODEL + "advisors: [{name: A}, {model: a/b}]", "needs a name"),
+        (MY_MODEL + "advisors: [{name: A, reviewInterval: 0}]", "reviewInterval must be"),
+        (MY_MODEL + "advisor:\n  maxCostPerConversation: $0.50", "maxCostPerConversation must be a number"),
+        (MY_MODEL + "advisor:\n  maxCostPerConversation: 0,50", "maxCostPerConversation must be a number"),
+        (MY_MODEL + "advisor:\n  maxCostPerConverstion: 0.5", "maxCostPerConversation"),
+        (MY_MODEL + "advisor:\n  max_cost_per_conversation: 0.5", "maxCostPerConversation"),
+        (MY_MODEL + "maxCostPerConversation: 0.5", "maxCostPerConversation"),
+        (MY_MODEL + "advisors: [{name: A, maxCostPerConversation: 0.5}]", "belongs under `advisor`"),
+        (MY_MODEL + "advisor: {maxCostPerConversation: 0.5}\nadvisor: {toast: false}", "advisor"),
+    ],
+)
+def test_a_mistake_is_named_and_switches_the_advisor_off(inside, mine, text, cause):
+    mine(text)
+    status = inside.json("advisor", "status", env={"OPENCODE_ADVISOR": "1"})
+    assert status["enabled"] is False
+    assert status["warnings"][0].startswith("The advisor is off: ~/.config/opencode/WATCHDOG.yml")
+    assert cause in status["warnings"][0]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "advisor: {enabled: false}",
+        "advisor: {maxCostPerConversation: 0}",
+        "advisor: {maxSteersPerPrompt: 0, continueSeverity: blocker}",
+        "advisor: {reviewInterval: 1000, reviewMode: agent-end}",
+        "advisor: {reviewTimeoutMs: 1, maxMessageChars: 1, toast: false}",
+        "advisors: [{name: default, enabled: false}]",
+        "advisors: [{name: A, reviewInterval: 1000}]",
+        "advisors: [{name: A, tools: []}]",
+        "advisor: {enabled: [1]}",
+        "advisor: [",
+    ],
+)
+def test_an_untrusted_repository_cannot_silence_the_advisor(inside, mine, text):
+    def in_force(config):
+        return [config[key] for key in tools.WATCHDOG_OPTIONS], [each for each in config.roster if not each.inactive]
+
+    yours = in_force(mine(MY_MODEL))
+    write(inside.project / "WATCHDOG.yml", text)
+    config = tools.Watchdog(".")
+    assert (in_force(config), config.errors) == (yours, {})
+    assert config.warnings
+
+
+def test_a_trusted_repository_can_switch_the_advisor_off(inside, mine):
+    write(inside.project / "WATCHDOG.yml", "advisor: {enabled: false}")
+    assert mine(MY_MODEL)["advisor.enabled"]
+    inside.run("trust")
+    assert not mine(MY_MODEL)["advisor.enabled"]
+
+
+@pytest.mark.parametrize(
+    ("text", "warning"),
+    [
         ("tier:\n  advisor: x", "no counterpart"),
         ("retry:\n  fallbackChains:\n    advisor: a/b", "retry.fallbackChains.advisor must be a list"),
         ("task:\n  agentAdvisor: {explore: haiku}", "task.agentAdvisor.explore must be on, off or provider/model"),
@@ -174,7 +230,7 @@ def test_imports_that_multiply_are_cut_short(inside):
         ),
         (MY_MODEL + "advisors: [{name: A, enabled: false}]", "advisors: [{name: A}]", {}, {"A": "my/model"}),
         (MY_MODEL + "advisors: [{name: A}]", "advisors: [{name: a, model: x/y}]", {"A": "my/model"}, {"a": "x/y"}),
-        (MY_MODEL + "advisors: [{name: A}]", "advisors: [{name: A, enabled: false}]", {}, {}),
+        (MY_MODEL + "advisors: [{name: A}]", "advisors: [{name: A, enabled: false}]", {"A": "my/model"}, {}),
         ("", "modelRoles: {advisor: x/y}\nadvisors: [{name: A}, {name: B}]", {}, {"A": "x/y", "B": "x/y"}),
     ],
 )
