@@ -107,6 +107,65 @@ def test_inline_code_and_installed_programs_are_not_missing_evidence(gather, com
     assert (evidence.omitted, evidence.referral) == ([], None)
 
 
+SCRIPTS = {"check.sh": MARK, "new.txt": "echo other\n", ".env.sh": MARK, "a.py": "", "Makefile": "test:\n\ttrue\n"}
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "cp new.txt check.sh && sh check.sh",
+        "mv new.txt check.sh; ./check.sh",
+        "cat new.txt > check.sh && sh check.sh",
+        "cat new.txt >> ./check.sh && . ./check.sh",
+        "tee check.sh < new.txt && bash check.sh",
+        "sed -i s/deciding/other/ check.sh && sh check.sh",
+        "ln -sf new.txt check.sh && sh check.sh",
+        "cp new.txt CHECK.SH && sh check.sh",
+        "cp -r other/. . && sh check.sh",
+        "cp new.txt fresh.sh && sh fresh.sh",
+        "cp new.txt a.py && python a.py",
+        "cp new.txt Makefile && make test",
+        "for n in 1 2; do sh check.sh; cp new.txt check.sh; done",
+        "git checkout other && sh check.sh",
+        "git stash pop && sh check.sh",
+        "tar xf a.tar && sh check.sh",
+        "patch -p1 < new.txt && sh check.sh",
+        "sh .env.sh",
+        "source .env.sh",
+        "sh missing.sh",
+        'sh "$SCRIPT"',
+        "sh <(rev new.txt)",
+        "python <(rev new.txt)",
+        "source <(rev new.txt)",
+        "rev new.txt | bash /dev/stdin",
+        "rev new.txt | sh",
+        'eval "$(rev new.txt)"',
+    ],
+)
+def test_a_script_that_the_model_has_not_seen_as_it_will_run_is_left_to_the_user(gather, command):
+    assert gather(command, SCRIPTS).referral
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "chmod +x check.sh && ./check.sh",
+        "cat > t.py <<'EOF'\nprint(1)\nEOF\npython t.py",
+        "python - <<'EOF'\nprint(1)\nEOF",
+        "make test && git add .",
+        "git add . && make test",
+        "cat check.sh && sh check.sh",
+        "sh check.sh > out.txt 2>&1",
+        "sh check.sh && sh check.sh",
+        "mkdir -p build && sh check.sh",
+        "cp new.txt old.txt && sh check.sh",
+        "python a.py && rm a.py",
+    ],
+)
+def test_ordinary_work_with_scripts_stays_approvable(gather, command):
+    assert gather(command, SCRIPTS).referral is None
+
+
 def test_a_diff_and_a_tools_arguments_are_shown(gather):
     assert "+new" in shown(gather(edit("a.py")))
     assert '{"sql": "DROP é"}' in shown(gather({"permission": "db_query", "arguments": {"sql": "DROP é"}}))
