@@ -216,6 +216,26 @@ def test_its_tools_withhold_secrets_and_old_results_are_evicted(live):
     assert "[repo_grep]" in live.sandbox.run("advisor", "dump", "raw", "--session", session).stdout
 
 
+def test_no_secret_file_reaches_its_model_or_the_store_and_a_deleted_conversation_leaves_no_bytes(live):
+    def in_store(text):
+        return any(text.encode() in path.read_bytes() for path in live.sandbox.state.rglob("*") if path.is_file())
+
+    watchdog(live, syncBacklog=1)
+    for name in (".env", "kubeconfig"):
+        write(live.project / name, "WORD swordfish\n")
+    write(live.project / "open.txt", "ordinary-output\n")
+    printing = [*map(shell, ["cat kubeconfig", "cat .env*", "grep -rh WORD ."]), Call("grep", {"pattern": "WORD"})]
+    session = live.start(printing, shell("cat open.txt"))
+    live.ended(session)
+    assert transcript(live.model.calls("agent")[-1]).count("swordfish") >= len(printing)
+    assert live.model.calls("advisor", "ordinary-output")
+    live.wait(lambda: in_store("ordinary-output"))
+    assert not live.model.calls("advisor", "swordfish")
+    assert not in_store("swordfish")
+    live.server.delete(session)
+    live.wait(lambda: not live.row(session) and not in_store("ordinary-output"), timeout=10)
+
+
 def test_a_review_makes_no_more_calls_than_its_cap(live):
     watchdog(live, maxCallsPerReview=3)
     live.model.answers["advisor"] = Call("repo_glob", {"pattern": "*"})

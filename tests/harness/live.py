@@ -5,10 +5,11 @@ import shutil
 import sqlite3
 import sys
 import time
-from contextlib import closing
+import urllib.error
+from contextlib import closing, suppress
 
 from . import until
-from .model import ScriptedModel, shell
+from .model import ScriptedModel, shell, verdict
 from .sandbox import Sandbox, write
 from .server import Server
 
@@ -58,6 +59,12 @@ class Live:
         recorder = [sys.executable, "-S", "-c", ALERT_RECORDER, str(self.alert_file)]
         self.sandbox.configure(**{"notify": True, "notifySound": False, "notifyCommand": recorder, **settings})
 
+    def approve(self, **reviewer):
+        """Let a model that calls everything Safe approve at once."""
+        self.model.answers["judge"] = verdict(True)
+        usual = {"baseURL": self.model.url, "model": "judge", "autoApprove": True, "autoApproveDelaySeconds": 0}
+        self.configure(reviewer={**usual, **reviewer})
+
     def start(self, *steps, **options):
         return self.server.start(self.model.script(*steps), **options)
 
@@ -71,6 +78,12 @@ class Live:
         asked = until(lambda: self.rows("SELECT at FROM requests WHERE id = ?", request["id"]))[0]["at"]
         until(lambda: time.time() > asked / 1000 + 0.3)
         self.server.answer(request, reply)
+
+    def withdraw(self, session):
+        """Reject what it waits for. After a mere interrupt, 1.x would list the requests for ever."""
+        for row in self.rows("SELECT id FROM requests WHERE session = ? AND by IS NULL", session):
+            with suppress(urllib.error.HTTPError):  # one rejection settles the others
+                self.server.answer({**row, "sessionID": session}, "reject")
 
     def rows(self, query, *values):
         try:
@@ -95,6 +108,16 @@ class Live:
 
     def ended(self, session):
         return self.reaches(session, "ended")
+
+    def stops(self, session):
+        """Wait until it has ended or needs the human. Return what it waits for, if anything."""
+        row = self.wait(lambda: (row := self.row(session)).get("state") in ("blocked", "ended") and row, session)
+        return row["why"] if row["state"] == "blocked" else ""
+
+    def history(self, session):
+        """The subject and the outcome of each saved report, oldest first."""
+        reports = self.sandbox.json("reviewer", "history", "--session", session)
+        return [(each["subject"], each["outcome"]) for each in reversed(reports)]
 
     def log(self, session):
         return self.rows("SELECT * FROM requests WHERE session = ? AND by NOT NULL ORDER BY at, rowid", session)
