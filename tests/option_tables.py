@@ -16,12 +16,12 @@ TABLES = {
     "todo": tools.TODO_OPTIONS,
     "notify": tools.NOTIFY_OPTIONS,
     "review": tools.REVIEW_OPTIONS,
-    "watchdog": list(tools.WATCHDOG_OPTIONS.values()),
+    "watchdog": list(tools.ADVISOR_OPTIONS.values()),
 }
 
 
 def default(option):
-    return "none" if option.default in ("", None, [], {}, tools.BIG) else f"`{json.dumps(option.default)}`"
+    return "none" if option.default in ("", None, [], {}, tools.UNLIMITED) else f"`{json.dumps(option.default)}`"
 
 
 def for_a_project(option):

@@ -8,13 +8,13 @@ from harness.rating import rows
 from harness.sandbox import write
 
 import opencode_tools as tools
-from opencode_tools import Message, Moment, ToolCall
+from opencode_tools import Message, Circumstances, ToolCall
 
 MID_RUN, FINAL_IDLE, FINAL_BUSY, MID_RUN_IDLE = (
-    Moment(True, True),
-    Moment(False, False),
-    Moment(False, True),
-    Moment(True, False),
+    Circumstances(True, True),
+    Circumstances(False, False),
+    Circumstances(False, True),
+    Circumstances(True, False),
 )
 
 
@@ -104,7 +104,7 @@ def test_the_screen_passes(inside, note):
 
 def shown(*calls, **more):
     workspace = tools.Workspace(".", tools.Ruleset([tools.Rule("read", "*appsettings.json", "deny")]))
-    return tools.render_message(Message("1", "agent", calls=calls, **more), tools.Watchdog("."), workspace)
+    return tools.render_message(Message("1", "agent", calls=calls, **more), tools.AdvisorSettings("."), workspace)
 
 
 @pytest.fixture
@@ -226,9 +226,9 @@ def test_a_transcript_that_cannot_be_read_is_reported_and_held_notes_become_card
 
     host, recorder = SimpleNamespace(messages=messages), SimpleNamespace(run=lambda *_: None)
     project = SimpleNamespace(host=host, recorder=recorder, root=".", changed=id, toast=lambda *_: None)
-    conversation, advice = tools.Conversation(tools.SessionInfo("root")), tools.Advice()
-    config = tools.Reloading(lambda stamps: tools.Watchdog(".", stamps))
-    shift = tools.Shift(project, conversation, conversation.root, SimpleNamespace(name="a"), advice, config)
+    conversation, advice = tools.Conversation(tools.SessionInfo("root")), tools.AdvisorState()
+    config = tools.Reloading(lambda stamps: tools.AdvisorSettings(".", stamps))
+    shift = tools.RunningAdvisor(project, conversation, conversation.root, SimpleNamespace(name="a"), advice, config)
     note = tools.Note("a", "concern", "The file is never closed.")
     shift.held, shift.queued = [note], 1
 

@@ -228,7 +228,7 @@ def test_replaying_a_random_log_shows_the_suggestions_safe_and_their_savings_tru
     commands = [f"{head} {tail}" for head in ("go test", "git diff", "tool") for tail in ("a", "b", "c", "-x", "a -x")]
 
     def rules():
-        chosen = {pattern: pick.choice(tools.ACTIONS) for pattern in pick.sample(patterns, 2)}
+        chosen = {pattern: pick.choice(tools.EFFECTS) for pattern in pick.sample(patterns, 2)}
         return {"permission": {"bash": pick.choice(["ask", {"*": "ask", **chosen}, {"*": "ask", **chosen}, chosen])}}
 
     write(inside.config / "opencode.json", rules())

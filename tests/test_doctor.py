@@ -17,7 +17,7 @@ import opencode_tools as tools
 @pytest.fixture(autouse=True)
 def opencode(inside, monkeypatch):
     async def catalog():
-        return tools.Catalog({name: tools.Offer((), (0, 0)) for name in ("p/big", "p/small")}, "p/big", "p/small")
+        return tools.Catalog({name: tools.ModelOffer((), (0, 0)) for name in ("p/big", "p/small")}, "p/big", "p/small")
 
     @asynccontextmanager
     async def private_server():

@@ -82,7 +82,7 @@ def test_links_lead_somewhere_and_examples_are_valid(page, inside):
             assert (settings.errors, [each for each in settings.warnings if "unknown" in each]) == ({}, [])
     for block in blocks(page, "yaml"):
         write(inside.config / "WATCHDOG.yml", block)
-        assert [each for each in tools.Watchdog(".").warnings if "imported" not in each] == []
+        assert [each for each in tools.AdvisorSettings(".").warnings if "imported" not in each] == []
 
 
 def test_the_readme_lists_every_page():

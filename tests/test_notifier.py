@@ -81,7 +81,7 @@ class Scene:
 
     def rate(self, name, alert, reason=""):
         """As the reviewer does."""
-        blocker = self.conversation.blockers[name]
+        blocker = self.conversation.pending_by_id[name]
         blocker.alert, blocker.reason = alert, reason
         self.project.changed(self.conversation)
         self.passes(0)
@@ -89,7 +89,7 @@ class Scene:
     def approve(self, name):
         self.ask(name)
         self.rate(name, "")
-        self.conversation.blockers[name].alert = "approved"
+        self.conversation.pending_by_id[name].alert = "approved"
         self.send("replied", id=name, text="once")
 
     def messages(self):
@@ -300,4 +300,4 @@ def test_the_terminal_that_shows_the_conversation_gets_the_alert_and_the_click(s
     desktop.on_clickable()
     scene.passes(0)
     assert any('"viewer": "near", "select": "root"' in each.get("text", "") for each in scene.told)
-    assert "a" in scene.conversation.blockers
+    assert "a" in scene.conversation.pending_by_id

@@ -80,11 +80,11 @@ def test_the_audit_counts_the_old_answers(upgraded, audit):
 
 def test_the_switches_hold(upgraded):
     root = str(upgraded.project)
-    assert tools.chosen("reviewer", root, "ses_new") is False
-    assert tools.chosen("reviewer", root, conversation_with("reviewer", True)) is True
+    assert tools.choice_in_force("reviewer", root, "ses_new") is False
+    assert tools.choice_in_force("reviewer", root, conversation_with("reviewer", True)) is True
     for tool in ("todo", "advisor"):
-        assert tools.chosen(tool, root, conversation_with(tool, False)) is False
-        assert tools.chosen(tool, root, "ses_new") is True
+        assert tools.choice_in_force(tool, root, conversation_with(tool, False)) is False
+        assert tools.choice_in_force(tool, root, "ses_new") is True
 
 
 def test_trust_holds_until_the_file_changes(upgraded):
@@ -96,7 +96,7 @@ def test_trust_holds_until_the_file_changes(upgraded):
 def test_a_new_switch_keeps_the_old_choices(upgraded):
     assert upgraded.run("todo", "off").returncode == 0
     root = str(upgraded.project)
-    assert [tools.chosen(tool, root, "") for tool in ("reviewer", "todo")] == [False, False]
+    assert [tools.choice_in_force(tool, root, "") for tool in ("reviewer", "todo")] == [False, False]
     assert tools.load_settings(root)["reviewer.model"] == "mock/backup"
 
 

@@ -22,7 +22,7 @@ def lookout(inside):
         write(inside.project / name, content)
     for name, target in {"innocent.txt": ".env", "escape.txt": "../outside.txt", "up": ".."}.items():
         (inside.project / name).symlink_to(target)
-    return tools.Lookout(str(inside.project), [str(inside.root / "deps")])
+    return tools.RepositoryTools(str(inside.project), [str(inside.root / "deps")])
 
 
 @pytest.mark.parametrize(
@@ -49,7 +49,7 @@ def test_what_a_tool_answers(lookout, tool, arguments, expected):
     assert lookout.run(f"repo_{tool}", arguments) == expected
 
 
-@pytest.mark.parametrize("tool", tools.LOOKING_TOOLS)
+@pytest.mark.parametrize("tool", tools.REPOSITORY_TOOLS)
 @pytest.mark.parametrize(
     "path",
     [

@@ -74,7 +74,7 @@ def test_a_quote_is_anchored(tmp_path, path, quote, place):
     for name, text in {"caller.py": "\ncall(a)\n", "../outside.py": "call(a)\n", ".env": "PLAIN=hidden\n"}.items():
         (root / name).write_text(text)
     finding = tools.Finding("F1", "confirmed", "high", "title", path, None, quote, "why")
-    anchored = tools.anchor(finding, tools.parse_diff(SAMPLE), tools.Lookout(str(root)))
+    anchored = tools.anchor(finding, tools.parse_diff(SAMPLE), tools.RepositoryTools(str(root)))
     assert (anchored.path, anchored.line, anchored.status) == (*place, "confirmed" if place[1] else "reference")
 
 

@@ -100,7 +100,7 @@ def test_a_repository_can_neither_silence_nor_redirect_its_review(gates):
 
 
 def offered(*names):
-    offers = {name: tools.Offer(["low", "high"] if "big" in name else [], (0, 0)) for name in names}
+    offers = {name: tools.ModelOffer(["low", "high"] if "big" in name else [], (0, 0)) for name in names}
     return tools.Catalog(offers, "home/big", "")
 
 
@@ -119,11 +119,11 @@ def offered(*names):
 )
 def test_a_model_that_we_chose_runs_at_its_high_variant_behind_the_prefix(inside, provider, named, expected):
     inside.configure(review={"provider": provider})
-    stages = tools.Stages(tools.load_settings("."), ".")
+    stages = tools.StageRunner(tools.load_settings("."), ".")
     assert stages.choose(offered("home/big", "router/home/big", "other/big", "other/tiny"), *named) == expected
 
 
 @pytest.mark.parametrize("named", [("home/big", "max"), ("home/big:max", "")])
 def test_a_variant_that_the_model_lacks_is_refused(inside, named):
     with pytest.raises(tools.ModelProblem, match=r"no variant max\. It has: low, high"):
-        tools.Stages(tools.load_settings("."), ".").choose(offered("home/big"), *named)
+        tools.StageRunner(tools.load_settings("."), ".").choose(offered("home/big"), *named)

@@ -40,7 +40,7 @@ def test_nothing_is_required_and_nothing_is_approved(inside):
 
 
 def test_every_default_is_a_value_that_its_option_takes():
-    options = [*tools.OPTIONS.values(), *tools.WATCHDOG_OPTIONS.values()]
+    options = [*tools.OPTIONS.values(), *tools.ADVISOR_OPTIONS.values()]
     assert [
         each.key for each in options if each.default is not None and not tools.option_accepts(each, each.default)
     ] == []
@@ -115,7 +115,7 @@ def test_an_empty_file_sets_nothing(inside, text):
 )
 def test_a_broken_file_switches_off_every_tool_that_it_serves(inside, content, cause):
     write(inside.config / "opencode-tools.json", content)
-    assert set(load().errors) == set(tools.TOOLS_WITH_SETTINGS)
+    assert set(load().errors) == set(tools.TOOL_SETTINGS)
     with pytest.raises(tools.Problem, match=f"opencode-tools.json: .*{cause}"):
         load().require("reviewer")
 
@@ -320,4 +320,4 @@ def test_a_copy_in_the_repository_approves_only_while_it_is_trusted(inside, monk
 def test_the_manuals_option_tables_are_current():
     page = option_tables.PAGE.read_text("utf-8")
     assert option_tables.refreshed(page) == page, "run: python3 tests/option_tables.py"
-    assert [key for key in (*tools.OPTIONS, *tools.WATCHDOG_OPTIONS) if f"| `{key}` |" not in page] == []
+    assert [key for key in (*tools.OPTIONS, *tools.ADVISOR_OPTIONS) if f"| `{key}` |" not in page] == []

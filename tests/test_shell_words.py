@@ -23,7 +23,7 @@ def settled(pieces, seed, count=1000):
     for _ in range(count):
         line = START + "".join(chance.choices(pieces, k=chance.randint(1, 6)))
         rating = rate(line)
-        if rating.rating == "safe" and not any(isinstance(word, tools.Unknown) for word in rating.calls[0][1]):
+        if rating.rating == "safe" and not any(isinstance(word, tools.UnknownWord) for word in rating.calls[0][1]):
             yield line, list(rating.calls[0][1][2:])
 
 

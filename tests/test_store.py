@@ -156,7 +156,7 @@ def test_an_open_connection_follows_the_store_when_another_sets_it_aside(inside)
 def test_a_newer_store_is_refused_and_untouched(inside):
     log(inside, distinct_runs())
     with closing(tools.Store()) as store:
-        store.rows(f"PRAGMA user_version = {tools.STORE_VERSION + 1}")
+        store.rows(f"PRAGMA user_version = {len(tools.MIGRATIONS) + 1}")
         with pytest.raises(tools.StoreProblem, match="newer"):
             store.totals()
     before = (inside.state / "state.db").read_bytes()

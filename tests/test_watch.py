@@ -41,7 +41,7 @@ def server():
 def test_it_reconnects_after_30_seconds_of_silence(inside, server, monkeypatch):
     assert tools.SILENCE_SECONDS == 30
     monkeypatch.setattr(tools, "SILENCE_SECONDS", 1)
-    said, watch = [], tools.Watch(server.url, "")
+    said, watch = [], tools.WatchedServer(server.url, "")
     watch.say = lambda text: said.append(text) or (len(said) == 3 and watch.task.cancel())
     with pytest.raises(asyncio.CancelledError):
         asyncio.run(watch.run())

@@ -14,13 +14,13 @@ def mine(inside):
 
     def load(text):
         write(inside.config / "WATCHDOG.yml", text)
-        return tools.Watchdog(".")
+        return tools.AdvisorSettings(".")
 
     return load
 
 
 def running(folder="."):
-    return {each.name: ",".join(each.models) for each in tools.Watchdog(folder).roster if not each.inactive}
+    return {each.name: ",".join(each.models) for each in tools.AdvisorSettings(folder).roster if not each.inactive}
 
 
 def test_without_a_model_nothing_runs_and_no_file_appears(inside):
@@ -33,14 +33,14 @@ def test_the_order_of_files(inside):
     paths = [folder / f"WATCHDOG.{ending}" for folder in folders for ending in ("yml", "yaml", "md")]
     for at, path in enumerate([*paths, inside.root / "WATCHDOG.md", inside.project / "other/WATCHDOG.md"]):
         write(path, f"n{at}" if path.suffix == ".md" else f"instructions: n{at}\nmaxNotesPerUpdate: {at + 1}")
-    assert tools.Watchdog("app").roster[0].max_notes == 2
+    assert tools.AdvisorSettings("app").roster[0].max_notes == 2
     inside.run("trust", cwd=inside.project / "app")
-    config = tools.Watchdog("app")
+    config = tools.AdvisorSettings("app")
     assert config.guidance == [f"n{at}" for at in range(len(paths))]
     assert config.roster[0].max_notes == len(paths) - 1
 
 
-@pytest.mark.parametrize("option", tools.WATCHDOG_OPTIONS.values(), ids=lambda option: option.key)
+@pytest.mark.parametrize("option", tools.ADVISOR_OPTIONS.values(), ids=lambda option: option.key)
 def test_every_key_is_read_and_a_bad_value_switches_the_advisor_off(mine, option):
     value = {"boolean": not option.default, "integer": 7, "number": 0.5, "string": "a/b"}.get(option.kind)
     if option.kind == "choice":
@@ -133,11 +133,11 @@ def test_a_mistake_is_named_and_switches_the_advisor_off(inside, mine, text, cau
 )
 def test_an_untrusted_repository_cannot_silence_the_advisor(inside, mine, text):
     def in_force(config):
-        return [config[key] for key in tools.WATCHDOG_OPTIONS], [each for each in config.roster if not each.inactive]
+        return [config[key] for key in tools.ADVISOR_OPTIONS], [each for each in config.roster if not each.inactive]
 
     yours = in_force(mine(MY_MODEL))
     write(inside.project / "WATCHDOG.yml", text)
-    config = tools.Watchdog(".")
+    config = tools.AdvisorSettings(".")
     assert (in_force(config), config.errors) == (yours, {})
     assert config.warnings
 
@@ -181,7 +181,7 @@ def test_subagents_have_advisors_only_on_request(inside, mine):
     mine(MY_MODEL + "task:\n  agentAdvisor: {a: on, b: off, c: other/model}")
 
     def models(*agents):
-        return [[each.models[0] for each in tools.Watchdog(".").for_subagent(agent, 1)] for agent in agents]
+        return [[each.models[0] for each in tools.AdvisorSettings(".").for_subagent(agent, 1)] for agent in agents]
 
     assert models("a", "b", "c", "d", "own", "theirs") == [["my/model"], [], ["other/model"], [], ["my/model"], []]
     inside.run("trust")
@@ -192,7 +192,7 @@ def test_imports_nest_and_are_redacted_and_code_is_not_one(inside):
     write(inside.project / "WATCHDOG.md", "\ufeffSee @./docs/a.md.\r\nNot `@./docs/a.md`, nor me@./x.")
     write(inside.project / "docs/a.md", "A @../b.md")
     write(inside.project / "b.md", "B DB_PASSWORD=correcthorse;")
-    config = tools.Watchdog(".")
+    config = tools.AdvisorSettings(".")
     assert "See A B DB_PASSWORD=[REDACTED];.\nNot `@./docs/a.md`, nor me@./x." in config.system_prompt(config.roster[0])
 
 
@@ -203,7 +203,7 @@ def test_a_repository_imports_nothing_outside_secret_or_circular(inside, target)
     (inside.project / "link.md").symlink_to(inside.root / "outside.md")
     write(inside.project / "WATCHDOG.md", "@" + target)
     inside.run("trust")
-    config = tools.Watchdog(".")
+    config = tools.AdvisorSettings(".")
     assert config.guidance == ["@" + target]
     assert "is not imported" in config.warnings[-1]
 
@@ -212,7 +212,7 @@ def test_imports_that_multiply_are_cut_short(inside):
     for depth in range(5):
         write(inside.project / f"{depth}.md", f"@./{depth + 1}.md " * 100)
     write(inside.project / "WATCHDOG.md", "@./0.md")
-    assert len(tools.Watchdog(".").guidance[0]) < 2 * tools.MAX_GUIDANCE_CHARS
+    assert len(tools.AdvisorSettings(".").guidance[0]) < 2 * tools.MAX_GUIDANCE_CHARS
 
 
 @pytest.mark.parametrize(
@@ -240,7 +240,7 @@ def test_a_repository_spends_no_more_than_you_do_until_it_is_trusted(inside, min
     assert running() == before
     assert any("trust`" in each for each in warnings) == (before != after)
     inside.run("trust")
-    assert (running(), tools.Watchdog(".").warnings) == (after, [])
+    assert (running(), tools.AdvisorSettings(".").warnings) == (after, [])
 
 
 def test_setup_creates_the_file_and_then_changes_one_value_behind_a_link(inside):
@@ -268,7 +268,7 @@ def test_enable_and_disable_edit_the_entrys_own_file_and_keep_its_trust(inside):
 def test_enabling_an_entry_does_not_trust_its_file(inside):
     write(inside.project / "WATCHDOG.yml", "advisors: [{name: A, model: their/model, enabled: false}]")
     inside.json("advisor", "enable", "A")
-    assert tools.Watchdog(".").roster[0].inactive == "untrusted"
+    assert tools.AdvisorSettings(".").roster[0].inactive == "untrusted"
 
 
 def test_configure_init_writes_a_clean_sample_once(inside):
