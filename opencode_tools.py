@@ -981,8 +981,17 @@ def is_generated_whole(found: re.Match[str]) -> bool:
     value = found[str(found.lastgroup)]
     in_single_quotes = found.lastgroup == "quoted" and fields.get("quote") == "'"
     is_inert = in_single_quotes or (found.lastgroup in ("quoted", "noise") and not re.search(r"\$\(.*\)", value))
-    is_code = found.lastgroup == "noise" and (CODE.fullmatch(value) or (CALL.match(value) and value[-1] in ")]}>,;"))
-    return is_inert and not is_code and secrecy(fields.get("name", "password")) == "certain" and is_noise(value)
+    is_name = CODE.fullmatch(value) and not looks_generated(value)
+    is_call = CALL.match(value) and value[-1] in ")]}>,;"
+    is_code = found.lastgroup == "noise" and (is_name or is_call)
+    ends_in_a_command = re.fullmatch(r"[\w+/=-]+[;|&<>]+[a-z][a-z./_-]*\d?", value)
+    return (
+        is_inert
+        and not is_code
+        and not ends_in_a_command
+        and secrecy(fields.get("name", "password")) == "certain"
+        and is_noise(value)
+    )
 
 
 def secret_spans(found: re.Match[str]) -> Iterator[Extent]:
@@ -2277,7 +2286,8 @@ class EventStream:
 # ---- Options ---------------------------------------------------------------------------------------------------------
 
 
-# When a repository's file may set an option: always, once the user trusts that file, or never.
+# When a repository's file may set an option: always; once the user trusts that file; the same, but only toward
+# `Option.tighter`; or never.
 ProjectAccess = Literal["always", "trust", "tighter with trust", "never"]
 # The way in which a value becomes more careful, if there is one. "more" and "fewer" are about the entries of a list.
 Tightening = Literal["", "lower", "higher", "more", "fewer"]
@@ -2286,8 +2296,8 @@ Tightening = Literal["", "lower", "higher", "more", "fewer"]
 class Option(NamedTuple):
     """One setting. Validation, the JSON Schema and the manual's tables all come from here.
 
-    `project` says when a repository may set it. Whatever that says, a repository may move the value in the direction
-    `tighter`.
+    `project` says when a repository may set it. Unless that is "tighter with trust", any repository may move the value
+    in the direction `tighter`.
     """
 
     key: str
@@ -6062,7 +6072,7 @@ class CommandRater:
                 self.readers[proof.command(words)] = None
                 if self.changer and proof.opened_files:
                     text = f"{one_line(self.changer, 40)} may change what {one_line(words[0], 40)} then prints"
-                raise Exposure(text) if self.workspace.withheld_files else Doubt(text)
+                    raise Exposure(text) if self.workspace.withheld_files else Doubt(text)
             except Doubt as doubt:
                 if isinstance(doubt, Exposure):
                     self.notes.expose(doubt)
@@ -12694,7 +12704,9 @@ NOTIFY_OPTIONS = [
     Option("notifyMinSeconds", "number", 0, 'The shortest turn that earns an "ended".', (0, 86400)),
     Option("notifyCommand", "list", [], "A program and its arguments; it reads each alert as JSON.", (), "never"),
     Option("notificationSoundDirectory", "path", "", "A folder of your own sounds: `TYPE.wav` or `TYPE.mp3`."),
-    Option("staleReminderSeconds", "integer", 60, "Repeat a blocker's alert this often; 0 never does.", (0, UNLIMITED)),
+    Option(
+        "staleReminderSeconds", "integer", 60, "Repeat an unanswered alert this often; 0 never does.", (0, UNLIMITED)
+    ),
     *(
         Option(f"notifications.{kind}.{channel}", "boolean", True, f"The {channel} for `{kind}`.")
         for kind in ALERT_TYPES
