@@ -3135,14 +3135,17 @@ EFFECTS = ("allow", "ask", "deny")
 
 
 class Rule(NamedTuple):
+    """One of OpenCode's permission rules, such as: for `bash`, `git push *` is `ask`."""
+
     permission: str
     pattern: str
-    action: str
-    file: str = ""  # none for OpenCode's defaults
+    action: str  # one of EFFECTS
+    file: str = ""  # empty for OpenCode's defaults
     place: tuple[Any, ...] = ()  # the keys that lead to it in that file
 
     @property
     def blanket(self) -> bool:
+        """Whether the pattern is all wildcards, and so names nothing in particular."""
         return not self.pattern.strip("*? ")
 
     @property
@@ -3155,7 +3158,7 @@ NO_RULE = Rule("*", "*", "ask")
 
 
 def find_piece(piece: str, text: str, start: int, end: int) -> int:
-    """Where a part of a wildcard that has no star first fits, or -1."""
+    """Return where a piece of a wildcard first fits in the text, or -1. A piece may hold ? but no star."""
     if "?" not in piece:
         return text.find(piece, start, end)
     found = re.compile(re.escape(piece).replace(r"\?", "."), re.S).search(text, start, end)
@@ -3165,7 +3168,8 @@ def find_piece(piece: str, text: str, start: int, end: int) -> int:
 def fits(pieces: Sequence[str], text: str) -> bool:
     """Whether the text is these pieces with anything between. Each is placed once, so time stays linear."""
     first, last = pieces[0], pieces[-1]
-    position, end = len(first), len(text) - len(last)
+    position = len(first)
+    end = len(text) - len(last)
     if len(pieces) == 1:
         return end == 0 and find_piece(first, text, 0, position) == 0
     if position > end or find_piece(first, text, 0, position) < 0 or find_piece(last, text, end, len(text)) < 0:
@@ -3179,12 +3183,16 @@ def fits(pieces: Sequence[str], text: str) -> bool:
 
 
 def spellings(pattern: str) -> list[str]:
-    """OpenCode reads a backslash as a slash, and lets a trailing ` *` match nothing."""
+    """Return the patterns that this one stands for.
+
+    OpenCode reads a backslash as a slash, and lets a trailing ` *` match nothing.
+    """
     pattern = pattern.replace("\\", "/")
     return [pattern, pattern[:-2]] if pattern.endswith(" *") else [pattern]
 
 
 def matches(pattern: str, text: str) -> bool:
+    """Whether a wildcard matches the whole text, as OpenCode sees it: * is any text, and ? any one character."""
     if pattern == "*" or pattern == text:
         return True
     text = text.replace("\\", "/")
@@ -3228,7 +3236,7 @@ def overlap(first: str, second: str) -> bool:
 
 
 class Ruleset:
-    """Rules in the order written. The last match wins."""
+    """Permission rules in the order written, of which the last match wins. They never change once given."""
 
     def __init__(self, rules: Iterable[Rule] = ()) -> None:
         self.rules = list(rules)
@@ -3238,10 +3246,12 @@ class Ruleset:
         return isinstance(other, Ruleset) and self.rules == other.rules
 
     def about(self, permission: str) -> list[Rule]:
+        """Return the rules that apply to a permission. A rule may name its permission by a wildcard."""
         names = {name for name in {rule.permission for rule in self.rules} if matches(name, permission)}
         return [rule for rule in self.rules if rule.permission in names]
 
     def decider(self, permission: str) -> Callable[[str], Rule]:
+        """Return a function that finds the deciding rule for a text. It is built once for each permission."""
         if permission not in self.deciders:
             self.deciders[permission] = last_match(self.about(permission))
         return self.deciders[permission]
@@ -3251,7 +3261,10 @@ class Ruleset:
 
 
 def last_match(rules: Sequence[Rule]) -> Callable[[str], Rule]:
-    """A text is tried only against the rules that start as it does."""
+    """Build a function that returns the last rule to match a text, or NO_RULE.
+
+    For speed, a text is tried only against the rules that start as it does.
+    """
     starts = [(common_start(rule.pattern), rule) for rule in reversed(rules)]
     by_initial: dict[str, list[tuple[str, Rule]]] = {}
 
@@ -3259,7 +3272,7 @@ def last_match(rules: Sequence[Rule]) -> Callable[[str], Rule]:
         text = text.replace("\\", "/")
         initial = text[:1]
         if initial not in by_initial:
-            by_initial[initial] = [each for each in starts if each[0][:1] in ("", initial)]
+            by_initial[initial] = [(start, rule) for start, rule in starts if start[:1] in ("", initial)]
         for start, rule in by_initial[initial]:
             if rule.pattern == "*" or (text.startswith(start) and matches(rule.pattern, text)):
                 return rule
@@ -3273,41 +3286,59 @@ def last_match(rules: Sequence[Rule]) -> Callable[[str], Rule]:
 MAX_COMMAND_CHARS = 100000
 MAX_SHELL_NESTING = 24
 MAX_END_MARK_CHARS = 200
+# What may stand between two tokens: blanks, continued lines, and a comment, which is group 1.
 SHELL_GAP = regex(r"(?:[ \t]+|\\\n)*(#[^\n]*)?")
+# A word with nothing to unquote, such as src/a.py; a redirection, such as 2>>; or an operator. The end of the text
+# counts as an empty operator. Any other word is left to WordReader.
 SHELL_TOKEN = regex(
     r"(?P<plain>[\w./:,+@%^-][\w./:,+@%^=~-]*(?=[ \t\n;&|)]|\Z))"
     r"|(?P<redirect>(?:[0-9](?=[<>]))?(?:<<<|<<-?|<>|<&|>&|>>|>\||[<>](?!\())|&>>?)"
     r"|(?P<operator>&&|\|\||\|&|;;&?|;&|[;&|()\n]|\Z)"
 )
+# A run of ordinary characters outside quotes.
 SHELL_BARE = regex(r"""[^ \t\n;&|()<>'"\\$`]+""")
+# The same inside double quotes, a here-document or ${…}, by the mark that closes each.
 SHELL_LITERAL = {'"': regex(r'[^"\\$`]+'), "": regex(r"[^\\$`]+"), "}": regex(r"""[^}'"\\$`]+""")}
+# $name, $1 or $? in group 1, or ${name} in group 2.
 SHELL_VARIABLE = regex(r"\$(?:([A-Za-z_][A-Za-z0-9_]*|[0-9?#@*!$-])|\{([A-Za-z_][A-Za-z0-9_]*)\})")
+# zsh reads $name[…] as a subscript, $name:h as a modifier, and $nameé as one name.
+ZSH_VARIABLE_SUFFIX = regex(r"\[|:[A-Za-z&]|\\\n|[^\x00-\x7f]")
+# A dollar sign that stands for itself, as in "^end$".
 SHELL_LONE_DOLLAR = regex(r"""\$(?=[ \t\n|)/.,;"']|\\[^\n]|\Z)""")
 SHELL_ANSI_STRING = regex(r"\$'((?:[^'\\]|\\.)*)'", re.S)
 SHELL_BACKQUOTES = regex(r"`((?:[^`\\]|\\.)*)`", re.S)
 SHELL_ARITHMETIC = regex(r"[^()$`]+|[()]")
+# The start of name=value or name+=value.
 SHELL_ASSIGNMENT = regex(r"([A-Za-z_][A-Za-z0-9_]*)(\+?)=")
+# What only some shells take for a descriptor before a redirection, as in 10>file or {name}>file.
 SHELL_DESCRIPTOR = regex(r"[0-9]+|\{.*\}", re.S)
+# What follows `time` when it times a compound command.
 SHELL_TIMED_COMPOUND = regex(r"[ \t]+(?:\(|(?:\{|if|for|while)\s)")
+# \x41 or \101 inside $'…'.
 SHELL_CODED_CHARACTER = regex(r"\\(?:x([0-9a-fA-F]{2})|([0-7]{3}))")
 SHELL_CLOSERS = frozenset("then elif else fi do done esac }".split())
+TokenKind = Literal["", "word", "redirect", "operator"]  # empty before the first token
 
 
 class WordPart(NamedTuple):
     """A piece of a word: bare or quoted text, a variable, a command's output, or something opaque."""
 
     kind: Literal["bare", "quoted", "variable", "command", "input", "number", "opaque"]
-    text: str
-    quoted: bool = False
-    script: Sequence[Chain] = ()
+    text: str  # a variable's name, or else the text itself
+    quoted: bool = False  # whether an expansion is in quotes, which keep its value from being split
+    script: Sequence[Chain] = ()  # the commands that expanding it runs
 
 
 class Word(NamedTuple):
+    """One word of a command, as it is written and as the parts that make up its value."""
+
     source: str
     parts: Sequence[WordPart] = ()  # none when the word is its own value
 
 
 class Redirect(NamedTuple):
+    """One redirection, such as `2>log` or `<<EOF`."""
+
     operator: str
     target: Word
     document: list[WordPart]  # a here-document, filled in when its lines are reached
@@ -3328,34 +3359,42 @@ class Node(NamedTuple):
 
 
 class Chain(NamedTuple):
-    """Pipelines, each with the operator before it."""
+    """Pipelines joined by && or ||. Each comes with the operator before it: empty for the first, and ! if negated."""
 
     pipelines: list[tuple[str, list[Node]]]
     background: bool
 
 
 class ShellReader:
-    """The grammar that bash and zsh share. It raises FormatProblem on the rest, and runs nothing."""
+    """Parses the grammar that bash and zsh share. It raises FormatProblem on the rest, and runs nothing.
+
+    It holds a position in the text and one token of lookahead. Its own methods and a WordReader move them forward.
+    """
 
     def __init__(self, text: str, depth: int = 0) -> None:
         self.text = text
         self.position = 0
-        self.token_start = self.previous_end = 0
+        self.token_start = 0
+        self.previous_end = 0  # where the token before the present one ends
         self.depth = depth
         self.in_substitution = False
-        self.documents: list[Redirect] = []
+        self.documents: list[Redirect] = []  # here-documents whose lines start after the next line break
         self.doubts: list[str] = []  # what was read, but differs between shells
         self.chains: list[Chain] = []  # those read so far, which a shell may run before it meets a mistake
-        self.kind = self.token = ""
+        self.kind: TokenKind = ""
+        self.token = ""
         self.word = Word("")
 
     def read(self) -> list[Chain]:
+        """Parse the whole text. After a FormatProblem, `chains` still holds what came before the mistake."""
         if len(self.text) > MAX_COMMAND_CHARS or "\0" in self.text:
             raise FormatProblem(f"it is longer than {MAX_COMMAND_CHARS:,} characters, or holds a NUL")
         self.next()
         script = self.script(self.chains)
-        if self.token or self.documents:
-            raise FormatProblem(f"unexpected {self.token!r}" if self.token else "a here-document never ends")
+        if self.token:
+            raise FormatProblem(f"unexpected {self.token!r}")
+        if self.documents:
+            raise FormatProblem("a here-document never ends")
         return script
 
     def next(self) -> None:
@@ -3367,18 +3406,27 @@ class ShellReader:
             self.doubts.append("shells differ on a comment inside a substitution")
         found = SHELL_TOKEN.match(self.text, self.position)
         if found:
-            self.kind, self.token, self.position = found.lastgroup or "", found[0], found.end()
-            if self.kind == "plain":
+            self.token = found[0]
+            self.position = found.end()
+            if found.lastgroup == "plain":
+                self.kind = "word"
                 may_expand = "=" in self.token and self.token[0] != "-"  # as in name=~/file
-                self.kind, self.word = "word", Word(self.token, [WordPart("bare", self.token)] if may_expand else ())
-            elif self.token == "\n" and self.documents:
-                self.read_documents()
+                parts = [WordPart("bare", self.token)] if may_expand else ()
+                self.word = Word(self.token, parts)
+            else:
+                self.kind = cast(TokenKind, found.lastgroup)
+                if self.token == "\n" and self.documents:
+                    self.read_documents()
         else:
-            word = self.read_word()
-            self.kind, self.token, self.word = "word", word.source, word
-        self.token_start, self.previous_end = gap.end(), previous_end  # set last, as a word may hold tokens of its own
+            self.word = self.read_word()
+            self.kind = "word"
+            self.token = self.word.source
+        # These are set last, as a word may hold tokens of its own.
+        self.token_start = gap.end()
+        self.previous_end = previous_end
 
     def accept(self, token: str) -> bool:
+        """Step over the present token if it is this one, and return whether it was."""
         if self.token != token:
             return False
         self.next()
@@ -3400,11 +3448,13 @@ class ShellReader:
             self.next()
 
     def descend(self) -> None:
+        """Enter one more level of nesting, within the limit. The caller lowers `depth` again when it leaves."""
         self.depth += 1
         if self.depth > MAX_SHELL_NESTING:
             raise FormatProblem(f"it is nested deeper than {MAX_SHELL_NESTING} levels")
 
     def script(self, into: list[Chain] | None = None) -> list[Chain]:
+        """Read chains up to a token that cannot start a command. With `into`, add them to that list."""
         self.descend()
         chains = [] if into is None else into
         self.skip_newlines()
@@ -3424,6 +3474,7 @@ class ShellReader:
         return chains
 
     def pipeline(self, operator: str) -> tuple[str, list[Node]]:
+        """Read commands joined by pipes. Return them with the operator before them, or with ! if they are negated."""
         while self.accept("!"):
             operator = "!"
         if self.token == "time" and SHELL_TIMED_COMPOUND.match(self.text, self.position):
@@ -3437,13 +3488,16 @@ class ShellReader:
         return operator, nodes
 
     def node(self) -> Node:
+        """Read one command: a compound one, a simple one, or the definition of a function."""
         if self.token in ("(", "{", "if", "for", "while", "until", "case", "[[", "function"):
             kind, words, bodies = self.compound()
             redirects = []
             while self.kind == "redirect":
                 redirects.append(self.redirect())
             return Node(kind, words, redirects, bodies)
-        words, redirects, start = [], [], self.token_start
+        words = []
+        redirects = []
+        start = self.token_start
         while self.kind != "operator":
             if self.kind == "redirect":
                 redirects.append(self.redirect())
@@ -3462,16 +3516,18 @@ class ShellReader:
     def function_body(self) -> list[list[Chain]]:
         self.descend()
         self.skip_newlines()
-        body = [[Chain([("", [self.node()])], False)]]
+        chain = Chain([("", [self.node()])], background=False)
         self.depth -= 1
-        return body
+        return [[chain]]
 
     def closed_by(self, token: str) -> list[Chain]:
+        """Read a script, and the token that must end it."""
         script = self.script()
         self.expect(token)
         return script
 
     def compound(self) -> tuple[NodeKind, list[Word], list[list[Chain]]]:
+        """Read a compound command, and return its kind, its words and its bodies. A `for` has its variable first."""
         opener = self.token
         if opener == "(" and self.text.startswith("(", self.position):
             self.doubts.append("it uses arithmetic")
@@ -3506,6 +3562,7 @@ class ShellReader:
         return "for", words, [self.closed_by("done")]
 
     def if_branches(self) -> list[list[Chain]]:
+        """Read the rest of an `if`, and return its conditions and branches in the order written."""
         bodies = [self.closed_by("then"), self.script()]
         while self.accept("elif"):
             bodies += [self.closed_by("then"), self.script()]
@@ -3515,7 +3572,7 @@ class ShellReader:
         return bodies
 
     def words_until(self, closing: str) -> list[Word]:
-        """The words of an expression whose operators are not the shell's."""
+        """Read the words of an expression whose operators are not the shell's, such as that in [[ … ]]."""
         words = []
         while self.token and self.token != closing:
             if self.kind == "word":
@@ -3525,6 +3582,7 @@ class ShellReader:
         return words
 
     def case_arms(self, words: list[Word]) -> list[list[Chain]]:
+        """Read the arms of a `case`. Return their bodies, and add their patterns to `words`."""
         bodies = []
         self.skip_newlines()
         while not self.accept("esac"):
@@ -3552,6 +3610,7 @@ class ShellReader:
         return redirect
 
     def read_documents(self) -> None:
+        """Fill in the here-documents that were opened on the line that has just ended."""
         for operator, target, document, _ in self.documents:
             if any(part.kind not in ("bare", "quoted") for part in target.parts) or "\n" in target.source:
                 raise FormatProblem("a here-document has an unusual end mark")
@@ -3562,7 +3621,8 @@ class ShellReader:
             found = re.compile(rf"^{indent}{re.escape(mark)}$\n?", re.M).search(self.text, self.position)
             if not found or "$" in target.source:
                 raise FormatProblem("a here-document never ends")
-            body, self.position = self.text[self.position : found.start()], found.end()
+            body = self.text[self.position : found.start()]
+            self.position = found.end()
             literal = any(part.kind == "quoted" for part in target.parts)
             if self.in_substitution or (not literal and "\\\n" in body):
                 self.doubts.append("shells differ on where this here-document ends")
@@ -3575,7 +3635,9 @@ class ShellReader:
         self.documents = []
 
     def read_word(self) -> Word:
-        start, after_operator = self.position, self.kind == "operator"
+        """Read a word that may hold quotes or expansions, and note where shells would read it differently."""
+        start = self.position
+        after_operator = self.kind == "operator"
         parts = WordReader(self).word()
         source = self.text[start : self.position]
         if self.text.startswith(("<", ">", "&>"), self.position) and SHELL_DESCRIPTOR.fullmatch(source):
@@ -3598,13 +3660,14 @@ class ShellReader:
 
 
 class WordReader:
-    """Quoting and expansions, read from a ShellReader's position."""
+    """Reads quoting and expansions from a ShellReader's position, and moves that position past them."""
 
     def __init__(self, reader: ShellReader) -> None:
         self.reader = reader
         self.text = reader.text
 
     def take(self, pattern: re.Pattern[str]) -> re.Match[str] | None:
+        """Match a pattern at the present position, and step over what it matched."""
         found = pattern.match(self.text, self.reader.position)
         if found:
             self.reader.position = found.end()
@@ -3626,11 +3689,14 @@ class WordReader:
                 if len(pair) < 2:
                     raise FormatProblem("it ends in a backslash")
                 self.reader.position += 2
-                parts.append(WordPart("bare", "") if pair[1] == "\n" else WordPart("quoted", pair[1]))
-                if pair[1] == "\n" and self.ahead() not in " \t\n":
-                    self.reader.doubts.append("a word is broken across lines")
+                if pair[1] == "\n":
+                    parts.append(WordPart("bare", ""))
+                    if self.ahead() not in " \t\n":
+                        self.reader.doubts.append("a word is broken across lines")
+                else:
+                    parts.append(WordPart("quoted", pair[1]))
             elif pair[:1] in ("$", "`") or pair in ("<(", ">("):
-                parts.append(self.expansion(False))
+                parts.append(self.expansion(quoted=False))
             elif pair[:1] == "(" and len(parts) == 1 and SHELL_ASSIGNMENT.fullmatch(parts[0].text):
                 parts.append(self.array())
             elif pair[:1] == "(" and parts and pair != "()":
@@ -3639,13 +3705,16 @@ class WordReader:
                 return parts
 
     def array(self) -> WordPart:
-        reader, start = self.reader, self.reader.position
+        """Read the (…) of an array assignment, as one opaque part that keeps the commands inside it."""
+        reader = self.reader
+        start = reader.position
         reader.descend()
         reader.position += 1
         parts: list[WordPart] = []
         reader.next()
         while reader.kind == "word" or reader.token == "\n":
-            parts += reader.word.parts if reader.kind == "word" else ()
+            if reader.kind == "word":
+                parts += reader.word.parts
             reader.next()
         if reader.token != ")" or self.ahead() not in " \t\n;&|)":
             raise FormatProblem("an array is never closed")
@@ -3653,6 +3722,7 @@ class WordReader:
         return WordPart("opaque", self.text[start : reader.position], False, scripts_in(parts))
 
     def quotation(self, parts: list[WordPart]) -> None:
+        """Read text in single or double quotes, and add it to `parts`."""
         start = self.reader.position + 1
         if self.text[start - 1] == '"':
             self.reader.position = start
@@ -3666,10 +3736,11 @@ class WordReader:
         self.reader.position = end + 1
 
     def enclosed(self, parts: list[WordPart], closing: str) -> None:
-        """The inside of double quotes, of ${…}, or with no closing mark, of a here-document."""
+        """Add to `parts` the inside of double quotes, of ${…}, or with no closing mark, of a here-document."""
         self.reader.descend()
         while self.ahead() != closing:
-            found, pair = self.take(SHELL_LITERAL[closing]), self.ahead(2)
+            found = self.take(SHELL_LITERAL[closing])
+            pair = self.ahead(2)
             if found:
                 parts.append(WordPart("quoted", found[0]))
             elif not pair:
@@ -3682,21 +3753,21 @@ class WordReader:
             elif pair[0] in "'\"":
                 self.quotation(parts)
             else:
-                parts.append(self.expansion(True))
+                parts.append(self.expansion(quoted=True))
         self.reader.position += len(closing)
         self.reader.depth -= 1
 
     def expansion(self, quoted: bool) -> WordPart:
-        reader, start = self.reader, self.reader.position
+        """Read what starts with $, a backquote, <( or >(. Whatever is not understood becomes an opaque part."""
+        reader = self.reader
+        start = reader.position
         found = self.take(SHELL_VARIABLE)
-        if found:  # zsh reads $name[…] as a subscript, $name:h as a modifier, and $nameé as one name
-            modified = found[1] and re.match(r"\[|:[A-Za-z&]|\\\n|[^\x00-\x7f]", self.ahead(2))
-            special = found[1] == "#" and self.ahead() not in ' \t\n";'
-            return (
-                WordPart("opaque", found[0])
-                if modified or special
-                else WordPart("variable", found[1] or found[2], quoted)
-            )
+        if found:
+            is_modified = found[1] and ZSH_VARIABLE_SUFFIX.match(self.ahead(2))
+            is_length = found[1] == "#" and self.ahead() not in ' \t\n";'  # zsh's $#name
+            if is_modified or is_length:
+                return WordPart("opaque", found[0])
+            return WordPart("variable", found[1] or found[2], quoted)
         if self.ahead(3) == "$((":
             return self.arithmetic()
         if self.ahead(2) in ("$(", "<(", ">("):
@@ -3705,7 +3776,9 @@ class WordReader:
             source = self.text[start : reader.position]
             if source[0] == "$":
                 return WordPart("command", source, quoted, script)
-            return WordPart("input" if source[0] == "<" else "opaque", source, quoted, script)
+            if source[0] == "<":
+                return WordPart("input", source, quoted, script)
+            return WordPart("opaque", source, quoted, script)
         if self.ahead() == "`":
             return self.backquotes(quoted)
         if self.ahead(2) == "${":
@@ -3728,17 +3801,23 @@ class WordReader:
         found = self.take(SHELL_BACKQUOTES)
         if not found:
             raise FormatProblem("a backquote is never closed")
-        inner = ShellReader(re.sub(r"\\([`$\\])", r"\1", found[1]), self.reader.depth + 1)
+        unescaped = re.sub(r"\\([`$\\])", r"\1", found[1])
+        inner = ShellReader(unescaped, self.reader.depth + 1)
         script = inner.read()
         self.reader.doubts += inner.doubts
         return WordPart("opaque" if "\\" in found[1] else "command", found[0], quoted, script)
 
     def arithmetic(self) -> WordPart:
-        """Only sums of plain numbers are understood: a name's value is itself evaluated, and can run a command."""
-        reader, start = self.reader, self.reader.position
+        """Read $((…)).
+
+        Only sums of plain numbers are understood: a name's value is itself evaluated, and can run a command.
+        """
+        reader = self.reader
+        start = reader.position
         reader.descend()
         reader.position += 3
-        inner, brackets = [], 2
+        inner = []
+        brackets = 2  # that are still open
         while brackets:
             if not self.ahead():
                 raise FormatProblem("an arithmetic expression is never closed")
@@ -3746,7 +3825,7 @@ class WordReader:
             if found:
                 brackets += {"(": 1, ")": -1}.get(found[0], 0)
             else:
-                inner.append(self.expansion(True))
+                inner.append(self.expansion(quoted=True))
             if brackets == 1 and self.ahead() != ")":
                 raise FormatProblem("$(( does not hold arithmetic")
         reader.depth -= 1
@@ -3756,12 +3835,17 @@ class WordReader:
 
 
 def coded_character(found: re.Match[str]) -> str:
-    return chr(int(found[1], 16) if found[1] else int(found[2], 8))
+    """Decode a match of SHELL_CODED_CHARACTER."""
+    hexadecimal, octal = found.groups()
+    if hexadecimal:
+        return chr(int(hexadecimal, 16))
+    return chr(int(octal, 8))
 
 
 def closes_unopened_brace(parts: Iterable[WordPart]) -> bool:
     depth = 0
-    for brace in re.findall("[{}]", "".join(part.text for part in parts if part.kind == "bare")):
+    unquoted = "".join(part.text for part in parts if part.kind == "bare")
+    for brace in re.findall("[{}]", unquoted):
         depth += 1 if brace == "{" else -1
         if depth < 0:
             return True
@@ -3769,6 +3853,7 @@ def closes_unopened_brace(parts: Iterable[WordPart]) -> bool:
 
 
 def scripts_in(parts: Iterable[WordPart]) -> list[Chain]:
+    """Return the commands that expanding these parts would run."""
     return [chain for part in parts for chain in part.script]
 
 
@@ -3778,7 +3863,9 @@ def simple_commands(chains: Iterable[Chain]) -> Iterator[Node]:
         if node.kind == "simple" and node.words:
             yield node
         parts = [part for word in node.words for part in word.parts]
-        parts += [part for each in node.redirects for part in (*each.target.parts, *each.document)]
+        for redirect in node.redirects:
+            parts += redirect.target.parts
+            parts += redirect.document
         for script in (scripts_in(parts), *node.bodies):
             yield from simple_commands(script)
 
@@ -3791,11 +3878,15 @@ MAX_GLOB_MATCHES = 2000
 MAX_PATH_CHARS = 1024
 GIT_SECONDS = 2
 SYSTEM_GIT_SETTINGS = ("/etc/gitconfig", "/usr/local/etc/gitconfig", "/opt/homebrew/etc/gitconfig")
+# A path that leads each process to a different place, such as /proc/self/cwd or /dev/fd/3.
 PER_PROCESS_PATH = regex(r"/(?:proc/(?:.*/)?(?:thread-)?self|dev/(?:.*/)?(?:fd|std(?:in|out|err)))/", re.S)
 STREAMS = ("-", "/dev/null", "/dev/stdin", "/dev/stdout", "/dev/stderr")
+# A header such as [core] or [remote "origin"].
 GIT_SECTION = regex(r'\s*\[([\w.-]+)(?:\s+"((?:[^"\\]|\\.)*)")?\]')
+# `name = value`, a name alone, a comment or an empty line. The groups are the name and the value.
 GIT_SETTING = regex(r"\s*(?:([A-Za-z][\w-]*)\s*(?:=(.*)|[#;].*)?|[#;].*)?")
 IGNORE_FILES = (".gitignore", ".ignore", ".rgignore", ".git/info/exclude")
+# A file name that xargs would split or unquote, or that a program would read as a flag.
 ODD_NAME = regex(r"""[\s'"\\]|^-""")
 
 
@@ -3812,13 +3903,17 @@ class Exposure(Doubt):
 
 
 class FolderScan(NamedTuple):
+    """What a recursive search would meet under one folder."""
+
     secrets: list[str]
-    leaves: bool  # through a link
-    odd_names: bool  # that xargs would split, or a program read as a flag
+    leaves: bool  # whether a link in it leads to a folder, to a withheld file, or out of the project
+    odd_names: bool  # whether some name in it matches ODD_NAME
     unignored: list[str]  # patterns that make a search look at hidden files
 
 
 class Repository(NamedTuple):
+    """A git repository whose settings were proved to start no helper."""
+
     top: str
     git_dir: str
     holds_credentials: bool
@@ -3834,6 +3929,7 @@ class GitQuestion(NamedTuple):
 
 @functools.cache
 def listed_patterns(key: str) -> re.Pattern[str]:
+    """Compile a list of wildcards in rules/read-only.json into one pattern that matches any of them."""
     return re.compile("|".join(re.escape(each).replace(r"\*", ".*") for each in table_words("read-only", key)))
 
 
@@ -3842,18 +3938,25 @@ def git_settings(path: str, depth: int = 0) -> list[tuple[str, str]]:
     if not os.path.exists(path) or path == os.devnull:
         return []
     settings: list[tuple[str, str]] = []
-    section, continued = "", False
+    section = ""
+    continued = False  # whether the line before ended in a backslash
     for line in read_text(path).removeprefix("\ufeff").split("\n"):
         header = GIT_SECTION.match(line)
         if header and continued:
             raise Doubt(f"{tilde(path)} is not plain git configuration")
         if header:
-            section, line = ".".join(filter(None, header.groups())), line[header.end() :]
+            section = ".".join(filter(None, header.groups()))
+            line = line[header.end() :]
         found = GIT_SETTING.fullmatch(line.strip())
         if not found and not continued:
             raise Doubt(f"{tilde(path)} is not plain git configuration")
         continued = line.rstrip().endswith("\\")
-        key, value = (f"{section}.{found[1]}".lower(), found[2] or "") if found and found[1] else ("alias.", line)
+        if found and found[1]:
+            key = f"{section}.{found[1]}".lower()
+            value = found[2] or ""
+        else:  # a line that sets nothing goes under a harmless key, to be searched for credentials all the same
+            key = "alias."
+            value = line
         settings.append((key, value.strip()))
         if key.startswith("include") and key.endswith(".path"):
             if depth > 4 or re.search(r'[\\#;%]|[^"]"[^"]', value.strip()):
@@ -3864,13 +3967,14 @@ def git_settings(path: str, depth: int = 0) -> list[tuple[str, str]]:
 
 
 def carries_credentials(text: str) -> bool:
-    return redact(text) != text or bool(
-        re.search(r"(?i)extraheader|https?://[^/@\s]{16,200}@|(?:pass|token)\w* = ", text)
-    )
+    """Whether git's settings hold a secret, such as an extra HTTP header or a token in a remote's address."""
+    if redact(text) != text:
+        return True
+    return bool(re.search(r"(?i)extraheader|https?://[^/@\s]{16,200}@|(?:pass|token)\w* = ", text))
 
 
 def users_git_settings() -> list[tuple[str, str]]:
-    """The settings that hold in every repository, provided that they start no helper."""
+    """Return the git settings that hold in every repository. Raise Doubt if they start a helper."""
     own = (xdg("config", "git", "config"), home() + "/.gitconfig", os.environ.get("GIT_CONFIG_GLOBAL", ""))
     settings = [each for path in (*SYSTEM_GIT_SETTINGS, *own) for each in git_settings(path)]
     for key, value in settings:
@@ -3895,23 +3999,29 @@ def check_git_settings(top: str, git_dir: str) -> bool:
     hooks = [os.path.expanduser(value.strip('"')) for key, value in settings if key == "core.hookspath"]
     if any(re.search(r'["\\#;%]', each) for each in hooks):
         raise Doubt("where git keeps its hooks is not known")
-    if any(os.path.lexists(os.path.join(top, each, "post-index-change")) for each in [common + "/hooks", *hooks]):
-        raise Doubt("the repository has a hook that runs when git refreshes its index")
+    for folder in [common + "/hooks", *hooks]:
+        if os.path.lexists(os.path.join(top, folder, "post-index-change")):
+            raise Doubt("the repository has a hook that runs when git refreshes its index")
     return any(carries_credentials(f"{key} = {value}") for key, value in settings)
 
 
 def index_entries(path: str) -> Iterator[tuple[bool, str]]:
     """Each entry of git's index: whether it is a submodule, and its path."""
-    data = read_bytes(path, 64 << 20) if os.path.exists(path) else b"DIRC\0\0\0\2\0\0\0\0"
+    if not os.path.exists(path):
+        return
+    data = read_bytes(path, 64 << 20)
+    # The header is a signature, a version and the number of entries, in four bytes each.
     if data[:8] not in (b"DIRC\0\0\0\2", b"DIRC\0\0\0\3"):
         raise Doubt("git's index is in a format that is not read here")
     position = 12
     for _ in range(int.from_bytes(data[8:12], "big")):
+        # An entry has its mode at byte 24 and its flags at 60. Then come perhaps two more bytes of flags, and the path.
         has_more_flags = int.from_bytes(data[position + 60 : position + 61], "big") & 0x40
         start = position + (64 if has_more_flags else 62)
         end = data.index(b"\0", start)
-        yield data[position + 26] == 0xE0, os.fsdecode(data[start:end])
-        position += (end - position + 8) & ~7
+        is_submodule = data[position + 26] == 0xE0
+        yield is_submodule, os.fsdecode(data[start:end])
+        position += (end - position + 8) & ~7  # NULs pad each entry to a multiple of eight bytes
     if data[position : position + 4] == b"link":
         raise Doubt("git's index is split")
 
@@ -3945,7 +4055,8 @@ class FileRules:
 
     def __init__(self, rules: Ruleset, permission: str, root: str, directory: str) -> None:
         # OpenCode's own two rules about .env files say nothing that the list of secret files does not.
-        own = [rule for rule in rules.about(permission) if rule[1:3] not in (("*.env", "ask"), ("*.env.*", "ask"))]
+        built_in = (("*.env", "ask"), ("*.env.*", "ask"))
+        own = [rule for rule in rules.about(permission) if (rule.pattern, rule.action) not in built_in]
         self.guards = [rule for rule in own if rule.singles_out]
         self.decide = last_match(own)
         self.decide_in_any_case = last_match([rule._replace(pattern=rule.pattern.lower()) for rule in own])
@@ -3971,19 +4082,25 @@ class FileRules:
         return None
 
     def guard_within(self, folder: str) -> Rule | None:
-        """A rule that holds for some file under this folder."""
+        """Find a guard on some file under this folder. A folder too large to search counts as guarded."""
         if not self.guards or not os.path.isdir(folder):
             return None
         files = (os.path.join(parent, name) for parent, _, names in os.walk(folder) for name in names)
         for count, path in enumerate(files):
-            rule = self.guards[0] if count > MAX_TREE_ENTRIES else self.guard(path)
+            if count > MAX_TREE_ENTRIES:
+                return self.guards[0]
+            rule = self.guard(path)
             if rule:
                 return rule
         return None
 
 
 class Workspace:
-    """What the file system says about one project. It remembers, so make a new one for each live request."""
+    """What the file system says about one project. It remembers, so make a new one for each live request.
+
+    A file is *withheld* if it is a secret, or if one of the user's read rules guards it. `seen` holds the remembered
+    answers, and only `cached_in_workspace` changes it.
+    """
 
     def __init__(self, directory: str, rules: Ruleset | None = None) -> None:
         self.directory = os.path.realpath(directory)
@@ -4002,25 +4119,30 @@ class Workspace:
 
     @cached_in_workspace
     def real(self, path: str) -> str:
+        """Resolve the links in an absolute path, reusing the answer for its folder where that is possible."""
         parent, _, name = path.rpartition("/")
         if name in ("", ".", "..") or not parent or len(path) > 500 or os.path.islink(path):
             return os.path.realpath(path)
         return os.path.join(self.real(parent), name)
 
     def resolve(self, folder: str, path: str) -> str:
+        """Return the real path of `path`, as seen from `folder`."""
         whole = path if path.startswith("/") else f"{folder}/{path}"
         if len(whole) > MAX_PATH_CHARS:
             raise Doubt(f"{one_line(path, 60)} is too long for a path")
         return self.real(whole)
 
     def contains(self, real: str) -> bool:
-        """A project that is the home folder, or above it, does not take in the hidden files there."""
+        """Whether a real path lies in the project.
+
+        A project that is the home folder, or above it, does not take in the hidden files there.
+        """
         if inside(self.home, self.root) and (self.root == "/" or real.startswith(self.home + "/.")):
             return False
         return inside(real, self.root)
 
     def check(self, folder: str, path: str, contents: bool) -> str:
-        """Return the real path of something that may be named, or with `contents`, printed."""
+        """Return the real path of something that may be named, or with `contents`, printed. Otherwise raise Doubt."""
         real = self.resolve(folder, path)
         # /proc/self/cwd would lead the command to its own folder, and leads us to ours
         if not self.contains(real) or (path.startswith(("/", ".")) and PER_PROCESS_PATH.search(path)):
@@ -4055,7 +4177,10 @@ class Workspace:
         return self.is_hard_link_to_secret(path)
 
     def is_hard_link_to_secret(self, path: str) -> bool:
-        """Package managers make hard links too, so a second name alone proves nothing."""
+        """Whether this is another name of a secret file.
+
+        Package managers make hard links too, so a second name alone proves nothing.
+        """
         try:
             status = os.stat(path)
         except OSError:
@@ -4065,7 +4190,7 @@ class Workspace:
 
     @functools.cached_property
     def secret_inodes(self) -> set[int]:
-        """Those of the project's withheld files, and of the usual secret files in the home folder."""
+        """The inodes of the project's withheld files, and of the usual secret files in the home folder."""
         in_home = [f"{self.home}/{name}" for name in self.listing(self.home) if is_secret_name(name)]
         in_home += [path for folder in in_home for path in files_under(folder)]
         return {inode for path in (*self.withheld_files, *in_home) for inode in stamp(path)[:1]}
@@ -4088,7 +4213,9 @@ class Workspace:
 
     @cached_in_workspace
     def tree(self, top: str) -> FolderScan:
-        secrets, ignore_files = [], [xdg("config", "git", "ignore")]
+        """Scan everything under a folder. Raise Exposure if it is too large, or holds the home folder."""
+        secrets = []
+        ignore_files = [xdg("config", "git", "ignore")]
         ignore_files += [f"{each}/{name}" for each in ancestors(top) for name in IGNORE_FILES]
         folders = [top] if os.path.isdir(top) else []
         leaves = odd_names = False
@@ -4111,12 +4238,14 @@ class Workspace:
             if budget < 0 or inside(self.home, top):
                 raise Exposure(f"{tilde(top)} is too large to check for secret files")
         unignored = []
-        for path in filter(os.path.isfile, ignore_files if secrets else ()):
-            unignored += [line[1:].strip().rstrip("/") for line in tidy(read_text(path)).split("\n") if line[:1] == "!"]
+        if secrets:
+            for path in filter(os.path.isfile, ignore_files):
+                lines = tidy(read_text(path)).split("\n")
+                unignored += [line[1:].strip().rstrip("/") for line in lines if line.startswith("!")]
         return FolderScan(secrets, leaves, odd_names, unignored)
 
     def glob(self, folder: str, pattern: str) -> list[str]:
-        """At least what bash or zsh would match, without ever listing a folder outside the project."""
+        """Return at least what bash or zsh would match, without ever listing a folder outside the project."""
         paths = ["/" if pattern.startswith("/") else ""]
         for name, slash in re.findall(r"([^/]+)(/?)", pattern):
             if "*" not in name and "?" not in name:
@@ -4183,6 +4312,7 @@ class Workspace:
 
     @cached_in_workspace
     def tracked(self, git_dir: str) -> list[str]:
+        """Return the paths in a repository's index, counted from its top."""
         names = [name for _, name in index_entries(git_dir + "/index")]
         if len(names) > MAX_TREE_ENTRIES:
             raise Doubt("the repository is too large to check for secret files")
@@ -4190,15 +4320,20 @@ class Workspace:
 
     @cached_in_workspace
     def tracked_secrets(self, folder: str) -> list[str]:
-        """Secret files in the index. Submodules are checked on the way, as git enters them."""
+        """Return the withheld files in git's index. Submodules are checked on the way, as git enters them."""
         repository = self.repository(folder)
-        if repository and repository.top != folder:
+        if not repository:
+            return []
+        if repository.top != folder:
             return self.tracked_secrets(repository.top)
         secrets = []
-        for is_submodule, name in index_entries(repository.git_dir + "/index") if repository else ():
+        for is_submodule, name in index_entries(repository.git_dir + "/index"):
             path = f"{folder}/{name}"
             if is_submodule and os.path.lexists(path + "/.git"):
-                secrets += self.tracked_secrets(self.real(path)) if self.real(path) == path else [path]
+                if self.real(path) == path:
+                    secrets += self.tracked_secrets(self.real(path))
+                else:  # a submodule behind a link is not followed, so all of it counts as secret
+                    secrets.append(path)
             elif self.is_withheld_name(path):
                 secrets.append(path)
         return secrets
@@ -4228,14 +4363,19 @@ class Workspace:
             return False
         if not table_words("danger", "protected_names").isdisjoint(parts):
             return True
-        real, data = real.lower(), self.real(xdg("data", "opencode")).lower()
+        real = real.lower()
+        data = self.real(xdg("data", "opencode")).lower()
         if inside(real, data):
-            return real[len(data) + 1 :].partition("/")[0] not in ("tool-output", "plans", "worktree", "shell")
+            subfolder = real[len(data) + 1 :].partition("/")[0]
+            return subfolder not in ("tool-output", "plans", "worktree", "shell")
         return any(inside(real, folder.lower()) for folder in self.protected_folders)
 
     @functools.cached_property
     def protected_folders(self) -> list[str]:
-        """With the files that are linked into them, as dotfile managers do."""
+        """The real paths of OpenCode's and our own configuration, plugins and state.
+
+        They include the files that are linked into those folders, as dotfile managers do.
+        """
         beside = os.path.dirname(MODULE)
         folders = [user_folder(), state_folder(), xdg("state", "opencode"), xdg("cache", "opencode"), "/etc/opencode"]
         folders += [os.path.join(beside, name) for name in (*DATA_FOLDERS, NAME + "-data")]
@@ -4249,23 +4389,31 @@ class Workspace:
 
 # ---- The table of read-only commands ---------------------------------------------------------------------------------
 
+# The sed that is known only to print, built up from a bracket expression such as [^a-z], a regular expression, an
+# address such as 12 or /end/, and s/a/b/g with each of four delimiters. @ stands for the delimiter.
 SED_BRACKET = r"\[(?:\^|(?!\^))(?:\]|(?!\]))(?:\[:[a-z]+:\]|[^\]\[\\\n@]|\\[a-z.])*\]"
 SED_PATTERN = rf"(?:\\[^\nc]|{SED_BRACKET}|[^\\\[\n@])*"
 SED_ADDRESS = rf"(?:[+~]?[0-9]+(?:~[0-9]+)?|\$|/{SED_PATTERN.replace('@', '/')}/I?)"
 SED_SUBSTITUTIONS = "|".join(
     rf"s@{SED_PATTERN}@(?:\\[^\n]|[^\\\n@])*@[gpiI0-9]*".replace("@", re.escape(mark)) for mark in "/|#,"
 )
+# One whole command, such as 1,20p. Those that read, write or run something (r, w and e) are left out.
 SED_COMMAND = regex(
     rf"[ \t;\n]*(?:{SED_ADDRESS}(?: *, *{SED_ADDRESS})? *)?(?:! *)?"
     rf"(?:\{{|(?:[pdqQnN=lPDgGhHx}}]|{SED_SUBSTITUTIONS})(?=[ \t]*(?:[;}}\n]|\Z)))"
 )
+# What lets awk run a command, open a file or read the environment. A continued line could hide any of these.
 AWK_REACHES_OUT = regex(r"system|getline|extension|ENVIRON|ARG[VC]|PROCINFO|SYMTAB|FUNCTAB|@|\\\r?\n")
 AWK_CALL = regex(r"(?<!\w)([A-Za-z_]\w*)\(")
 JQ_REACHES_OUT = regex(r"(?<![\w.])(?:env|import|include|modulemeta|get_search_list)\b|ENV|\$__")
+# Formats whose only conversion is %s, and formats that may also have %d, %f or %x.
 PRINTF_OF_TEXT = regex(r"(?:[^%]|%%|%-?[0-9]{0,3}s)*")
 PRINTF_OF_NUMBERS = regex(r"(?:[^%]|%%|%-?[0-9.]{0,5}[sdfx])*")
+# Git's own options that take the next word as their value.
 GIT_VALUE_FLAGS = ("-C", "-c", "--git-dir", "--work-tree", "--namespace", "--config-env")
+# A path with no wildcard, other than an ending such as *.py.
 SIMPLE_PATHSPEC = regex(r"[^*?\[\\]*(?:\*\w*\.\w+)?")
+# The dots in main..topic or main...topic, but not those in ../file.
 RANGE_MARK = regex(r"\.\.\.?(?!/)")
 RAW_STATUS = regex(r"[0-9a-f.] ([A-Z]+)[0-9]*\Z")  # as in ":100644 100644 0a1b2c3 4d5e6f7 R100"
 
@@ -4287,25 +4435,27 @@ class GlobMatch(str):
 class Invocation(NamedTuple):
     """A command's arguments, sorted by its entry in rules/read-only.json."""
 
-    flags: list[str]
-    values: list[tuple[str, str]]
+    flags: list[str]  # those that take no value
+    values: list[tuple[str, str]]  # each flag that takes one, with its value
     operands: list[str]
     late_values: list[str]  # BSD tools stop reading flags at the first operand, and open these as files
     paths_from: int  # the number of operands before `--`
 
 
 class Syntax:
-    """One entry of rules/read-only.json."""
+    """The flags and operands that one command may have and still only read: one entry of rules/read-only.json."""
 
     def __init__(self, name: str, entry: Json) -> None:
         groups = rule_table("read-only")["groups"]
 
         def words(field: str) -> list[str]:
+            """Split a field into words, with each @name replaced by the group of that name."""
             text = re.sub(r"@([\w-]+)", lambda found: groups[found[1]], entry.get(field, ""))
             return text.split()
 
         self.name = name
         self.entry = entry
+        # In the table, --flag= must have a value attached, and --flag[=] may have one.
         self.flags = {flag.removesuffix("[=]") for flag in words("flags") if not flag.endswith("=")}
         self.attached_values = {flag.rstrip("[=]") for flag in words("flags") if "=" in flag}
         self.file_values = set(words("file_values"))
@@ -4315,10 +4465,15 @@ class Syntax:
         self.lists = {field: set(words(field)) for field in conditions}
 
     def has(self, field: str, call: Invocation) -> bool:
+        """Whether the call gives any of the flags that the entry lists under this field, such as `recursive_with`."""
         wanted = self.lists.get(field)
-        return bool(wanted and wanted.intersection([*call.flags, *(flag for flag, _ in call.values)]))
+        if not wanted:
+            return False
+        given = call.flags + [flag for flag, _ in call.values]
+        return not wanted.isdisjoint(given)
 
     def parse(self, arguments: Sequence[str]) -> Invocation:
+        """Sort the arguments into flags, values and operands. Raise Doubt at any flag that the entry does not list."""
         refused = self.entry.get("arguments_unlike")
         if refused and any(re.search(refused, word) for word in arguments):
             raise Doubt(f"an argument of {self.name} may make it open or run something else")
@@ -4333,22 +4488,23 @@ class Syntax:
                     call.operands.extend(words)
                 continue
             flag, value = self.read_flag(word, call.flags)
-            if flag and value is None:
+            if not flag:
+                continue
+            if value is None:
                 value = next(words, None)
                 if value is None or isinstance(value, (GlobMatch, UnknownWord)):
                     raise Doubt(f"{self.name} {flag} has no plain value")
                 if call.operands:
                     call.late_values.append(value)
-            if flag and not re.fullmatch(self.entry.get("values_like", "(?s).*"), value or ""):
-                raise Doubt(f"{self.name} {flag} {one_line(value or '', 40)} is not known to be harmless")
-            if flag:
-                call.values.append((flag, value or ""))
+            if not re.fullmatch(self.entry.get("values_like", "(?s).*"), value):
+                raise Doubt(f"{self.name} {flag} {one_line(value, 40)} is not known to be harmless")
+            call.values.append((flag, value))
         return call
 
     def read_flag(self, word: str, flags: list[str]) -> tuple[str, str | None]:
         """Note the switches in one word. Return the flag that takes a value, if any, and the value attached."""
         name, equals, attached = word.partition("=")
-        numbered = word.rstrip("0123456789") + "NUMBER"
+        numbered = word.rstrip("0123456789") + "NUMBER"  # the table writes -20 as -NUMBER
         if type(word) is not str or "NUMBER" in word:
             raise Doubt(f"{one_line(word, 60)} may be read as a flag")
         if word in self.flags or (equals and name in self.attached_values):
@@ -4371,16 +4527,21 @@ class Syntax:
         raise Doubt(f"{self.name} {one_line(name, 60)} is not known to be harmless")
 
     def kinds(self, call: Invocation) -> Iterator[tuple[str, str]]:
-        """Each operand, with what it is to the command."""
+        """Yield each operand after its kind, such as file, tree or text.
+
+        Raise Doubt at one that the entry does not allow.
+        """
         kinds = self.operands[1:] if self.has("text_given_by", call) else self.operands
         operands = call.operands
         recursive = self.has("recursive_with", call)
         if (recursive or "default" in self.entry) and len(operands) < len(kinds):
-            operands = [*operands, *["."] * (len(kinds) - len(operands))]
+            missing = len(kinds) - len(operands)
+            operands = operands + ["."] * missing
         if operands and "operands_need" in self.lists and not self.has("operands_need", call):
             kinds = []
         for index, operand in enumerate(operands):
-            if index >= len(kinds) and not (kinds and kinds[-1].endswith("*")):
+            last_repeats = kinds and kinds[-1].endswith("*")
+            if index >= len(kinds) and not last_repeats:
                 raise Doubt(f"{self.name} may write to or change {one_line(operand, 60)}")
             last = kinds[-1].rstrip("*")
             kind = kinds[index].rstrip("*") if index < len(kinds) else last
@@ -4394,11 +4555,15 @@ class Syntax:
 @functools.cache
 def syntax_of(name: str, section: str = "read_only") -> Syntax:
     table = rule_table("read-only")
-    return Syntax(name, table[name] if name == "find" else table[section][name])
+    if name == "find":
+        return Syntax(name, table[name])
+    return Syntax(name, table[section][name])
 
 
 def check_sed(script: str) -> None:
-    position, end = 0, len(script.rstrip(" \t;\n"))
+    """Raise Doubt unless every command of a sed script is known only to print."""
+    position = 0
+    end = len(script.rstrip(" \t;\n"))
     while position < end:
         found = SED_COMMAND.match(script, position)
         if not found:
@@ -4407,13 +4572,16 @@ def check_sed(script: str) -> None:
 
 
 def check_awk(program: str) -> None:
+    """Raise Doubt if an awk program may do more than read its input and print."""
     after_print = program.partition("print")[2]
     unknown_calls = set(AWK_CALL.findall(program)) - table_words("read-only", "awk_calls")
-    if unknown_calls or AWK_REACHES_OUT.search(program) or ">" in after_print or "|" in after_print.replace("||", ""):
+    redirects = ">" in after_print or "|" in after_print.replace("||", "")
+    if unknown_calls or redirects or AWK_REACHES_OUT.search(program):
         raise Doubt("the awk program may write a file or run a command")
 
 
 def check_jq(program: str) -> None:
+    """Raise Doubt if a jq program may read more than its input."""
     if JQ_REACHES_OUT.search(program):
         raise Doubt("the jq program may read the environment or other files")
 
@@ -4439,21 +4607,24 @@ class GitHistory:
         return self.workspace.ask_git(GitQuestion(self.folder, arguments, stdin))
 
     def check_names(self, names: Iterable[str], folders: Sequence[str] = ()) -> None:
-        """Names are from the repository's top, or from one of `folders` in it."""
+        """Check that none of these files is withheld.
+
+        Names count from the repository's top, or from one of `folders`.
+        """
         for folder, name in itertools.product(("", *folders), dict.fromkeys(names)):
             path = os.path.normpath(os.path.join(self.top, folder, name))
             if self.workspace.is_withheld_name(path):
                 raise self.workspace.exposure(path)
 
     def check_everything(self) -> None:
-        """Every file of every commit that a ref or a reflog holds, for when we cannot tell which will be printed."""
+        """Check every file of every commit that a ref or a reflog holds, as we cannot tell which will be printed."""
         output = self.ask("log", "--all", "--reflog", "-m", "--root", "--format=", "--raw", "-z")
         if output is None:
             raise Exposure("git's history cannot be checked for secret files")
         self.check_names(changed_names(output))
 
     def object_kinds(self, operands: Sequence[str]) -> dict[str, str]:
-        """Whether each revision is a commit, a tree or a blob. The operands that are paths are left out."""
+        """Ask git whether each revision is a commit, a tree or a blob. The operands that are paths are left out."""
         sides = (side for each in operands for side in RANGE_MARK.split(each.removeprefix("^")))
         names = [side.partition(":")[0] for side in sides if not os.path.lexists(os.path.join(self.folder, side))]
         names += [each for each in operands if re.fullmatch(r"[0-9a-fA-F]{4,}", each)]  # a file may share its name
@@ -4465,7 +4636,7 @@ class GitHistory:
         return {name: kind for name, kind in zip(names, answers) if kind in ("commit", "tree", "blob")}
 
     def check_objects(self, operands: Sequence[str]) -> None:
-        """A blob or a tree that is named by its id, or by a tag, has no file name to go by."""
+        """Refuse a blob or a tree that is named by its id or by a tag, because it has no file name to go by."""
         if any(each.startswith(":/") or "..:/" in each for each in operands):  # a commit, found by its message
             self.check_everything()
         for name, kind in self.object_kinds(operands).items():
@@ -4477,14 +4648,18 @@ class GitHistory:
     ) -> None:
         """Check the files whose contents this git command prints."""
         verb = syntax.name.split()[1:]
-        folders = [side.rpartition(":")[2] for each in operands for side in RANGE_MARK.split(each) if ":" in side]
+        sides = [side for operand in operands for side in RANGE_MARK.split(operand)]
+        folders = [side.rpartition(":")[2] for side in sides if ":" in side]  # as in HEAD:src
         if verb == ["grep"]:
-            for revision in {*self.object_kinds(operands), "HEAD"} if operands else ():
-                listing = self.ask("ls-tree", "-r", "-z", "--name-only", "--full-tree", revision) or ""
-                self.check_names(listing.split("\0"))
+            if operands:
+                for revision in {*self.object_kinds(operands), "HEAD"}:
+                    listing = self.ask("ls-tree", "-r", "-z", "--name-only", "--full-tree", revision) or ""
+                    self.check_names(listing.split("\0"))
             return
         if verb == ["status"]:
-            syntax, verb, arguments = syntax_of("git diff"), ["diff"], ["--cached"]
+            syntax = syntax_of("git diff")
+            verb = ["diff"]
+            arguments = ["--cached"]
         selecting = without_output_flags(syntax, arguments)
         compares_with_the_index = verb == ["diff-files"] or (verb == ["diff"] and not selecting)
         if verb == ["cat-file"] or (compares_with_the_index and not tracks_withheld):
