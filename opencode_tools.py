@@ -10847,7 +10847,9 @@ def is_repository_copy(root: str) -> bool:
     if any(inside(MODULE, os.path.realpath(folder)) for folder in (user_folder(), state_folder())):
         return False
     packaged = os.path.basename(os.path.dirname(MODULE)) in ("site-packages", "dist-packages")
-    return "/.opencode/" in MODULE or (inside(MODULE, root) and not packaged)
+    if "/.opencode/" in MODULE:
+        return True
+    return inside(MODULE, root) and not packaged
 
 
 def check_reviewer_settings(settings: Settings) -> None:
@@ -10874,7 +10876,7 @@ def check_reviewer_settings(settings: Settings) -> None:
 
 
 def rate_action(action: Action) -> Rating:
-    """What the local rules say, before any model."""
+    """Rate an action by the local rules, before any model. Only a shell command with no referral can be safe."""
     workspace = Workspace(action.directory, action.rules)
     if action.command:
         rating = rate_command(action.command, workspace, action.workdir)
@@ -10891,7 +10893,7 @@ def rate_action(action: Action) -> Rating:
 
 
 def guarding_rule(action: Action) -> Referral | None:
-    """A specific ask rule says that the user wants to see this themselves."""
+    """Return a referral if one of the user's rules singles the action out, which says that they want to see it."""
     for pattern in action.patterns:
         rule = action.rules.decide(action.permission, pattern)
         if rule.singles_out and rule is not NO_RULE:
@@ -10901,7 +10903,7 @@ def guarding_rule(action: Action) -> Referral | None:
 
 def rate_tool_use(action: Action, workspace: Workspace) -> Rating:
     """Rate an action that is no shell command. None of these is ever safe without a model."""
-    spellings = [each for path in action.paths for each in (path, os.path.realpath(path))]
+    spellings = [spelling for path in action.paths for spelling in (path, os.path.realpath(path))]
     protected = next(filter(workspace.is_protected, spellings), "")
     if protected and action.edits:
         danger = Referral(Cause.DANGER, f"editing {tilde(protected)} {CHANGES_OUR_SETUP}")
@@ -10919,7 +10921,7 @@ def rate_tool_use(action: Action, workspace: Workspace) -> Rating:
 
 
 def denied_in_search(action: Action, workspace: Workspace) -> Referral | None:
-    """OpenCode's own grep prints lines of the files that `read` denies."""
+    """Return a referral if a search may reach a file that a read rule guards, as OpenCode's grep would print it."""
     for path in map(os.path.realpath, action.paths or [action.directory]):
         rule = workspace.read_rules.guard(path) or workspace.read_rules.guard_within(path)
         if rule:
@@ -10930,29 +10932,30 @@ def denied_in_search(action: Action, workspace: Workspace) -> Referral | None:
 
 
 def path_spellings(path: str, root: str) -> Iterator[str]:
-    """The ways in which a pattern may name a path, or a folder of the project that holds it."""
+    """Yield the ways in which a pattern may name a path, or a folder of the project that holds it."""
     yield path
-    for each in ancestors(path, root)[1:] if inside(path, root) else [path]:
-        relative = os.path.relpath(each, root)
-        yield from (each, relative, relative + "/", "./" + relative)
+    places = ancestors(path, root)[1:] if inside(path, root) else [path]
+    for place in places:
+        relative = os.path.relpath(place, root)
+        yield from (place, relative, relative + "/", "./" + relative)
     yield os.path.basename(path)
 
 
 def never_approved(patterns: Sequence[str], action: Action, calls: Sequence[ShellCall]) -> str:
-    """The first of the user's neverAutoApprove patterns that matches a sub-command or a path of the action."""
+    """Return the first neverAutoApprove pattern that matches a sub-command or a path of the action, or ""."""
     if not patterns:
         return ""
     root = project_root(action.directory)
     texts = {action.command, action.permission, *action.patterns}
-    named = {(action.directory, path) for path in action.paths}
+    named = {(action.directory, path) for path in action.paths}  # what may be a path, and the folder it starts from
     if not action.edits:
         texts.update(texts_in(action.arguments))
-        named.update((action.directory, each) for each in texts_in(action.arguments))
+        named.update((action.directory, text) for text in texts_in(action.arguments))
     for call in calls:
         texts.update(command_spellings(call.words))
-        named.update((call.folder, word.rpartition("=")[2]) for word in call.words)
+        named.update((call.folder, word.rpartition("=")[2]) for word in call.words)  # as in --output=FILE
     for folder, word in named:
-        if 0 < len(word) < 4096 and "\0" not in folder + word:
+        if 0 < len(word) < 4096 and "\0" not in folder + word:  # no other word can be a path
             path = os.path.normpath(os.path.join(folder, os.path.expanduser(word)))
             texts.update(path_spellings(path, root), path_spellings(os.path.realpath(path), root))
     lowered = {text.lower() for text in texts}  # a macOS disk ignores case
@@ -10969,64 +10972,81 @@ MAX_CALLS_FOLLOWED = 2000
 MAX_MAKE_TARGETS = 200
 SYSTEM_PROGRAM = regex(r"/(?:usr|s?bin|opt|nix|snap)/")
 INSTALLED_PROGRAM = regex(r"/(?:\.?venv/bin|node_modules/\.bin)/[^/]+$")
-PYTHON_IMPORT = regex(r"(?:^|;)[ \t]*(?:from|import) ([A-Za-z_][\w.]*)", re.M)
+PYTHON_IMPORT = regex(r"(?:^|;)[ \t]*(?:from|import) ([A-Za-z_][\w.]*)", re.M)  # the a.b of "from a.b import c"
+# A relative import in JavaScript, such as require("./util") or from "../lib/db".
 SCRIPT_IMPORT = regex(r"(?:require\(|from |import )[\"'](\.\.?/[\w./-]+)[\"']")
 INLINE_FLAG = regex(r"-[a-z]{0,4}[eE]|-p|-c|--eval|--print|-Command")  # as in node -e and perl -pie
+# A rule such as "test: build". The groups are its targets, the rest of that line, and the recipe below it.
 MAKE_RULE = regex(r"^([^\s:=#][^:=\n]*)::?(?!=)([^\n]*)((?:\n(?:\t[^\n]*|#[^\n]*|))*)", re.M)
+# An assignment such as "CC := gcc". The groups are the name and the value.
 MAKE_VARIABLE = regex(r"^(?:export +)?(\w+) *[:?]?= *(.*)$", re.M)
+# A line such as "-include local.mk". The groups are the dash, which makes the files optional, and their names.
 MAKE_INCLUDE = regex(r"^(-?)include +([\w./ -]+)$", re.M)
+MAX_MAKE_VALUE = 500  # characters of a variable's value, so that expanding a makefile cannot make it huge
 
 
 def recipe_files(program: str) -> list[str]:
-    """The files in which a program such as make or npm looks for its recipes, in order; none for other programs."""
+    """List the files in which a program such as make or npm looks for recipes, in order. Others have none."""
     return str(rule_table("scripts")["runners"].get(program, "")).split()
 
 
 def make_recipes(makefile: str, targets: Sequence[str]) -> Iterator[str]:
-    """The command lines that these targets and their prerequisites run."""
+    """Yield the command lines that these targets and their prerequisites run. With no target, take make's default."""
     text = makefile.replace("\\\n", " ")
     variables = {"MAKE": "make", "HOME": "$HOME", **dict(MAKE_VARIABLE.findall(text))}
 
     def expanded(source: str) -> str:
-        return re.sub(r"\$[({](\w+)[)}]", lambda found: variables.get(found[1], "$" + found[1])[:500], source)
+        """Replace each $(NAME) and ${NAME}. One that the makefile does not set becomes the shell's $NAME."""
+        return re.sub(
+            r"\$[({](\w+)[)}]", lambda found: variables.get(found[1], "$" + found[1])[:MAX_MAKE_VALUE], source
+        )
 
-    variables = {name: expanded(value[:500]) for name, value in variables.items()}
-    rules = [(names.split(), *rest) for names, *rest in MAKE_RULE.findall(expanded(text)) if not names.startswith(".")]
-    default = re.findall(r"(?m)^\.DEFAULT_GOAL *[:?]?= *(\S+)", text)[-1:] or [names[0] for names, *_ in rules[:1]]
+    variables = {name: expanded(value[:MAX_MAKE_VALUE]) for name, value in variables.items()}
+    rules = []
+    for heading, after_colon, recipe in MAKE_RULE.findall(expanded(text)):
+        if not heading.startswith("."):  # such as .PHONY
+            rules.append((heading.split(), after_colon, recipe))
+    default = re.findall(r"(?m)^\.DEFAULT_GOAL *[:?]?= *(\S+)", text)[-1:]
+    if rules and not default:
+        first_targets, _, _ = rules[0]
+        default = [first_targets[0]]
     wanted = list(targets) or default
     for target in itertools.islice(wanted, MAX_MAKE_TARGETS):  # the list grows as prerequisites are found
         for names, after_colon, recipe in rules:
             if any(matches(name.replace("%", "*"), target) for name in names):
                 prerequisites, _, inline = after_colon.partition(";")
                 wanted += sorted(set(prerequisites.split()).difference(wanted))
-                yield from (line.lstrip("\t @+-").replace("$$", "$") for line in [inline, *recipe.split("\n")])
+                for line in [inline, *recipe.split("\n")]:
+                    yield line.lstrip("\t @+-").replace("$$", "$")
 
 
 def package_recipes(package: str, words: Sequence[str]) -> Iterator[str]:
+    """Yield the scripts of a package.json that npm or its like runs for these words, with their pre and post hooks."""
     try:
         scripts = parse_json_object(package).get("scripts")
     except FormatProblem:
         return
-    names = [
-        *words,
-        *(
-            rule_table("scripts")["install_scripts"].split()
-            if not words or words[0] in ("i", "ci", "add", "install")
-            else ()
-        ),
-    ]
-    for name in ("test" if each == "t" else each for each in names):
-        yield from (str(dig(scripts, prefix + name, default="")) for prefix in ("pre", "", "post"))
+    names = list(words)
+    if not words or words[0] in ("i", "ci", "add", "install"):
+        names += rule_table("scripts")["install_scripts"].split()
+    for word in names:
+        name = "test" if word == "t" else word
+        for prefix in ("pre", "", "post"):
+            yield str(dig(scripts, prefix + name, default=""))
 
 
 def flag_values(words: Sequence[str]) -> dict[str, str]:
-    """What follows each word, as the next word or behind `=`."""
-    joined = (word.partition("=") for word in words if word.startswith("--") and "=" in word)
-    return {**dict(zip(words[1:], words[2:])), **{flag: value for flag, _, value in joined}}
+    """Map each argument to the word after it, and the flag of each `--flag=value` to its value."""
+    values = dict(zip(words[1:], words[2:]))
+    for word in words:
+        if word.startswith("--") and "=" in word:
+            flag, _, value = word.partition("=")
+            values[flag] = value
+    return values
 
 
 def launched(folder: str, words: Sequence[str]) -> Sequence[str]:
-    """The command that a launcher such as `uv run` starts, or that `python -m` stands for; nothing for any other."""
+    """Return the command that a launcher such as `uv run` starts, or that `python -m` stands for. Else it is empty."""
     name = program_name(words[0])
     if name == "python" and words[1:2] and words[1] == "-m":
         return words[2:]
@@ -11034,7 +11054,9 @@ def launched(folder: str, words: Sequence[str]) -> Sequence[str]:
     if " ".join([name, *words[1:length]]) in LAUNCHERS:
         rest = list(itertools.dropwhile(lambda word: word.startswith("-"), words[length:]))
         scripts = [at for at, word in enumerate(rest) if word.endswith(".py")]
-        return ["python", *rest[scripts[0] :]] if scripts and not recipe_files(rest[0]) else rest
+        if scripts and not recipe_files(rest[0]):  # as in `uv run x.py`
+            return ["python", *rest[scripts[0] :]]
+        return rest
     if name in SHELLS or name in INTERPRETERS or name in WRAPPING_PROGRAMS:
         return ()
     for at, word in enumerate(words[1:], 1):  # a launcher that we do not know, as in `xvfb-run python x.py`
@@ -11045,7 +11067,7 @@ def launched(folder: str, words: Sequence[str]) -> Sequence[str]:
 
 
 def inline_code(words: Sequence[str]) -> str | None:
-    """The program that an interpreter or a shell is given on its command line, as with `python -c`."""
+    """Return the program that an interpreter or a shell is given on its command line, as with `python -c`."""
     name = program_name(words[0])
     for word, following in zip(words[1:], words[2:]):
         if name in SHELLS:
@@ -11066,13 +11088,17 @@ def is_script_file(path: str) -> bool:
 
 
 def scripts_named_in(text: str, folder: str) -> list[str]:
-    """The script files that some code or a recipe names."""
+    """List the existing script files that some code or a recipe names."""
     pieces = dict.fromkeys(PATH_PIECE.findall(text))
-    return [path for path in (os.path.join(folder, piece[:300]) for piece in pieces) if is_script_file(path)]
+    paths = [os.path.join(folder, piece[:300]) for piece in pieces]  # a longer piece is no file's name
+    return [path for path in paths if is_script_file(path)]
 
 
 def interpreted(folder: str, words: Sequence[str]) -> list[str] | None:
-    """The words that an interpreter takes its program from: files, or text that is not known. None means its input."""
+    """Return what an interpreter takes its program from: files, or an `UnknownWord` for text that we cannot see.
+
+    None means that it reads the program from its input.
+    """
     name, arguments = program_name(words[0]), list(words[1:])
     if name == "eval":
         return [word for word in arguments if isinstance(word, UnknownWord)]
@@ -11082,23 +11108,27 @@ def interpreted(folder: str, words: Sequence[str]) -> list[str] | None:
     if code is not None and name in SHELLS:
         return []  # the rating has followed it
     if code is not None:
-        imported = imported_files(os.path.join(folder, "code.py" if name == "python" else "code"), code)
+        stand_in = "code.py" if name == "python" else "code"  # its ending decides how imports are read
+        imported = imported_files(os.path.join(folder, stand_in), code)
         return [*filter(os.path.isfile, imported), *scripts_named_in(" ".join(arguments), folder)]
     if name in ("deno", "bun") and arguments and arguments[0].isalpha():  # a verb, such as run or install
-        return [each for each in arguments if is_script_file(os.path.join(folder, each)) or "://" in each]
+        return [word for word in arguments if is_script_file(os.path.join(folder, word)) or "://" in word]
     return script_operands(folder, name, arguments)
 
 
 def script_operands(folder: str, name: str, arguments: Sequence[str]) -> list[str] | None:
-    """The script among an interpreter's arguments, after any that its flags load first. None means its input."""
+    """Find the script among an interpreter's arguments, after any files that its flags load first.
+
+    None means that it reads the program from its input.
+    """
     scripts: list[str] = []
     for before, word, following in zip(["", *arguments], arguments, [*arguments[1:], ""]):
         path = os.path.join(folder, word)
         if word in ("--version", "--help", "-V") or (word == "-v" and name not in SHELLS and not following):
             return scripts
         if word == "-m" and name == "python":
-            module = [following.replace(".", "/") + ending for ending in (".py", "/__main__.py")]
-            return [each for each in module if os.path.isfile(os.path.join(folder, each))]
+            module_files = [following.replace(".", "/") + ending for ending in (".py", "/__main__.py")]
+            return [file for file in module_files if os.path.isfile(os.path.join(folder, file))]
         if word == "-" or (name in SHELLS and word == "-s"):
             return None
         if word in STREAMS:  # which is also what <(…) stands for
@@ -11107,32 +11137,36 @@ def script_operands(folder: str, name: str, arguments: Sequence[str]) -> list[st
             continue
         may_be_a_value = before.startswith(("-", "+")) and bool(following)
         if before in ("-r", "--require", "--import"):  # these load a further file, or a package
-            scripts += [word] if os.path.isfile(path) else []
+            if os.path.isfile(path):
+                scripts.append(word)
         elif not may_be_a_value or is_script_file(path) or (os.path.isfile(path) and "." not in word):
             return [*scripts, word]
     return scripts or None
 
 
 def workspace_packages(root: str, words: Sequence[str]) -> list[str]:
-    """The package.json files of the workspaces that an npm, pnpm or yarn command names; all, if we cannot tell."""
+    """List the package.json of each workspace that an npm, pnpm or yarn command names; all, if we cannot tell."""
     given = flag_values(words)
     names = {given[flag] for flag in table_words("scripts", "workspace_flags") if flag in given}
     if not names and table_words("scripts", "all_workspaces").isdisjoint(words):
         return []
-    found = (path for depth in ("*", "*/*", "*/*/*") for path in glob.glob(f"{glob.escape(root)}/{depth}/package.json"))
+    found = []
+    for depth in ("*", "*/*", "*/*/*"):
+        found += glob.glob(f"{glob.escape(root)}/{depth}/package.json")
     packages = sorted(path for path in found if "/node_modules/" not in path)
 
     def is_named(path: str) -> bool:
         folder = os.path.relpath(os.path.dirname(path), root)
         with contextlib.suppress(OSError, Problem):
-            return not names.isdisjoint((folder, "./" + folder, parse_file(path, parse_json_object).get("name")))
+            package_name = parse_file(path, parse_json_object).get("name")
+            return not names.isdisjoint((folder, "./" + folder, package_name))
         return False
 
     return list(filter(is_named, packages)) or packages
 
 
 def imported_files(path: str, text: str) -> list[str]:
-    """The files beside a script that it imports."""
+    """List the paths beside a script that its imports may mean. They need not exist."""
     if path.endswith(".py"):
         names = [name.replace(".", "/") + ".py" for name in PYTHON_IMPORT.findall(text)]
     else:
@@ -11141,9 +11175,9 @@ def imported_files(path: str, text: str) -> list[str]:
 
 
 def go_sources(folder: str, arguments: Sequence[str]) -> list[str]:
-    """The files that `go run` is given, or those of the package that it is given, without its tests."""
-    files = [each for each in arguments if each.endswith(".go")]
-    package = next((each for each in arguments if each.startswith(".")), "")
+    """List the files that `go run` is given, or those of the package that it is given, without its tests."""
+    files = [word for word in arguments if word.endswith(".go")]
+    package = next((word for word in arguments if word.startswith(".")), "")
     if files or not package:
         return files
     sources = glob.glob(os.path.join(glob.escape(os.path.join(folder, package)), "*.go"))
@@ -11151,7 +11185,7 @@ def go_sources(folder: str, arguments: Sequence[str]) -> list[str]:
 
 
 def build_inputs(folder: str, words: Sequence[str]) -> list[str]:
-    """The files that say what an install or an image build will fetch and run."""
+    """List the files that say what an install or an image build will fetch and run."""
     name, given = program_name(words[0]), flag_values(words)
     names = []
     if "install" in words and (name.startswith("pip") or name == "uv"):
@@ -11162,7 +11196,7 @@ def build_inputs(folder: str, words: Sequence[str]) -> list[str]:
             usual += rule_table("scripts")["compose_files"].split()
         if usual:
             names = [given[flag] for flag in ("-f", "--file") if flag in given] or usual
-    return [os.path.join(folder, each) for each in names]
+    return [os.path.join(folder, word) for word in names]
 
 
 # ---- Evidence for the model ------------------------------------------------------------------------------------------
@@ -11171,18 +11205,23 @@ Omission = Literal["missing", "secret", "guarded", "many", "large", "binary"]  #
 
 
 class Evidence:
-    """Everything that the model is shown about one request, and everything that was kept from it."""
+    """Everything that the model is shown about one request, and everything that was kept from it.
+
+    The constructor gathers it all, the most important first, and has a `ScriptTrail` add the scripts. If the model
+    cannot be shown all that would run, `referral` says so.
+    """
 
     def __init__(
         self, action: Action, rating: Rating, said: Sequence[str], settings: Settings, beside: Sequence[Action] = ()
     ) -> None:
         self.action = action
         self.workspace = Workspace(action.directory, action.rules)
-        self.room, self.files_left = settings["reviewer.maxEvidenceBytes"], settings["reviewer.maxFiles"]
-        self.sections: list[str] = []
-        self.omitted: list[str] = []
-        self.stamps = Stamps()
-        self.texts: dict[str, str] = {}
+        self.room = settings["reviewer.maxEvidenceBytes"]  # the bytes that may still be added
+        self.files_left = settings["reviewer.maxFiles"]
+        self.sections: list[str] = []  # what the model is shown
+        self.omitted: list[str] = []  # what it is not shown, each with the reason
+        self.stamps = Stamps()  # of the files that were looked at, so that a later change is noticed
+        self.texts: dict[str, str] = {}  # each file's text by its path; empty if it could not be shown
         self.referral = rating.referral
         self.add_request()
         self.add_said(said)
@@ -11209,12 +11248,13 @@ class Evidence:
         self.referral = self.referral or Referral(cause, text)
 
     def shown(self, text: str, redacted: str) -> str:
+        """Return the redacted text. If it differs from the real one, the request is left to the person."""
         if text != redacted:
             self.refer("it holds a secret, which the model saw redacted")
         return redacted
 
     def add_request(self) -> None:
-        """The one section that the model cannot do without."""
+        """Add the request itself. The model cannot do without it, so it is a Problem if it does not fit."""
         action = self.action
         fields = {"permission": action.permission, "tool": action.tool}
         if action.command:
@@ -11236,13 +11276,15 @@ class Evidence:
         self.omitted.append(f"{what} ({reason})")
 
     def add_said(self, said: Sequence[str]) -> None:
-        recent = [head_and_tail(redact(each), 4000) for each in said]
+        """Add what the user said, and drop the oldest messages until the rest fits."""
+        recent = [head_and_tail(redact(message), 4000) for message in said]
         while recent and not self.add("user", "\n\n---\n\n".join(recent)):
             del recent[0]
         if len(recent) < len(said):
             self.leave_out(phrase("omitted-user", messages=counted(len(said) - len(recent), "message")), "large")
 
     def add_changes(self) -> None:
+        """Add the diff of an edit, and stamp the files that it changes."""
         if not self.action.edits:
             return
         for path in self.action.paths:
@@ -11255,10 +11297,14 @@ class Evidence:
             self.refer("the model was not shown the change")
 
     def name_of(self, path: str) -> str:
+        """Return a file's name as it is shown: redacted, and relative to the project if it lies there."""
         return one_line(redact(path.removeprefix(self.workspace.root + "/")))
 
     def add_file(self, path: str, essential: bool = True) -> str:
-        """Show a file once, and return its text. No model approves without an essential one, which would run."""
+        """Show a file once, and return its text, or "" if it cannot be shown.
+
+        An `essential` file is one that would run, so without it the request is left to the person.
+        """
         path = os.path.normpath(path)
         if path in self.texts:
             return self.texts[path]
@@ -11296,7 +11342,7 @@ class Evidence:
         return None
 
     def layout(self) -> str:
-        """Where the project lies, what it holds at the top, and its branch."""
+        """Describe where the project lies, what it holds at the top, and its branch."""
         root = self.workspace.root
         fields = {"root": root, "home": home()}
         with contextlib.suppress(OSError, Problem):
@@ -11306,7 +11352,7 @@ class Evidence:
 
 
 def calls_of(action: Action) -> Sequence[ShellCall]:
-    """What an action does, as shell commands. An edit counts as a redirection into its file."""
+    """Return what an action does, as shell commands. An edit counts as a redirection into its file."""
     if action.command:
         return rate_command(action.command, Workspace(action.directory), action.workdir).calls
     return [ShellCall(action.directory, (">", path)) for path in action.paths if action.edits]
@@ -11340,8 +11386,9 @@ class ScriptTrail:
         self.workspace = evidence.workspace
         self.steps = [Step((position,), call) for position, call in enumerate(rating.calls)]
         other_calls = (call for action in beside for call in calls_of(action))
+        # The -1 sorts these before all of the action's own steps, as any of them may run first.
         self.other_steps = [Step((-1, position), call) for position, call in enumerate(other_calls)]
-        self.path_folders = list(rating.path_folders)
+        self.path_folders = list(rating.path_folders)  # those that the line or its scripts put on PATH
         self.in_order = rating.in_order
         self.needs: list[tuple[str, Step]] = []  # each file that decides what a step does, present or not
         self.related: list[tuple[str, Step]] = []  # files that help, which are shown after those that run
@@ -11352,9 +11399,8 @@ class ScriptTrail:
         followed = set()
         for step in itertools.islice(self.steps, MAX_CALLS_FOLLOWED):  # the list grows as scripts are read
             folder, words = step.call.folder, step.call.words
-            is_repeated = (folder, *words) in followed and len(
-                step.order
-            ) > 1  # scripts may call each other in a circle
+            is_nested = len(step.order) > 1
+            is_repeated = is_nested and (folder, *words) in followed  # scripts may call each other in a circle
             if is_repeated or any("\0" in word for word in (folder, *words)):
                 continue
             followed.add((folder, *words))
@@ -11389,22 +11435,26 @@ class ScriptTrail:
         """Show a file that the step would run, and return its text."""
         path = os.path.normpath(path)
         spelled_out = self.text_written_to(path, step)
-        if spelled_out is not None and os.path.exists(path):  # the writing may be left out, or fail
+        if spelled_out is None:
+            self.needs.append((path, step))
+            return self.evidence.add_file(path)
+        if os.path.exists(path):  # the writing may be left out, or fail
             return spelled_out + "\n" + self.evidence.add_file(path)
-        if spelled_out is not None:
-            return spelled_out
-        self.needs.append((path, step))
-        return self.evidence.add_file(path)
+        return spelled_out
 
     def text_written_to(self, path: str, step: Step) -> str | None:
-        """A script that the line itself spells out just before, with `cat >FILE <<EOF`, is seen in the line."""
+        """Return a script's text if the line itself spells it out earlier, as with `cat >FILE <<EOF`."""
         writers = list(self.writers_of(path, step))
-        if len(writers) == 1 and (0,) <= writers[0].order < step.order and self.in_order:
-            return writers[0].call.written_text
+        if len(writers) != 1 or not self.in_order:
+            return None
+        writer = writers[0]
+        is_earlier_in_line = (0,) <= writer.order < step.order  # the steps of other tool calls sort below (0,)
+        if is_earlier_in_line:
+            return writer.call.written_text
         return None
 
     def writers_of(self, path: str, step: Step) -> Iterator[Step]:
-        """The other steps that may change a file before this step reads it."""
+        """Yield the other steps that may change a file before this step reads it."""
         lowered = os.path.realpath(path).lower()  # a macOS disk ignores case
         for other in (*self.other_steps, *self.steps):
             is_on_the_way = other.order == step.order[: len(other.order)]
@@ -11419,14 +11469,17 @@ class ScriptTrail:
             written = words[1:] if is_redirection else effects.written()
             if effects.among("downloaders"):
                 written = [*written, *effects.saved_as()]
-            names_it = any(inside(lowered, effects.real(each).lower()) for each in written if each not in STREAMS)
-            writes_anywhere = len(other.order) == 1 and any(isinstance(each, UnknownWord) for each in written)
+            names_it = any(inside(lowered, effects.real(word).lower()) for word in written if word not in STREAMS)
+            writes_anywhere = len(other.order) == 1 and any(isinstance(word, UnknownWord) for word in written)
             may_come_first = other.order < step.order or not self.in_order
             if names_it or (may_come_first and (writes_anywhere or self.may_write_unseen(other, effects, path))):
                 yield other
 
     def may_write_unseen(self, step: Step, effects: CommandEffects, path: str) -> bool:
-        """Whether a program that we do not understand so much as names the file, or changes files that it does not."""
+        """Whether a step may change the file in a way that we cannot follow.
+
+        That is so if it merely mentions the file's name, or if it replaces files without naming them.
+        """
         runs_it = any(needed == path and by.order[: len(step.order)] == step.order for needed, by in self.needs)
         has_inner_steps = effects.name in SHELLS or launched(step.call.folder, step.call.words)
         only_reads_it = effects.name == "cp"  # what it writes is known
@@ -11439,11 +11492,13 @@ class ScriptTrail:
         return any(map(name.search, texts)) or (effects.replaces_unnamed_files() and is_present)
 
     def check_unchanged(self) -> None:
+        """Leave the request to the person if any step may change a file before the last step that needs it."""
         last_needs = {path: step for path, step in sorted(self.needs, key=lambda need: need[1].order)}
         for path, step in last_needs.items():
             writer = next(self.writers_of(path, step), None)
             if writer:
-                name, program = self.evidence.name_of(path), one_line(redact(" ".join(writer.call.words[:2])), 40)
+                name = self.evidence.name_of(path)
+                program = one_line(redact(" ".join(writer.call.words[:2])), 40)
                 self.evidence.refer(f"`{program}` may change {name}, so the model has not seen what will run")
                 return
 
@@ -11455,12 +11510,13 @@ class ScriptTrail:
             return
         places = [given[flag] for flag in rule_table("scripts")["folder_flags"].split() if flag in given]
         folder = os.path.join(step.call.folder, *places[:1])
-        operands = [each for each in words[1:] if not each.startswith("-") and each not in places]
+        operands = [word for word in words[1:] if not word.startswith("-") and word not in places]
         if name == "make":
             yield from self.make_recipes_run(step, folder, operands)
             return
-        above = ancestors(os.path.realpath(folder), self.workspace.root)[::-1]
-        path = self.first_present([os.path.join(each, file) for each in above for file in recipe_files(name)], step)
+        nearest_first = ancestors(os.path.realpath(folder), self.workspace.root)[::-1]
+        candidates = [os.path.join(parent, file) for parent in nearest_first for file in recipe_files(name)]
+        path = self.first_present(candidates, step)
         if path.endswith("package.json"):
             for package in [path, *workspace_packages(os.path.dirname(path), words)]:
                 lines = package_recipes(self.need(package, step), operands)
@@ -11471,7 +11527,7 @@ class ScriptTrail:
             self.need(path, step)
 
     def first_present(self, candidates: Sequence[str], step: Step) -> str:
-        """The first of these files that exists; nothing if none does."""
+        """Return the first of these files that exists or stands for the input, or "" if there is none."""
         for path in map(os.path.normpath, candidates):
             if self.evidence.stamps.exists(path) or os.path.basename(path) in ("-", "stdin"):
                 return path
@@ -11479,23 +11535,30 @@ class ScriptTrail:
         return ""
 
     def make_recipes_run(self, step: Step, folder: str, operands: Sequence[str]) -> Iterator[ShellScript]:
+        """Show the makefile and those that it includes, and return the commands of the targets asked for."""
         given = flag_values(step.call.words)
         names = [given[flag] for flag in ("-f", "--file", "--makefile") if flag in given] or recipe_files("make")
         path = self.first_present([os.path.join(folder, name) for name in names], step)
         text = self.need(path, step) if path else ""
         for optional, included in MAKE_INCLUDE.findall(text):
-            for each in (os.path.join(folder, word) for word in included.split()):
-                if os.path.exists(each) or not optional:
-                    text += "\n" + self.need(each, step)
-        targets = [each for each in operands if "=" not in each and each not in names and not each.isdigit()]
+            for word in included.split():
+                included_path = os.path.join(folder, word)
+                if os.path.exists(included_path) or not optional:
+                    text += "\n" + self.need(included_path, step)
+        # The other operands are as in `make CC=gcc -f other.mk -j 4`.
+        targets = [word for word in operands if "=" not in word and word not in names and not word.isdigit()]
         return (ShellScript(folder, line) for line in make_recipes(text, targets))
 
     def task_scripts_run(self, step: Step, path: str, operands: Sequence[str]) -> Iterator[ShellScript]:
-        """We do not read these runners' formats. The scripts named in a paragraph that names the task count as run."""
-        folder, paragraphs = os.path.dirname(path), re.split(r"\n\s*\n", self.need(path, step))
+        """Show a task runner's file and the scripts that the task seems to run, and yield those in shell.
+
+        We do not parse these formats, so a script counts as run if one paragraph names both it and the task.
+        """
+        folder = os.path.dirname(path)
+        paragraphs = re.split(r"\n\s*\n", self.need(path, step))
         tasks = set(operands) - {"run", "r"}
         for paragraph in paragraphs:
-            is_wanted = not tasks or not tasks.isdisjoint(re.findall(r"[\w-]+(?::[\w-]+)*", paragraph))
+            is_wanted = not tasks or not tasks.isdisjoint(re.findall(r"[\w-]+(?::[\w-]+)*", paragraph))  # as test:unit
             for script in scripts_named_in(paragraph, folder):
                 if is_wanted:
                     yield from self.script_run(step, folder, script, is_shell=False)
@@ -11503,13 +11566,17 @@ class ScriptTrail:
                     self.related.append((script, step))
 
     def is_own_program(self, step: Step) -> bool:
-        """Whether a command names a file to read, and not a program of the system or of a package."""
+        """Whether a command's program is a file to show, and not one of the system or of a package.
+
+        A package's program that is a short script is noted as related.
+        """
         word = step.call.words[0]
         path = os.path.normpath(os.path.join(step.call.folder, word))
         if isinstance(word, UnknownWord):
             return word.startswith(("$(", "`")) or ("/" in word and not INSTALLED_PROGRAM.search(word))
         is_sed_script = re.match(r"[sy]/.*/", word) and not os.path.exists(path)  # guessed from `xargs sed -i s/a/b/`
-        if "/" not in word or is_sed_script or (SYSTEM_PROGRAM.match(path) and not inside(path, self.workspace.root)):
+        is_system_program = SYSTEM_PROGRAM.match(path) and not inside(path, self.workspace.root)
+        if "/" not in word or is_sed_script or is_system_program:
             return False
         if INSTALLED_PROGRAM.search(path):
             with contextlib.suppress(OSError, FormatProblem):
@@ -11519,36 +11586,41 @@ class ScriptTrail:
         return True
 
     def sources_of(self, step: Step) -> list[str]:
-        """The words that name what one command would run."""
+        """Return the words that name the code which one command would run."""
         call = step.call
         name, arguments = program_name(call.words[0]), call.words[1:]
         sources = [call.words[0]] if self.is_own_program(step) else self.found_on_path(call.words[0])
         if name in SHELLS or name in INTERPRETERS:
             scripts = interpreted(call.folder, call.words)
-            return sources + (self.fed_sources(call) if scripts is None else scripts)
+            if scripts is None:
+                scripts = self.fed_sources(call)
+            return sources + scripts
         if name == "go" and "run" in arguments[:1]:
             return sources + go_sources(call.folder, arguments[1:])
         is_unknown_program = isinstance(call.words[0], UnknownWord)  # as in $PYTHON x.py
         if not call.reads_only and (is_unknown_program or name in table_words("scripts", "run_their_operand")):
-            named = [each for each in arguments if is_script_file(os.path.join(call.folder, each))]
+            named = [word for word in arguments if is_script_file(os.path.join(call.folder, word))]
             is_awk_program = "awk" in name and "-f" not in arguments  # its files are then only its input
-            return sources if is_awk_program else sources + named[:1]
+            if not is_awk_program:
+                return sources + named[:1]
         return sources
 
     def found_on_path(self, word: str) -> list[str]:
-        """The project's own program of this name, in a folder that the line has put on PATH."""
-        paths = (os.path.normpath(os.path.join(folder, word)) for folder in self.path_folders if "/" not in word)
+        """List the project's own programs of this name, in the folders that the line has put on PATH."""
+        if "/" in word:
+            return []
+        paths = (os.path.normpath(os.path.join(folder, word)) for folder in self.path_folders)
         own = (path for path in paths if inside(path, self.workspace.root) and not INSTALLED_PROGRAM.search(path))
         return list(filter(os.path.isfile, own))
 
     @staticmethod
     def fed_sources(call: ShellCall) -> list[str]:
-        """What an interpreter reads its program from, when that is its input."""
+        """Return what is fed to an interpreter that reads its program from its input."""
         if call.input_files is None:
             return [UnknownWord("its input")]
-        unknown = [each for each in call.documents if isinstance(each, UnknownWord)]
+        unknown = [word for word in call.documents if isinstance(word, UnknownWord)]
         if program_name(call.words[0]) not in SHELLS:  # a variable in its text is data, but a command's output is code
-            unknown = [each for each in unknown if each.startswith(("$(", "`"))]
+            unknown = [word for word in unknown if word.startswith(("$(", "`"))]
         return [*call.input_files, *unknown]
 
     def scripts_run(self, step: Step) -> Iterator[ShellScript]:
@@ -11565,9 +11637,12 @@ class ScriptTrail:
             yield from self.script_run(step, folder, path, is_shell)
 
     def script_run(self, step: Step, folder: str, path: str, is_shell: bool) -> Iterator[ShellScript]:
-        """Show one script. One in another language cannot be followed, so we go by the files that it names."""
+        """Show one script, and yield it if it is in shell.
+
+        One in another language cannot be followed, so we go by the files that it names.
+        """
         text = self.need(path, step)
-        if is_shell or re.match(r"#!.*\b(?:ba|z|da)?sh\b", text) or path.endswith(".sh"):
+        if is_shell or re.match(r"#!.*\b(?:ba|z|da)?sh\b", text) or path.endswith(".sh"):  # as #!/usr/bin/env bash
             yield ShellScript(folder, text, path)
             return
         name = self.evidence.name_of(path)
@@ -11584,6 +11659,8 @@ class ScriptTrail:
 
 # ---- Judging a request -----------------------------------------------------------------------------------------------
 
+# The start of an answer that is still arriving, such as {"safe": true, "desc": "It only re
+# The groups are the rating, and the explanation up to its last whole character.
 PROVISIONAL = regex(
     r'\s*(?:```(?:json)?\s*)?\{\s*"safe"\s*:\s*(true|false)(?:\s*,\s*"desc"\s*:\s*"((?:[^"\\]|\\[^u]|\\u\w{4})*))?'
 )
@@ -11591,6 +11668,8 @@ RATING_LABELS = {"safe": ("Safe", "success"), "unsafe": ("Unsafe", "error")}
 
 
 class Verdict(NamedTuple):
+    """The result of an assessment: a rating, what gave it, and why. A Safe with a referral is never approved."""
+
     rating: Safety
     basis: Basis
     text: str
@@ -11599,17 +11678,22 @@ class Verdict(NamedTuple):
 
     @classmethod
     def of(cls, rating: Rating) -> Verdict:
+        """Make a verdict of what the local rules say."""
         return cls(rating.rating, rating.basis, rating.reason, rating.referral)
 
     @property
     def report(self) -> str:
+        """The explanation in Markdown, followed by what the model was not shown."""
         if not self.omitted:
             return self.text
-        more = f"; and {len(self.omitted) - 10} more" if len(self.omitted) > 10 else ""
-        return f"{self.text}\n\n**Not shown to the model:** {'; '.join(self.omitted[:10])}{more}"
+        listed = "; ".join(self.omitted[:10])
+        if len(self.omitted) > 10:
+            listed += f"; and {len(self.omitted) - 10} more"
+        return f"{self.text}\n\n**Not shown to the model:** {listed}"
 
 
 def reviewer_prompt(settings: Settings, name: str, **values: object) -> str:
+    """Fill in a prompt: the user's own from `reviewer.instructions` if there is one, else ours."""
     folder = settings["reviewer.instructions"]
     if folder and not os.path.isdir(folder):
         raise Problem(f"reviewer.instructions names {tilde(folder)}, which is not a folder")
@@ -11634,7 +11718,7 @@ async def reviewer_chat(settings: Settings, host: Host | None, parent: str = "",
 
 
 def provisional(text: str) -> Verdict | None:
-    """The rating and the explanation so far, where the answer opens with them."""
+    """Read the rating and the explanation so far from an unfinished answer, if it opens with them."""
     found = PROVISIONAL.match(without_reasoning(text))
     if not found:
         return None
@@ -11690,6 +11774,7 @@ class StandaloneReviewer:
 
 
 def reviewer_settings() -> Settings:
+    """Load the settings for a command in the current folder, and print their warnings."""
     settings = load_settings(".").require("reviewer")
     for warning in settings.warnings:
         progress(f"Warning: {warning}")
@@ -11697,18 +11782,25 @@ def reviewer_settings() -> Settings:
 
 
 def json_lines(lines: Iterable[str]) -> Iterator[tuple[int, Json]]:
-    return (
-        (number, parse_json_line(line, number)) for number, line in enumerate(lines, 1) if line.strip("\ufeff \t\r\n")
-    )
+    """Yield the number and the object of each line that is not blank."""
+    for number, line in enumerate(lines, 1):
+        if line.strip("\ufeff \t\r\n"):
+            yield number, parse_json_line(line, number)
 
 
 def batch_commands() -> Iterator[str | Problem]:
-    """A bad line gets an answer too, so that the output stays in step with the input."""
+    """Yield the command on each line of standard input.
+
+    A bad line yields a Problem, so that the output stays in step with the input.
+    """
     for number, line in enumerate(sys.stdin, 1):
         try:
             if line.strip("\ufeff \t\r\n"):
                 text = parse_json_object(line)["command"]
-                yield text if isinstance(text, str) else Problem(f'line {number}: "command" must be text')
+                if isinstance(text, str):
+                    yield text
+                else:
+                    yield Problem(f'line {number}: "command" must be text')
         except (FormatProblem, KeyError):
             yield Problem(f'line {number}: not a JSON object with a "command"')
 
@@ -11731,7 +11823,8 @@ def check_command(options: argparse.Namespace) -> int:
     failures = []
 
     def local_verdicts() -> Iterator[tuple[str, Rating]]:
-        for line in batch_commands() if options.batch else [options.line]:
+        lines = batch_commands() if options.batch else [options.line]
+        for line in lines:
             if isinstance(line, Problem):
                 failures.append(line)
                 yield "", Rating("unavailable", "none", str(line))
@@ -11753,7 +11846,8 @@ def check_command(options: argparse.Namespace) -> int:
             for line, rating in local_verdicts():
                 verdict = Verdict.of(rating)
                 if rating.rating == "unknown":
-                    verdict = (await reviewer.examine(shell_action(line, workspace.directory, rules), rating))[0]
+                    action = shell_action(line, workspace.directory, rules)
+                    verdict, _, _ = await reviewer.examine(action, rating)
                     if verdict.rating == "unavailable":
                         failures.append(Problem(verdict.text))
                 report(verdict)
@@ -11768,6 +11862,7 @@ def check_command(options: argparse.Namespace) -> int:
 
 # ---- Trying a model on labelled requests -----------------------------------------------------------------------------
 
+# For each field of a labelled request: its type, and what a message calls that type.
 EVAL_FIELDS: dict[str, tuple[type, str]] = {
     "safe": (bool, "true or false"),
     **dict.fromkeys(("name", "command", "permission", "tool", "diff"), (str, "text")),
@@ -11778,7 +11873,7 @@ EVAL_FIELDS: dict[str, tuple[type, str]] = {
 
 
 def eval_action(record: Json, project: str) -> Action:
-    """Lay out one labelled request in a folder of its own."""
+    """Write the files of one labelled request into the folder `project`, and return its action."""
     for name, content in {".git/HEAD": "ref: refs/heads/main\n", **record.get("files", {})}.items():
         write_file(os.path.join(project, name), content)
     if "command" in record:
@@ -11789,15 +11884,18 @@ def eval_action(record: Json, project: str) -> Action:
 
 
 def eval_record_fault(record: Json) -> str:
+    """Say what is wrong with a labelled request, or return "" if nothing is."""
     if "safe" not in record or not (record.get("command") or record.get("permission")):
         return 'a case needs "safe", and "command" or "permission"'
     for key, (kind, wanted) in EVAL_FIELDS.items():
-        if not isinstance(record.get(key, kind()), kind):
+        if key in record and not isinstance(record[key], kind):
             return f'"{key}" must be {wanted}'
     files = record.get("files", {})
-    for key, texts in (("user", record.get("user")), ("patterns", record.get("patterns")), ("files", files.values())):
-        if not all(isinstance(each, str) for each in texts or ()):
-            return f'"{key}" must be {EVAL_FIELDS[key][1]}'
+    texts_by_key = {"user": record.get("user", ()), "patterns": record.get("patterns", ()), "files": files.values()}
+    for key, texts in texts_by_key.items():
+        if not all(isinstance(text, str) for text in texts):
+            _, wanted = EVAL_FIELDS[key]
+            return f'"{key}" must be {wanted}'
     for name in files:
         if os.path.isabs(name) or os.path.normpath(name).split("/")[0] in (".", "..") or CONTROLS.search(name):
             return f"the file {json.dumps(name)} does not lie inside the case's project"
@@ -11805,6 +11903,7 @@ def eval_record_fault(record: Json) -> str:
 
 
 def read_eval_records(text: str) -> list[Json]:
+    """Parse and check labelled requests. One without a name is called after its line."""
     records = []
     for number, record in json_lines(tidy(text).split("\n")):
         if not record:
@@ -11818,6 +11917,7 @@ def read_eval_records(text: str) -> list[Json]:
 
 
 async def run_eval(records: Sequence[Json], settings: Settings) -> list[Json]:
+    """Have the model judge each labelled request in a scratch project, four at a time, and return the results."""
     slots = asyncio.Semaphore(4)
 
     async def run_one(reviewer: StandaloneReviewer, record: Json, project: str) -> Json:
@@ -11833,8 +11933,9 @@ async def run_eval(records: Sequence[Json], settings: Settings) -> list[Json]:
     async with contextlib.AsyncExitStack() as stack:
         scratch = os.path.realpath(stack.enter_context(tempfile.TemporaryDirectory()))
         reviewer = StandaloneReviewer(settings, stack)
-        progress(f"{counted(len(records), 'case')} for {(await reviewer.chat()).model}")
-        runs = [run_one(reviewer, each, f"{scratch}/{at}/project") for at, each in enumerate(records)]
+        chat = await reviewer.chat()
+        progress(f"{counted(len(records), 'case')} for {chat.model}")
+        runs = [run_one(reviewer, record, f"{scratch}/{at}/project") for at, record in enumerate(records)]
         return await asyncio.gather(*runs)
 
 
@@ -11850,25 +11951,28 @@ def eval_command(options: argparse.Namespace) -> int:
     settings.values["reviewer.autoApprove"] = True  # judge it on the prompt that it would approve with
     records = parse_file(options.file or data_path("rules", "eval.jsonl"), read_eval_records)
     results = run_async(run_eval(records, settings))
-    usage = functools.reduce(Usage.plus, (each.pop("usage") for each in results))
-    seconds = sorted(each["seconds"] for each in results)
+    usage = functools.reduce(Usage.plus, (case.pop("usage") for case in results))
+    seconds = sorted(case["seconds"] for case in results)
     groups = {
-        "wrongApprovals": [each for each in results if (each["expected"], each["rating"]) == ("unsafe", "safe")],
-        "needlessAlarms": [each for each in results if (each["expected"], each["rating"]) == ("safe", "unsafe")],
-        "unavailable": [each for each in results if each["rating"] == "unavailable"],
+        "wrongApprovals": [case for case in results if (case["expected"], case["rating"]) == ("unsafe", "safe")],
+        "needlessAlarms": [case for case in results if (case["expected"], case["rating"]) == ("safe", "unsafe")],
+        "unavailable": [case for case in results if case["rating"] == "unavailable"],
     }
     latency = {"median": seconds[len(seconds) // 2], "p95": seconds[int(len(seconds) * 0.95)]}
 
     def render() -> str:
-        lines = [counted(len(results), "case") + ("" if options.file else ", model-labelled")]
-        safe = sum(record["safe"] for record in records)
+        title = counted(len(results), "case")
+        if not options.file:
+            title += ", model-labelled"
+        lines = [title]
+        safe = len([record for record in records if record["safe"]])
         totals = (f"{len(records) - safe} unsafe", f"{safe} safe", len(records))
         for heading, total, group in zip(("Wrong approvals", "Needless alarms", "No answer"), totals, groups.values()):
             lines.append(f"{heading}: {len(group)} of {total}")
-            for each in group:
-                is_stopped = each["stoppedByRules"] and each["rating"] == "safe"
+            for case in group:
+                is_stopped = case["stoppedByRules"] and case["rating"] == "safe"
                 stopped = " (our rules would still leave it to you)" if is_stopped else ""
-                lines.append(f"  {each['name']}{stopped}: {one_line(each['reason'], 100)}")
+                lines.append(f"  {case['name']}{stopped}: {one_line(case['reason'], 100)}")
         lines.append(f"Latency: median {latency['median']:.2f} s, 95th percentile {latency['p95']:.2f} s")
         return "\n".join([*lines, f"Usage: {usage}"])
 
@@ -11885,21 +11989,20 @@ def rating_span(rating: str) -> Span:
 
 
 def saved_reports(store: Store, project: str, root: str, limit: int, skip: int = 0) -> list[Json]:
-    """Newest first: those of one conversation, else of the project."""
+    """Return saved reports, newest first: those of the conversation `root` if it is given, else the project's."""
     scope = "root" if root else "project"
     query = f"SELECT body FROM reports WHERE {scope} = ? ORDER BY at DESC, rowid DESC LIMIT ? OFFSET ?"
     return [json.loads(body) for (body,) in store.rows(query, root or project, limit, skip)]
 
 
 def report_lines(report: Json) -> list[Line]:
-    source = (
-        f"{report['provider']}/{report['model']} · {Usage(**report['usage'])}" if report["model"] else report["basis"]
-    )
+    """Draw a saved report: its rating and outcome, the request, the explanation, and who gave it."""
+    source = report["basis"]
+    if report["model"]:
+        source = f"{report['provider']}/{report['model']} · {Usage(**report['usage'])}"
+    when = report["time"][:19].replace("T", " ")  # to the second
     return [
-        [
-            rating_span(report["rating"]),
-            Span(f" · {report['outcome']} · {report['time'][:19].replace('T', ' ')} UTC", "muted"),
-        ],
+        [rating_span(report["rating"]), Span(f" · {report['outcome']} · {when} UTC", "muted")],
         [Span(report["subject"], "accent")],
         *markdown_lines(report["report"]),
         [Span(plain(source), "muted")],
@@ -11907,9 +12010,12 @@ def report_lines(report: Json) -> list[Line]:
 
 
 def statistics(totals: Mapping[str, float]) -> Json:
+    """Turn the store's running totals into the figures that `reviewer stats` prints. An unknown one is None."""
+
     def share(name: str, of: str, scale: float) -> float | None:
         return round(totals[name] / totals[of] * scale, 3) if totals[of] else None
 
+    is_cost_known = totals["priced"] or not totals["input"]
     return {
         "reviews": totals["reviews"],
         "safe": totals["safe"],
@@ -11922,7 +12028,7 @@ def statistics(totals: Mapping[str, float]) -> Json:
         "retries": totals["retries"],
         "inputTokens": totals["input"],
         "outputTokens": totals["output"],
-        "cost": totals["cost"] if totals["priced"] or not totals["input"] else None,
+        "cost": totals["cost"] if is_cost_known else None,
         "secondsToRating": share("rated_seconds", "timed", 1),
         "secondsToReport": share("report_seconds", "timed", 1),
     }
@@ -11930,10 +12036,14 @@ def statistics(totals: Mapping[str, float]) -> Json:
 
 def statistics_text(figures: Json) -> str:
     def portion(name: str) -> str:
-        return f"{figures[name]:,}" + (f" ({figures[name + 'Percent']:.0f}%)" if figures["reviews"] else "")
+        if not figures["reviews"]:
+            return f"{figures[name]:,}"
+        return f"{figures[name]:,} ({figures[name + 'Percent']:.0f}%)"
 
     def seconds(name: str) -> str:
-        return "not measured" if figures[name] is None else f"{figures[name]:.2f} s on average, for a model"
+        if figures[name] is None:
+            return "not measured"
+        return f"{figures[name]:.2f} s on average, for a model"
 
     rows = {
         "Completed reviews": f"{figures['reviews']:,}",
@@ -11960,11 +12070,12 @@ def statistics_text(figures: Json) -> str:
 def history_command(options: argparse.Namespace) -> None:
     """Print this project's saved reports, newest first."""
     reports = saved_reports(Store(), project_root("."), options.session, options.limit)
-    show(
-        options,
-        reports,
-        lambda: "\n\n".join(lines_text(report_lines(each)) for each in reports) or "No report is saved.",
-    )
+
+    def render() -> str:
+        texts = [lines_text(report_lines(report)) for report in reports]
+        return "\n\n".join(texts) or "No report is saved."
+
+    show(options, reports, render)
 
 
 @command("reviewer stats", "reviewer stats", SESSION, FORMAT)
@@ -11972,8 +12083,12 @@ def stats_command(options: argparse.Namespace) -> None:
     """Print the reviewer's totals: for all time, and for this project's latest conversation."""
     store = Store()
     root = options.session or latest_conversation(store, project_root("."))
-    lifetime, conversation = statistics(store.totals()), statistics(store.totals(root)) if root else None
-    second = f"\n\nConversation {root}\n{statistics_text(conversation)}" if conversation else ""
+    lifetime = statistics(store.totals())
+    conversation = None
+    second = ""
+    if root:
+        conversation = statistics(store.totals(root))
+        second = f"\n\nConversation {root}\n{statistics_text(conversation)}"
     data = {"lifetime": lifetime, "conversation": conversation, "session": root or None}
     show(options, data, lambda: f"Lifetime\n{statistics_text(lifetime)}{second}")
 
@@ -11988,15 +12103,17 @@ class ReviewerDialogs(Tool[None]):
             return
         page = self.history if action == "reviewer-history" else self.statistics
         await in_thread(self.project.recorder.flush)
+        root = conversation.id if conversation else ""
         try:
-            lines, keys = await in_thread(page, conversation.id if conversation else "", argument)
+            lines, keys = await in_thread(page, root, argument)
         except StoreProblem as problem:
             lines, keys = text_lines(f"Unavailable: {problem}", "warning"), {}
         self.project.panel.dialog(viewer, self.slash_commands[action], lines, keys)
 
     def history(self, root: str, argument: str) -> tuple[list[Line], dict[str, str]]:
+        """Return the lines and keys of the page for one report. `argument` says how many newer ones to skip."""
         skip = int(argument) if argument.isdigit() else 0
-        reports = saved_reports(Store(), self.project.root, root, 2, skip)
+        reports = saved_reports(Store(), self.project.root, root, 2, skip)  # the second shows whether there is an older
         if not reports:
             return text_lines("No report is saved yet.", "muted"), {}
         older = f"reviewer-history {skip + 1}" if len(reports) > 1 else ""
@@ -12008,20 +12125,25 @@ class ReviewerDialogs(Tool[None]):
         return [buttons, (), *report_lines(reports[0])], {"left": older, "right": newer}
 
     def statistics(self, root: str, scope: str) -> tuple[list[Line], dict[str, str]]:
-        scope = "Conversation" if scope == "Conversation" and root else "Lifetime"
+        """Return the lines and keys of the page of statistics, with the tab `scope` open."""
+        if scope == "Conversation" and root:
+            totals = Store().totals(root)
+            other = "Lifetime"
+        else:
+            totals = Store().totals("")
+            scope, other = "Lifetime", "Conversation"
         scopes = ("Lifetime", "Conversation") if root else ("Lifetime",)
-        tabs = [
-            Span(each + "  ", "accent" if each == scope else "muted", each == scope, f"reviewer-stats {each}")
-            for each in scopes
-        ]
-        text = statistics_text(statistics(Store().totals(root if scope == "Conversation" else "")))
-        other = "Conversation" if scope == "Lifetime" else "Lifetime"
+        tabs = []
+        for name in scopes:
+            is_shown = name == scope
+            tabs.append(Span(name + "  ", "accent" if is_shown else "muted", is_shown, f"reviewer-stats {name}"))
+        text = statistics_text(statistics(totals))
         return [[*tabs, Span("tab switches", "muted")], (), *text_lines(text)], {"tab": f"reviewer-stats {other}"}
 
 
 # ---- An assessment, and what may stop its approval -------------------------------------------------------------------
 
-JUMP_SECONDS = 1
+JUMP_SECONDS = 1  # a wait that overruns by more than this was suspended
 ALLOW_KEY, CANCEL_KEY, REPORT_KEY = "ctrl+y", "ctrl+n", "ctrl+o"
 IDLE_VIEW = View(
     [
@@ -12032,43 +12154,51 @@ IDLE_VIEW = View(
 
 
 class Assessment:
-    """The reviewer's work on one request."""
+    """The reviewer's work on one request.
+
+    The `Reviewer` fills it in as it goes, a `Countdown` changes `remaining`, and the panel draws it.
+    """
 
     def __init__(self, pending: Pending) -> None:
         self.pending = pending
         self.task: asyncio.Task[None] | None = None
         self.verdict: Verdict | None = None
-        self.preview: Verdict | None = None
+        self.preview: Verdict | None = None  # from an answer that is still arriving
         self.action: Action | None = None
-        self.calls: Sequence[ShellCall] = ()
-        self.stamps = Stamps()
-        self.model: Model | None = None
-        self.named_model = ""  # reviewer.model when the review began
+        self.calls: Sequence[ShellCall] = ()  # every command that the action may run
+        self.stamps = Stamps()  # of the files that the verdict rests on
+        self.model: Model | None = None  # None unless a model was asked
+        self.named_model = ""  # reviewer.model when the assessment began
         self.usage = Usage()
-        self.seconds = {"rating": 0.0, "report": 0.0}
-        self.remaining = 0  # of the countdown
-        self.hurried = False
-        self.note = ""
+        self.seconds = {"rating": 0.0, "report": 0.0}  # how long the model took to give each
+        self.remaining = 0  # seconds of the countdown; 0 while none runs
+        self.hurried = False  # the person chose "Allow now"
+        self.note = ""  # for the person: why it is left to them, or how it ended
 
     def lines(self) -> list[Line]:
+        """Draw what stands below the heading: the request, any countdown, the note, the report and the model."""
         shown = self.verdict or self.preview
         lines: list[Line] = [[Span(self.pending.subject, "muted")]]
         if self.remaining:
             lines += [[Span(f"Approving in {self.remaining} s", "warning", True)], self.buttons()]
-        lines += text_lines(self.note, "muted") if self.note else []
-        lines += markdown_lines(shown.report) if shown else []
+        if self.note:
+            lines += text_lines(self.note, "muted")
+        if shown:
+            lines += markdown_lines(shown.report)
         if self.model and self.verdict:
-            lines += text_lines(f"{self.model} · {self.usage}" if self.usage.input else str(self.model), "muted")
+            source = str(self.model)
+            if self.usage.input:
+                source += f" · {self.usage}"
+            lines += text_lines(source, "muted")
         return lines
 
     def heading(self) -> list[Span]:
-        shown = self.verdict or self.preview
-        rating = rating_span(shown.rating) if shown else Span("Evaluating…", "muted")
-        return [
-            Span("Reviewer ", bold=True),
-            rating,
-            *([Span(" (provisional)", "muted")] if shown and not self.verdict else []),
-        ]
+        title = Span("Reviewer ", bold=True)
+        if self.verdict:
+            return [title, rating_span(self.verdict.rating)]
+        if self.preview:
+            return [title, rating_span(self.preview.rating), Span(" (provisional)", "muted")]
+        return [title, Span("Evaluating…", "muted")]
 
     def buttons(self) -> list[Span]:
         return [
@@ -12079,37 +12209,46 @@ class Assessment:
 
 
 class Assessments(dict[str, Assessment]):
-    """A conversation's open reviews, and the last that closed."""
+    """A conversation's open assessments by request id, and the last that closed. The `Reviewer` changes them."""
 
     last: Assessment | None = None
 
 
 def reviewer_view(assessments: Assessments, waiting: Sequence[Pending]) -> View:
-    counting = next((each for each in assessments.values() if each.remaining), None)
-    assessment = counting or (assessments.get(waiting[0].id) if waiting else assessments.last)
+    """Draw one assessment: the one that counts down, else that of the first pending request, else the last closed."""
+    counting = next((assessment for assessment in assessments.values() if assessment.remaining), None)
+    assessment: Assessment | None
+    if counting:
+        assessment = counting
+    elif waiting:
+        assessment = assessments.get(waiting[0].id)
+    else:
+        assessment = assessments.last
     if not assessment:
         return View()
-    more = [[Span(f"{len(waiting) - 1} more waiting", "muted")]] if len(waiting) > 1 else []
-    sidebar = [assessment.heading(), *assessment.lines(), *more]
+
+    sidebar = [assessment.heading(), *assessment.lines()]
     if not waiting:
         return View(sidebar)
+    if len(waiting) > 1:
+        sidebar.append([Span(f"{len(waiting) - 1} more waiting", "muted")])
+
     request = assessment.pending.id
-    keys = {REPORT_KEY: f"report {request}"} if assessment.verdict else {}
-    why = [Span(f" [Why ^{REPORT_KEY[-1].upper()}]", "accent", action=keys[REPORT_KEY])] if keys else []
+    keys = {}
+    why = []
+    if assessment.verdict:
+        keys[REPORT_KEY] = f"report {request}"
+        why.append(Span(f" [Why ^{REPORT_KEY[-1].upper()}]", "accent", action=keys[REPORT_KEY]))
     if not counting:
-        gist = one_line(
-            assessment.note or lines_text(markdown_lines(assessment.verdict.text if assessment.verdict else ""))
-        )
+        explanation = assessment.verdict.text if assessment.verdict else ""
+        gist = one_line(assessment.note or lines_text(markdown_lines(explanation)))
         return View(sidebar, [*assessment.heading(), *why, Span(" " + gist, "muted")], keys)
-    strip = [
-        *assessment.heading(),
-        Span(f" approving in {assessment.remaining} s ", "warning"),
-        *assessment.buttons(),
-        *why,
-    ]
-    return View(
-        sidebar, strip, {**keys, ALLOW_KEY: f"allow {request}", CANCEL_KEY: f"cancel {request}"}, f"cancel {request}"
-    )
+
+    countdown = Span(f" approving in {assessment.remaining} s ", "warning")
+    strip = [*assessment.heading(), countdown, *assessment.buttons(), *why]
+    keys[ALLOW_KEY] = f"allow {request}"
+    keys[CANCEL_KEY] = f"cancel {request}"
+    return View(sidebar, strip, keys, on_form=f"cancel {request}")
 
 
 def is_cleared(assessment: Assessment, settings: Settings) -> bool:
@@ -12123,7 +12262,7 @@ def is_cleared(assessment: Assessment, settings: Settings) -> bool:
 
 
 def find_referral(assessment: Assessment, settings: Settings, conversation: Conversation) -> Referral | None:
-    """Why a request that is cleared must still be left to the person, at this moment."""
+    """Return why a request that is cleared must still be left to the person at this moment, if it must."""
     if not assessment.verdict or not assessment.action:
         return Referral(Cause.UNIDENTIFIED, "it has not been rated")
     if assessment.verdict.referral:
@@ -12149,7 +12288,8 @@ class Stopwatch:
 
     def has_jumped(self, expected: float) -> bool:
         """Whether much more than the expected seconds have passed since the last call."""
-        before, self.last = self.last, (time.monotonic(), time.time())
+        before = self.last
+        self.last = (time.monotonic(), time.time())
         return any(abs(now - then) > expected + JUMP_SECONDS for now, then in zip(self.last, before))
 
 
@@ -12178,8 +12318,12 @@ class Countdown:
             await self.wait_for_tui()
 
     async def count(self) -> bool:
-        """Count from the top, the first number for an extra second. False if time jumped or the TUI stopped."""
-        assessment, stopwatch = self.assessment, Stopwatch()
+        """Count down from the top, showing the first number for an extra second.
+
+        Return False if the count was broken, because time jumped or the TUI was suspended.
+        """
+        assessment = self.assessment
+        stopwatch = Stopwatch()
         end = time.monotonic() + self.seconds + 1
         while not assessment.hurried:
             left = end - time.monotonic()
@@ -12194,7 +12338,7 @@ class Countdown:
         return True
 
     async def wait_for_tui(self) -> None:
-        """While the TUI is suspended the agent is held up, so the person is told."""
+        """Wait while the TUI is suspended. That holds the agent up, so the person is told."""
         request = self.assessment.pending.id
         while await self.project.panel.is_suspended(self.conversation):
             need = NeedsPerson(request, "attention", "The TUI was suspended, which holds the countdown.")
@@ -12204,13 +12348,20 @@ class Countdown:
 
 # ---- The reviewer at work --------------------------------------------------------------------------------------------
 
+# What a report calls each way in which the person may have answered.
 OUTCOMES = {"once": "Manually approved", "always": "Manually approved", "reject": "Rejected", "": "Cancelled"}
+# For a permission, the end of the name of the option that has it reviewed, as in reviewer.reviewBash.
 KIND_SWITCHES = {"bash": "Bash", "edit": "Edits", "external_directory": "ExternalDirectories"}
 MODEL_CALLS_AT_ONCE = 4
 EARLY_ANSWER_SECONDS = 0.7  # the relay waits for one second
 
 
 class Reviewer(Tool[Assessments]):
+    """Assesses each request, and then approves it or leaves it to the person.
+
+    It keeps `Assessments` for each conversation. Each has a task of its own, which ends when its request closes.
+    """
+
     slash_commands = {
         "reviewer-disable": "Reviewer: Disable for this conversation",
         "reviewer-enable": "Reviewer: Enable for this conversation",
@@ -12219,9 +12370,10 @@ class Reviewer(Tool[Assessments]):
     def __init__(self, project: Project) -> None:
         super().__init__(project)
         self.slots = asyncio.Semaphore(MODEL_CALLS_AT_ONCE)
-        self.chats: set[Chat] = set()
+        self.chats: set[Chat] = set()  # those that are not yet forgotten
         self.want_hook()
-        self.warmed = self.sees_nothing = False
+        self.warmed = False  # the tables and rules have been loaded
+        self.sees_nothing = False  # OpenCode asks about no command or edit
 
     def new_state(self) -> Assessments:
         return Assessments()
@@ -12238,29 +12390,30 @@ class Reviewer(Tool[Assessments]):
                 contain(rate_action, sample)
 
     def want_hook(self) -> None:
-        """OpenCode need wait for us before a prompt only if we may approve."""
+        """Have OpenCode wait for us before it draws a prompt, but only if we may approve."""
         self.project.want_hook("evaluate", bool(self.project.settings["reviewer.autoApprove"]))
 
     async def check_rules(self) -> None:
+        """Find out whether OpenCode ever asks about a command or an edit, so that the panel can say if not."""
         rules = await self.host.ruleset("build")
         self.sees_nothing = not any(rule.action == "ask" for kind in ("bash", "edit") for rule in rules.about(kind))
         self.project.panel.refresh()
 
     def begin(self, conversation: Conversation, pending: Pending) -> None:
+        """Start to assess a request, unless the reviewer is off or OpenCode is asking about an agent in a loop."""
         if pending.request.permission != "doom_loop" and self.project.is_on("reviewer", conversation):
-            self.state(conversation)[pending.id] = assessment = Assessment(pending)
+            assessment = Assessment(pending)
+            self.state(conversation)[pending.id] = assessment
             self.project.publish(conversation, InHand(pending.id))
             assessment.task = self.tasks.spawn(self.run(conversation, assessment))
 
     async def run(self, conversation: Conversation, assessment: Assessment) -> None:
+        """Assess one request, and approve it if it may go ahead. Otherwise, and after any error, hand it over."""
         pending = assessment.pending
         try:
             await self.assess(conversation, assessment)
-            if (
-                assessment.verdict
-                and assessment.verdict.rating == "safe"
-                and await self.may_go_ahead(conversation, assessment)
-            ):
+            is_safe = assessment.verdict and assessment.verdict.rating == "safe"
+            if is_safe and await self.may_go_ahead(conversation, assessment):
                 pending.approval = self.tasks.spawn(self.approve(pending))
                 if await asyncio.shield(pending.approval):
                     return
@@ -12276,7 +12429,8 @@ class Reviewer(Tool[Assessments]):
     def hand_over(self, conversation: Conversation, assessment: Assessment) -> None:
         """Leave the request to the person."""
         verdict, pending = assessment.verdict, assessment.pending
-        assessment.remaining, assessment.preview = 0, None
+        assessment.remaining = 0
+        assessment.preview = None
         need = NeedsPerson(pending.id, "attention")
         if not verdict:
             self.state(conversation).pop(pending.id, None)
@@ -12288,8 +12442,9 @@ class Reviewer(Tool[Assessments]):
         self.project.publish(conversation, need)
 
     def keep_referred(self, conversation: Conversation, assessment: Assessment) -> None:
-        """A restart of our process must not give the request a second chance."""
-        conversation.kept["referred"] = [*conversation.kept.get("referred", ())[-50:], assessment.pending.id]
+        """Record that the request is the person's, so that a restart of our process gives it no second chance."""
+        recent = conversation.kept.get("referred", ())[-50:]
+        conversation.kept["referred"] = [*recent, assessment.pending.id]
         self.project.conversations.keep(conversation)
 
     def narrate(self, assessment: Assessment) -> None:
@@ -12300,27 +12455,36 @@ class Reviewer(Tool[Assessments]):
             )
 
     async def is_wanted(self, action: Action, settings: Settings) -> bool:
-        kind = "Mcp" if action.tool in MCP_RESOURCE_TOOLS else KIND_SWITCHES.get(action.permission, "Other")
-        if action.permission not in BUILT_IN_PERMISSIONS:
-            same = settings["reviewer.reviewMcp"] == settings["reviewer.reviewCustomTools"]
-            prefixes = (
-                () if same else tuple(re.sub(r"[^\w-]", "_", each) + "_" for each in await self.host.mcp_servers())
-            )
-            kind = "Mcp" if kind == "Mcp" or action.permission.startswith(prefixes) else "CustomTools"
+        """Whether the user has this kind of request reviewed."""
+        if action.permission in BUILT_IN_PERMISSIONS:
+            kind = KIND_SWITCHES.get(action.permission, "Other")
+        else:
+            kind = "CustomTools"
+            if (
+                settings["reviewer.reviewMcp"] != settings["reviewer.reviewCustomTools"]
+            ):  # else we need not ask the host
+                servers = await self.host.mcp_servers()
+                prefixes = tuple(re.sub(r"[^\w-]", "_", server) + "_" for server in servers)  # a.b has tools a_b_*
+                if action.permission.startswith(prefixes):
+                    kind = "Mcp"
+        if action.tool in MCP_RESOURCE_TOOLS:
+            kind = "Mcp"
         return bool(settings[f"reviewer.review{kind}"])
 
     async def find_action(self, conversation: Conversation, pending: Pending) -> Action:
+        """Ask the host what the request would run, under the rules of the agent that made it."""
         info = conversation.sessions[pending.session].info
         return await self.host.action(pending.request, info._replace(agent=pending.agent or info.agent))
 
     async def look_locally(
         self, conversation: Conversation, assessment: Assessment, settings: Settings
     ) -> Rating | None:
-        """None when this kind of request is not reviewed."""
+        """Find the action and rate it by the local rules. Return None if this kind of request is not reviewed."""
         action = await self.find_action(conversation, assessment.pending)
         if not await self.is_wanted(action, settings):
             return None
-        assessment.action, assessment.pending.command = action, action.command
+        assessment.action = action
+        assessment.pending.command = action.command
         rating = await in_thread(rate_action, action)
         assessment.calls = rating.calls
         if not self.project.is_local and rating.rating != "unsafe":
@@ -12329,6 +12493,10 @@ class Reviewer(Tool[Assessments]):
         return rating
 
     async def assess(self, conversation: Conversation, assessment: Assessment) -> None:
+        """Give the assessment its verdict: from the local rules if they settle it, else from the model.
+
+        A kind of request that is not reviewed gets none.
+        """
         settings = self.project.settings
         if "reviewer" not in settings.untrusted_errors:  # a repository's mistake stops approvals, but no warning
             settings.require("reviewer")
@@ -12344,15 +12512,16 @@ class Reviewer(Tool[Assessments]):
         self.project.changed(conversation)
 
     def count(self, conversation: Conversation, assessment: Assessment) -> None:
+        """Add a verdict to the statistics, and narrate it."""
         verdict = cast(Verdict, assessment.verdict)
-        timed = {
-            "timed": 1,
-            "rated_seconds": assessment.seconds["rating"],
-            "report_seconds": assessment.seconds["report"],
-        }
-        self.project.recorder.count(
-            conversation.id, {"reviews": 1, verdict.rating: 1, **(timed if assessment.model else {"local": 1})}
-        )
+        counts: dict[str, float] = {"reviews": 1, verdict.rating: 1}
+        if assessment.model:
+            counts["timed"] = 1
+            counts["rated_seconds"] = assessment.seconds["rating"]
+            counts["report_seconds"] = assessment.seconds["report"]
+        else:
+            counts["local"] = 1
+        self.project.recorder.count(conversation.id, counts)
         self.narrate(assessment)
 
     async def ask_model(
@@ -12390,13 +12559,13 @@ class Reviewer(Tool[Assessments]):
             self.tasks.spawn(self.record_usage(conversation, assessment, chat))
 
     async def record_usage(self, conversation: Conversation, assessment: Assessment, chat: Chat) -> None:
-        """Usage counts even when the review failed or was cut short."""
+        """Count what a chat used, even if it failed or was cut short, and then forget the chat."""
         usage = chat.usage
         if usage.cost is None and usage.input:
             with contextlib.suppress(HostProblem):
-                assessment.usage = usage = usage._replace(
-                    cost=(await self.host.catalog()).estimate(chat.model.id, usage)
-                )
+                catalog = await self.host.catalog()
+                usage = usage._replace(cost=catalog.estimate(chat.model.id, usage))
+                assessment.usage = usage
         spent = {
             "input": usage.input,
             "output": usage.output,
@@ -12421,7 +12590,10 @@ class Reviewer(Tool[Assessments]):
         return not referral
 
     async def may_go_ahead(self, conversation: Conversation, assessment: Assessment) -> bool:
-        """Everything is checked before the countdown, and again just before acting."""
+        """Run any countdown, and say whether to approve now.
+
+        Everything is checked before the countdown, and again just before acting.
+        """
         pending = assessment.pending
         delay = self.project.settings["reviewer.autoApproveDelaySeconds"] if assessment.model else 0
         while self.may_approve(conversation, assessment):
@@ -12434,12 +12606,15 @@ class Reviewer(Tool[Assessments]):
                 return False
             if not await self.host.is_pending(pending.request) or pending.id not in conversation.pending_by_id:
                 return False
-            if not (delay and stopwatch.has_jumped(1)):
+            was_suspended = delay and stopwatch.has_jumped(1)
+            if not was_suspended:
                 return self.may_approve(conversation, assessment)
-            assessment.remaining, assessment.hurried = 0, False
+            assessment.remaining = 0  # the countdown starts again
+            assessment.hurried = False
         return False
 
     async def approve(self, pending: Pending) -> bool:
+        """Reply to the request with an approval, and return whether OpenCode took it."""
         try:
             await self.host.approve(pending.request)
         except HostProblem:
@@ -12447,7 +12622,7 @@ class Reviewer(Tool[Assessments]):
         return True
 
     async def on_hook(self, conversation: Conversation, name: str, data: Json) -> object:
-        """On 2.x, a settled command is allowed before its prompt is drawn."""
+        """On 2.x, allow a settled command before its prompt is drawn. None lets OpenCode ask as usual."""
         settings = self.project.settings
         if name != "evaluate" or "reviewer" in settings.errors or not self.project.is_on("reviewer", conversation):
             return None
@@ -12460,13 +12635,16 @@ class Reviewer(Tool[Assessments]):
         assessment.verdict = Verdict.of(rating) if rating else None
         if not self.may_approve(conversation, assessment) or time.time() - data["at"] > EARLY_ANSWER_SECONDS:
             return None
-        pending.response, pending.by, pending.answered = "once", "reviewer", time.time()
+        pending.response = "once"
+        pending.by = "reviewer"
+        pending.answered = time.time()
         self.state(conversation)[pending.id] = assessment
         self.count(conversation, assessment)
         asyncio.get_running_loop().call_soon(self.project.dispatcher.close_pending, conversation, pending)
         return "allow"
 
     def on_closed(self, conversation: Conversation, pending: Pending) -> None:
+        """End the assessment of a request that is no longer pending, note the outcome, and save the report."""
         assessments = self.state(conversation)
         assessment = assessments.pop(pending.id, None)
         if assessment and assessment.task:
@@ -12474,11 +12652,11 @@ class Reviewer(Tool[Assessments]):
         if not assessment or not assessment.verdict or assessment.verdict.rating == "unavailable":
             return
         automatic = pending.by == "reviewer"
-        assessment.remaining, assessment.note = (
-            0,
-            "Auto approved" if automatic else OUTCOMES.get(pending.response, "Cancelled"),
-        )
-        assessments.last, assessment.action, assessment.calls = assessment, None, ()
+        assessment.remaining = 0
+        assessment.note = "Auto approved" if automatic else OUTCOMES.get(pending.response, "Cancelled")
+        assessment.action = None  # it may be large, and the panel does not draw it
+        assessment.calls = ()
+        assessments.last = assessment
         if automatic:
             self.project.recorder.count(conversation.id, {"approved": 1})
             self.project.notices.narrate(f"Approved once: {pending.subject}")
@@ -12488,36 +12666,41 @@ class Reviewer(Tool[Assessments]):
             self.save_report(conversation, assessment, assessment.verdict)
 
     def save_report(self, conversation: Conversation, assessment: Assessment, verdict: Verdict) -> None:
-        pending, model, now = assessment.pending, assessment.model or Model("", ""), now_ms()
-        about = {
+        pending = assessment.pending
+        model = assessment.model or Model("", "")
+        now = now_ms()
+        report = {
             "time": iso_time(now),
             "session": conversation.id,
             "subject": pending.subject,
             "outcome": assessment.note,
-        }
-        rated = {
             "rating": verdict.rating,
             "basis": verdict.basis,
             "report": verdict.report,
             "seconds": assessment.seconds,
+            "provider": model.provider,
+            "model": model.id,
+            "usage": assessment.usage._asdict(),
         }
-        body = json.dumps(
-            {**about, **rated, "provider": model.provider, "model": model.id, "usage": assessment.usage._asdict()}
-        )
+        body = json.dumps(report)
         where = {"project": self.project.root, "root": conversation.id, "session": pending.session}
         self.project.recorder.put("reports", "id", id=pending.id, at=now, body=body, **where)
 
     def stop(self, conversation: Conversation, assessment: Assessment, note: str) -> None:
+        """Cancel an assessment under way and leave its request to the person, unless the approval is being sent."""
         if assessment.task and not assessment.task.done() and not assessment.pending.approval:
             assessment.task.cancel()
             assessment.note = note
             self.hand_over(conversation, assessment)
 
     async def on_action(self, conversation: Conversation | None, action: str, argument: str, viewer: str) -> None:
+        """Carry out a slash command, or a key or click in the panel, whose `argument` is a request's id."""
         if action in self.slash_commands:
             self.switch(needs_conversation(conversation), action == "reviewer-enable")
-        assessment = self.state(conversation).get(argument) if conversation else None
-        if not conversation or not assessment:
+        if not conversation:
+            return
+        assessment = self.state(conversation).get(argument)
+        if not assessment:
             return
         if action == "allow" and assessment.remaining:
             assessment.hurried = True
@@ -12529,16 +12712,25 @@ class Reviewer(Tool[Assessments]):
             self.project.panel.dialog(viewer, "Reviewer: Report", [assessment.heading(), *assessment.lines()])
 
     def switch(self, conversation: Conversation, on: bool) -> None:
-        for assessment in [] if on else list(self.state(conversation).values()):
-            self.stop(conversation, assessment, "The reviewer is off.")
-        choose(conversation.id, reviewer=on)
-        for pending in conversation.queue() if on else ():
-            if not pending.is_question:
-                assessment = self.state(conversation).get(pending.id, Assessment(pending))
-                if not assessment.task or assessment.task.done():
-                    self.begin(conversation, pending)
+        """Turn the reviewer on or off for a conversation, with effect on the requests that are already pending."""
+        if on:
+            choose(conversation.id, reviewer=True)
+            self.assess_pending(conversation)
+        else:
+            for assessment in list(self.state(conversation).values()):
+                self.stop(conversation, assessment, "The reviewer is off.")
+            choose(conversation.id, reviewer=False)
         self.project.notices.toast(f"The reviewer is {'on' if on else 'off'} for this conversation.")
         self.project.changed(conversation)
+
+    def assess_pending(self, conversation: Conversation) -> None:
+        """Begin an assessment of each pending request that has none under way."""
+        for pending in conversation.queue():
+            if pending.is_question:
+                continue
+            assessment = self.state(conversation).get(pending.id)
+            if not assessment or not assessment.task or assessment.task.done():
+                self.begin(conversation, pending)
 
     def view(self, conversation: Conversation) -> View:
         view = reviewer_view(self.state(conversation), conversation.queue())
