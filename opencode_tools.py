@@ -2291,6 +2291,7 @@ class EventStream:
 ProjectAccess = Literal["always", "trust", "tighter with trust", "never"]
 # The way in which a value becomes more careful, if there is one. "more" and "fewer" are about the entries of a list.
 Tightening = Literal["", "lower", "higher", "more", "fewer"]
+OptionKind = Literal["boolean", "integer", "number", "string", "path", "url", "list", "table", "choice"]
 
 
 class Option(NamedTuple):
@@ -2301,7 +2302,7 @@ class Option(NamedTuple):
     """
 
     key: str
-    kind: str  # a key of OPTION_TYPES, or "choice"
+    kind: OptionKind
     default: Any
     meaning: str
     allowed: tuple[Any, ...] = ()  # a number's lowest and highest value, or the words that a choice or a list takes
@@ -2336,7 +2337,7 @@ def endpoint_options(tool: str) -> list[Option]:
 
 
 # For each kind of option but a choice: the types that its value may have, and what a message calls it.
-OPTION_TYPES: dict[str, tuple[tuple[type, ...], str]] = {
+OPTION_TYPES: dict[OptionKind, tuple[tuple[type, ...], str]] = {
     "boolean": ((bool,), "true or false"),
     "integer": ((int,), "a whole number"),
     "number": ((int, float), "a number"),
@@ -8098,6 +8099,9 @@ AGENT = NAME  # the small agent under which our own sessions run
 STORED_CALL_ATTEMPTS = 4
 
 
+ToastTone = Literal["info", "warning", "error"]
+
+
 class Host:
     """What every tool needs from OpenCode. Only the two subclasses know a path, an event name or a payload."""
 
@@ -8212,7 +8216,7 @@ class Host:
     def tell_panel(self, message: Json) -> None:
         self.link.send({"type": "panel", "text": PANEL_PREFIX + json.dumps({"to": "panel", **message})})
 
-    async def toast(self, text: str, tone: str) -> None:
+    async def toast(self, text: str, tone: ToastTone) -> None:
         self.tell_panel({"toast": {"title": NAME, "message": text, "variant": tone}})
 
     async def mcp_servers(self) -> dict[str, str]:
@@ -8453,7 +8457,7 @@ class HostOne(Host):
         "server.instance.disposed": lambda _, data, session: [Event("reconfigured")],
     }
 
-    async def toast(self, text: str, tone: str) -> None:
+    async def toast(self, text: str, tone: ToastTone) -> None:
         await self.post("/tui/show-toast", title=NAME, message=text, variant=tone)
 
     async def mcp_servers(self) -> dict[str, str]:
@@ -9903,13 +9907,16 @@ class Conversations:
 # ---- Views -----------------------------------------------------------------------------------------------------------
 
 INLINE_MARKDOWN = regex(r"`([^`\n]+)`|\*\*([^*\n]+)\*\*")  # `code` or **bold**
+Tone = Literal["text", "muted", "accent", "success", "warning", "error"]  # the colours of OpenCode's theme
+# The tone and boldness of the pieces that INLINE_MARKDOWN splits a line into, in turn: text, `code` and **bold**.
+INLINE_STYLES: tuple[tuple[Tone, bool], ...] = (("text", False), ("accent", False), ("text", True))
 
 
 class Span(NamedTuple):
     """A piece of one line in the panel, all in one style."""
 
     text: str
-    tone: str = "text"  # or muted, accent, success, warning, error
+    tone: Tone = "text"
     bold: bool = False
     action: str = ""  # what a click on it asks for
 
@@ -9943,12 +9950,12 @@ def markdown_lines(text: str) -> list[Line]:
         else:
             bulleted = re.sub(r"^(\s*)[-*+] ", r"\1• ", line)
             pieces = INLINE_MARKDOWN.split(bulleted)  # text, code, bold, text and so on, with None for what is absent
-            styles = itertools.cycle((("text", False), ("accent", False), ("text", True)))
+            styles = itertools.cycle(INLINE_STYLES)
             lines.append([Span(piece, tone, bold) for piece, (tone, bold) in zip(pieces, styles) if piece])
     return lines
 
 
-def text_lines(text: str, tone: str = "text") -> list[Line]:
+def text_lines(text: str, tone: Tone = "text") -> list[Line]:
     """Turn text into lines for the panel, all in one tone."""
     return [[Span(line, tone)] for line in plain(text).expandtabs(2).split("\n")]
 
@@ -10381,7 +10388,7 @@ class Notices:
         self.narrate: Callable[[str], None] = lambda text: None  # `watch` puts its printer here
         self.given: set[str] = set()
 
-    def toast(self, text: str, tone: str = "info") -> None:
+    def toast(self, text: str, tone: ToastTone = "info") -> None:
         self.narrate(text)
         self.project.tasks.spawn(self.project.host.toast(one_line(redact(text), 400), tone))
 
@@ -11664,7 +11671,7 @@ class ScriptTrail:
 PROVISIONAL = regex(
     r'\s*(?:```(?:json)?\s*)?\{\s*"safe"\s*:\s*(true|false)(?:\s*,\s*"desc"\s*:\s*"((?:[^"\\]|\\[^u]|\\u\w{4})*))?'
 )
-RATING_LABELS = {"safe": ("Safe", "success"), "unsafe": ("Unsafe", "error")}
+RATING_LABELS: dict[str, tuple[str, Tone]] = {"safe": ("Safe", "success"), "unsafe": ("Unsafe", "error")}
 
 
 class Verdict(NamedTuple):
@@ -15014,7 +15021,7 @@ class NoteDelivery:
             self.shared.cards.extend(notes)
         if notes and route != "aside" and self.config.value["advisor.toast"]:
             worst = max(notes, key=lambda note: SEVERITIES.index(note.severity))
-            tone = "info" if worst.severity == "nit" else "warning"
+            tone: ToastTone = "info" if worst.severity == "nit" else "warning"
             self.project.notices.toast(f"Advisor, {worst.severity}: {worst.text}", tone)
 
 
@@ -15229,7 +15236,7 @@ class RunningAdvisor:
 # ---- The advisor tool ------------------------------------------------------------------------------------------------
 
 SYNC_SECONDS = 30
-SEVERITY_TONES = dict(zip(SEVERITIES, ("muted", "warning", "error")))
+SEVERITY_TONES: dict[str, Tone] = dict(zip(SEVERITIES, ("muted", "warning", "error")))
 
 
 class AdvisorTool(Tool[AdvisorState]):
@@ -16736,7 +16743,7 @@ SEATS = {"swe": "swe", "architect": "arch", "tester": "tester", "sre": "sre"}
 STAGES = (*SEATS.values(), "chair", "factcheck", "verify")
 
 
-def review_option(name: str, kind: str, default: Any, meaning: str, *rest: Any) -> Option:
+def review_option(name: str, kind: OptionKind, default: Any, meaning: str, *rest: Any) -> Option:
     """Declare review.NAME, with the variable that overrides it: diffMax has OPENCODE_REVIEW_DIFF_MAX."""
     snake_case = "".join(f"_{letter}" if letter.isupper() else letter for letter in name)
     variable = "OPENCODE_REVIEW_" + snake_case.upper()
