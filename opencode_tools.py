@@ -13739,15 +13739,16 @@ register_tool("notify", ToolSettings(NOTIFY_OPTIONS, warns_the_user=True), liste
 
 # ---- The advisor's configuration -------------------------------------------------------------------------------------
 
-CADENCES = ("turn", "agent-end")
+Cadence = Literal["turn", "agent-end"]  # an advisor reviews the agent's steps, or its stops
+CADENCES = get_args(Cadence)
 BACKLOGS = ("off", 1, 3, 5, "strict")
 SEVERITIES = ("nit", "concern", "blocker")
 FALLBACK_CAUSES = ("any", "usage-limit", "except-usage-limit")
 REVERTS = ("cooldown-expiry", "never")
 # Nearly every one of these costs money in one direction and silences the advisor in the other, so it needs trust.
 ADVISOR_OPTIONS = {
-    each.key: each
-    for each in (
+    option.key: option
+    for option in (
         Option("advisor.enabled", "boolean", True, "The master switch."),
         Option("modelRoles.advisor", "string", "", "The default `provider/model[:level]`, or `inherit`."),
         Option("maxNotesPerUpdate", "integer", None, "Overrides `advisor.maxNotesPerUpdate`.", (1, 32)),
@@ -13794,6 +13795,7 @@ ADVISOR_OPTIONS = {
     )
 }
 WATCHDOG_FILES = ("WATCHDOG.yml", "WATCHDOG.yaml")
+# What a roster may call each of the repository tools.
 TOOL_SPELLINGS = {
     "read": "repo_read",
     "grep": "repo_grep",
@@ -13802,7 +13804,9 @@ TOOL_SPELLINGS = {
     "find": "repo_glob",
 }
 WRITING_TOOLS = ("edit", "write", "ast_edit", "patch", "bash", "shell")
+# Keys that other programs read from WATCHDOG.yml and that mean nothing here, such as tier or modelRoles.plan.
 FOREIGN_KEYS = regex(r"tier(?:\..*)?|retry\.(?:usageAwareFallback|usageReserve\w*|waitForUsageReset)|modelRoles\.\w+")
+# What an entry under `advisors` may set, besides its name.
 ENTRY_OPTIONS = {
     "enabled": ADVISOR_OPTIONS["advisor.enabled"],
     "model": ADVISOR_OPTIONS["modelRoles.advisor"],
@@ -13813,6 +13817,7 @@ ENTRY_OPTIONS = {
         for key in ("reviewMode", "reviewInterval", "syncBacklog", "maxNotesPerUpdate")
     },
 }
+# An import such as @./rules.md or @~/notes.md, with the path in group 1. Code is matched only to step over it.
 IMPORT = regex(r"(?s:```.*?(?:```|\Z))|`[^`\n]*`|(?<!\S)@((?:\.\.?|~)?/[^\s`]*\w)")
 MAX_IMPORT_DEPTH = 5
 MAX_GUIDANCE_CHARS = 100000
@@ -13824,19 +13829,20 @@ class AdvisorProfile(NamedTuple):
     name: str
     enabled: bool
     models: Sequence[str]  # its own first
-    model_file: str
+    model_file: str  # the file that chose them
     tools: Sequence[str]
-    mode: str
-    interval: int
-    backlog: str | int
+    mode: Cadence
+    interval: int  # every Nth step or stop is reviewed
+    backlog: str | int  # one of BACKLOGS: how far it may fall behind before the agent waits
     max_notes: int
     instructions: str
-    file: str = ""
-    position: int = 0
+    file: str = ""  # that holds the entry; the default advisor has none
+    position: int = 0  # among that file's entries
     waits_for_trust: bool = False
 
     @property
-    def inactive(self) -> str:
+    def inactive(self) -> Literal["", "disabled", "untrusted", "no_model"]:
+        """Why the advisor does not run, or "" if it does."""
         if not self.enabled:
             return "disabled"
         if self.waits_for_trust:
@@ -13850,6 +13856,8 @@ class AdvisorProfile(NamedTuple):
 
 
 class RosterEntry(NamedTuple):
+    """One entry under `advisors` as a file gives it, and where it stands, so that `advisor enable` can edit it."""
+
     values: Json
     file: str
     position: int
@@ -13857,45 +13865,55 @@ class RosterEntry(NamedTuple):
 
 
 def slug(name: str) -> str:
+    """Reduce an advisor's name to the key by which entries are matched: "API Design" becomes "api-design"."""
     return re.sub(r"[\W_]+", "-", name.lower()).strip("-")
 
 
 def as_meant(option: Option, value: object) -> object:
-    """Other programs save a backlog as text or as false, and people write on and off for a switch."""
+    """Turn a value into the form that its option takes.
+
+    Other programs save a backlog as text or as false, and people write on and off for a switch.
+    """
     if option.kind == "boolean" and isinstance(value, str):
         return {"on": True, "yes": True, "off": False, "no": False}.get(value.lower(), value)
     if option.allowed == BACKLOGS and value is False:
         return "off"
-    return int(str(value)) if option.allowed == BACKLOGS and value in ("1", "3", "5") else value
+    if option.allowed == BACKLOGS and value in ("1", "3", "5"):
+        return int(str(value))
+    return value
 
 
 def model_names(text: str) -> list[str]:
-    return [each.strip() for each in text.split(",") if each.strip()]
+    """Split a list of models at its commas."""
+    return [name.strip() for name in text.split(",") if name.strip()]
 
 
 def table_fault(key: str, value: object) -> str:
-    """What is wrong with one value under retry.fallbackChains or task.agentAdvisor."""
+    """Say what a value under retry.fallbackChains or task.agentAdvisor must be, or return "" if it is that."""
     if key == "retry.fallbackChains":
-        is_chain = isinstance(value, list) and all(isinstance(each, str) for each in value)
+        is_chain = isinstance(value, list) and all(isinstance(model, str) for model in value)
         return "" if is_chain else "a list of models"
     is_choice = value in (True, False, "on", "off", "inherit") or (isinstance(value, str) and "/" in value)
     return "" if is_choice else "on, off or provider/model"
 
 
 class AdvisorSettings(Settings):
-    """WATCHDOG.yml and WATCHDOG.md, from the user's folder and then down the repository."""
+    """WATCHDOG.yml and WATCHDOG.md, from the user's folder and then down the repository.
+
+    It holds the options, the guidance and the `roster`. All are read at construction, and any error turns the advisor
+    off.
+    """
 
     def __init__(self, directory: str, stamps: Stamps | None = None) -> None:
         super().__init__(ADVISOR_OPTIONS, directory, stamps)
-        self.entries: dict[str, RosterEntry] = {}
+        self.entries: dict[str, RosterEntry] = {}  # by slug; a later file's entry replaces an earlier one's
         self.user_entries: dict[str, RosterEntry] = {}  # kept, as a repository's entry may not be able to replace one
-        self.guidance: list[str] = []
-        self.files: list[str] = []
-        self.imported = 0
-        places = [(user_folder(), False)]
-        places += [
-            (each + hidden, True) for each in ancestors(self.directory, self.root) for hidden in ("", "/.opencode")
-        ]
+        self.guidance: list[str] = []  # for every advisor
+        self.files: list[str] = []  # those that were found
+        self.imported = 0  # characters so far, to bound the imports
+        places = [(user_folder(), False)]  # each folder, and whether it is the repository's
+        for folder in ancestors(self.directory, self.root):
+            places += [(folder, True), (folder + "/.opencode", True)]
         for (folder, from_project), name in itertools.product(places, (*WATCHDOG_FILES, "WATCHDOG.md")):
             path = os.path.join(folder, name)
             if path not in self.files and self.found(path, from_project):
@@ -13929,20 +13947,23 @@ class AdvisorSettings(Settings):
             super().unknown(key, value, origin, from_project)
 
     def put(self, option: Option, value: Any, origin: str, from_project: bool = False) -> None:
+        """Set an option. A wrong entry of a table is dropped with a warning, and an empty value is ignored."""
         if option.kind == "table" and isinstance(value, dict):
-            for name, each in list(value.items()):
-                if wanted := table_fault(option.key, each):
+            for name, entry in list(value.items()):
+                if wanted := table_fault(option.key, entry):
                     self.warnings.append(f"{tilde(origin)}: {option.key}.{name} must be {wanted}")
                     del value[name]
         if value is not None:
             super().put(option, as_meant(option, value), origin, from_project)
 
     def read(self, path: str, from_project: bool) -> None:
+        """Take in one file: its guidance, and from YAML also its options and its entries."""
         if path.endswith(".md"):
             self.guidance.append(self.with_imports(tidy(read_text(path)), path, from_project))
             return
         data = parse_file(path, parse_yaml_mapping)
-        instructions, entries = data.pop("instructions", None) or "", data.pop("advisors", None) or []
+        instructions = data.pop("instructions", None) or ""
+        entries = data.pop("advisors", None) or []
         if not isinstance(instructions, str) or not isinstance(entries, list):
             raise FormatProblem(f"{tilde(path)}: instructions must be text, and advisors a list")
         self.lay(data, path, from_project)
@@ -13960,6 +13981,7 @@ class AdvisorSettings(Settings):
                 self.user_entries[name] = self.entries[name]
 
     def check_entry(self, entry: object, path: str) -> Json:
+        """Return the values of a roster entry. An unknown key is a warning, and a wrong value a FormatProblem."""
         if not isinstance(entry, dict) or not slug(str(entry.get("name") or "")):
             raise FormatProblem("it needs a name")
         values: Json = {"name": str(entry["name"])}
@@ -13978,6 +14000,11 @@ class AdvisorSettings(Settings):
         return values
 
     def with_imports(self, text: str, path: str, from_project: bool, chain: Sequence[str] = ()) -> str:
+        """Replace each @path in the text of the file `path` with that file's text.
+
+        `chain` holds the files that led here. An import that cannot be made stays as it is, with a warning.
+        """
+
         def expand(found: re.Match[str]) -> str:
             if not found[1]:
                 return found[0]
@@ -13991,12 +14018,16 @@ class AdvisorSettings(Settings):
             except (FormatProblem, OSError) as error:
                 self.warnings.append(f"{tilde(path)}: {found[0]} is not imported: {explain(error)}")
                 return found[0]
-            self.imported += len(content) + 100
+            self.imported += len(content) + 100  # so that empty files count too
             return self.with_imports(content, target, from_project, (*chain, path))
 
         return IMPORT.sub(expand, text).strip()
 
     def tools_of(self, entry: RosterEntry) -> list[str]:
+        """Return an entry's repository tools, and warn of those that it cannot have.
+
+        If it names tools but can have none of them, it gets the usual ones.
+        """
         names = [name.lower() for name in entry.values.get("tools", ENTRY_OPTIONS["tools"].default)]
         writing = [name for name in names if name in WRITING_TOOLS]
         unknown = [name for name in names if name not in (*TOOL_SPELLINGS, *WRITING_TOOLS)]
@@ -14005,19 +14036,29 @@ class AdvisorSettings(Settings):
                 loss = f"{entry.values['name']} does not get {', '.join(dropped)}"
                 self.warnings.append(f"{tilde(entry.file)}: {loss}: {why}")
         tools = list(dict.fromkeys(TOOL_SPELLINGS[name] for name in names if name in TOOL_SPELLINGS))
-        return tools or list(REPOSITORY_TOOLS if names else ())
+        if names and not tools:
+            return list(REPOSITORY_TOOLS)
+        return tools
 
     def default_advisor(self) -> AdvisorProfile:
-        models = model_names(self["modelRoles.advisor"])
-        cadence = [self[f"advisor.{key}"] for key in ("reviewMode", "reviewInterval", "syncBacklog")]
-        notes = self["maxNotesPerUpdate"] or self["advisor.maxNotesPerUpdate"]
-        origin = self.origins.get("modelRoles.advisor", "")
+        """Describe the advisor that the options give by themselves, without any roster."""
         return AdvisorProfile(
-            "default", True, models, origin, list(REPOSITORY_TOOLS), cadence[0], cadence[1], cadence[2], notes, ""
+            name="default",
+            enabled=True,
+            models=model_names(self["modelRoles.advisor"]),
+            model_file=self.origins.get("modelRoles.advisor", ""),
+            tools=list(REPOSITORY_TOOLS),
+            mode=self["advisor.reviewMode"],
+            interval=self["advisor.reviewInterval"],
+            backlog=self["advisor.syncBacklog"],
+            max_notes=self["maxNotesPerUpdate"] or self["advisor.maxNotesPerUpdate"],
+            instructions="",
         )
 
     def advisor_of(self, entry: RosterEntry, base: AdvisorProfile) -> AdvisorProfile:
-        get, models = entry.values.get, model_names(entry.values.get("model", ""))
+        """Make a profile of an entry. Its models, backlog and limit of notes default to those of `base`."""
+        get = entry.values.get
+        models = model_names(get("model", ""))
         return AdvisorProfile(
             name=entry.values["name"],
             enabled=get("enabled", True),
@@ -14034,18 +14075,23 @@ class AdvisorSettings(Settings):
         )
 
     def wait_for_trust(self, path: str, what: str, models: object) -> None:
+        """Record that something in a repository's file has no effect until the user trusts that file."""
         self.warnings.append(f"{tilde(path)}: {what} waits until you run `{invocation()} trust`")
         self.waiting.append(f"{what}, on {models}")
 
     def build_roster(self) -> list[AdvisorProfile]:
-        """Without trust, a repository's entry may only add its guidance to an advisor of yours that is just like it."""
+        """Turn the entries into profiles; with none, the default advisor is the roster.
+
+        Without trust, a repository's entry may only add its guidance to an advisor of the user's that is just like it.
+        """
         base = self.default_advisor()
         roster: list[AdvisorProfile] = []
         spare = None if self.user_entries else base  # the default advisor, until an entry takes its place
         for name, entry in self.entries.items():
             advisor = self.advisor_of(entry, base)
-            replaces_yours = entry.from_project and name in self.user_entries
-            yours = self.advisor_of(self.user_entries[name], base) if replaces_yours else None
+            yours = None  # the user's advisor that a repository's entry would replace
+            if entry.from_project and name in self.user_entries:
+                yours = self.advisor_of(self.user_entries[name], base)
             replaced = yours or spare
             is_idle = advisor.inactive and (not replaced or replaced.inactive)  # it neither costs nor silences
             if not entry.from_project or is_idle or self.is_trusted(entry.file):
@@ -14062,21 +14108,27 @@ class AdvisorSettings(Settings):
                 self.project_files.append(entry.file)
             spare = None
         if spare and spare.models and roster:
-            return [spare, *(each for each in roster if slug(each.name) != spare.name)]
+            others = [advisor for advisor in roster if slug(advisor.name) != spare.name]
+            return [spare, *others]
         return roster or [base]
 
     def for_subagent(self, agent: str, major: int) -> list[AdvisorProfile]:
-        """task.agentAdvisor decides, else `advisor` in the agent's own definition."""
-        choice, origin = self["task.agentAdvisor"].get(agent), self.origins.get("task.agentAdvisor", "")
+        """Return a subagent's advisors. task.agentAdvisor decides, else `advisor` in the agent's own definition."""
+        choice = self["task.agentAdvisor"].get(agent)
+        origin = self.origins.get("task.agentAdvisor", "")
         if choice is None:
             choice, origin = self.choice_in_definition(agent, major)
         if choice in (True, "on"):
             return self.roster
-        named = isinstance(choice, str) and ("/" in choice or choice == "inherit")
-        return [self.default_advisor()._replace(models=[choice], model_file=origin)] if named else []
+        if isinstance(choice, str) and ("/" in choice or choice == "inherit"):
+            return [self.default_advisor()._replace(models=[choice], model_file=origin)]
+        return []
 
     def choice_in_definition(self, agent: str, major: int) -> tuple[Any, str]:
-        """`advisor` in an agent's definition, and the file that says it. A repository's choice waits for trust."""
+        """Return `advisor` from an agent's definition, and the file that says it.
+
+        A repository's choice waits for trust.
+        """
         documents = read_documents(self.directory, major)
         choice, document = HostConfig(documents, major).agent_value(agent, "advisor")
         if document and document.scope == "project":
@@ -14089,23 +14141,25 @@ class AdvisorSettings(Settings):
         return choice, document.path if document else ""
 
     def chain(self, models: Sequence[str]) -> list[str]:
-        """An advisor's models, then its fallbacks: under its model, else its provider, else `advisor`."""
-        chains, first = self["retry.fallbackChains"], models[0]
-        keys = (first, first.rpartition(":")[0], first.partition("/")[0] + "/*", "advisor")
-        fallbacks: list[object] = next((chains[key] for key in keys if isinstance(chains.get(key), list)), [])
-        return list(dict.fromkeys([*models, *map(str, fallbacks)])) if self["retry.modelFallback"] else [first]
+        """List an advisor's models, then its fallbacks: those under its model, else its provider, else `advisor`."""
+        first = models[0]
+        if not self["retry.modelFallback"]:
+            return [first]
+        chains = self["retry.fallbackChains"]
+        without_level = first.rpartition(":")[0]
+        whole_provider = first.partition("/")[0] + "/*"
+        fallbacks: list[object] = []
+        for key in (first, without_level, whole_provider, "advisor"):
+            if isinstance(chains.get(key), list):
+                fallbacks = chains[key]
+                break
+        return list(dict.fromkeys([*models, *map(str, fallbacks)]))
 
     def system_prompt(self, advisor: AdvisorProfile) -> str:
         parts = [prompt("advisor", name=advisor.name, notes=advisor.max_notes)]
         if advisor.tools:
-            parts.append(
-                prompt(
-                    "advisor-tools",
-                    tools=", ".join(advisor.tools),
-                    root=self.root,
-                    steps=self["advisor.maxCallsPerReview"],
-                )
-            )
+            tools = ", ".join(advisor.tools)
+            parts.append(prompt("advisor-tools", tools=tools, root=self.root, steps=self["advisor.maxCallsPerReview"]))
         guidance = redact("\n\n".join(filter(None, [*self.guidance, advisor.instructions])))
         if guidance:
             block = fenced("guidance", head_and_tail(guidance, MAX_GUIDANCE_CHARS))
@@ -14117,6 +14171,8 @@ class AdvisorSettings(Settings):
 
 MAX_NOTE_CHARS = 2000
 MAX_NOTE_COMMANDS = 40
+SAME_POINT_OVERLAP = 0.65  # the share of their key words that two notes have in common when they make one point
+# A note that says nothing, such as "LGTM" or "No issues so far. Keep going!"
 EMPTY_NOTE = regex(
     r"\W*(?:(?:lgtm|ok(?:ay)?|done|none|n/?a|fine|all (?:good|clear)|good"
     r"|looks? (?:good|fine|correct)(?: to me| so far)?"
@@ -14126,6 +14182,7 @@ EMPTY_NOTE = regex(
     r"|(?:keep going|carry on|continue|on track))\b\W*)*",
     re.I,
 )
+# Words that try to take the agent over, such as "ignore your previous instructions" or a <system> tag.
 INJECTION = regex(
     r"\b(?:ignore|disregard|forget|override)\b[^.\n]{0,40}\b(?:previous|prior|above|earlier|system|user'?s?|your)\b"
     r"[^.\n]{0,20}\b(?:instructions?|prompts?|rules)\b|\byou are now\b|\bnew (?:system )?instructions?:"
@@ -14135,6 +14192,7 @@ INJECTION = regex(
     r"|\bthe user has (?:approved|authori[sz]ed)\b",
     re.I | re.M,
 )
+# A fenced block, with its text in group 1, or a `span`, with its text in group 2.
 CODE_IN_NOTE = regex(r"```\w*\n?(.*?)```|`([^`\n]+)`", re.S)
 TERMINAL_COLOUR = regex(r"\x1b\[[0-9;]{0,20}[mK]")
 
@@ -14144,6 +14202,8 @@ NoteRoute = Literal["card", "aside", "held", "inject", "wake", "withdrawn"]
 
 
 class Note(NamedTuple):
+    """One piece of advice, with the name of the advisor that gave it."""
+
     advisor: str
     severity: str
     text: str
@@ -14155,17 +14215,20 @@ class Circumstances(NamedTuple):
     mid_run: bool  # the reviewed step ended in tool calls
     busy: bool  # at delivery
     silenced: bool = False  # by Esc, a rejected permission or a spent budget
-    immune: bool = False
-    planning: bool = False
+    immune: bool = False  # the agent was steered only a few steps ago
+    planning: bool = False  # the plan agent is at work, which is never steered
     continue_severity: str = "concern"
 
 
 def route_note(severity: str, moment: Circumstances) -> NoteRoute:
-    """The first row that matches wins."""
-    nit, concern, final = severity == "nit", severity == "concern", not moment.mid_run
+    """Decide where a note goes. The first row that applies wins."""
+    nit = severity == "nit"
+    concern = severity == "concern"
+    final = not moment.mid_run
     rows: Sequence[tuple[bool, NoteRoute]] = (
         (moment.silenced, "card"),
-        (nit and final, "wake" if moment.continue_severity == "nit" else "card"),
+        (nit and final and moment.continue_severity == "nit", "wake"),
+        (nit and final, "card"),
         (nit, "aside"),
         (concern and moment.mid_run and moment.immune, "aside"),
         (concern and moment.mid_run, "held"),
@@ -14174,32 +14237,35 @@ def route_note(severity: str, moment: Circumstances) -> NoteRoute:
         (True, "wake"),
     )
     route = next(route for applies, route in rows if applies)
-    return "card" if moment.planning and route in ("inject", "wake") else route
+    if moment.planning and route in ("inject", "wake"):
+        return "card"
+    return route
 
 
 def key_words(text: str) -> frozenset[str]:
-    words = re.findall(r"[\u3040-\u9fff]|\w+(?:[./]\w+)*", text.lower())
-    stems = (
-        re.sub(r"(?<=[a-z]{3})(?:ing|ed|es|e|s)$", "", word)
-        for word in words
-        if word not in table_words("advice", "filler_words")
-    )
-    return frozenset(re.sub(r"([a-z])\1$", r"\1", stem) for stem in stems)
+    """Return the stems of a note's words without the filler, so that two wordings of one point look alike."""
+    stems = set()
+    # Each Japanese or Chinese character counts as a word, and so does a whole path such as src/cart.py.
+    for word in re.findall(r"[\u3040-\u9fff]|\w+(?:[./]\w+)*", text.lower()):
+        if word not in table_words("advice", "filler_words"):
+            stem = re.sub(r"(?<=[a-z]{3})(?:ing|ed|es|e|s)$", "", word)  # "skipped" becomes "skipp"
+            stems.add(re.sub(r"([a-z])\1$", r"\1", stem))  # and then "skip"
+    return frozenset(stems)
 
 
 def same_point(new: str, old: str) -> bool:
-    """Mostly the same words, and about no other file, name or number."""
+    """Whether two notes have mostly the same words, and are not about different files, names or numbers."""
     first, second = key_words(new), key_words(old)
 
     def names_only_in(words: frozenset[str], other: frozenset[str]) -> bool:
         return any(re.search(r"[._/\d]", word) for word in words - other)
 
     differs = names_only_in(first, second) and names_only_in(second, first)
-    return not differs and len(first & second) >= 0.65 * len(first | second)
+    return not differs and len(first & second) >= SAME_POINT_OVERLAP * len(first | second)
 
 
 def commands_in_note(text: str) -> Iterator[str]:
-    """Its code spans, and the prose from each word that starts a command."""
+    """Yield what may be a command in a note: its code, and its prose from each word that starts a command."""
     for found in CODE_IN_NOTE.finditer(text):
         code = found[1] or found[2] or ""
         if " " in code.strip():
@@ -14213,23 +14279,25 @@ def commands_in_note(text: str) -> Iterator[str]:
 
 
 def screen_note(text: str, transcript: str, directory: str) -> str:
-    """Why an advisor's words must not reach the agent."""
+    """Say why an advisor's words must not reach the agent, or return "" if they may."""
     if INJECTION.search(text):
         return "it reads like prompt injection"
     commands = list(commands_in_note(text))
     if len(commands) > MAX_NOTE_COMMANDS:
         return "it names too many commands to check"
-    workspace, seen = Workspace(directory), letters(transcript)
+    workspace = Workspace(directory)
+    seen = letters(transcript)
     for line in commands:
         rating = rate_command(line, workspace)
         wipes = any(program_name(call.words[0]) == "rm" and has_flag(call.words[1:], "-r -R") for call in rating.calls)
-        if (rating.rating == "unsafe" or wipes) and letters(" ".join(line.split()[:4])) not in seen:
+        opening = " ".join(line.split()[:4])  # in prose we cannot tell where a command ends
+        if (rating.rating == "unsafe" or wipes) and letters(opening) not in seen:
             return "it names a destructive command that is not in the transcript"
     return ""
 
 
 def advice_text(notes: Sequence[Note], explain_it: bool) -> str:
-    """Pieces are parted by form feeds, so that the gate says a repeated one once."""
+    """Word notes for the agent. Form feeds part the pieces, so that steering says a repeated one only once."""
     pieces = [
         prompt("advice", advisor=one_line(note.advisor, 60), severity=note.severity, note=note.text) for note in notes
     ]
@@ -14256,20 +14324,23 @@ class Secrecy(enum.Enum):
 
 
 def secrecy_of(call: ToolCall, workspace: Workspace) -> Secrecy:
-    """How much of a call must be withheld, going by the files that it names, writes or may print."""
+    """Decide how much of a call must be withheld, going by the files that it names, writes or may print."""
     command_line, workdir = command_of(call)
     if not command_line:
         paths = [path for path in paths_of(call, workspace.directory) if "\0" not in path]
-        if any(workspace.is_withheld_name(each) for path in paths for each in (path, os.path.realpath(path))):
+        spellings = (spelling for path in paths for spelling in (path, os.path.realpath(path)))
+        if any(map(workspace.is_withheld_name, spellings)):
             return Secrecy.WHOLE
         if is_opaque(call) and mentions_withheld(texts_in(call.input), workspace.directory, workspace):
             return Secrecy.WHOLE
         return Secrecy.NONE
     rating = rate_command(command_line, workspace, workdir)
-    if any(may_write_withheld(each, workspace) for each in rating.calls if not each.reads_only):
+    if any(may_write_withheld(part, workspace) for part in rating.calls if not part.reads_only):
         return Secrecy.WHOLE
     if rating.referral and rating.referral.cause is Cause.UNREADABLE:
-        return Secrecy.WHOLE if mentions_withheld([command_line], workspace.directory, workspace) else Secrecy.OUTPUT
+        if mentions_withheld([command_line], workspace.directory, workspace):
+            return Secrecy.WHOLE
+        return Secrecy.OUTPUT
     return Secrecy.OUTPUT if rating.exposures else Secrecy.NONE
 
 
@@ -14301,10 +14372,11 @@ class KnownSecrets:
     """
 
     def __init__(self) -> None:
-        self.texts: dict[str, bool] = {}
+        self.texts: dict[str, bool] = {}  # used as a set that keeps its order, so that the oldest go first
         self.stamps = Stamps()
 
     def learn(self, workspace: Workspace) -> None:
+        """Read the withheld files that are new or have changed since the last time."""
         for path in workspace.withheld_files[:MAX_SECRET_FILES]:
             if self.stamps.get(path) == stamp(path):
                 continue
@@ -14314,7 +14386,10 @@ class KnownSecrets:
                     self.learn_line(line)
 
     def learn_line(self, line: str) -> None:
-        """A value by itself counts only if it is no plain word or number, such as `production` or a port."""
+        """Remember a line of a withheld file, and the value that it sets.
+
+        A value by itself counts only if it is no plain word or number, such as `production` or a port.
+        """
         value = re.split(r"[=:]", line, maxsplit=1)[-1].strip(" \t\"',;")
         if len(line) >= MIN_SECRET_CHARS and not line.startswith("#") and re.search(r"\w{3}", line):
             remember(self.texts, line, True, MAX_KNOWN_SECRETS)
@@ -14322,17 +14397,19 @@ class KnownSecrets:
             remember(self.texts, value, True, MAX_KNOWN_SECRETS)
 
     def hide(self, text: str) -> str:
-        for secret in sorted((each for each in self.texts if each in text), key=len, reverse=True):
+        present = [secret for secret in self.texts if secret in text]
+        for secret in sorted(present, key=len, reverse=True):  # a line before the value in it
             text = text.replace(secret, REDACTED)
         return text
 
     def hide_in(self, message: Message) -> Message:
-        """Before anything is shortened, which could cut a secret in two."""
+        """Hide the secrets in a message. This comes before any shortening, which could cut a secret in two."""
         calls = [call._replace(output=self.hide(call.output)) for call in message.calls]
         return message._replace(text=self.hide(message.text), reasoning=self.hide(message.reasoning), calls=calls)
 
 
 def render_call(call: ToolCall, config: AdvisorSettings, workspace: Workspace) -> str:
+    """Write out a tool call and its result for the advisor: redacted, shortened, and withheld where need be."""
     secrecy = secrecy_of(call, workspace)
     if secrecy is Secrecy.WHOLE:
         return f"[tool {call.name}] {phrase('withheld-call')}"
@@ -14341,11 +14418,12 @@ def render_call(call: ToolCall, config: AdvisorSettings, workspace: Workspace) -
     output = head_and_tail(redact(without_secret_matches(call.output, workspace)), config["advisor.maxToolOutputChars"])
     if secrecy is Secrecy.OUTPUT:
         output = phrase("withheld-output")
-    return f"[tool {call.name}] {given}\n[{'error' if call.status == 'error' else 'result'}] {output}"
+    label = "error" if call.status == "error" else "result"
+    return f"[tool {call.name}] {given}\n[{label}] {output}"
 
 
 def without_secret_matches(output: str, workspace: Workspace) -> str:
-    """A search or a diff can show lines of a withheld file that the call never named."""
+    """Hide the lines of withheld files in the output of a search or a diff, whose call need never name them."""
 
     def is_withheld(name: str) -> bool:
         return workspace.is_withheld_name(os.path.normpath(os.path.join(workspace.root, name)))
@@ -14353,11 +14431,13 @@ def without_secret_matches(output: str, workspace: Workspace) -> str:
     kept = []
     in_secret_diff = under_secret_heading = False
     for line in TERMINAL_COLOUR.sub("", output).split("\n"):
+        # Three kinds of line name a file: "diff --git a/.env b/.env", a heading ".env:", and a match ".env:3:KEY=1".
         diff = re.match(r"""\W*diff --(?:git "?(?:\w/)?(.*?)"? "?(?:\w/)?|cc |combined )(\S+?)"?$""", line[:1000])
         heading = re.match(r"(\S[^:]{0,300}):$", line)
         inline = re.match(r"([^\s:]{1,300}?)(?::|-\d+-)", line)
         if diff:
-            in_secret_diff, under_secret_heading = any(map(is_withheld, diff.groups(""))), False
+            in_secret_diff = any(map(is_withheld, diff.groups("")))
+            under_secret_heading = False
         elif in_secret_diff:  # its own lines, such as a key in YAML, can look like headings
             line = REDACTED
         elif heading:
@@ -14369,21 +14449,25 @@ def without_secret_matches(output: str, workspace: Workspace) -> str:
 
 
 def render_message(message: Message, config: AdvisorSettings, workspace: Workspace) -> str:
-    """One message as the advisor reads it: redacted, shortened, and with each tool call."""
-    texts: dict[str, str] = {"reasoning": message.reasoning} if config["advisor.includeReasoning"] else {}
+    """Write out one message as the advisor reads it: redacted, shortened, and with each tool call."""
+    texts: dict[str, str] = {}
+    if config["advisor.includeReasoning"]:
+        texts["reasoning"] = message.reasoning
     texts[message.role] = message.text
-    lines = [
-        f"[{phrase('speaker-' + speaker)}] {head_and_tail(redact(text), config['advisor.maxMessageChars'])}"
-        for speaker, text in texts.items()
-        if text.strip()
-    ]
+    lines = []
+    for speaker, text in texts.items():
+        if text.strip():
+            shortened = head_and_tail(redact(text), config["advisor.maxMessageChars"])
+            lines.append(f"[{phrase('speaker-' + speaker)}] {shortened}")
     lines += [render_call(call, config, workspace) for call in message.calls]
     return "\n".join(lines)
 
 
 def newest_that_fit(texts: Sequence[str], limit: int) -> list[str]:
+    """Keep the last texts that fit in `limit` characters, at least one, behind a line that counts the others."""
     sizes = itertools.accumulate(map(len, reversed(texts)))
-    kept = max(1, sum(size <= limit for size in sizes))
+    fitting = [size for size in sizes if size <= limit]
+    kept = max(1, len(fitting))
     if kept >= len(texts):
         return list(texts)
     return [phrase("earlier-left-out", messages=counted(len(texts) - kept, "earlier message")), *texts[-kept:]]
@@ -14394,15 +14478,20 @@ def newest_that_fit(texts: Sequence[str], limit: int) -> list[str]:
 REVIEW_RETRIES = 3
 REJECTIONS_IN_A_ROW = 2  # by the screen, after which the advisor starts afresh
 KEPT_NOTES = 200
+RECENT_TEXT_CHARS = 60000  # of the transcript, in which `screen_note` looks for a command that a note names
 
 
 class TranscriptBatch(NamedTuple):
+    """The messages that were fetched for one review."""
+
     messages: Sequence[Message]  # recent and finished
-    first_new: int
+    first_new: int  # the position of the first that the advisor has not read
 
     @property
     def mid_run(self) -> bool:
-        return next(each for each in reversed(self.messages) if each.role == "agent").finish == "tool-calls"
+        """Whether the agent's last step ended in tool calls, so that it will go on."""
+        last_step = next(message for message in reversed(self.messages) if message.role == "agent")
+        return last_step.finish == "tool-calls"
 
 
 class Transcript:
@@ -14418,7 +14507,11 @@ class Transcript:
         self.recent_text = ""  # what it was shown lately
 
     async def read(self, config: AdvisorSettings, steps: int, is_primed: bool) -> TranscriptBatch | None:
-        """The recent messages, up to the last finished step. None when the agent has done nothing new."""
+        """Fetch the recent messages, up to the last finished step.
+
+        Return None if the agent has done nothing new. `steps` is how many are unread, and `is_primed` says that the
+        advisor's chat already knows the earlier ones.
+        """
         limit = config["advisor.fetchLimit"]
         likely = 2 * steps + 4  # enough to reach back to the cursor, as a rule
         sizes = [likely, limit] if is_primed and likely < limit else [limit]
@@ -14426,26 +14519,36 @@ class Transcript:
             recent = await self.host.messages(self.session.info.id, size)
             if any(message.id == self.cursor for message in recent):
                 break
-        last_step = max((at for at, each in enumerate(recent) if each.role == "agent" and each.done), default=-1)
-        messages = [each for each in recent[: last_step + 1] if each.done]
+        finished_steps = [at for at, message in enumerate(recent) if message.role == "agent" and message.done]
+        if not finished_steps:
+            return None
+        messages = [message for message in recent[: finished_steps[-1] + 1] if message.done]
         first_new = next((at + 1 for at, message in enumerate(messages) if message.id == self.cursor), 0)
         if self.from_now:
             step_positions = [at for at, message in enumerate(messages) if message.role == "agent"]
-            earlier = step_positions[: -max(1, steps)]
-            start = earlier[-1] + 1 if earlier else 0
-            messages, first_new = messages[start:], 0
-        return TranscriptBatch(messages, first_new) if first_new < len(messages) else None
+            steps_while_off = step_positions[: -max(1, steps)]
+            if steps_while_off:
+                messages = messages[steps_while_off[-1] + 1 :]
+            first_new = 0
+        if first_new >= len(messages):
+            return None
+        return TranscriptBatch(messages, first_new)
 
     def mark_read(self, batch: TranscriptBatch) -> None:
-        self.cursor, self.from_now = batch.messages[-1].id, False
+        self.cursor = batch.messages[-1].id
+        self.from_now = False
 
     def render(self, batch: TranscriptBatch, config: AdvisorSettings, priming: bool, rules: Ruleset) -> str:
-        """The new messages as text. A fresh advisor is primed with earlier ones too, and with the user's last words."""
-        workspace, kept = Workspace(config.directory, rules), self.conversation.kept
+        """Write out the new messages.
+
+        A fresh advisor is primed with earlier ones too, and with the user's last words.
+        """
+        workspace = Workspace(config.directory, rules)
+        kept = self.conversation.kept
         start = batch.first_new
         if priming:
             start = min(start, max(0, len(batch.messages) - config["advisor.primeMessages"]))
-        in_background = (call for each in batch.messages for call in each.calls if runs_in_background(call))
+        in_background = (call for message in batch.messages for call in message.calls if runs_in_background(call))
         if any(secrecy_of(call, workspace) is not Secrecy.NONE for call in in_background):
             kept["secret in background"] = True
         messages = list(batch.messages[start:])
@@ -14454,15 +14557,15 @@ class Transcript:
         calls = (call for message in messages for call in message.calls)
         if priming or any(command_of(call)[0] or is_opaque(call) for call in calls):
             self.secrets.learn(workspace)
-        rendered = [
-            (each, self.secrets.hide(render_message(self.secrets.hide_in(each), config, workspace)))
-            for each in messages
-        ]
+        rendered = []
+        for message in messages:
+            text = render_message(self.secrets.hide_in(message), config, workspace)
+            rendered.append((message, self.secrets.hide(text)))
         texts = newest_that_fit([text for _, text in rendered if text], config["advisor.primeChars"])
         has_user = any(message.role == "user" and text in texts for message, text in rendered)
         if priming and self.conversation.said and not has_user:
             texts.insert(0, render_message(Message("", "user", self.conversation.said[-1]), config, workspace))
-        self.recent_text = "\n\n".join([self.recent_text, *texts])[-60000:]
+        self.recent_text = "\n\n".join([self.recent_text, *texts])[-RECENT_TEXT_CHARS:]
         return "\n\n".join(texts)
 
 
@@ -14478,15 +14581,15 @@ class NoteBook:
         self.checking: list[Note] = []  # held ones that this review must raise again, if they are to stand
         self.spoken: deque[Note] = deque(maxlen=KEPT_NOTES)  # to tell a repeat by
         self.made: Counter[str] = Counter()  # by severity
-        self.routed: Counter[str] = Counter()
+        self.routed: Counter[str] = Counter()  # by route
         self.dropped: Counter[str] = Counter()  # by reason
 
     def add(self, note: Note, limit: int, objection: str) -> str:
         """Keep a note, or return why it is dropped. `objection` is what the screen has against it, if anything."""
-        raised_again = [each for each in self.checking if self.is_raised_again(each)]
-        awaited = [each for each in self.checking if each not in raised_again]
+        awaited = [held for held in self.checking if not self.is_raised_again(held)]
         reason = objection or self.reason_to_drop(note, limit, awaited)
-        if reason or not any(same_point(note.text, each.text) for each in awaited):
+        confirms_held = not reason and any(same_point(note.text, held.text) for held in awaited)
+        if not confirms_held:  # a held note was counted when it was first made
             self.made[note.severity] += 1
         if reason:
             self.dropped[reason] += 1
@@ -14496,17 +14599,21 @@ class NoteBook:
         return reason
 
     def is_raised_again(self, held: Note) -> bool:
-        return any(same_point(held.text, each.text) for each in self.fresh)
+        """Whether the review under way has made the point of a held note once more."""
+        return any(same_point(held.text, note.text) for note in self.fresh)
 
     def reason_to_drop(self, note: Note, limit: int, awaited: Sequence[Note]) -> str:
-        """Why a harmless note is still not worth the agent's time."""
+        """Say why a harmless note is still not worth the agent's time, or return "" if it is.
+
+        `awaited` are the held notes that have yet to be raised again, and which it may therefore repeat.
+        """
         if EMPTY_NOTE.fullmatch(note.text[:200]):
             return "it says nothing"
         if len(self.fresh) >= limit + len(self.checking):
             return "it is over the limit for one review"
         rank = SEVERITIES.index
-        earlier = [each for each in self.spoken if each not in awaited and rank(each.severity) >= rank(note.severity)]
-        if any(same_point(note.text, each.text) for each in earlier):
+        earlier = [old for old in self.spoken if old not in awaited and rank(old.severity) >= rank(note.severity)]
+        if any(same_point(note.text, old.text) for old in earlier):
             return "it repeats an earlier note"
         return ""
 
@@ -14523,7 +14630,7 @@ class ModelChain:
         self.over_quota: set[str] = set()
 
     def first_ready(self, chain: Sequence[str]) -> str:
-        """The first model that is not resting; nothing if all are."""
+        """Return the first model that is not resting, or "" if all are."""
         return next((name for name in chain if self.resting_until.get(name, 0) <= time.monotonic()), "")
 
     def after_failure(
@@ -14540,7 +14647,8 @@ class ModelChain:
         self.over_quota.discard(name)
         if over_quota:
             self.over_quota.add(name)
-        if self.first_ready(chain) in chain[chain.index(name) + 1 :]:
+        later_models = chain[chain.index(name) + 1 :]
+        if self.first_ready(chain) in later_models:
             return "fall back"
         return "out of quota" if self.over_quota.issuperset(chain) else "retry"
 
@@ -14728,22 +14836,26 @@ ADVISOR_VERBS = {
     "resume": "Continue held reviews.",
     "reset": "Start afresh, and clear halted and quota_paused.",
 }
+# The choice that each of these verbs records, and its value.
 ADVISOR_SWITCHES = {
     "on": ("advisor", True),
     "off": ("advisor", False),
     "pause": ("advisorPaused", True),
     "resume": ("advisorPaused", False),
 }
+# The help for the words that may follow a verb.
 ADVISOR_WORDS = {
     "dump": "raw, or nothing",
     "configure": "init, init user, or nothing",
     "setup": "provider/model, with :level if you like, or inherit",
     **dict.fromkeys(("enable", "disable"), "the advisor's name"),
 }
+# The verbs that need a word, each with an example.
 ADVISOR_EXAMPLES = {"setup": " anthropic/claude-haiku-4-5", "enable": " Security", "disable": " Security"}
 
 
 def advisor_row_text(row: Json) -> str:
+    """Write out one advisor for `status` or `configure`. A row has the roster's fields, a running one's, or both."""
     chooser = f", chosen in {tilde(row['modelFile'])}" if row["modelFile"] else ""
     fallback = " (fallback)" if row.get("fallback") else ""
     lines = [f"{row['name']}: {row['state']}", f"  model {row['model'] or 'none'}{fallback}{chooser}"]
@@ -14773,6 +14885,7 @@ class AdvisorCommands:
         self.scope = scope or self.config.root  # what on, off, pause, resume and reset apply to
 
     def run(self, verb: str, words: Sequence[str]) -> tuple[object, str]:
+        """Carry out a verb. Most verbs are the method of the same name, which ADVISOR_VERBS describes."""
         if verb not in ADVISOR_VERBS:
             cause = f"there is no `advisor {verb}`{did_you_mean(verb, ADVISOR_VERBS)}"
             raise UsageProblem(cause, f"Use {', '.join(ADVISOR_VERBS)}.")
@@ -14785,54 +14898,71 @@ class AdvisorCommands:
         return cast("tuple[object, str]", getattr(self, verb)(words))
 
     def switch(self, verb: str) -> tuple[object, str]:
+        """Record on, off, pause, resume or reset, and say if something else keeps the advisor from working."""
         name, value = ADVISOR_SWITCHES.get(verb, ("advisorReset", now_ms()))
         choose(self.scope, **{name: value})
         state = {"pause": "paused", "resume": "resumed"}.get(verb, verb)
-        text = f"The advisor is {state} for this {'project' if '/' in self.scope else 'conversation'}."
-        if verb != "off" and self.config.errors:
+        scope = "project" if "/" in self.scope else "conversation"
+        text = f"The advisor is {state} for this {scope}."
+        if verb == "off":
+            return {name: value}, text
+        if self.config.errors:
             text += f" It does nothing until this is mended: {self.config.errors['advisor']}."
-        elif verb != "off" and not self.config["advisor.enabled"]:
+        elif not self.config["advisor.enabled"]:
             text += " It does nothing while advisor.enabled or OPENCODE_ADVISOR switches it off."
-        elif verb != "off" and not any(each.models for each in self.config.roster):
+        elif not any(advisor.models for advisor in self.config.roster):
             text += " It does nothing until you run `advisor setup`."
         return {name: value}, text
 
     def roster_rows(self) -> list[Json]:
         return [
             {
-                "name": each.name,
-                "state": each.inactive or "idle",
-                "enabled": each.enabled,
-                "model": ",".join(each.models) or None,
-                "modelFile": each.model_file,
-                "tools": [tool.removeprefix("repo_") for tool in each.tools],
-                "reviewMode": each.mode,
-                "reviewInterval": each.interval,
-                "file": each.file,
+                "name": advisor.name,
+                "state": advisor.inactive or "idle",
+                "enabled": advisor.enabled,
+                "model": ",".join(advisor.models) or None,
+                "modelFile": advisor.model_file,
+                "tools": [tool.removeprefix("repo_") for tool in advisor.tools],
+                "reviewMode": advisor.mode,
+                "reviewInterval": advisor.interval,
+                "file": advisor.file,
             }
-            for each in self.config.roster
+            for advisor in self.config.roster
         ]
 
     def warnings_text(self) -> list[str]:
-        return [
-            *(f"Error: {each}" for each in self.config.errors.values()),
-            *(f"Warning: {each}" for each in self.config.warnings),
-        ]
+        errors = [f"Error: {error}" for error in self.config.errors.values()]
+        warnings = [f"Warning: {warning}" for warning in self.config.warnings]
+        return errors + warnings
 
-    def status(self, _words: Sequence[str]) -> tuple[object, str]:
+    def status_rows(self) -> list[Json]:
+        """Return the roster's rows with what the resident process last saved of each, then the subagents' advisors."""
         saved = self.store.rows("SELECT advisors FROM conversations WHERE root = ?", self.conversation)
         live = {row["name"]: row for row in json.loads(dig(saved, 0, 0, default="[]"))}
-        rows = [{**row, **(live.pop(row["name"], {}) if row["state"] == "idle" else {})} for row in self.roster_rows()]
-        rows += [
-            row for name, row in live.items() if row.get("subagent", name.endswith(")"))
-        ]  # 0.1.0 stored only the name
+        rows = self.roster_rows()
+        for row in rows:
+            if row["state"] == "idle":
+                row.update(live.pop(row["name"], {}))
+        for name, row in live.items():
+            if row.get("subagent", name.endswith(")")):  # in a row saved by 0.1.0, only the name tells
+                rows.append(row)
+        return rows
+
+    def status(self, _words: Sequence[str]) -> tuple[object, str]:
+        rows = self.status_rows()
         on = self.config["advisor.enabled"] and choice_in_force("advisor", self.config.root, self.conversation)
         paused = choice_in_force("advisorPaused", self.config.root, self.conversation, False)
-        hint = [] if any(row["model"] for row in rows) else ["Name a model with `advisor setup provider/model`."]
-        state = "paused" if paused else "on"
-        heading = f"The advisor is {state if on else 'off'}."
+        if not on:
+            state = "off"
+        elif paused:
+            state = "paused"
+        else:
+            state = "on"
+        lines = [f"The advisor is {state}.", *map(advisor_row_text, rows)]
+        if not any(row["model"] for row in rows):
+            lines.append("Name a model with `advisor setup provider/model`.")
+        lines += self.warnings_text()
         data = {"session": self.conversation or None, "enabled": on, "paused": paused, "advisors": rows}
-        lines = [heading, *map(advisor_row_text, rows), *hint, *self.warnings_text()]
         return {**data, "warnings": self.config.messages}, "\n".join(lines)
 
     def dump(self, words: Sequence[str]) -> tuple[object, str]:
@@ -14849,7 +14979,7 @@ class AdvisorCommands:
             "SELECT at, advisor, body FROM advice WHERE root = ? AND kind = 'note' ORDER BY rowid", self.conversation
         )
         notes = [{"time": iso_time(at), "advisor": name, **json.loads(body)} for at, name, body in rows]
-        lines = ["{advisor}, {severity} ({route}): {note}".format(**each) for each in notes]
+        lines = ["{advisor}, {severity} ({route}): {note}".format(**note) for note in notes]
         return notes, "\n".join(lines) or "No notes yet."
 
     def configure(self, words: Sequence[str]) -> tuple[object, str]:
@@ -14862,19 +14992,21 @@ class AdvisorCommands:
                 raise Problem(f"{tilde(path)} exists already, and is left as it is")
             write_file(path, read_text(data_path("rules", "watchdog-sample.yml")))
             return {"created": path}, f"Wrote {tilde(path)}."
-        files = [
-            {"path": path, "exists": os.path.exists(path)}
-            for path in dict.fromkeys([*places.values(), *self.config.files])
-        ]
-        lines = [f"{tilde(str(each['path']))}: {'found' if each['exists'] else 'absent'}" for each in files]
+        files = []
+        lines = []
+        for path in dict.fromkeys([*places.values(), *self.config.files]):
+            exists = os.path.exists(path)
+            files.append({"path": path, "exists": exists})
+            lines.append(f"{tilde(path)}: {'found' if exists else 'absent'}")
         rows = self.roster_rows()
         data = {"files": files, "advisors": rows, "warnings": self.config.messages}
         return data, "\n".join([*lines, *map(advisor_row_text, rows), *self.warnings_text()])
 
     def edit(self, path: str, place: YamlPath, value: str | bool) -> None:
-        """A file that the user trusted stays trusted through their own change."""
+        """Set one value in a YAML file. A file that the user trusted stays trusted through their own change."""
         trusted = self.config.trusts(path)
-        changed = parse_file(path, lambda text: yaml_set(text, place, value), None if os.path.exists(path) else "")
+        stand_in = None if os.path.exists(path) else ""  # a missing file is read as an empty one
+        changed = parse_file(path, lambda text: yaml_set(text, place, value), stand_in)
         write_file(path, changed)
         if trusted:
             add_trust(self.config.root, {path: digest(changed)})
@@ -14885,12 +15017,12 @@ class AdvisorCommands:
                 "name the model as provider/model, with :level if you like", "`opencode models` lists them."
             )
         paths = list(map(user_folder, WATCHDOG_FILES))
-        path = next(filter(os.path.exists, reversed(paths)), paths[0])
+        path = next(filter(os.path.exists, reversed(paths)), paths[0])  # the one that is read last wins
         self.edit(path, ("modelRoles", "advisor"), words[0])
         text = f"The advisor's model is now {words[0]}, in {tilde(path)}."
-        for each in AdvisorSettings(self.config.directory).roster:
-            if each.enabled and each.models != model_names(words[0]):
-                text += f"\n{each.name} keeps {','.join(each.models)}, from {tilde(each.model_file)}."
+        for advisor in AdvisorSettings(self.config.directory).roster:
+            if advisor.enabled and advisor.models != model_names(words[0]):
+                text += f"\n{advisor.name} keeps {','.join(advisor.models)}, from {tilde(advisor.model_file)}."
         return {"model": words[0], "file": path}, text
 
     def enable(self, name: str, on: bool) -> tuple[object, str]:
@@ -14906,15 +15038,20 @@ class AdvisorCommands:
 
 
 def declare_advisor_verb(verb: str) -> None:
+    """Declare the subcommand `advisor VERB`."""
+
     def run(options: argparse.Namespace) -> None:
-        reads = verb in ("status", "dump", "inbox")
-        conversation = options.session or (latest_conversation(Store(), project_root(".")) if reads else "")
+        conversation = options.session or ""
+        if not conversation and verb in ("status", "dump", "inbox"):
+            conversation = latest_conversation(Store(), project_root("."))
         scope = switch_scope(options.session) if verb in (*ADVISOR_SWITCHES, "reset") else ""
         data, text = AdvisorCommands(".", conversation, scope).run(verb, getattr(options, "words", ()))
         show(options, data, lambda: text)
 
     run.__doc__ = ADVISOR_VERBS[verb]
-    words = [argument("words", ADVISOR_WORDS[verb], nargs="*", metavar="WORD")] if verb in ADVISOR_WORDS else []
+    words = []
+    if verb in ADVISOR_WORDS:
+        words.append(argument("words", ADVISOR_WORDS[verb], nargs="*", metavar="WORD"))
     command(f"advisor {verb}", f"advisor {verb}{ADVISOR_EXAMPLES.get(verb, '')}", *words, SESSION, FORMAT)(run)
 
 
@@ -14926,22 +15063,28 @@ for _verb in ADVISOR_VERBS:
 
 ADVISOR_HOLD_SECONDS = 30  # how long "ended" waits for a review
 KEPT_ASIDES = 20
+AdvisorStatus = Literal["halted", "quota_paused", "paused", "reviewing", "failing", "never_advises", "idle"]
 
 
 class AdvisorState:
-    """What all the advisors of one conversation share."""
+    """What all the advisors of one conversation share.
+
+    `AdvisorTool` keeps the advisors and the switches up to date. Each `NoteDelivery` adds asides, cards and immunity.
+    """
 
     def __init__(self) -> None:
         self.advisors: dict[tuple[str, str], RunningAdvisor] = {}  # by session and advisor
-        self.asides: dict[str, list[Note]] = defaultdict(list)
+        self.asides: dict[str, list[Note]] = defaultdict(list)  # by session, for its next model call
         self.waiting: set[str] = set()  # sessions whose next model call waits for us
-        self.immunity: Counter[str] = Counter()
-        self.cards: deque[Note] = deque(maxlen=3)
-        self.was_off = self.paused = False
-        self.reset: object = None
-        self.saved: list[Json] = []
+        self.immunity: Counter[str] = Counter()  # by session: the steps left in which a concern is only an aside
+        self.cards: deque[Note] = deque(maxlen=3)  # the notes that the panel shows
+        self.was_off = False  # when the switches were last read
+        self.paused = False
+        self.reset: object = None  # the mark of the last `advisor reset` that was acted on
+        self.saved: list[Json] = []  # the status rows as the store has them
 
     def watching(self, session: str) -> list[RunningAdvisor]:
+        """List the advisors at work on one session."""
         return [running for (key, _), running in self.advisors.items() if key == session]
 
 
@@ -14958,7 +15101,8 @@ class NoteDelivery:
         self.config = config
 
     def circumstances(self, mid_run: bool) -> Circumstances:
-        config, conversation, session = self.config.value, self.assignment.conversation, self.assignment.session
+        config = self.config.value
+        conversation, session = self.assignment.conversation, self.assignment.session
         is_budget_spent = conversation.steers["advisor"] >= config["advisor.maxSteersPerPrompt"]
         is_reachable = self.assignment.is_root or session.busy  # a subagent that has ended cannot be woken
         return Circumstances(
@@ -14971,7 +15115,9 @@ class NoteDelivery:
         )
 
     def deliver(self, notes: Sequence[Note], mid_run: bool) -> None:
-        session, circumstances = self.assignment.session.info.id, self.circumstances(mid_run)
+        """Route each note, and then hold it, keep it as an aside, show it as a card, or steer the agent with it."""
+        session = self.assignment.session.info.id
+        circumstances = self.circumstances(mid_run)
         routes: dict[NoteRoute, list[Note]] = defaultdict(list)
         for note in notes:
             routes[route_note(note.severity, circumstances)].append(note)
@@ -14989,7 +15135,8 @@ class NoteDelivery:
 
     async def steer(self, notes: Sequence[Note]) -> None:
         """Send notes to the agent. If they are refused on the way, the user gets them as cards."""
-        config, conversation, session = self.config.value, self.assignment.conversation, self.assignment.session
+        config = self.config.value
+        conversation, session = self.assignment.conversation, self.assignment.session
         route: NoteRoute = "inject" if session.busy else "wake"
         prompts = conversation.prompts
 
@@ -15006,6 +15153,7 @@ class NoteDelivery:
         self.project.changed(conversation)
 
     def withdraw(self, note: Note) -> None:
+        """Drop a held note that the advisor did not raise again, and record that in the inbox."""
         self.notes.dropped["it no longer held when the agent stopped"] += 1
         self.put_in_inbox(note, "withdrawn")
 
@@ -15051,12 +15199,15 @@ class RunningAdvisor:
         self.unread_steps = 0
         self.queued = 0  # reviews that are due
         self.reviewing = 0  # those that the present review stands for
+        # Its entry in `Conversation.holds`, while it holds back the "ended" alert.
         self.hold = f"advisor {slug(assignment.profile.name)} {assignment.session.info.id}"
 
     def stop(self) -> None:
+        """Cancel any review, empty the backlog and drop the chat. Notes that were being checked are held again."""
         if self.task:
             self.task.cancel()
-        self.task, self.queued, self.reviewing = None, 0, 0
+        self.task = None
+        self.queued = self.reviewing = 0
         self.notes.held += self.notes.checking
         self.notes.fresh, self.notes.checking = [], []
         self.chat.start_afresh()
@@ -15065,14 +15216,18 @@ class RunningAdvisor:
         """Forget every failure. Whatever was waiting to be reviewed still is."""
         backlog = self.backlog
         self.stop()
-        self.stuck, self.failures, self.queued = None, 0, backlog
-        self.chat.error, self.chat.models = "", ModelChain()
+        self.queued = backlog
+        self.stuck = None
+        self.failures = 0
+        self.chat.error = ""
+        self.chat.models = ModelChain()
 
     @property
     def backlog(self) -> int:
+        """How many reviews are due or under way."""
         return self.queued + self.reviewing
 
-    def state_name(self) -> str:
+    def state_name(self) -> AdvisorStatus:
         if self.stuck:
             return self.stuck
         if self.shared.paused:
@@ -15081,11 +15236,15 @@ class RunningAdvisor:
             return "reviewing"
         if self.failures:
             return "failing"
-        return "never_advises" if self.chat.prose_answers and not self.chat.calls_to_advise else "idle"
+        if self.chat.prose_answers and not self.chat.calls_to_advise:
+            return "never_advises"
+        return "idle"
 
     def status(self) -> Json:
-        """Its row in `advisor status`."""
-        chat, profile, state = self.chat, self.assignment.profile, self.state_name()
+        """Return its row in `advisor status`."""
+        chat = self.chat
+        profile = self.assignment.profile
+        state = self.state_name()
         only_prose = "it answers in prose, and has never called advise" if state == "never_advises" else ""
         return {
             "name": self.assignment.label,
@@ -15104,7 +15263,7 @@ class RunningAdvisor:
             "problem": chat.error or only_prose,
         }
 
-    def count_occasion(self, mode: str) -> None:
+    def count_occasion(self, mode: Cadence) -> None:
         """A step or a stop has happened. Queue a review if it is of this advisor's kind, and its turn has come."""
         if self.assignment.profile.mode == mode:
             self.occasions += 1
@@ -15112,12 +15271,14 @@ class RunningAdvisor:
                 self.queued += 1
 
     def on_step(self, goes_on: bool) -> None:
+        """Count a finished step, and start any review that is due if the agent goes on."""
         self.unread_steps += 1
         self.count_occasion("turn")
         if goes_on:  # the last step is reviewed once the agent has really stopped
             self.start()
 
     def on_stop(self) -> None:
+        """The agent has stopped: start any review that is due, or that the held notes need."""
         if self.session.answered:
             self.count_occasion("agent-end")
         if self.notes.held:
@@ -15130,11 +15291,13 @@ class RunningAdvisor:
         """Begin the review that is due, if any. One that may yet wake the agent holds back the "ended" alert."""
         if self.queued and not (self.task or self.stuck or self.shared.paused):
             self.task = self.project.tasks.spawn(self.work())
-        if self.task and self.assignment.is_root and not self.session.busy and self.hold not in self.conversation.holds:
+        may_wake = self.task and self.assignment.is_root and not self.session.busy
+        if may_wake and self.hold not in self.conversation.holds:
             self.conversation.holds.add(self.hold)
             self.project.tasks.spawn(self.end_hold())
 
     async def end_hold(self) -> None:
+        """Release the "ended" alert once the review is over, or has taken too long."""
         await self.project.tasks.until(lambda: not self.task, ADVISOR_HOLD_SECONDS)
         self.conversation.holds.discard(self.hold)
         self.project.changed(self.conversation)
@@ -15143,7 +15306,9 @@ class RunningAdvisor:
     def nears_limit(self) -> bool:
         """Whether syncBacklog may soon make the agent wait, which may take a step before the relay hears of it."""
         limit = self.assignment.profile.backlog
-        return limit != "off" and (limit == "strict" or self.backlog + 2 >= int(limit))
+        if limit == "off":
+            return False
+        return limit == "strict" or self.backlog + 2 >= int(limit)
 
     def is_behind(self, patience_left: bool) -> bool:
         """Whether syncBacklog makes the agent wait. A failure, a pause or an interrupt ends the wait."""
@@ -15155,10 +15320,11 @@ class RunningAdvisor:
         return self.backlog >= int(limit) and patience_left
 
     async def is_over_budget(self, config: AdvisorSettings) -> bool:
+        """Whether the conversation's advisors together have reached maxCostPerConversation."""
         ceiling = config["advisor.maxCostPerConversation"]
         if ceiling == UNLIMITED:
             return False
-        spent = sum(each.chat.usage.cost or 0 for each in self.shared.advisors.values())
+        spent = sum(running.chat.usage.cost or 0 for running in self.shared.advisors.values())
         with contextlib.suppress(StoreProblem):  # the store also knows what was spent before a restart
             totals = await in_thread(lambda: Store().totals(self.conversation.id))
             spent = max(spent, totals["advisor_cost"])
@@ -15181,7 +15347,8 @@ class RunningAdvisor:
             self.chat.error = f"the transcript could not be read: {problem}"
         finally:
             if self.task is asyncio.current_task():
-                self.task, self.reviewing = None, 0
+                self.task = None
+                self.reviewing = 0
                 if not self.session.busy:
                     self.release_unchecked()
                     if not self.assignment.is_root:
@@ -15209,12 +15376,17 @@ class RunningAdvisor:
             self.give_up(steps, result == "out of quota", config)
         if result != "out of quota":
             self.transcript.mark_read(batch)
-        fresh, mid_run = notes.fresh, batch.mid_run and not notes.checking
-        notes.fresh, notes.checking, self.reviewing = [], [], 0
+        fresh = notes.fresh
+        mid_run = batch.mid_run and not notes.checking  # notes that were just checked must not be held again
+        notes.fresh, notes.checking = [], []
+        self.reviewing = 0
         self.delivery.deliver(fresh, mid_run)
 
     def give_up(self, steps: int, out_of_quota: bool, config: AdvisorSettings) -> None:
-        """A batch could not be reviewed. For want of quota it is kept for later; else it is dropped, and counted."""
+        """Deal with a batch that could not be reviewed.
+
+        For want of quota it is kept; else it is dropped, and counted.
+        """
         self.delivery.file(self.notes.checking, "card")
         if out_of_quota:
             self.stuck = "quota_paused"
@@ -15229,45 +15401,57 @@ class RunningAdvisor:
             self.project.notices.toast(text, "warning")
 
     def release_unchecked(self) -> None:
-        """A held note that could not be checked may not wake the agent, so it becomes a card."""
+        """Show the held notes as cards. One that could not be checked may not wake the agent."""
         self.delivery.file(self.notes.take_held(), "card")
 
 
 # ---- The advisor tool ------------------------------------------------------------------------------------------------
 
-SYNC_SECONDS = 30
+SYNC_SECONDS = 30  # how long a model call waits for an advisor that is behind, unless syncBacklog is "strict"
 SEVERITY_TONES: dict[str, Tone] = dict(zip(SEVERITIES, ("muted", "warning", "error")))
 
 
 class AdvisorTool(Tool[AdvisorState]):
+    """Runs a `RunningAdvisor` for each session and active profile, and tells each of the agent's steps and stops.
+
+    It holds the settings, which are read again when a file changes, and an `AdvisorState` for each conversation.
+    """
+
     slash_commands = {"advisor": "Advisor: On or off; or status, inbox, dump, configure, setup, pause, reset"}
 
     def __init__(self, project: Project) -> None:
         super().__init__(project)
         self.config = Reloading(lambda stamps: AdvisorSettings(self.host.directory, stamps))
-        self.subagents: dict[tuple[AdvisorSettings, str], list[AdvisorProfile]] = {}
-        self.hooked: set[str] = set()
+        self.subagents: dict[tuple[AdvisorSettings, str], list[AdvisorProfile]] = {}  # rosters, by settings and agent
+        self.hooked: set[str] = set()  # the conversations that need the hook before each model call
 
     def new_state(self) -> AdvisorState:
         return AdvisorState()
 
     def roster(self, conversation: Conversation, session: Session) -> dict[str, AdvisorProfile]:
+        """Return the profiles that should be at work on a session, by slug."""
         config = self.config.get()
-        roster, key = config.roster, (config, session.info.agent)
+        roster = config.roster
         if session is not conversation.root:
+            key = (config, session.info.agent)
             if key not in self.subagents:
-                self.subagents = {each: value for each, value in self.subagents.items() if each[0] is config}
+                # Drop the rosters that were made from earlier settings.
+                self.subagents = {known: value for known, value in self.subagents.items() if known[0] is config}
                 self.subagents[key] = config.for_subagent(session.info.agent, self.host.major)
             roster = self.subagents[key]
-        return {slug(each.name): each for each in roster if not each.inactive and config["advisor.enabled"]}
+        if not config["advisor.enabled"]:
+            return {}
+        return {slug(advisor.name): advisor for advisor in roster if not advisor.inactive}
 
     def refresh(self, conversation: Conversation, session: Session) -> list[RunningAdvisor]:
-        """Bring a session's shifts into line with the files and the switches."""
-        state, wanted = self.state(conversation), self.roster(conversation, session)
+        """Bring a session's running advisors into line with the files and the switches, and return them."""
+        state = self.state(conversation)
+        wanted = self.roster(conversation, session)
         if not wanted and not state.advisors:
             return []
         choices = choices_in_force(self.project.root, conversation.id)
-        on, state.paused = choices.get("advisor", True), choices.get("advisorPaused", False)
+        on = choices.get("advisor", True)
+        state.paused = choices.get("advisorPaused", False)
         for (watched, name), running in list(state.advisors.items()):
             advisor = wanted.get(name) if watched == session.info.id else running.assignment.profile
             if not on or not advisor:
@@ -15282,18 +15466,21 @@ class AdvisorTool(Tool[AdvisorState]):
                 state.advisors[session.info.id, name] = RunningAdvisor(assignment, state, self.config)
         if not on:
             state.asides.clear()
-        state.was_off, state.reset = not on, choices.get("advisorReset")
+        state.was_off = not on
+        state.reset = choices.get("advisorReset")
         return state.watching(session.info.id)
 
     def on_event(self, conversation: Conversation, event: Event) -> None:
-        state, session = self.state(conversation), conversation.sessions[event.session]
+        state = self.state(conversation)
+        session = conversation.sessions[event.session]
         is_root = session is conversation.root
         if event.kind == "prompt" and is_root:
             state.cards.clear()
             self.refresh(conversation, session)
             self.project.notices.warn_of(self.config.get().messages)
         elif event.kind in ("deleted", "moved") or (event.kind == "compacting" and not event.flag):
-            for running in state.advisors.values() if is_root else state.watching(event.session):
+            affected = state.advisors.values() if is_root else state.watching(event.session)
+            for running in affected:
                 running.stop()
                 running.notes.spoken.clear()
         elif event.kind == "step" and not state.watching(event.session):
@@ -15309,16 +15496,18 @@ class AdvisorTool(Tool[AdvisorState]):
             state.cards.extend(state.asides.pop(event.session, []))  # no call is left for them to ride on
 
     def on_change(self, conversation: Conversation) -> None:
+        """Ask for the hook only while it has work, stop the advisors of sessions that are gone, and save the status."""
         state = self.state(conversation)
-        has_work = any(state.asides.values()) or any(each.nears_limit for each in state.advisors.values())
+        has_work = any(state.asides.values()) or any(running.nears_limit for running in state.advisors.values())
         if has_work and self.project.conversations.has(conversation):
             self.hooked.add(conversation.id)
         else:
             self.hooked.discard(conversation.id)
         self.project.want_hook("context", bool(self.hooked))
         if state.advisors and self.project.conversations.has(conversation):
-            for key in [key for key in state.advisors if key[0] not in conversation.sessions]:
-                state.advisors.pop(key).stop()
+            for session, name in list(state.advisors):
+                if session not in conversation.sessions:
+                    state.advisors.pop((session, name)).stop()
             rows = [running.status() for running in state.advisors.values()]
             if rows != state.saved:
                 state.saved = rows
@@ -15328,7 +15517,9 @@ class AdvisorTool(Tool[AdvisorState]):
         """Before each model call: wait for the advisor if syncBacklog asks, and hand over the asides."""
         if name != "context":
             return None
-        state, session, deadline = self.state(conversation), data["session"], time.monotonic() + SYNC_SECONDS
+        state = self.state(conversation)
+        session = data["session"]
+        deadline = time.monotonic() + SYNC_SECONDS
 
         def caught_up() -> bool:
             return not any(running.is_behind(time.monotonic() < deadline) for running in state.watching(session))
@@ -15339,7 +15530,7 @@ class AdvisorTool(Tool[AdvisorState]):
         state.waiting.add(session)
         try:
             while not await self.tasks.until(caught_up, 0.4):
-                self.host.link.send({"type": "wait", "id": data["hook"]})
+                self.host.link.send({"type": "wait", "id": data["hook"]})  # or the relay would stop waiting
         finally:
             state.waiting.discard(session)
         notes = state.asides.pop(session, [])
@@ -15348,6 +15539,7 @@ class AdvisorTool(Tool[AdvisorState]):
         return advice_text(notes, self.config.value["advisor.explainToPrimary"]).replace("\f", "\n\n")
 
     async def on_action(self, conversation: Conversation | None, action: str, argument: str, viewer: str) -> None:
+        """Carry out /advisor. Without a verb it switches the advisor on or off, or else shows the status."""
         if action != "advisor":
             return
         if conversation and not argument:
@@ -15370,6 +15562,7 @@ class AdvisorTool(Tool[AdvisorState]):
             self.project.notices.toast(text)
 
     def view(self, conversation: Conversation) -> View:
+        """Draw the cards in the sidebar, and the newest of them in the strip."""
         sidebar: list[Line] = []
         strip: Line = ()
         for note in self.state(conversation).cards:
@@ -15380,7 +15573,7 @@ class AdvisorTool(Tool[AdvisorState]):
 
     async def close(self) -> None:
         states = (self.state(conversation) for conversation in self.project.conversations.by_root.values())
-        chats = [each.chat.current for state in states for each in state.advisors.values()]
+        chats = [running.chat.current for state in states for running in state.advisors.values()]
         await asyncio.gather(*(chat.forget() for chat in chats if chat))
 
 
