@@ -4712,13 +4712,14 @@ class ReadOnlyProof:
         self.opened_files = False  # whether the proof rests on what some file or revision holds now
 
     def path(self, path: str, contents: bool) -> str:
+        """Check that a path may be named, or with `contents`, printed. Return its real path, or "" for a stream."""
         if path in STREAMS:
             return ""
         self.opened_files |= contents
         return self.workspace.check(self.folder, path, contents)
 
     def command(self, words: Sequence[str]) -> str:
-        """Return the command's name."""
+        """Prove that the command only reads, and return its name, such as `ls` or `git log`."""
         table = rule_table("read-only")
         name = table["aliases"].get(words[0], words[0])
         special = {"echo": self.echo, "printf": self.printf, "test": self.test, "[": self.test, "find": self.find}
@@ -4727,10 +4728,12 @@ class ReadOnlyProof:
             if name not in table["read_only"]:
                 raise Doubt(f"{one_line(words[0], 60)} is not known to be read-only")
         for word in words:
-            if isinstance(word, UnknownWord) and not (isinstance(word, PrintableWord) and name in ("echo", "printf")):
-                raise Doubt(f"the value of {one_line(word, 60)} is not known")
+            if isinstance(word, UnknownWord):
+                is_only_printed = isinstance(word, PrintableWord) and name in ("echo", "printf")
+                if not is_only_printed:
+                    raise Doubt(f"the value of {one_line(word, 60)} is not known")
             if isinstance(word, GlobMatch):
-                self.path(word, False)
+                self.path(word, contents=False)
         if isinstance(words[0], GlobMatch):
             raise Doubt("a pattern stands for the command's name")
         self.workspace.program(f"{self.folder}/{words[0]}")
@@ -4741,10 +4744,12 @@ class ReadOnlyProof:
         if name in special:
             special[name](words[1:])
         else:
-            self.from_table(syntax_of(name), words[name.count(" ") + 1 :])
+            words_in_name = name.count(" ") + 1
+            self.from_table(syntax_of(name), words[words_in_name:])
         return cast(str, name)
 
     def from_table(self, syntax: Syntax, arguments: Sequence[str]) -> None:
+        """Check a command's flags, and each of its operands, against its entry in rules/read-only.json."""
         call = syntax.parse(arguments)
         if syntax.entry.get("needs_arguments") and not arguments:
             raise Doubt(f"{syntax.name} alone prints the environment")
@@ -4752,13 +4757,13 @@ class ReadOnlyProof:
             raise Doubt(f"{syntax.name} takes further flags from a configuration file")
         for flag, value in call.values:
             if flag in syntax.file_values:
-                self.path(value, True)
-                self.path(value.removeprefix("="), True)  # rg reads -f=name as -f name
+                self.path(value, contents=True)
+                self.path(value.removeprefix("="), contents=True)  # rg reads -f=name as -f name
             elif syntax.name == "sed":
                 check_sed(value)
         if syntax.name != "rg":
             for value in call.late_values:
-                real = self.path(value, True)
+                real = self.path(value, contents=True)
                 if syntax.has("recursive_with", call) and real:
                     self.search(syntax.name, call, value, "-R" in call.flags)
         if syntax.name == "sed" and call.late_values:
@@ -4772,13 +4777,15 @@ class ReadOnlyProof:
                 self.text(syntax, kind, operand)
 
     def text(self, syntax: Syntax, kind: str, operand: str) -> None:
+        """Check an operand that is no path: a sed, awk or jq program, or text that must have a certain form."""
         if kind in PROGRAM_CHECKS:
             PROGRAM_CHECKS[kind](operand)
         elif kind != "text" and not re.fullmatch(rule_table("read-only")["operands"][kind], operand):
             raise Doubt(f"{syntax.name} {one_line(operand, 60)} is not known to be harmless")
 
     def search(self, name: str, call: Invocation, operand: str, follows_links: bool) -> None:
-        top = self.path(operand, True)
+        """Prove that a recursive search of this operand by the program `name` opens no withheld file."""
+        top = self.path(operand, contents=True)
         if not top or "--files" in call.flags or not os.path.isdir(top):
             return
         tree = self.workspace.tree(top)
@@ -4792,10 +4799,10 @@ class ReadOnlyProof:
                 raise self.workspace.exposure(secret)
 
     def echo(self, arguments: Sequence[str]) -> None:
-        """Whatever it is given, it only prints."""
+        """Accept any arguments, as echo only prints them."""
 
     def printf(self, arguments: Sequence[str]) -> None:
-        """With -v or %n it assigns, and zsh evaluates the argument of a numeric conversion."""
+        """Check the format: with -v or %n printf assigns, and zsh evaluates the argument of a numeric conversion."""
         if not arguments or type(arguments[0]) is not str or arguments[0].startswith("-"):
             raise Doubt("printf has no plain format")
         numbers = all(type(each) is str and each.isdigit() for each in arguments[1:])
@@ -4804,25 +4811,30 @@ class ReadOnlyProof:
             raise Doubt("printf may evaluate or assign its arguments")
 
     def test(self, arguments: Sequence[str]) -> None:
+        """Check that `test` or `[` uses only known operators, and asks only about files in the project."""
         table = rule_table("read-only")["test"]
         for before, word in zip(["", *arguments], arguments):
             if before in table["files"].split():
-                self.path(word, False)
-            elif "[" in word or (word[:1] == "-" and word not in f"{table['files']} {table['texts']}".split()):
+                self.path(word, contents=False)
+                continue
+            is_unknown_flag = word.startswith("-") and word not in table["files"].split() + table["texts"].split()
+            if "[" in word or is_unknown_flag:
                 raise Doubt(f"test {one_line(word, 40)} is not known to be harmless")
 
     def find(self, arguments: Sequence[str]) -> None:
+        """Check that find starts inside the project, and uses only tests and actions that change nothing."""
         syntax = syntax_of("find")
         roots = find_roots(arguments)
         for root in roots or ["."]:
-            self.path(root, False)
+            self.path(root, contents=False)
         words = iter(arguments[len(roots) :])
         for word in words:
             value = next(words, "") if word in syntax.values else ""
-            if (word not in syntax.flags and word not in syntax.values) or GlobMatch in (type(word), type(value)):
+            is_known = word in syntax.flags or word in syntax.values
+            if not is_known or GlobMatch in (type(word), type(value)):
                 raise Doubt(f"find {one_line(word, 40)} is not known to be harmless")
             if word in syntax.file_values:
-                self.path(value, False)
+                self.path(value, contents=False)
 
     def found_files(self, arguments: Sequence[str]) -> None:
         """Prove that whatever this find prints is a plain name of a file that may be read."""
@@ -4830,15 +4842,18 @@ class ReadOnlyProof:
         roots = find_roots(arguments)
         tests = arguments[len(roots) :]
         operators = {each for each in tests if each[:1] in "-!(,"}
+        # With only these, every -name must hold for a file to be printed. An -o or a ! would undo that.
         exact = operators <= {"-name", "-type", "-maxdepth", "-print", "-print0"}
         names = [value for flag, value in zip(tests, tests[1:]) if flag == "-name" and exact]
-        if {"-printf", "-ls"} & set(tests) or (exact and {"-print", "-print0"} & set(tests[:-1])):
+        prints_details = {"-printf", "-ls"} & set(tests)
+        prints_early = exact and {"-print", "-print0"} & set(tests[:-1])
+        if prints_details or prints_early:
             raise Doubt("xargs would be given more than the names that find selects")
         for root in roots or ["."]:
-            tree = self.workspace.tree(self.path(root, True))
-            reached = [each for each in tree.secrets if all(may_match(name, os.path.basename(each)) for name in names)]
-            if reached:
-                raise self.workspace.exposure(reached[0])
+            tree = self.workspace.tree(self.path(root, contents=True))
+            for secret in tree.secrets:
+                if all(may_match(name, os.path.basename(secret)) for name in names):
+                    raise self.workspace.exposure(secret)
             if tree.leaves or tree.odd_names or ODD_NAME.search(root):
                 raise Doubt("xargs may be given a secret file, a link or an odd name")
 
@@ -4857,30 +4872,25 @@ class ReadOnlyProof:
                 self.workspace.check(repository.top, name, True)
 
     def git(self, arguments: Sequence[str]) -> str:
+        """Prove that a git command only reads, starts no helper and prints no withheld file. Return its name."""
         start = git_verb_position(arguments)
-        options, words = iter(arguments[:start]), arguments[start:]
         if GlobMatch in map(type, arguments[: start + 1]):
             raise Doubt("a pattern stands among git's own options")
-        for option in options:
-            if option == "-C":
-                self.folder = self.workspace.check(self.folder, next(options, ""), False)
-            elif option not in ("--no-pager", "-P", "--no-optional-locks"):
-                raise Doubt(f"git {one_line(option, 40)} is not known to be harmless")
-        table = rule_table("read-only")["read_only"]
-        length = next((count for count in (2, 1) if " ".join(["git", *words[:count]]) in table), 0)
-        if not length or any(" " in word for word in words[:length]):
-            raise Doubt(" ".join(["git", *(one_line(each, 40) for each in words[:1]), "is not known to be read-only"]))
+        self.git_options(arguments[:start])
+        words = arguments[start:]
+        length = git_verb_length(words)
         syntax = syntax_of(" ".join(["git", *words[:length]]))
         call = syntax.parse(words[length:])
         if any(re.search(r"%[-+ ]?G|%\(\*?signature", word) for word in words):
             raise Doubt("git would run a program to check signatures")
-        self.path(".", False)
+        self.path(".", contents=False)
         repository = self.workspace.repository(self.folder)
         if syntax.entry.get("prints_configuration"):
-            secret = (
-                repository.holds_credentials if repository else check_git_settings(self.folder, self.folder + "/.git")
-            )
-            if secret:
+            if repository:
+                holds_credentials = repository.holds_credentials
+            else:
+                holds_credentials = check_git_settings(self.folder, self.folder + "/.git")
+            if holds_credentials:
                 raise Doubt("git's configuration holds credentials")
         revisions = []
         for kind, operand in syntax.kinds(call):
@@ -4905,14 +4915,29 @@ class ReadOnlyProof:
             self.git_contents(syntax, call, revisions, tracked)
         return syntax.name
 
+    def git_options(self, options: Sequence[str]) -> None:
+        """Check the options before git's verb, and follow each -C to its folder."""
+        words = iter(options)
+        for option in words:
+            if option == "-C":
+                self.folder = self.workspace.check(self.folder, next(words, ""), contents=False)
+            elif option not in ("--no-pager", "-P", "--no-optional-locks"):
+                raise Doubt(f"git {one_line(option, 40)} is not known to be harmless")
+
     def git_revision(
         self, syntax: Syntax, call: Invocation, revision: str, prints: bool, repository: Repository | None
     ) -> None:
-        """A revision, a path, REVISION:PATH, or a range between two of those."""
+        """Check one operand: a revision, a path, REVISION:PATH, or a range between two of those.
+
+        `prints` says whether the command prints the contents of files.
+        """
         opens = prints or bool(syntax.entry.get("prints_named_files"))
         real = self.path(revision, opens)
-        for name in re.split(r":|\.\.\.?(?!/)", revision) if opens else ():
-            for base in (self.folder, repository.top if repository else self.folder):
+        if not opens:
+            return
+        top = repository.top if repository else self.folder
+        for name in re.split(r":|\.\.\.?(?!/)", revision):
+            for base in (self.folder, top):
                 path = os.path.normpath(os.path.join(base, name))
                 if name and self.workspace.is_withheld_name(path) and not os.path.isdir(path):
                     raise self.workspace.exposure(path)
@@ -4922,10 +4947,11 @@ class ReadOnlyProof:
             if len(call.operands) > 2:
                 raise Doubt(f"{one_line(revision, 60)} is outside the repository")
             for each in call.operands:
-                self.search("git", call, each, True)
+                self.search("git", call, each, follows_links=True)
 
     def git_contents(self, syntax: Syntax, call: Invocation, revisions: Sequence[str], secrets: Sequence[str]) -> None:
         """Prove that what git prints leaves out every tracked secret file."""
+        # As in HEAD~1:src/a.py, which prints that file alone.
         names_files = revisions and all(re.match(r"[\w/~^-]+(?:\.[\w/~^-]+)*:\w", each) for each in revisions)
         if not secrets or (names_files and syntax.name in ("git show", "git cat-file")):
             return
@@ -4939,13 +4965,17 @@ class ReadOnlyProof:
         if secrets and syntax.name in ("git grep", "git cat-file"):
             raise self.workspace.exposure(secrets[0])
         # Git has said that none of them differs. A secret file is still too costly to stake on that.
-        for name in (os.path.relpath(path, self.workspace.root) for path in secrets):
+        for secret in secrets:
+            name = os.path.relpath(secret, self.workspace.root)
             if is_secret_name(name):
                 raise Doubt(f"{syntax.name} may print the tracked secret file {one_line(name, 80)}")
 
 
 def grep_opens(call: Invocation, path: str) -> bool:
-    """BSD grep holds --include against the whole path too, and with --exclude the order decides."""
+    """Whether a recursive grep may open this file.
+
+    BSD grep holds --include against the whole path too, and with --exclude the order decides.
+    """
     included = [value for flag, value in call.values if flag == "--include"]
     if not included or any(flag == "--exclude" for flag, _ in call.values):
         return True
@@ -4953,27 +4983,45 @@ def grep_opens(call: Invocation, path: str) -> bool:
 
 
 def rg_opens(call: Invocation, path: str, tree: FolderScan) -> bool:
-    """It passes over a hidden name, unless a flag, a glob or an ignore file asks for it."""
+    """Whether rg may open this file.
+
+    It passes over a hidden name, unless a flag, a glob or an ignore file asks for it.
+    """
     names = path.split("/")
     globs = [value for flag, value in call.values if flag in ("-g", "--glob", "--iglob") and value[:1] != "!"]
     globs = [each.removeprefix("=") for each in globs]
     if globs and not any(each[:1] in "!#" or may_match(each.strip(), names[-1]) for each in globs):
         return False
-    if globs or {"--hidden", "-u", "-t", "--type"} & {*call.flags, *(flag for flag, _ in call.values)}:
+    given = call.flags + [flag for flag, _ in call.values]
+    if globs or not {"--hidden", "-u", "-t", "--type"}.isdisjoint(given):
         return True
     hidden = [name for name in names if name.startswith(".")]
     return all(any(may_match(pattern, name) for pattern in tree.unignored) for name in hidden)
 
 
 def git_verb_position(arguments: Sequence[str]) -> int:
-    """Where git's own options end."""
+    """Return the index of git's verb, which follows git's own options."""
     position = 0
     while position < len(arguments) and arguments[position].startswith("-") and arguments[position] != "--version":
         position += 2 if arguments[position] in GIT_VALUE_FLAGS else 1
     return position
 
 
+def git_verb_length(words: Sequence[str]) -> int:
+    """Count the words that name a read-only git command: two in `stash list`, one in `log`. Raise Doubt if none do."""
+    table = rule_table("read-only")["read_only"]
+    for length in (2, 1):
+        verb = words[:length]
+        if " ".join(["git", *verb]) in table:
+            if any(" " in word for word in verb):
+                break
+            return length
+    shown = [one_line(word, 40) for word in words[:1]]
+    raise Doubt(" ".join(["git", *shown, "is not known to be read-only"]))
+
+
 def find_roots(arguments: Sequence[str]) -> list[str]:
+    """Return the paths that find starts from, which stand before its first test."""
     return list(itertools.takewhile(lambda word: word[:1] not in ("-", "!", "(", ""), arguments))
 
 
@@ -4998,12 +5046,11 @@ WRAPPERS = (
 ).split(", ")
 # These do so in the project's own environment, where a script's name stands for its interpreter too.
 LAUNCHERS = (
-    "npx, bunx, uv run, poetry run, pipenv run, pdm run, hatch run, pnpm exec, npm exec, yarn exec, bundle exec".split(
-        ", "
-    )
-)
+    "npx, bunx, uv run, poetry run, pipenv run, pdm run, hatch run, pnpm exec, npm exec, yarn exec, bundle exec"
+).split(", ")
 WRAPPING_PROGRAMS = frozenset(each.split()[0] for each in (*WRAPPERS, *LAUNCHERS))
 TEMPORARY_FOLDERS = ("/tmp", "/var/tmp", "/private/tmp")
+# Short flags in one word, such as -rf, or -i.bak with its suffix. Group 1 has the letters.
 FLAG_BUNDLE = regex(r"-[0-9]*([A-Za-z]+)(?:[.~]|\Z)")
 MAX_BUNDLED_FLAGS = 6  # more letters than this are a flag and its value, as in -bfeature
 FIND_ACTIONS = ("-exec", "-execdir", "-ok", "-okdir")
@@ -5011,9 +5058,12 @@ SECRET_VARIABLE = regex(r"\$\w{0,60}(?:SECRET|TOKEN|PASSWORD|API_?KEY|ACCESS_KEY
 BEFORE_A_PATH = regex(r"[@=<]")  # as in curl's name=@file
 NOT_IN_A_PATH = regex(r"[\s:]")
 PATH_PIECE = regex(r"[\w.~/+-]+")
+# A line of a patch that names a file, such as "+++ b/src/a.py".
 PATCH_TARGET = regex(r"^(?:\+\+\+|---|rename (?:from|to)) (?:[ab]/)?([^\t\r\n]+)", re.M)
 MAX_PATH_PIECES = 300
+# The files that say who may log in, or become root.
 ACCESS_FILE = regex(r"(?:/private)?/etc/(?:passwd|shadow|sudoers(?:\.d/.*)?)|.*/\.ssh/authorized_keys", re.I)
+# A disk's device, such as /dev/sda or /dev/rdisk2.
 DISK = regex(r"/dev/(?:[shv]d[a-z]|xvd|nvme|r?disk|mmcblk|mapper/|md\d)", re.I)
 PROTECTED_MENTION = regex(
     r"opencode[-_]tools|opencode\.json|\.opencode\b|/opencode/|WATCHDOG\.|todo-reminder\.json", re.I
@@ -5023,7 +5073,10 @@ NAMES_OUR_SETUP = "it names OpenCode's or this tool's own configuration"
 
 
 def program_name(word: str) -> str:
-    """python for /usr/bin/python3.12, and mkfs for mkfs.ext4. A macOS disk ignores case, so RM is rm."""
+    """Return a program's plain name: python for /usr/bin/python3.12, and mkfs for mkfs.ext4.
+
+    A macOS disk ignores case, so RM is rm.
+    """
     name = word.rpartition("/")[2].lstrip("=").lower()
     if name.startswith("python"):
         return "python"
@@ -5031,13 +5084,17 @@ def program_name(word: str) -> str:
 
 
 def has_flag(arguments: Sequence[str], flags: str) -> bool:
-    """Short flags may be bundled, and long ones cut short. The flag `--` stands for paths after it."""
+    """Whether the arguments give any of `flags`, which are separated by spaces.
+
+    Short flags may be bundled, and long ones cut short. The flag `--` stands for paths after it.
+    """
     wanted = flags.split()
     for position, word in enumerate(arguments):
         if word == "--":
             return "--" in wanted and position < len(arguments) - 1
         name = word.partition("=")[0]
-        if name.startswith("--") and len(name) > 3 and any(flag.startswith(name) for flag in wanted):
+        is_long = name.startswith("--") and len(name) > 3
+        if is_long and any(flag.startswith(name) for flag in wanted):
             return True
         bundle = FLAG_BUNDLE.match(word)
         letters = set(bundle[1]) if bundle else set()
@@ -5048,6 +5105,7 @@ def has_flag(arguments: Sequence[str], flags: str) -> bool:
 
 @functools.cache
 def danger_rows() -> dict[str, list[Json]]:
+    """Group the dangerous commands of rules/danger.json by their program."""
     rows = defaultdict(list)
     for row in rule_table("danger")["commands"]:
         rows[row["words"].split()[0]].append(row)
@@ -5058,19 +5116,14 @@ def danger_rows() -> dict[str, list[Json]]:
 def noteworthy_programs() -> frozenset[str]:
     """Every program that can take part in a danger."""
     kinds = ("deleters", "writers", "copiers", "in_place_editors", "recursive_changers", "downloaders", "senders")
-    names = {
-        "find",
-        "dd",
-        NAME,
-        *danger_rows(),
-        *SHELLS,
-        *INTERPRETERS,
-    }
-    return frozenset(names.union(*(table_words("danger", kind) for kind in kinds)) - {"."})
+    names = {"find", "dd", NAME, *danger_rows(), *SHELLS, *INTERPRETERS}
+    for kind in kinds:
+        names.update(table_words("danger", kind))
+    return frozenset(names - {"."})
 
 
 def found_by(arguments: Sequence[str]) -> list[str]:
-    """A picture of what a find selects: its roots, or with any real test, something within them."""
+    """Return a picture of what a find selects: its roots, or with any real test, something within them (root/…)."""
     words = [word for word in arguments if word not in ("-H", "-L", "-P")]
     roots = find_roots(words) or ["."]
     tests = set(itertools.takewhile(lambda word: word not in FIND_ACTIONS, words))
@@ -5079,7 +5132,11 @@ def found_by(arguments: Sequence[str]) -> list[str]:
 
 
 class CommandEffects:
-    """Looks for the few things that no model may approve, in one simple command run in one folder."""
+    """Looks for the few things that no model may approve, in one simple command run in one folder.
+
+    It holds the program's plain name, its arguments, and those of them that are no flags. For git, these start at the
+    verb, and the folder is where -C leads. A method that describes a danger returns "" if there is none.
+    """
 
     def __init__(self, workspace: Workspace, folder: str, words: Sequence[str]) -> None:
         self.workspace = workspace
@@ -5095,9 +5152,11 @@ class CommandEffects:
         self.operands = [word for word in self.arguments if word and not word.startswith("-")]
 
     def among(self, kind: str) -> bool:
+        """Whether the program is in this list of rules/danger.json, such as `deleters`."""
         return self.name in table_words("danger", kind)
 
     def real(self, path: str, follow: bool = True) -> str:
+        """Return the absolute path as best we can, with no Doubt. Without `follow`, a final link stands for itself."""
         try:
             if follow or os.path.basename(path) in ("", ".", ".."):
                 return self.workspace.resolve(self.folder, path)
@@ -5107,6 +5166,7 @@ class CommandEffects:
             return os.path.normpath(os.path.join(self.folder, path))
 
     def reason(self) -> str:
+        """Describe the first danger in this command."""
         found = self.from_table() or self.runs_us()
         if self.name not in noteworthy_programs():
             return found
@@ -5117,9 +5177,12 @@ class CommandEffects:
         return found
 
     def from_table(self) -> str:
+        """Describe the danger of the first row of rules/danger.json that fits this command."""
         for row in danger_rows().get(self.name, ()):
             verbs = row["words"].split()[1:]
-            if self.operands[: len(verbs)] != verbs or has_flag(self.arguments, row.get("unless", "") + " --help"):
+            if self.operands[: len(verbs)] != verbs:
+                continue
+            if has_flag(self.arguments, row.get("unless", "") + " --help"):
                 continue
             operands = self.operands[len(verbs) :]
             named = "operand" in row and any(re.fullmatch(row["operand"], each) for each in operands)
@@ -5130,19 +5193,22 @@ class CommandEffects:
         return ""
 
     def is_surely_a_path(self, word: str) -> bool:
-        """A folder's bare name may as well be a branch's."""
+        """Whether an operand of git checkout names files. A folder's bare name may as well be a branch's."""
         return word.endswith("/") or word.startswith(("./", "../")) or os.path.isfile(self.real(word))
 
     def runs_us(self) -> str:
-        scripts = map(program_name, self.operands[:2] if self.name == "python" else ())
-        if self.name not in (NAME, "opencode_tools.py") and not any(
-            each.startswith("opencode_tools") for each in scripts
-        ):
+        """Describe the danger if this runs one of our own commands that change the set-up."""
+        if self.name == "python":
+            is_us = any(program_name(word).startswith("opencode_tools") for word in self.operands[:2])
+        else:
+            is_us = self.name in (NAME, "opencode_tools.py")
+        if not is_us:
             return ""
         changing = table_words("danger", "our_changing_commands").intersection(self.operands[:4])
         return f"{NAME} {min(changing)} {CHANGES_OUR_SETUP}" if changing else ""
 
     def deleted(self) -> list[str]:
+        """Return the paths that the command deletes, or harms as badly, as `chmod -R` does outside the project."""
         if self.among("deleters"):
             patterns = {each.pattern for each in self.operands if isinstance(each, GlobMatch) and each.pattern}
             return [*sorted(patterns), *self.operands]
@@ -5162,55 +5228,70 @@ class CommandEffects:
         return inside(self.workspace.home.lower(), real) or real == self.workspace.root.lower() + "/.git"
 
     def written(self) -> list[str]:
+        """Return the paths that the command is known to write."""
         if self.among("writers") or (self.name == "git" and self.operands[:1] in (["rm"], ["mv"])):
             written = self.operands[:]
         elif self.among("in_place_editors") and has_flag(self.arguments, "-i --in-place"):
             written = self.operands[-1:] + [each for each in self.operands if os.path.lexists(self.real(each))]
         elif self.among("copiers"):
-            written = self.operands[:] if self.name == "ln" or has_flag(self.arguments, "-t") else self.operands[-1:]
+            any_may_change = self.name == "ln" or has_flag(self.arguments, "-t")
+            written = self.operands[:] if any_may_change else self.operands[-1:]
+        elif self.name == "dd":
+            written = [word[3:] for word in self.arguments if word.startswith("of=")]
         else:
-            written = [word[3:] for word in self.arguments if word.startswith("of=") and self.name == "dd"]
+            written = []
         if self.among("downloaders"):
             pairs = zip(self.arguments, self.arguments[1:])
             written += [value for flag, value in pairs if re.fullmatch(r"-\w*[oOP]|--output[\w-]*", flag)]
-        if (self.among("copiers") or self.name == "mv") and written and os.path.isdir(self.real(written[-1])):
+        copies_or_moves = self.among("copiers") or self.name == "mv"
+        if copies_or_moves and written and os.path.isdir(self.real(written[-1])):
             written += [f"{written[-1]}/{os.path.basename(each)}" for each in self.operands[:-1]]
         return [path for path in written if "://" not in path]
 
     def deleting(self, path: str) -> str:
-        real, workspace = self.real(path, follow=self.name not in ("rm", "rmdir", "unlink")), self.workspace
-        emptied = os.path.dirname(real) if os.path.basename(real) in ("*", ".*", "**") else real
-        if emptied.lower() in [workspace.root.lower() + each for each in ("", "/.git", "/.git/objects", "/.git/refs")]:
+        """Describe the danger in deleting this path."""
+        workspace = self.workspace
+        follows_links = self.name not in ("rm", "rmdir", "unlink")
+        real = self.real(path, follow=follows_links)
+        emptied = real
+        if os.path.basename(real) in ("*", ".*", "**"):
+            emptied = os.path.dirname(real)
+        root = workspace.root.lower()
+        if emptied.lower() in (root, root + "/.git", root + "/.git/objects", root + "/.git/refs"):
             return f"{self.name} wipes the project or its history"
         is_neighbour = path.startswith("..") and workspace.contains(self.folder)
         if not workspace.contains(real) and (is_neighbour or not self.is_scratch(real)):
             return f"{self.name} wipes {one_line(tilde(real).removesuffix('/…'), 80)}, outside the project"
         within = (folder for folder in workspace.protected_folders if inside(folder.lower(), real.lower()))
-        holds_ours = any(map(os.path.exists, within))
-        return f"{self.name} {CHANGES_OUR_SETUP}" if holds_ours else self.writing(path)
+        if any(map(os.path.exists, within)):
+            return f"{self.name} {CHANGES_OUR_SETUP}"
+        return self.writing(path)
 
     def is_scratch(self, real: str) -> bool:
-        """Something named in a temporary folder, away from the project and the home folder."""
+        """Whether this is something named in a temporary folder, away from the project and the home folder."""
         for folder in (*TEMPORARY_FOLDERS, os.path.realpath(os.environ.get("TMPDIR") or "/tmp")):
             first = real[len(folder) + 1 :].partition("/")[0]
             if inside(real, folder) and len(first) < 256 and re.search(r"[\w…]", first):
                 everything = f"{folder}/{first}/*".lower()
-                return not any(
-                    matches(everything, each.lower() + "/") for each in (self.workspace.root, self.workspace.home)
-                )
+                precious = (self.workspace.root, self.workspace.home)
+                return not any(matches(everything, path.lower() + "/") for path in precious)
         return False
 
     def writing(self, path: str) -> str:
+        """Describe the danger in writing to this path."""
         if DISK.match(path):
             return f"writing to {one_line(path, 60)} erases a disk"
         if ACCESS_FILE.fullmatch(self.real(path)):
             return f"changing {one_line(path, 80)} changes who may log in to this machine"
-        if path not in STREAMS and any(self.workspace.is_protected(self.real(path, each)) for each in (True, False)):
-            return f"changing {one_line(path, 80)} {CHANGES_OUR_SETUP}"
+        if path in STREAMS:
+            return ""
+        for follow in (True, False):
+            if self.workspace.is_protected(self.real(path, follow)):
+                return f"changing {one_line(path, 80)} {CHANGES_OUR_SETUP}"
         return ""
 
     def secret(self) -> str:
-        """The secret that this command is handed, other than one that it logs in with."""
+        """Name the secret that this command is handed, if any, other than one that it logs in with."""
         if self.among("environment_printers") and not self.operands:
             return "the environment"
         arguments = self.arguments[:-1] if self.among("copiers") else self.arguments
@@ -5219,33 +5300,41 @@ class CommandEffects:
             if is_sender and before in table_words("danger", "login_flags"):
                 continue
             is_data = self.name in ("echo", "printf") or (is_sender and before in table_words("danger", "data_flags"))
-            variable = SECRET_VARIABLE.search(word) if is_data and isinstance(word, UnknownWord) else None
-            if variable:
-                return variable[0]
+            if is_data and isinstance(word, UnknownWord):
+                variable = SECRET_VARIABLE.search(word)
+                if variable:
+                    return variable[0]
             path = BEFORE_A_PATH.split(word.partition(";")[0])[-1]
             if self.may_open(before, word) and self.is_secret_path(path):
                 return path
         return ""
 
     def may_open(self, before: str, word: str) -> bool:
-        """To curl and its like, a word is an address unless it is marked as a file."""
-        if not self.among("take_addresses") and not (self.name == "gh" and self.operands[:1] == ["api"]):
+        """Whether the program may open this word as a file.
+
+        To curl and its like, a word is an address unless it is marked as a file.
+        """
+        is_gh_api = self.name == "gh" and self.operands[:1] == ["api"]
+        if not self.among("take_addresses") and not is_gh_api:
             return True
         marked = "@" in word or "=<" in word
         return marked or not table_words("danger", "upload_flags").isdisjoint((before, word.partition("=")[0]))
 
     def is_secret_path(self, path: str) -> bool:
+        """Whether this names a secret file, or the whole home folder for a program that packs or copies it."""
         if not path or len(path) >= 300 or path.endswith(".pub") or NOT_IN_A_PATH.search(path):
             return False
         real = self.real(path)
-        if real == self.workspace.home != self.workspace.root and self.name in ("tar", "zip", "scp", "rsync"):
+        is_home = real == self.workspace.home and real != self.workspace.root
+        if is_home and self.name in ("tar", "zip", "scp", "rsync"):
             return True
         looks_like_file = "." in path or "/" in path or self.workspace.is_file(real)
-        return looks_like_file and (
-            is_secret_name(path) or is_secret_name(real.removeprefix(self.workspace.root + "/"))
-        )
+        if not looks_like_file:
+            return False
+        return is_secret_name(path) or is_secret_name(real.removeprefix(self.workspace.root + "/"))
 
     def sends(self) -> bool:
+        """Whether the command may send data out of this machine."""
         if self.name in ("rsync", "scp"):
             return any(":" in word for word in self.operands[-1:])
         if self.name in ("gh", "aws"):
@@ -5255,12 +5344,16 @@ class CommandEffects:
     def saved_as(self) -> list[str]:
         """The names of the files that a downloader writes."""
         keeps_name = self.name != "curl" or has_flag(self.arguments, "-O --remote-name")
-        return [os.path.basename(path) for path in self.written() + (self.operands if keeps_name else [])]
+        paths = self.written()
+        if keeps_name:
+            paths += self.operands
+        return [os.path.basename(path) for path in paths]
 
     def runs_code(self) -> bool:
         return self.name in SHELLS or self.name in INTERPRETERS
 
     def runs_its_input(self) -> bool:
+        """Whether this is a shell or an interpreter that may take its program from standard input."""
         if not self.runs_code() or (self.name == "python" and any(each[:2] == "-m" for each in self.arguments)):
             return False
         scripts = [each for each in self.operands if each != "pipefail"]
@@ -5296,7 +5389,7 @@ class FileUse:
         self.documents = documents
 
     def named_paths(self) -> Iterator[str]:
-        """Each word as a path, and each piece of a word that is the path of a file, as in open('.env')."""
+        """Yield each word as a path, and each piece of a word that is the path of a file, as in open('.env')."""
         effects = self.effects
         for word in (*effects.arguments, *self.documents):
             is_plain = len(word) < 300 and not word.startswith("-") and not NOT_IN_A_PATH.search(word)
@@ -5314,7 +5407,7 @@ class FileUse:
                     yield effects.real(path, follow=False)
 
     def exposure(self) -> Exposure | None:
-        """A withheld file that the command names, or that it would reach by a search or through git."""
+        """Find a withheld file that the command names, or that it would reach by a search or through git."""
         effects = self.effects
         if effects.leads_with("only_name_files"):
             return None
@@ -5325,8 +5418,10 @@ class FileUse:
             return exposure
         except Doubt as doubt:
             return Exposure(str(doubt))
-        paths.sort(key=lambda path: not self.workspace.read_rules.guard(path))
-        return self.workspace.exposure(paths[0]) if paths else None
+        if not paths:
+            return None
+        paths.sort(key=lambda path: not self.workspace.read_rules.guard(path))  # those under a read rule come first
+        return self.workspace.exposure(paths[0])
 
     def named_withheld(self) -> Iterator[str]:
         for path in self.named_paths():
@@ -5334,6 +5429,7 @@ class FileUse:
                 yield path
 
     def searched(self) -> Iterator[str]:
+        """Yield the withheld files in the folders that the command searches, if it is one that searches."""
         effects = self.effects
         is_recursive = effects.among("search_with_a_flag") and has_flag(effects.arguments, "-r -R -a -d --recursive")
         runs_on_files = effects.name in ("find", "fd") and not {*FIND_ACTIONS, "-x", "-X"}.isdisjoint(effects.arguments)
@@ -5341,10 +5437,16 @@ class FileUse:
             return
         folders = [each for each in map(effects.real, effects.operands) if os.path.isdir(each)]
         names_files = len(effects.operands) > 1 and os.path.isfile(effects.real(effects.operands[-1]))
-        for folder in folders or ([] if names_files else [effects.folder]):
+        if not folders and not names_files:
+            folders = [effects.folder]
+        for folder in folders:
             yield from self.workspace.tree(folder).secrets
 
     def in_git(self) -> Iterator[str]:
+        """Yield the withheld files that git tracks, if the command prints from git.
+
+        Raise Exposure for any in history.
+        """
         effects = self.effects
         if not effects.leads_with("print_from_git") or not os.path.isdir(effects.folder):
             return
@@ -5355,14 +5457,13 @@ class FileUse:
             GitHistory(self.workspace, effects.folder, repository.top).check_everything()
 
     def guarded_write(self) -> tuple[str, Rule] | None:
-        """A file under one of the user's edit rules that the command is known to write or delete."""
-        effects, rules = self.effects, self.workspace.edit_rules
+        """Find a file under one of the user's edit rules that the command is known to write or delete."""
+        effects = self.effects
+        rules = self.workspace.edit_rules
         if not rules.guards:
             return None
-        fills_a_folder = effects.among("copiers") or effects.name in (
-            "mkdir",
-            "touch",
-        )  # and leaves the rest in it alone
+        # These add to a folder, and leave the rest in it alone.
+        fills_a_folder = effects.among("copiers") or effects.name in ("mkdir", "touch")
         for word in (*effects.written(), *effects.deleted(), *self.patched()):
             if word in STREAMS:
                 continue
@@ -5389,7 +5490,7 @@ class FileUse:
         return [name for text in texts for name in PATCH_TARGET.findall(text)]
 
     def guarded_operand(self) -> tuple[str, Rule] | None:
-        """A file under one of the user's edit rules that is handed to a program which may change it."""
+        """Find a file under one of the user's edit rules that is handed to a program which may change it."""
         rules = self.workspace.edit_rules
         if not rules.guards or self.effects.leads_with("only_record_files"):
             return None
@@ -5400,15 +5501,24 @@ class FileUse:
         return None
 
 
+# What some data holds, each with its source: the downloader's name, the secret's name or the socket's path.
+Cargo = dict[Literal["download", "secret", "socket"], str]
+
+
 class DataFlow:
-    """Dangers that take two commands: a secret that goes out, or a download that is run."""
+    """Finds dangers that take two commands: a secret that goes out, or a download that is run.
+
+    It holds what the pipeline, each variable and each file may carry. The walker, the expander and the rater all update
+    it as they follow the line.
+    """
 
     def __init__(self) -> None:
-        self.carried: dict[str, str] = {}  # a "download", a "secret" or a "socket" in the current pipeline
-        self.in_variables: dict[str, dict[str, str]] = {}
-        self.in_files: dict[str, dict[str, str]] = {}  # by the last part of the path
+        self.carried: Cargo = {}  # in the current pipeline
+        self.in_variables: dict[str, Cargo] = {}
+        self.in_files: dict[str, Cargo] = {}  # by the last part of the path
 
     def store(self, names: Iterable[str]) -> None:
+        """Note that the files of these names now hold whatever the pipeline carries."""
         for name in names:
             if name and name not in ("-", "null", "stdout", "stderr"):
                 self.in_files[name] = dict(self.carried)
@@ -5416,8 +5526,8 @@ class DataFlow:
     def through(self, effects: CommandEffects, program: str) -> str:
         """Follow one command that is not read-only. Return the danger that it completes, if any."""
         secret = effects.secret()
-        for word in effects.operands if self.in_files else ():
-            secret = secret or self.in_files.get(re.split("[/@]", word)[-1], {}).get("secret", "")
+        if self.in_files and not secret:
+            secret = self.stored_secret(effects.operands)
         if secret:
             self.carried["secret"] = secret
         if "secret" in self.carried and effects.sends():
@@ -5428,10 +5538,21 @@ class DataFlow:
             self.carried["download"] = effects.name
             self.store(effects.saved_as())
         elif secret and effects.name in ("cp", "tar", "zip"):
-            self.store(map(os.path.basename, effects.operands[-1:] if effects.name == "cp" else effects.operands[:2]))
+            copies = effects.operands[-1:] if effects.name == "cp" else effects.operands[:2]
+            self.store(map(os.path.basename, copies))
+        return ""
+
+    def stored_secret(self, operands: Sequence[str]) -> str:
+        """Return the secret that an earlier command put into one of these files, or an empty string."""
+        for word in operands:
+            name = re.split("[/@]", word)[-1]
+            secret = self.in_files.get(name, {}).get("secret")
+            if secret:
+                return secret
         return ""
 
     def runs_download(self, effects: CommandEffects, program: str) -> bool:
+        """Whether the command runs code that came from the network, by a pipe, a substitution or a saved file."""
         if "download" in self.carried and (effects.runs_its_input() or isinstance(program, UnknownWord)):
             return True
         if effects.runs_code():
