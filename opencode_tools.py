@@ -7137,20 +7137,27 @@ BUILT_IN_PERMISSIONS = frozenset(
 
 
 def neutral_name(name: str) -> str:
+    """Return our name for a tool or a permission, which is that of 1.x."""
     return NAMES_IN_1.get(name, name)
 
 
 # ---- Agent files -----------------------------------------------------------------------------------------------------
 
+# An anchor such as &base, with its name in group 1, or a standard tag such as !!str.
 YAML_PROPERTY = regex(r"(?:&([^\s,\[\]{}]+)|!!(?:str|map|seq|bool|int|float|null))(?![^\s,\]}])")
+# An alias such as *base.
 YAML_ALIAS = regex(r"\*([^\s,\[\]{}]*)")
 YAML_UNPRINTABLE = regex(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x84\x86-\x9f]")
 MAX_ALIASED_VALUES = 100000
+# A top-level value that holds a colon and has no quotes, such as "description: Use it for: tests".
 BARE_COLON = regex(r"""(?m)^([A-Za-z_]\w*)[ \t]*:[ \t]*(?![ \t"'])(.*:.*)$""")
+# Any line that looks as if it opens rules, such as "permission:" or "- 'Tools' :".
 RULE_KEY = regex(r"(?mi)^[ \t-]*[\"']?(?:permissions?|tools)[\"']?[ \t]*:")
+# A line that surely does, and is no prose: "permission:" alone, or followed by {, ask or deny.
 WRITTEN_RULE = regex(r"(?m)^[ \t-]*(?:permissions?|tools):(?:\s*$|\s*(?:\{|ask$|deny$))")
 KEYS_OF_2 = ("permissions", "request", "system", "disabled")  # these rule out the 1.x keys
 THEME_COLOURS = "primary|secondary|accent|success|warning|error|info"
+# For each field of an agent's header, whether OpenCode accepts a value.
 AGENT_FIELDS: dict[str, Callable[[Any], object]] = {
     **dict.fromkeys(("description", "variant"), lambda value: isinstance(value, str)),
     **dict.fromkeys(("hidden", "disable"), lambda value: isinstance(value, bool)),
@@ -7163,12 +7170,12 @@ AGENT_FIELDS: dict[str, Callable[[Any], object]] = {
 
 
 class AgentYamlReader(YamlReader):
-    """As OpenCode reads YAML: with anchors, merge keys and standard tags, and with tabs that count for nothing."""
+    """Reads YAML as OpenCode does: with anchors, merge keys and standard tags, and tabs that count for nothing."""
 
     def __init__(self, text: str) -> None:
         super().__init__(text)
-        self.anchors: Json = {}
-        self.aliased = 0
+        self.anchors: Json = {}  # the value of each anchor so far
+        self.aliased = 0  # how many values the aliases have repeated
         if found := YAML_UNPRINTABLE.search(self.text):
             self.position = found.start()
             self.fail("a control character is not allowed")
@@ -7177,7 +7184,9 @@ class AgentYamlReader(YamlReader):
         return len(before) if before.strip() else len(before.partition("\t")[0])
 
     def anchored(self, read: Callable[[], Any]) -> Any:
-        start, names = self.position, []
+        """Step over any anchors and tags, `read` the value behind them, and remember it under each anchor."""
+        start = self.position
+        names = []
         self.take(YAML_GAP)
         while found := self.take(YAML_PROPERTY):
             names.append(found[1])
@@ -7205,27 +7214,33 @@ class AgentYamlReader(YamlReader):
         return self.anchored(read)
 
     def count(self, value: Any) -> None:
+        """Count the values that an alias repeats, since aliases of aliases can make a small file huge."""
         self.aliased += 1
         if self.aliased > MAX_ALIASED_VALUES:
             self.fail("its aliases repeat too much")
-        for each in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
-            self.count(each)
+        if isinstance(value, dict):
+            value = list(value.values())
+        if isinstance(value, list):
+            for item in value:
+                self.count(item)
 
     def check_key(self, key: str, entries: Json) -> None:
         if key in entries:
             self.fail(f"the key {key} appears twice")
 
     def merged(self, entries: Json) -> Json:
-        """A key keeps its first position, and a value written out beats a merged one."""
+        """Resolve the merge key `<<`. A key keeps its first position, and a value written out beats a merged one."""
         result: Json = {}
         for key, value in entries.items():
             if key != "<<":
                 result[key] = value
                 continue
-            for source in value if isinstance(value, list) else [value]:
+            sources = value if isinstance(value, list) else [value]
+            for source in sources:
                 if not isinstance(source, dict):
                     self.fail("<< must name a mapping")
-                result.update({name: each for name, each in source.items() if name not in result})
+                for name, inherited in source.items():
+                    result.setdefault(name, inherited)
         return result
 
     def mapping(self, column: int, path: YamlPath) -> Json:
@@ -7238,68 +7253,86 @@ class AgentYamlReader(YamlReader):
     def flow_entry(self, path: YamlPath, entries: Json) -> None:
         key = str(self.inline(-1, (*path, ""), True))
         self.check_key(key, entries)
-        has_value = self.flow_peek() == ":"
-        self.position += has_value
-        entries[key] = self.inline(-1, (*path, key), True) if has_value and self.flow_peek() not in ",}" else None
+        value = None
+        if self.flow_peek() == ":":
+            self.position += 1
+            if self.flow_peek() not in ",}":
+                value = self.inline(-1, (*path, key), True)
+        entries[key] = value
 
 
 def split_agent_file(text: str) -> tuple[Json, str]:
+    """Split an agent's Markdown file into its header and its prompt."""
+    # The groups are the rest of the opening line, and the header, which need not be closed.
     found = re.match(r"(?s)---(?!-)([^\n]*)(.*?)(?:\n---|\Z)", tidy(text))
     if not found:
         return {}, tidy(text)
     if found[1].strip().lower() not in ("", "yaml", "yml", "json"):
         raise FormatProblem("line 1: nothing may follow ---")
     header = AgentYamlReader(found[2]).document()
-    return header if isinstance(header, dict) else {}, found.string[found.end() :]
+    if not isinstance(header, dict):
+        header = {}
+    return header, found.string[found.end() :]
 
 
 def with_colons_quoted(text: str) -> str:
-    """OpenCode's second try. It also changes the header's line ends."""
+    """Turn each header value that holds a colon into a block of text, as OpenCode does for its second try.
+
+    That also changes the header's line ends.
+    """
     found = re.match(r"(?s)---\r?\n(.*?)\r?\n---", text)
-    return text.replace(found[1], BARE_COLON.sub(r"\1: |-\n  \2", tidy(found[1])), 1) if found else text
+    if not found:
+        return text
+    header = BARE_COLON.sub(r"\1: |-\n  \2", tidy(found[1]))
+    return text.replace(found[1], header, 1)
 
 
 def parse_agent_file(text: str, major: int) -> tuple[Json, str, str]:
-    """The header, the prompt, and why the agent runs without rules that the file holds."""
+    """Return an agent file's header, its prompt, and why the agent runs without the file's rules, if it does."""
     try:
         header, body = split_agent_file(text)
     except FormatProblem as problem:
         # 1.x remembers a text that is not YAML as having no front matter, so a second try works only once.
         cause = str(problem) if major == 1 and RULE_KEY.search(text) else ""
+        second_try = text.removeprefix("\ufeff") if major == 2 else text
         try:
-            header, body = split_agent_file(with_colons_quoted(text.removeprefix("\ufeff") if major == 2 else text))
+            header, body = split_agent_file(with_colons_quoted(second_try))
         except FormatProblem:
             if major == 2:
                 raise problem from None
             return {}, text, cause
-        return header, body, cause and f"from its second project or reload on: {cause}"
+        if cause:
+            cause = f"from its second project or reload on: {cause}"
+        return header, body, cause
     above, closed, _ = tidy(text).rpartition("\n---")
     misplaced = not header and closed and "```" not in above and WRITTEN_RULE.search(above)
-    return header, body, "the file must open with a line of --- and then `key: value` lines" if misplaced else ""
+    if misplaced:
+        return header, body, "the file must open with a line of --- and then `key: value` lines"
+    return header, body, ""
 
 
 def unread_keys(header: Json, major: int) -> list[str]:
-    """The keys that were meant as rules, and that this major takes for something else."""
+    """List the keys of a header that were meant as rules, and that this major takes for something else."""
     read = {"permissions"} if major == 2 and header.keys() & KEYS_OF_2 else {"permission", "tools"}
     meant = ("permission", "tools", "allowed-tools", "disallowedtools")
-    return [
-        key
-        for key, value in header.items()
-        if value
-        and key not in read
-        and (
-            value in EFFECTS if key in BUILT_IN_PERMISSIONS else difflib.get_close_matches(key.lower(), meant, 1, 0.85)
-        )
-    ]
+
+    def looks_like_rules(key: str, value: object) -> bool:
+        if key in BUILT_IN_PERMISSIONS:  # as in "bash: deny", outside `permission`
+            return value in EFFECTS
+        return bool(difflib.get_close_matches(key.lower(), meant, n=1, cutoff=0.85))
+
+    return [key for key, value in header.items() if value and key not in read and looks_like_rules(key, value)]
 
 
 # ---- Reading OpenCode's configuration --------------------------------------------------------------------------------
 
+# These tables are lists of rules, each written as "permission pattern action".
 ENV_FILE_RULES = "read *.env ask, read *.env.* ask, read *.env.example allow"
 EXPLORE_RULES = "* * deny, bash * allow, grep * allow, glob * allow, webfetch * allow, websearch * allow, read * allow"
 OUTSIDE_RULES = (
     "external_directory * ask, external_directory {data}/tool-output/* allow, external_directory {tmp}/opencode/* allow"
 )
+# The rules that OpenCode brings, by major and agent. Those under "" hold for every agent.
 DEFAULT_RULES = {
     1: {
         "": f"* * allow, doom_loop * ask, {OUTSIDE_RULES}, question * deny, plan_enter * deny, plan_exit * deny, "
@@ -7319,10 +7352,12 @@ DEFAULT_RULES = {
     },
 }
 AGENT_SECTIONS = ("agent", "mode", "agents")
+# The permissions for which 1.x takes only a plain allow, ask or deny.
 WITHOUT_PATTERNS_IN_1 = ("todowrite", "question", "webfetch", "websearch", "doom_loop")
 EDIT_ALIASES = ("write", "patch", "apply_patch")
 ONLY_IN_1 = " (1.x only)"  # marks a name that matches nothing in a list of rules
-SUBSTITUTION = regex(r"\{(env|file):([^{}\n]+)\}")
+SUBSTITUTION = regex(r"\{(env|file):([^{}\n]+)\}")  # {env:NAME} or {file:PATH}
+ConfigScope = Literal["global", "project", "environment"]
 
 
 class Document(NamedTuple):
@@ -7330,34 +7365,48 @@ class Document(NamedTuple):
 
     path: str
     data: Json
-    scope: str  # global, project or environment
+    scope: ConfigScope
     fault: str = ""  # why OpenCode passes over it
     ignored: str = ""  # why its agent loads without rules that it holds
-    agent: str = ""
+    agent: str = ""  # the one that a Markdown file defines
 
 
-def config_sources(directory: str, major: int) -> Iterator[tuple[str, str]]:
-    """What OpenCode reads, weakest first, each with its scope. A final slash marks a folder of agents."""
-    extra, explicit = os.environ.get("OPENCODE_CONFIG_DIR"), os.environ.get("OPENCODE_CONFIG")
+def project_config_folders(directory: str, major: int) -> list[str]:
+    """List the folders in which OpenCode looks for a project's configuration, from the outermost to `directory`."""
+    if not directory or os.environ.get("OPENCODE_DISABLE_PROJECT_CONFIG", "").lower() in ("1", "true"):
+        return []
+    root = project_root(directory)
+    stops_at_root = major == 1 and os.path.lexists(root + "/.git")
+    return ancestors(directory, root if stops_at_root else "/")
+
+
+def config_sources(directory: str, major: int) -> Iterator[tuple[str, ConfigScope]]:
+    """Yield what OpenCode reads, weakest first, each with its scope. A final slash marks a folder of agents."""
+    extra = os.environ.get("OPENCODE_CONFIG_DIR")
+    explicit = os.environ.get("OPENCODE_CONFIG")
     own = extra if extra and major == 2 else user_folder()
-    personal = [os.path.join(home(), ".opencode"), *([extra] if extra else [])]
-    above = []
-    if directory and os.environ.get("OPENCODE_DISABLE_PROJECT_CONFIG", "").lower() not in ("1", "true"):
-        root = project_root(directory)
-        above = ancestors(directory, root if major == 1 and os.path.lexists(root + "/.git") else "/")
+    personal = [os.path.join(home(), ".opencode")]
+    if extra:
+        personal.append(extra)
+    above = project_config_folders(directory, major)
     hidden = [os.path.join(folder, ".opencode") for folder in above]
     if major == 1:
         hidden = list(dict.fromkeys([*reversed(hidden), *personal]))  # here the nearest .opencode is the weakest
-    for name in ("config.json", *CONFIG_NAMES) if major == 1 else (*CONFIG_NAMES, ""):
+    own_names = ("config.json", *CONFIG_NAMES) if major == 1 else (*CONFIG_NAMES, "")
+    for name in own_names:
         yield os.path.join(own, name), "global"
     if explicit:
         yield explicit, "global"
-    yield from ((os.path.join(folder, name), "project") for folder in above if folder != own for name in CONFIG_NAMES)
+    for folder in above:
+        if folder != own:
+            for name in CONFIG_NAMES:
+                yield os.path.join(folder, name), "project"
     if major == 1:
         yield os.path.join(own, ""), "global"
     for folder in hidden:
-        scope = "global" if folder in personal else "project"
-        yield from ((os.path.join(folder, name), scope) for name in (*CONFIG_NAMES, ""))
+        scope: ConfigScope = "global" if folder in personal else "project"
+        for name in (*CONFIG_NAMES, ""):
+            yield os.path.join(folder, name), scope
 
 
 def substitute(text: str, folder: str, with_files: bool) -> str:
@@ -7367,14 +7416,17 @@ def substitute(text: str, folder: str, with_files: bool) -> str:
         if found[1] == "env":
             return os.environ.get(found[2], "")
         path = os.path.join(folder, os.path.expanduser(found[2]))
-        return json.dumps(read_text(path).strip())[1:-1] if with_files and os.path.isfile(path) else found[0]
+        if with_files and os.path.isfile(path):
+            return json.dumps(read_text(path).strip())[1:-1]  # escaped, as it stands inside a JSON string
+        return found[0]
 
     return SUBSTITUTION.sub(value, text)
 
 
 def markdown_files(folder: str, nested: bool) -> list[str]:
-    """OpenCode follows links to folders, which people use to share agents."""
-    paths, seen = [], set()
+    """List the Markdown files in a folder. Like OpenCode, follow links to folders, which people use to share agents."""
+    paths = []
+    seen = set()  # links may go in a circle
     for parent, folders, names in os.walk(folder, followlinks=True):
         real = os.path.realpath(parent)
         if real not in seen:
@@ -7385,7 +7437,8 @@ def markdown_files(folder: str, nested: bool) -> list[str]:
     return sorted(paths)
 
 
-def markdown_agents(folder: str, scope: str, major: int) -> Iterator[Document]:
+def markdown_agents(folder: str, scope: ConfigScope, major: int) -> Iterator[Document]:
+    """Yield a document for each agent file under a configuration folder. One that OpenCode passes over has a fault."""
     for kind in ("agent", "agents", "mode", "modes"):
         base = os.path.join(folder, kind)
         for path in markdown_files(base, nested=kind.startswith("agent")):
@@ -7396,7 +7449,8 @@ def markdown_agents(folder: str, scope: str, major: int) -> Iterator[Document]:
                 yield Document(path, {}, scope, explain(error), agent=name)
                 continue
             unread = unread_keys(header, major)
-            ignored = ignored or (f"OpenCode {major}.x does not read {', '.join(unread)} here" if unread else "")
+            if unread and not ignored:
+                ignored = f"OpenCode {major}.x does not read {', '.join(unread)} here"
             if major == 1:
                 name = str(header.get("name") or name)
                 header.pop("permissions", None)
@@ -7407,11 +7461,13 @@ def markdown_agents(folder: str, scope: str, major: int) -> Iterator[Document]:
             fault = agent_fault(document, header, major)
             if fault and major == 1 and kind.startswith("agent"):
                 raise FormatProblem(fault, "OpenCode 1.x refuses this file.")
-            yield Document(path, {}, scope, fault, agent=name) if fault else document
+            if fault:
+                document = Document(path, {}, scope, fault, agent=name)
+            yield document
 
 
 def agent_fault(document: Document, header: Json, major: int) -> str:
-    """One bad value costs the whole file."""
+    """Say why OpenCode rejects an agent file, or return "" if it does not. One bad value costs the whole file."""
     if major == 2 and header.keys() & KEYS_OF_2:
         wrong = [] if isinstance(header.get("permissions", []), list) else ["permissions"]
     else:
@@ -7425,7 +7481,11 @@ def agent_fault(document: Document, header: Json, major: int) -> str:
 
 
 def read_documents(directory: str, major: int, drafts: Mapping[str, str] | None = None) -> list[Document]:
-    """With no directory, only the user's own, with {file:…} resolved. `drafts` stand in for files."""
+    """Read OpenCode's configuration, weakest first.
+
+    `drafts` are texts that stand in for files, by path. With no directory, only the user's own is read, and {file:…} is
+    resolved.
+    """
 
     def parse(path: str, text: str) -> Json:
         return parse_file(path, parse_json_object, substitute(text, os.path.dirname(path), with_files=not directory))
@@ -7445,55 +7505,77 @@ def read_documents(directory: str, major: int, drafts: Mapping[str, str] | None 
 
 
 def merge_deep(base: Any, over: Any) -> Any:
-    """As 1.x merges files: a key that is set again keeps its first position."""
+    """Lay one value over another as 1.x merges files: a key that is set again keeps its first position."""
     if not isinstance(base, dict) or not isinstance(over, dict):
         return over
     return {**base, **{key: merge_deep(base.get(key), value) for key, value in over.items()}}
 
 
+def default_rules(major: int, agent: str) -> list[Rule]:
+    """Return the rules that OpenCode itself gives an agent, with this machine's folders filled in."""
+    defaults = DEFAULT_RULES[major]
+    places = {"data": xdg("data", "opencode"), "home": home(), "tmp": os.environ.get("TMPDIR", "/tmp")}
+    rules = []
+    for key in ("", agent):
+        if key in defaults:
+            for entry in defaults[key].split(", "):
+                name, pattern, action = entry.split()
+                rules.append(Rule(name, pattern.format(**places), action))
+    return rules
+
+
 class HostConfig:
-    """The permission rules that one major of OpenCode derives from its documents."""
+    """The permission rules that one major of OpenCode derives from its documents.
+
+    They are derived at construction, so a file that 1.x would refuse raises then. `skipped` says what 2.x would drop.
+    """
 
     def __init__(self, documents: Sequence[Document], major: int) -> None:
         self.documents = documents
         self.major = major
-        self.skipped = [each.fault for each in documents if each.fault]  # and each bad entry that 2.x drops
-        self.rulesets: dict[str, Ruleset] = {}
-        self.agents = {
-            name: None
-            for document in documents
-            for section in AGENT_SECTIONS
-            if isinstance(document.data.get(section), dict)
-            for name in document.data[section]
-        }
+        self.skipped = [document.fault for document in documents if document.fault]  # `refuse` adds to these
+        self.rulesets: dict[str, Ruleset] = {}  # by agent, made on first use
+        self.agents: dict[str, None] = {}  # the names of the user's agents, as a set that keeps its order
+        for document in documents:
+            for section in AGENT_SECTIONS:
+                if isinstance(document.data.get(section), dict):
+                    self.agents.update(dict.fromkeys(document.data[section]))
         self.own_rules = {agent: self.derive(agent) for agent in ("", *self.agents)}
 
     def refuse(self, document: Document, place: Sequence[Any], cause: str) -> None:
+        """Treat a bad entry as OpenCode does: 1.x refuses the whole file, and 2.x skips the entry."""
         message = f"{tilde(document.path)}: {'.'.join(map(str, place))} {cause}"
         if self.major == 1:
             raise FormatProblem(message, "OpenCode 1.x refuses this file.")
         self.skipped.append(message)
 
     def blocks(self, agent: str) -> list[tuple[Document, tuple[str, ...]]]:
-        """Where settings for this agent stand; for no agent, the top of each document."""
+        """List each document and place that has settings for an agent. For "", that is the top of each document."""
         places = [(section, agent) for section in AGENT_SECTIONS] if agent else [()]
-        return [
-            (each, place) for each in self.documents for place in places if isinstance(dig(each.data, *place), dict)
-        ]
+        blocks: list[tuple[Document, tuple[str, ...]]] = []
+        for document in self.documents:
+            blocks += [(document, place) for place in places if isinstance(dig(document.data, *place), dict)]
+        return blocks
 
     def agent_value(self, agent: str, *keys: str) -> tuple[Any, Document | None]:
-        values = [(dig(each.data, *place, key), each) for each, place in self.blocks(agent) for key in keys]
-        return next((pair for pair in reversed(values) if pair[0] is not None), (None, None))
+        """Return the strongest value that an agent has under any of these keys, and the document that gives it."""
+        for document, place in reversed(self.blocks(agent)):
+            for key in reversed(keys):
+                value = dig(document.data, *place, key)
+                if value is not None:
+                    return value, document
+        return None, None
 
     def tool_map(self, document: Document, place: tuple[str, ...]) -> Json:
-        """The legacy `tools` switches, as a rule for each."""
+        """Read the legacy `tools` switches, as a rule for each tool."""
         tools = dig(document.data, *place, "tools", default={})
         if not isinstance(tools, dict):
             self.refuse(document, (*place, "tools"), "must map each tool to true or false")
             return {}
         rules = {}
         for tool, on in tools.items():
-            name, where = "edit" if tool in ("write", "patch") else tool, (*place, "tools", tool)
+            name = "edit" if tool in ("write", "patch") else tool
+            where = (*place, "tools", tool)
             if isinstance(on, bool):
                 rules[tool] = Rule(name, "*", "allow" if on else "deny", document.path, where)
             else:
@@ -7501,14 +7583,14 @@ class HostConfig:
         return rules
 
     def permission_map(self, document: Document, place: tuple[str, ...]) -> Json:
-        """The 1.x syntax, with a Rule in place of each action."""
+        """Read `permission`, the syntax of 1.x, as the same tree with a Rule in place of each action."""
 
         def convert(value: Any, keys: tuple[str, ...]) -> Any:
             where = (*place, "permission", *keys)
             deepest = 1 if self.major == 1 and dig(keys, 0) in WITHOUT_PATTERNS_IN_1 else 2
             if isinstance(value, dict) and len(keys) < deepest:
-                converted = {key: convert(each, (*keys, key)) for key, each in value.items()}
-                return {key: each for key, each in converted.items() if each is not None}
+                converted = {key: convert(inner, (*keys, key)) for key, inner in value.items()}
+                return {key: inner for key, inner in converted.items() if inner is not None}
             if value not in EFFECTS:
                 self.refuse(document, where, f"must be allow, ask or deny, not {one_line(json.dumps(value), 40)}")
                 return None
@@ -7518,7 +7600,7 @@ class HostConfig:
         return {"*": rules} if isinstance(rules, Rule) else rules
 
     def permission_list(self, document: Document, place: tuple[str, ...]) -> Iterator[Rule]:
-        """The 2.x syntax."""
+        """Read `permissions`, the syntax of 2.x."""
         entries = dig(document.data, *place, "permissions", default=[])
         if not isinstance(entries, list):
             self.refuse(document, (*place, "permissions"), "must be a list of rules")
@@ -7532,18 +7614,20 @@ class HostConfig:
                 self.refuse(document, (*place, "permissions", index), "needs an action, a resource and an effect")
 
     def derive(self, agent: str) -> list[Rule]:
+        """Work out the rules that the user wrote for one agent, or with "" for all, in this major's order."""
         rules = self.merged_rules(agent) if self.major == 1 else self.chained_rules(agent)
         return [self.expand(rule) for rule in rules]
 
     def merged_rules(self, agent: str) -> list[Rule]:
-        """1.x merges its files key by key, lays `permission` over `tools`, and `mode` over `agent`."""
+        """Combine rules as 1.x does: merge the files key by key, `permission` over `tools`, and `mode` over `agent`."""
         layers: dict[str, Json] = {"tools": {}, "permission": {}, "agent": {}, "mode": {}}
         for document, place in self.blocks(agent):
             if "permissions" in dig(document.data, *place):
                 self.refuse(document, (*place, "permissions"), "is a list of rules, which only OpenCode 2.x reads")
             if "agents" in place[:1]:
                 continue
-            switches, mapped = self.tool_map(document, place), self.permission_map(document, place)
+            switches = self.tool_map(document, place)
+            mapped = self.permission_map(document, place)
             if agent:
                 layers = merge_deep(layers, {place[0]: {**by_permission(switches), **mapped}})
             else:
@@ -7552,25 +7636,28 @@ class HostConfig:
         return flat_rules(functools.reduce(merge_deep, layers.values()))
 
     def chained_rules(self, agent: str) -> list[Rule]:
-        """2.x converts each file by itself, and puts its rules behind those of the file before."""
+        """Combine rules as 2.x does: convert each file by itself, and put its rules behind those of the file before."""
         rules: list[Rule] = []
         blocks = {id(document): (document, place) for document, place in self.blocks(agent)}  # one counts in a file
         for document, place in blocks.values():
-            faults, own = len(self.skipped), []
+            skipped_before = len(self.skipped)
+            own = []
             if "agents" not in place[:1]:
-                switches, mapped = self.tool_map(document, place), self.permission_map(document, place)
-                own = flat_rules({**by_permission(switches), **mapped}) if agent else flat_rules(switches, mapped)
+                switches = self.tool_map(document, place)
+                mapped = self.permission_map(document, place)
+                trees = [{**by_permission(switches), **mapped}] if agent else [switches, mapped]
+                own = flat_rules(*trees)
                 own = [rule._replace(permission="edit") if rule.permission in EDIT_ALIASES else rule for rule in own]
             if not agent or place[0] == "agents" or document.path.endswith(".md"):
                 own += self.permission_list(document, place)
-            if agent and len(self.skipped) > faults:
+            if agent and len(self.skipped) > skipped_before:
                 self.skipped[-1] += ", and with it the file's other rules for that agent"
             else:
                 rules += own
         return rules
 
     def written(self, agent: str) -> list[Rule]:
-        """The rules that the user wrote for one agent, or for all."""
+        """Return the rules that the user wrote for one agent, or with "" for all."""
         return self.own_rules.get(agent, [])
 
     def agent_names(self) -> list[str]:
@@ -7582,7 +7669,8 @@ class HostConfig:
 
     @property
     def keeps_todos(self) -> bool:
-        return self.major == 1 or any(dig(each.data, "experimental", "todo") for each in self.documents)
+        """Whether agents have a todo list, which on 2.x is an experiment that must be switched on."""
+        return self.major == 1 or any(dig(document.data, "experimental", "todo") for document in self.documents)
 
     @property
     def saves_grants(self) -> bool:
@@ -7591,32 +7679,34 @@ class HostConfig:
 
     @property
     def matches_outside_edits_absolutely(self) -> bool:
-        """1.x matches even an edit outside the project by its relative path."""
+        """Whether an edit outside the project is matched by its absolute path. 1.x uses the relative one."""
         return self.major == 2
 
     def expand(self, rule: Rule) -> Rule:
+        """Give a rule our name for its permission, and expand a leading ~ or $HOME, which 2.x does only in paths."""
         if self.major == 2:
             rule = rule._replace(permission=neutral_name(rule.permission))
             if rule.permission not in ("external_directory", "read", "edit"):
                 return rule
         found = re.match(r"(?:~|\$HOME)(?=/|$)", rule.pattern)
-        return rule._replace(pattern=home() + rule.pattern[found.end() :]) if found else rule
+        if not found:
+            return rule
+        return rule._replace(pattern=home() + rule.pattern[found.end() :])
 
     def ruleset(self, agent: str = "build") -> Ruleset:
+        """Return an agent's rules: OpenCode's own, then the user's for all agents, then the user's for this one."""
         if agent not in self.rulesets:
-            defaults = DEFAULT_RULES[self.major]
-            places = {"data": xdg("data", "opencode"), "home": home(), "tmp": os.environ.get("TMPDIR", "/tmp")}
-            entries = [entry.split() for key in ("", agent) if key in defaults for entry in defaults[key].split(", ")]
-            rules = [Rule(name, pattern.format(**places), action) for name, pattern, action in entries]
-            rules += self.written("") + self.written(agent)
-            own_output = Rule("external_directory", f"{places['data']}/tool-output/*", "allow")
-            if self.major == 1 and not any(rule[:3] == (*own_output[:2], "deny") for rule in rules):
-                rules.append(own_output)
+            rules = default_rules(self.major, agent) + self.written("") + self.written(agent)
+            # 1.x lets every agent read its saved tool output, unless a rule denies that very pattern.
+            own_output = ("external_directory", f"{xdg('data', 'opencode')}/tool-output/*")
+            if self.major == 1 and not any(rule[:3] == (*own_output, "deny") for rule in rules):
+                rules.append(Rule(*own_output, "allow"))
             self.rulesets[agent] = Ruleset(rules)
         return self.rulesets[agent]
 
 
 def by_permission(switches: Json) -> Json:
+    """Key the rules from `tool_map` by permission and not by tool. Of several for one permission, the last wins."""
     return {rule.permission: rule for rule in switches.values()}
 
 
@@ -7631,32 +7721,40 @@ def permission_of(tool: str) -> str:
 
 
 def permission_meant_by(name: str) -> str:
-    """The permission that a rule's author probably meant by a name that is none, such as `edits` or `write`."""
+    """Guess the permission that a rule's author meant by a name such as `edits` or `write`, or return ""."""
     if name in BUILT_IN_PERMISSIONS or "*" in name:
         return ""
     if name in EDIT_TOOLS:
         return "edit"
-    return "".join(difflib.get_close_matches(name.lower(), BUILT_IN_PERMISSIONS, 1, 0.88))
+    close = difflib.get_close_matches(name.lower(), BUILT_IN_PERMISSIONS, n=1, cutoff=0.88)
+    return close[0] if close else ""
 
 
 def users_agents() -> HostConfig:
-    """The agents in the user's own files, for either major: 1.x looks in more places, and 2.x is more lenient."""
+    """Read the agents in the user's own files, for either major: 1.x looks in more places, and 2.x is more lenient."""
     return HostConfig(read_documents("", 1), 2)
 
 
 def flat_rules(*trees: Json) -> list[Rule]:
-    """In the order in which JavaScript keeps an object's keys: whole numbers first."""
+    """Flatten trees of rules, in the order in which JavaScript keeps an object's keys: whole numbers first."""
+
+    def rank(key: str) -> float:
+        if re.fullmatch(r"0|[1-9][0-9]{0,8}", str(key)):
+            return float(key)
+        return UNLIMITED  # the others keep their order
+
     rules: list[Rule] = []
     for tree in trees:
-        for key in sorted(
-            tree, key=lambda key: float(key) if re.fullmatch(r"0|[1-9][0-9]{0,8}", str(key)) else UNLIMITED
-        ):
-            rules += [tree[key]] if isinstance(tree[key], Rule) else flat_rules(tree[key])
+        for key in sorted(tree, key=rank):
+            if isinstance(tree[key], Rule):
+                rules.append(tree[key])
+            else:
+                rules += flat_rules(tree[key])
     return rules
 
 
 def last_seen_major() -> int:
-    """The major that we last ran with, so that cron needs no OpenCode to know it."""
+    """Return the major that we last ran with, or 0. It is saved so that cron needs no OpenCode to know it."""
     try:
         return int(read_text(state_folder("major")))
     except (OSError, ValueError, Problem):
@@ -7670,38 +7768,51 @@ def note_major(major: int) -> None:
 
 
 def uses_rule_lists(data: Json) -> bool:
+    """Whether a file has rules in the syntax of 2.x."""
     agents = data.get("agents")
-    blocks = [data, *agents.values()] if isinstance(agents, dict) else [data]
+    blocks = [data]
+    if isinstance(agents, dict):
+        blocks += agents.values()
     return any(isinstance(dig(block, "permissions"), list) for block in blocks)
 
 
 def load_host_config(directory: str, major: int = 0, likely: Callable[[], int] = last_seen_major) -> HostConfig:
-    """Without a major: 2 where the files use its syntax, else the likely one, else 2."""
+    """Read a directory's configuration as one major would.
+
+    If none is given, it is 2 where the files use that syntax, else the `likely` one, else 2.
+    """
     documents = read_documents(directory, major or 2)
     if not major:
-        newer = any(uses_rule_lists(each.data) for each in documents)
-        major = 2 if newer else likely() or 2
-        documents = documents if major == 2 else read_documents(directory, major)
+        if any(uses_rule_lists(document.data) for document in documents):
+            return HostConfig(documents, 2)
+        major = likely() or 2
+        if major != 2:
+            documents = read_documents(directory, major)
     return HostConfig(documents, major)
 
 
 def strongest_file(documents: Sequence[Document]) -> str | None:
-    """The last of these JSON files, by choice one that has rules."""
-    files = [each for each in documents if not each.path.endswith(".md")]
-    ruling = [each for each in files if {"permission", "permissions"} & set(each.data)]
-    return (ruling or files)[-1].path if files else None
+    """Return the path of the last JSON file that has rules, else of the last JSON file, if there is any."""
+    files = [document for document in documents if not document.path.endswith(".md")]
+    if not files:
+        return None
+    with_rules = [document for document in files if {"permission", "permissions"} & set(document.data)]
+    return (with_rules or files)[-1].path
 
 
 def config_file(config: HostConfig, scope: str) -> str | None:
-    return strongest_file([each for each in config.documents if each.scope == scope])
+    """Return the file of this scope in which a new rule belongs, if there is one."""
+    return strongest_file([document for document in config.documents if document.scope == scope])
 
 
 def ignored_rules(config: HostConfig) -> Iterator[tuple[str, str, str]]:
-    """The file, the agent and the cause, wherever an agent runs without rules that were written for it."""
-    for each in config.documents:
-        runs_anyway = each.agent and (each.agent in config.agents or each.agent in DEFAULT_RULES[config.major])
-        if each.ignored or (each.fault and runs_anyway):
-            yield each.path, each.agent, each.ignored or each.fault
+    """Yield the file, the agent and the cause, wherever an agent runs without rules that were written for it."""
+    for document in config.documents:
+        runs_anyway = document.agent and (
+            document.agent in config.agents or document.agent in DEFAULT_RULES[config.major]
+        )
+        if document.ignored or (document.fault and runs_anyway):
+            yield document.path, document.agent, document.ignored or document.fault
     for agent in config.agents:
         for document, place in config.blocks(agent):
             key = "permission" if place[0] == "agents" else "permissions"
@@ -7713,11 +7824,12 @@ def ignored_rules(config: HostConfig) -> Iterator[tuple[str, str, str]]:
 
 
 def agent_of(rule: Rule) -> str:
-    """The agent whose own rule this is."""
+    """Return the agent for which a rule was written, or "" if it is for all."""
     return str(rule.place[1]) if rule.place and rule.place[0] in AGENT_SECTIONS else ""
 
 
 def list_entry(permission: str, pattern: str) -> Json:
+    """Write a rule that allows a pattern, in the syntax of 2.x."""
     return {"action": NAMES_IN_2.get(permission, permission), "resource": pattern, "effect": "allow"}
 
 
@@ -7727,7 +7839,10 @@ def rule_block(rule: Rule | None) -> tuple[Any, ...]:
 
 
 def edits_that_allow(text: str, permission: str, pattern: str, after: Rule | None) -> Iterator[tuple[str, str]]:
-    """Ways to add a rule behind `after`, or behind all the file's own: the new text, and the entry in it."""
+    """Yield ways to add an allow rule to a file, behind `after` or else behind all the file's own rules.
+
+    Each is the file's new text, and the entry as it stands there.
+    """
     block = rule_block(after)
     for depth, key in enumerate(block):
         if dig(parse_json_object(text), *block[: depth + 1]) is None:
@@ -7735,14 +7850,18 @@ def edits_that_allow(text: str, permission: str, pattern: str, after: Rule | Non
     if block[:1] == ("agents",) and dig(parse_json_object(text), *block, "permissions") is None:
         text = json_insert(text, block, "permissions", [])
     data = parse_json_object(text)
-    within = after.place[len(block) :] if after else ()
-    if dig(within, 0) == "permissions" or (not within and isinstance(dig(data, *block, "permissions"), list)):
+    within = after.place[len(block) :] if after else ()  # as ("permission", "bash", "git *") or ("permissions", 3)
+    has_list = isinstance(dig(data, *block, "permissions"), list)
+    if dig(within, 0) == "permissions" or (not within and has_list):
         entry = list_entry(permission, pattern)
         edited = json_insert(text, (*block, "permissions"), None, entry, dig(within, 1))
         yield edited, json.dumps(entry, ensure_ascii=False)
         return
-    rules, top = dig(data, *block, "permission"), (*block, "permission")
-    name = NAMES_IN_2[permission] if isinstance(rules, dict) and NAMES_IN_2.get(permission) in rules else permission
+    top = (*block, "permission")
+    rules = dig(data, *top)
+    name = permission
+    if isinstance(rules, dict) and NAMES_IN_2.get(permission) in rules:  # the file says shell for bash
+        name = NAMES_IN_2[permission]
     line = f'{json.dumps(pattern, ensure_ascii=False)}: "allow"'
     if not isinstance(rules, dict) or name not in rules:
         # On 1.x a map replaces the plain "ask" of a weaker file, and must then say it again.
@@ -7762,7 +7881,7 @@ def edits_that_allow(text: str, permission: str, pattern: str, after: Rule | Non
 
 
 def key_that_allows(permission: str, pattern: str, after: Rule) -> str:
-    """Where a rule for this pattern would stand, in the syntax of the rule that decides it now."""
+    """Name the key at which a rule for this pattern would stand, in the syntax of the rule that decides it now."""
     block = rule_block(after)
     if dig(after.place, len(block)) == "permissions":
         key = f"permissions[{json.dumps(list_entry(permission, pattern))}]"
@@ -7775,6 +7894,8 @@ def key_that_allows(permission: str, pattern: str, after: Rule) -> str:
 
 
 class SessionInfo(NamedTuple):
+    """What OpenCode tells of a session. A subagent's has a parent, and `rules` come on top of its agent's."""
+
     id: str
     parent: str = ""
     title: str = ""
@@ -7786,18 +7907,22 @@ class SessionInfo(NamedTuple):
 
 
 class Request(NamedTuple):
+    """A request for a permission, as OpenCode states it. What would really run is its `Action`."""
+
     id: str
     session: str
     permission: str
     patterns: Sequence[str]
-    always: Sequence[str] = ()
-    message: str = ""
-    call: str = ""
-    command: str = ""
+    always: Sequence[str] = ()  # the patterns that the answer `always` would allow
+    message: str = ""  # the id of the message that holds the tool call
+    call: str = ""  # the id of that call
+    command: str = ""  # the whole shell command, which only 1.x tells
     diff: str = ""
 
 
 class ToolCall(NamedTuple):
+    """One call of a tool by the agent, under the tool's name in 1.x."""
+
     id: str
     name: str
     input: Json
@@ -7810,16 +7935,20 @@ Role = Literal["user", "agent", "ours", "host"]  # ours is a reminder or advice,
 
 
 class Message(NamedTuple):
+    """One message of a session. Each step of the agent is a message of its own."""
+
     id: str
     role: Role
     text: str = ""
     reasoning: str = ""
     calls: Sequence[ToolCall] = ()
     done: bool = True
-    finish: str = ""
+    finish: str = ""  # how the agent's step ended, such as "tool-calls" when it goes on
 
 
 class Todo(NamedTuple):
+    """One item of the agent's todo list."""
+
     content: str
     status: str
 
@@ -7873,6 +8002,8 @@ class Event(NamedTuple):
 
 
 def read_usage(record: Json) -> Usage:
+    """Read the tokens and cost of a step. Cached tokens count as input, and reasoning as output."""
+
     def tokens(*path: str) -> int:
         return int(dig(record, "tokens", *path, default=0))
 
@@ -7884,15 +8015,17 @@ def read_model(record: Any) -> Model | None:
     if not dig(record, "providerID"):
         return None
     variant = dig(record, "variant", default="")
-    return Model(record["providerID"], record.get("modelID") or record["id"], "" if variant == "default" else variant)
+    if variant == "default":
+        variant = ""
+    return Model(record["providerID"], record.get("modelID") or record["id"], variant)
 
 
 def read_todos(records: Any) -> list[Todo]:
-    return [Todo(str(dig(each, "content", default="")), str(dig(each, "status", default=""))) for each in records or ()]
+    return [Todo(str(dig(todo, "content", default="")), str(dig(todo, "status", default=""))) for todo in records or ()]
 
 
 def call_status(state: Json) -> Literal["running", "completed", "error"]:
-    """Both majors have further states before a call runs."""
+    """Reduce a call's state to our three. Those that both majors have before a call runs count as running."""
     if state["status"] == "completed":
         return "completed"
     return "error" if state["status"] == "error" else "running"
@@ -7903,28 +8036,40 @@ def failure_event(kind: EventKind, session: str, message: object, status: object
 
 
 def flat_answers(answers: Iterable[Any]) -> str:
-    return "; ".join(", ".join(map(str, each)) if isinstance(each, list) else str(each) for each in answers)
+    """Join the person's answers to a set of questions into one text."""
+    texts = []
+    for answer in answers:
+        if isinstance(answer, list):  # several choices for one question
+            texts.append(", ".join(map(str, answer)))
+        else:
+            texts.append(str(answer))
+    return "; ".join(texts)
 
 
 def answer_to_question(question: str, answer: str) -> str:
+    """Word the person's answer for a model, together with the question that it answers."""
     shortened = one_line(redact(question), 300)  # once cut or quoted, a secret may no longer be recognised
     return phrase("answer-to-question", question=json.dumps(shortened, ensure_ascii=False), answer=answer)
 
 
 def utterances(messages: Iterable[Message]) -> Iterator[str]:
+    """Yield what the person said in these messages: their prompts, and their answers to the agent's questions."""
     for message in messages:
         if message.role == "user":
             yield message.text
         for call in message.calls:
             if call.name == "question" and call.metadata.get("answers"):
-                asked = " ".join(str(dig(each, "question")) for each in dig(call.input, "questions", default=()))
+                questions = dig(call.input, "questions", default=())
+                asked = " ".join(str(dig(question, "question")) for question in questions)
                 yield answer_to_question(asked, flat_answers(call.metadata["answers"]))
 
 
 # ---- Actions ---------------------------------------------------------------------------------------------------------
 
 PATH_ARGUMENTS = ("filePath", "filepath", "path", "movePath")
+# The line that names a file in a patch, such as "*** Update File: a.py", or in a diff, such as "Index: a.py".
 PATCHED_FILE = regex(r"^(?:\*\*\* (?:(?:Add|Update|Delete) File|Move to): |Index: )(.+)$", re.M)
+# The permissions whose requests have one of the call's own arguments as their pattern.
 PATTERN_IS_AN_ARGUMENT = ("grep", "glob", "webfetch", "websearch", "task", "skill")
 MCP_RESOURCE_TOOLS = ("list_mcp_resources", "list_mcp_resource_templates", "read_mcp_resource")
 # OpenCode leaves these out of a request's patterns.
@@ -7959,7 +8104,7 @@ class Action(NamedTuple):
 
 
 def command_of(call: ToolCall) -> tuple[str, str]:
-    """The command of a shell call and its working folder; nothing for any other call."""
+    """Return the command of a shell call and its working folder. For any other call both are empty."""
     command_line = call.input.get("command")
     if call.name != "bash" or not isinstance(command_line, str):
         return "", ""
@@ -7976,30 +8121,32 @@ def is_opaque(call: ToolCall) -> bool:
 
 
 def paths_of(call: ToolCall, directory: str) -> list[str]:
-    """The files that a call's arguments name."""
+    """List the files that a call's arguments name, as absolute paths."""
     named = [call.input[key] for key in PATH_ARGUMENTS if isinstance(call.input.get(key), str)]
     named += PATCHED_FILE.findall(str(call.input.get("patchText", "")))
-    return [os.path.normpath(os.path.join(directory, os.path.expanduser(each.strip()))) for each in named]
+    return [os.path.normpath(os.path.join(directory, os.path.expanduser(name.strip()))) for name in named]
 
 
 def pattern_paths(pattern: str, directory: str) -> list[str]:
-    """The files that a request's pattern may stand for: 1.x counts from the project's root, and 2.x from the folder."""
+    """List the files that a request's pattern may mean: 1.x counts from the project's root, and 2.x from the folder."""
     bases = (project_root(directory), directory, "/")  # outside git, the root of 1.x is /
     return [os.path.normpath(os.path.join(base, pattern)) for base in bases]
 
 
 def action_of(request: Request, call: ToolCall, directory: str, rules: Ruleset) -> Action:
-    """The action, supposing that this is the call behind the request."""
+    """Build the action, supposing that this is the call behind the request."""
     command_line, workdir = command_of(call)
     paths = paths_of(call, directory)
     named = PATCHED_FILE.findall(request.diff)
     if request.permission in ("edit", "read", "external_directory"):
         named += request.patterns
-    paths += [path for each in named for path in pattern_paths(each.strip(), directory)[:2]]
+    paths += [path for name in named for path in pattern_paths(name.strip(), directory)[:2]]
     action = Action(request.permission, request.patterns, directory, rules, call.name, command_line, workdir)
     action = action._replace(paths=list(dict.fromkeys(paths)), diff=request.diff)
     says_it_all = command_line or (action.edits and request.diff)
-    return action if says_it_all else action._replace(arguments=call.input)
+    if says_it_all:
+        return action
+    return action._replace(arguments=call.input)
 
 
 def is_listed(node: Node) -> bool:
@@ -8017,10 +8164,16 @@ def lists_the_same_commands(command_line: str, patterns: Sequence[str]) -> bool:
 
     def without_document(pattern: str) -> str:
         """2.x lists `cat <<EOF`, without the lines that would end it."""
-        return pattern if "\n" in pattern else re.sub(r"(?<!<)<<-?(?!<)\s*\S+", "</dev/null", pattern)
+        if "\n" in pattern:
+            return pattern
+        return re.sub(r"(?<!<)<<-?(?!<)\s*\S+", "</dev/null", pattern)
 
     try:
-        return listed_in(command_line) == set().union(*(listed_in(without_document(each)) for each in patterns))
+        in_line = listed_in(command_line)
+        in_patterns: set[tuple[str, ...]] = set()
+        for pattern in patterns:
+            in_patterns |= listed_in(without_document(pattern))
+        return in_line == in_patterns
     except FormatProblem:
         return False
 
@@ -8035,11 +8188,14 @@ def agrees(request: Request, call: ToolCall, directory: str) -> bool:
         return bool(command_line) and all(pattern in command_line for pattern in patterns)
     paths = {spelling for path in paths_of(call, directory) for spelling in (path, os.path.realpath(path))}
     if permission in ("edit", "read"):
-        is_that_tool = call.name in (EDIT_TOOLS if permission == "edit" else ("read", *MCP_RESOURCE_TOOLS))
-        is_named = (not paths.isdisjoint(pattern_paths(each, directory)) for each in patterns)
-        return is_that_tool and (call.name in MCP_RESOURCE_TOOLS or all(is_named))
+        tools = EDIT_TOOLS if permission == "edit" else ("read", *MCP_RESOURCE_TOOLS)
+        if call.name not in tools:
+            return False
+        if call.name in MCP_RESOURCE_TOOLS:  # these name no file
+            return True
+        return all(not paths.isdisjoint(pattern_paths(pattern, directory)) for pattern in patterns)
     if permission == "external_directory" and paths:
-        return all(any(inside(path, os.path.dirname(each)) for path in paths) for each in patterns)
+        return all(any(inside(path, os.path.dirname(pattern)) for path in paths) for pattern in patterns)
     if permission in PATTERN_IS_AN_ARGUMENT:
         return call.name == permission and {*patterns} <= {"*", *texts_in(call.input)}
     # A plugin's tool may ask under any name and with any patterns. OpenCode's own tools ask only as above.
@@ -8055,18 +8211,21 @@ def checked_action(request: Request, calls: Iterable[ToolCall], directory: str, 
     """
     actions: list[Action] = []
     for call in calls:
-        action = action_of(request, call, directory, rules) if agrees(request, call, directory) else None
-        if action and action not in actions:
-            actions.append(action)
+        if agrees(request, call, directory):
+            action = action_of(request, call, directory, rules)
+            if action not in actions:
+                actions.append(action)
     if len(actions) == 1:
         return actions[0]
     doubt = "several different tool calls could be behind it" if actions else "the tool call behind it was not found"
-    command_line = request.command or ("\n".join(request.patterns) if request.permission == "bash" else "")
+    command_line = request.command
+    if not command_line and request.permission == "bash":
+        command_line = "\n".join(request.patterns)
     return action_of(request, ToolCall("", "", {}), directory, rules)._replace(command=command_line, doubt=doubt)
 
 
 def shell_action(command_line: str, directory: str, rules: Ruleset) -> Action:
-    """A command that was given to us directly, with no request behind it."""
+    """Build the action for a command that was given to us directly, with no request behind it."""
     return Action("bash", (), directory, rules, "bash", command_line)
 
 
@@ -8075,25 +8234,30 @@ def shell_action(command_line: str, directory: str, rules: Ruleset) -> Action:
 PROTOCOL = 1  # of the relay's lines and the panel's messages
 PANEL_PREFIX = f"{NAME}:{PROTOCOL}:"
 HOST_CALL_SECONDS = 30
-SILENCE_SECONDS = 30
+SILENCE_SECONDS = 30  # a stream of events that sends not even a heartbeat for this long is lost
 
 
 class Route(NamedTuple):
+    """One operation of OpenCode's API. Its path may have placeholders, as in /session/{id}."""
+
     method: str
     path: str
     member: str = ""  # the same operation on a 2.x plugin's context
 
     def fill(self, arguments: Json) -> tuple[str, Json | None]:
-        """The path with its query, and the body."""
+        """Return the path and the body. Arguments without a placeholder go in the body of a POST, else in the query."""
         rest = {key: value for key, value in arguments.items() if f"{{{key}}}" not in self.path}
-        path = self.path.format_map({key: url_parse.quote(str(arguments[key]), "") for key in {*arguments} - {*rest}})
+        in_path = {key: url_parse.quote(str(value), "") for key, value in arguments.items() if key not in rest}
+        path = self.path.format_map(in_path)
         if self.method == "POST":
             return path, rest
-        return path + ("?" + url_parse.urlencode(rest) if rest else ""), None
+        if rest:
+            path += "?" + url_parse.urlencode(rest)
+        return path, None
 
 
 def host_refusal(cause: str, answer: str) -> HostProblem:
-    """The problem for an error that OpenCode answered with. Both majors name a missing session in its type."""
+    """Make the problem for an error that OpenCode answered with. Both majors name a missing session in its type."""
     kind = NoSuchSession if re.search(r"(?i)session.?not.?found|NotFoundError", answer) else HostProblem
     return kind(f"{cause}: {one_line(redact(answer))}")
 
@@ -8104,11 +8268,14 @@ class Link:
     relayed = False
 
     async def call(self, route: Route, arguments: Json, tail: int = 0) -> Any:
-        """With `tail`, only that many entries from the end of the answer are needed."""
+        """Make one call and return its answer. With `tail`, only that many entries from the end are needed."""
         raise NotImplementedError
 
     async def live_calls(self, session: str, call: str | None) -> list[Json] | None:
-        """The unfinished tool calls with this id, or all, as every plugin has left them. Only a relay sees those."""
+        """Return the unfinished tool calls with this id, or all, as every plugin has left them.
+
+        Only a relay sees those, so any other link returns None.
+        """
         return None
 
     def send(self, message: Json) -> None:
@@ -8116,6 +8283,8 @@ class Link:
 
 
 class HttpLink(Link):
+    """Calls a server over HTTP. It holds only the address and the headers, and connects anew for each call."""
+
     def __init__(self, url: str, password: str = "", directory: str = "", user: str = "") -> None:
         self.url = url.rstrip("/")
         self.password = password
@@ -8125,6 +8294,7 @@ class HttpLink(Link):
             self.headers["Authorization"] = "Basic " + base64.b64encode(f"{user}:{password}".encode()).decode()
 
     def check(self, exchange: HttpExchange, body: bytes = b"") -> None:
+        """Raise a HostProblem unless the server answered with success."""
         if exchange.status == 401:
             raise HostProblem(f"{self.url} refused the password", "Set OPENCODE_SERVER_PASSWORD to the server's.")
         if exchange.status >= 300:
@@ -8132,11 +8302,14 @@ class HttpLink(Link):
             raise host_refusal(cause, body.decode("utf-8", "replace"))
 
     async def fetch(self, route: Route, arguments: Json) -> Any:
+        """Make one request, with no deadline. An answer that is not JSON gives None."""
         path, body = route.fill(arguments)
         async with HttpExchange(route.method, self.url + path, self.headers, body) as exchange:
             answer = await exchange.body()
         self.check(exchange, answer)
-        return json.loads(answer) if answer and "json" in exchange.headers.get("Content-Type", "") else None
+        if answer and "json" in exchange.headers.get("Content-Type", ""):
+            return json.loads(answer)
+        return None
 
     async def call(self, route: Route, arguments: Json, tail: int = 0) -> Any:
         try:
@@ -8145,7 +8318,7 @@ class HttpLink(Link):
             raise HostProblem(f"{self.url} does not answer ({str(error) or 'timed out'})") from None
 
     async def version(self) -> str:
-        """2.x answers the paths of 1.x with a web page, so ask in its way first."""
+        """Ask the server for its version. 2.x answers the paths of 1.x with a web page, so its own is tried first."""
         refusal = None
         for path in ("/api/info", "/global/health"):
             try:
@@ -8156,7 +8329,7 @@ class HttpLink(Link):
         raise refusal or HostProblem(f"{self.url} is not an OpenCode server")
 
     async def events(self, path: str) -> AsyncIterator[Json]:
-        """Raise HostProblem when the stream ends, or misses its heartbeats."""
+        """Yield the server's events. Raise HostProblem when the stream ends, or misses its heartbeats."""
         stream = EventStream()
         try:
             async with contextlib.AsyncExitStack() as stack:
@@ -8172,7 +8345,11 @@ class HttpLink(Link):
 
 
 class RelayLink(Link):
-    """JSON lines to and from the plugin that started us."""
+    """Exchanges JSON lines with the plugin that started us.
+
+    It holds the numbered calls that wait for an answer. Whoever reads the plugin's lines passes each answer to
+    `deliver`.
+    """
 
     relayed = True
 
@@ -8191,11 +8368,15 @@ class RelayLink(Link):
         return await self.ask(route.path, {"method": route.method, "url": url, "body": body})
 
     async def live_calls(self, session: str, call: str | None) -> list[Json] | None:
-        wanted = {"session": session} if call is None else {"session": session, "id": call}
+        wanted = {"session": session}
+        if call is not None:
+            wanted["id"] = call
         return cast("list[Json]", await self.ask("its tool calls", {"calls": wanted}))
 
     async def ask(self, subject: str, question: Json) -> Any:
-        number, loop = next(self.numbers), asyncio.get_running_loop()
+        """Send the relay a question and wait for its answer. `subject` names it in an error."""
+        number = next(self.numbers)
+        loop = asyncio.get_running_loop()
         self.waiting[number] = future = loop.create_future()
         self.send({"type": "call", "id": number, **question})
         timer = loop.call_later(HOST_CALL_SECONDS, self.deliver, {"id": number, "error": "no answer"})
@@ -8209,6 +8390,7 @@ class RelayLink(Link):
         return result.get("value")
 
     def deliver(self, result: Json) -> None:
+        """Hand an answer to the call that waits for it, if one still does."""
         future = self.waiting.get(result["id"])
         if future and not future.done():
             future.set_result(result)
@@ -8224,7 +8406,10 @@ ToastTone = Literal["info", "warning", "error"]
 
 
 class Host:
-    """What every tool needs from OpenCode. Only the two subclasses know a path, an event name or a payload."""
+    """What every tool needs from OpenCode. Only the two subclasses know a path, an event name or a payload.
+
+    It holds the link, what has been read of the configuration, and the listeners that our own chats register.
+    """
 
     major = 0
     event_paths = ("", "")  # for one directory, and for all
@@ -8235,30 +8420,33 @@ class Host:
     openers: Sequence[str] = ()  # events that show a directory to be in use
     hook_overtakes_step = False  # whether the hook of the next model call can come before the last step's end
     form_titles: Sequence[str] = ()  # of OpenCode's own always and reject forms
+    # By OpenCode's name for an event: what translates it, given the host, the event's data and its session.
     handlers: Mapping[str, Callable[[Any, Json, str], Iterable[Event]]] = {}
 
     def __init__(self, link: Link, directory: str, owner: str = NAME) -> None:
         self.link = link
         self.directory = directory
-        self.owner = owner
-        self.has_our_agent = link.relayed
+        self.owner = owner  # the mark on the sessions that we open
+        self.has_our_agent = link.relayed  # whether the server knows AGENT
         self.listeners: dict[str, Callable[[Event], None]] = {}  # by session of ours
-        self.tool_runners: dict[str, Callable[[str, Json], Awaitable[str]]] = {}
+        self.tool_runners: dict[str, Callable[[str, Json], Awaitable[str]]] = {}  # by session of ours
         self.unlisted: set[EventKind] = set()  # what the last `catch_up` could not list: asked, or question
-        self.reads: dict[str, asyncio.Future[Any]] = {}
-        self.known: dict[str, asyncio.Future[Any]] = {}
+        self.reads: dict[str, asyncio.Future[Any]] = {}  # those of `fresh` that have yet to start
+        self.known: dict[str, asyncio.Future[Any]] = {}  # what `once` has read
 
     @staticmethod
     def unwrap(raw: Json) -> tuple[str, Json]:
-        """An event of the stream for all directories: its directory, if it says, and the event itself."""
+        """Split an event of the stream for all directories into its directory, if it says, and the event itself."""
         raise NotImplementedError
 
     def receive(self, raw: Json, at: float) -> list[Event]:
-        """Translate one event, and keep back those of our own sessions."""
+        """Translate one of OpenCode's events. Those of our own sessions go to their listeners, and are not returned."""
         handler = self.handlers.get(raw.get("type", ""))
+        if not handler:
+            return []
         data = raw.get("properties") or raw.get("data") or {}
         events = []
-        for event in handler(self, data, data.get("sessionID", "")) if handler else ():
+        for event in handler(self, data, data.get("sessionID", "")):
             if event.kind == "reconfigured":
                 self.known.clear()
             elif event.session in self.listeners:
@@ -8268,14 +8456,16 @@ class Host:
         return events
 
     async def once(self, key: str, read: Callable[[], Coroutine[Any, Any, T]]) -> T:
-        """What holds until OpenCode's configuration changes."""
+        """Read something once, and keep it until OpenCode's configuration changes. A failed read is tried again."""
         future = self.known.get(key)
         if not future or (future.done() and (future.cancelled() or future.exception())):
             future = self.known[key] = asyncio.ensure_future(read())
-        return cast(T, future.result() if future.done() else await asyncio.shield(future))
+        if future.done():
+            return cast(T, future.result())
+        return cast(T, await asyncio.shield(future))
 
     async def fresh(self, key: str, read: Callable[[], Awaitable[T]]) -> T:
-        """A read that starts after this call. Callers in one turn of the loop share it."""
+        """Return the result of a read that starts after this call. Callers in one turn of the loop share it."""
 
         async def shared() -> T:
             del self.reads[key]
@@ -8292,7 +8482,7 @@ class Host:
         return await self.once("catalog", self.read_catalog)
 
     async def action(self, request: Request, session: SessionInfo) -> Action:
-        """What approving this request would let happen, checked against the request itself."""
+        """Find what approving this request would let happen, checked against the request itself."""
         rules = await self.ruleset(session.agent)
         if session.rules:
             rules = Ruleset([*rules.rules, *session.rules])
@@ -8309,30 +8499,33 @@ class Host:
         return checked_action(request, calls, directory, rules)
 
     async def actions_beside(self, request: Request, session: SessionInfo) -> list[Action]:
-        """What the session's other unfinished calls would do. They run at the same time, and are not checked."""
+        """List what the session's other unfinished calls would do. They run at the same time, and are not checked."""
         live = await self.link.live_calls(request.session, None)
         if live is None:
-            messages = [each for each in await self.messages(request.session, 20) if each.id == request.message]
-            calls = [call for message in messages for call in message.calls if call.status == "running"]
+            calls = [call for call in await self.calls_in_message(request) if call.status == "running"]
         else:
-            calls = [ToolCall(each["id"], neutral_name(each["tool"]), each.get("input") or {}) for each in live]
+            calls = [ToolCall(record["id"], neutral_name(record["tool"]), record.get("input") or {}) for record in live]
         directory = session.directory or self.directory
         others = [call for call in calls if call.id != request.call or not agrees(request, call, directory)]
         return [action_of(Request("", "", permission_of(call.name), ()), call, directory, Ruleset()) for call in others]
 
     def read_live_call(self, record: Json, request: Request, directory: str) -> list[ToolCall]:
-        """What one call that the relay holds may turn out to run."""
+        """List what one call that the relay holds may turn out to run."""
         given = record["input"] if isinstance(record.get("input"), dict) else {}
         return [ToolCall(request.call, neutral_name(record["tool"]), given)]
 
     def request_in_hook(self, data: Json) -> Event:
-        """The request that a hook shows us before OpenCode has given it an id."""
+        """Make an `asked` event of a request that a hook shows us before OpenCode has given it an id."""
         raise NotImplementedError
 
+    async def calls_in_message(self, request: Request) -> list[ToolCall]:
+        """Fetch the tool calls of the message that raised a request, which is among the session's last."""
+        messages = await self.messages(request.session, 20)
+        return [call for message in messages if message.id == request.message for call in message.calls]
+
     async def stored_calls(self, request: Request) -> list[ToolCall]:
-        """The calls with the request's id in the request's message. An id is unique only there, if at all."""
-        messages = [each for each in await self.messages(request.session, 20) if each.id == request.message]
-        return [call for message in messages for call in message.calls if call.id == request.call]
+        """Fetch the calls with the request's call id in its message. An id is unique only there, if at all."""
+        return [call for call in await self.calls_in_message(request) if call.id == request.call]
 
     def tell_panel(self, message: Json) -> None:
         self.link.send({"type": "panel", "text": PANEL_PREFIX + json.dumps({"to": "panel", **message})})
@@ -8341,24 +8534,25 @@ class Host:
         self.tell_panel({"toast": {"title": NAME, "message": text, "variant": tone}})
 
     async def mcp_servers(self) -> dict[str, str]:
-        """Each server's status."""
+        """Return the status of each MCP server, by name."""
         raise NotImplementedError
 
     async def read_agents(self) -> dict[str, Ruleset]:
+        """Fetch the rules of each agent, by name."""
         raise NotImplementedError
 
     async def read_catalog(self) -> Catalog:
         raise NotImplementedError
 
     async def directories(self) -> list[str]:
-        """Where the server may have work under way."""
+        """List the directories in which the server may have work under way."""
         raise NotImplementedError
 
     async def session(self, session: str) -> SessionInfo:
         raise NotImplementedError
 
     async def catch_up(self) -> list[Event]:
-        """The recent sessions, which of them work, and what they wait for."""
+        """Describe the present as events: the recent sessions, which of them work, and what they wait for."""
         raise NotImplementedError
 
     async def is_pending(self, request: Request) -> bool:
@@ -8369,7 +8563,7 @@ class Host:
         raise NotImplementedError
 
     async def messages(self, session: str, limit: int) -> list[Message]:
-        """The last ones, oldest first."""
+        """Fetch a session's last messages, oldest first."""
         raise NotImplementedError
 
     async def todos(self, session: str) -> list[Todo]:
@@ -8380,7 +8574,7 @@ class Host:
         raise NotImplementedError
 
     async def open_session(self, parent: str, title: str, model: Model, tools: Sequence[str]) -> str:
-        """A session of ours, whose own rules deny every tool but these."""
+        """Open a session of ours, whose own rules deny every tool but these, and return its id."""
         raise NotImplementedError
 
     async def prompt(self, session: str, text: str, model: Model, system: str) -> None:
@@ -8396,7 +8590,17 @@ class Host:
 # ---- OpenCode 1.x ----------------------------------------------------------------------------------------------------
 
 
+REMEMBERED_IDS = 2000  # of recent messages, parts and calls
+# What a message or a part of 1.x was when last seen. A message is the user's, the user's and already told as a prompt,
+# or the agent's and open or done. A part is reasoning, or a tool call that has completed or ended in an error.
+SeenAs = Literal["user", "told", "open", "done", "reasoning", "completed", "error"]
+
+
 class HostOne(Host):
+    """The adapter for OpenCode 1.x. 1.x sends a whole message or part again at each change, so the handlers remember
+    what they have seen.
+    """
+
     major = 1
     event_paths = ("/event", "/global/event")
     filters = {
@@ -8422,7 +8626,7 @@ class HostOne(Host):
 
     def __init__(self, link: Link, directory: str, owner: str = NAME) -> None:
         super().__init__(link, directory, owner)
-        self.seen: dict[str, str] = {}  # what a recent message or part is: its events are repeated, and do not all say
+        self.seen: dict[str, SeenAs] = {}  # by id, as events are repeated, and do not all say what they are about
         # Calls with equal ids in one message overwrite each other's record, so only the events show them all.
         self.announced: dict[str, list[ToolCall]] = {}
 
@@ -8438,7 +8642,7 @@ class HostOne(Host):
 
     @staticmethod
     def read_rules(records: Any) -> list[Rule]:
-        return [Rule(each["permission"], each["pattern"], each["action"]) for each in records or ()]
+        return [Rule(rule["permission"], rule["pattern"], rule["action"]) for rule in records or ()]
 
     def read_session(self, info: Json) -> SessionInfo:
         return SessionInfo(
@@ -8473,7 +8677,7 @@ class HostOne(Host):
         texts = [part for part in parts if part["type"] == "text"]
         if info["role"] == "user":
             roles: list[Role] = ["host", *map(self.role_of, texts)]
-            role = max(roles, key=("host", "ours", "user").index)
+            role = max(roles, key=("host", "ours", "user").index)  # any part of the user's makes it theirs
             return Message(info["id"], role, "\n".join(part["text"] for part in texts if self.role_of(part) == role))
         return Message(
             info["id"],
@@ -8504,20 +8708,31 @@ class HostOne(Host):
             yield failure_event("failed", session, message, dig(data, "error", "data", "statusCode"))
 
     def on_message(self, data: Json, _session: str) -> Iterator[Event]:
+        """Tell of the start and the end of a step, once each, from the updates of the agent's message."""
         info = data["info"]
-        session, before = info["sessionID"], self.seen.get(info["id"])
-        state = "user" if info["role"] == "user" else "done" if dig(info, "time", "completed") else "open"
-        remember(self.seen, info["id"], "told" if before == "told" else state, 2000)
-        if state == "open" and not before and not info.get("summary"):
+        session = info["sessionID"]
+        before = self.seen.get(info["id"])
+        state: SeenAs
+        if info["role"] == "user":
+            state = "user"
+        elif dig(info, "time", "completed"):
+            state = "done"
+        else:
+            state = "open"
+        remember(self.seen, info["id"], "told" if before == "told" else state, REMEMBERED_IDS)
+        if info.get("summary"):  # a compaction is no step of the agent's
+            return
+        if state == "open" and not before:
             yield Event("step", session, text=info.get("agent", ""), model=read_model(info))
-        elif state == "done" and before != "done" and not info.get("summary") and not info.get("error"):
+        elif state == "done" and before != "done" and not info.get("error"):
             yield Event("stepped", session, text=info.get("finish") or "", usage=read_usage(info))
 
     def on_part(self, data: Json, _session: str) -> Iterator[Event]:
+        """Tell of a compaction, a tool's result or the user's prompt, from the update of a message's part."""
         part = data["part"]
         session, kind = part["sessionID"], part["type"]
         if kind == "reasoning":
-            remember(self.seen, part["id"], kind, 2000)
+            remember(self.seen, part["id"], kind, REMEMBERED_IDS)
         elif kind == "compaction":
             yield Event("compacting", session, flag=True)
         elif kind == "tool" and part["state"]["status"] != "pending":
@@ -8525,36 +8740,47 @@ class HostOne(Host):
             if call.status == "running":
                 self.note_call(part["messageID"], call)
             elif self.seen.get(part["id"]) != call.status:
-                remember(self.seen, part["id"], call.status, 2000)
+                remember(self.seen, part["id"], call.status, REMEMBERED_IDS)
                 yield Event("result", session, call=call)
-        elif (
-            kind in ("text", "subtask") and self.seen.get(part["messageID"]) == "user" and self.role_of(part) == "user"
-        ):
-            self.seen[part["messageID"]] = "told"
-            yield Event("prompt", session, part["messageID"], part.get("text") or part.get("prompt", ""))
+        elif kind in ("text", "subtask"):
+            message = part["messageID"]
+            if self.seen.get(message) == "user" and self.role_of(part) == "user":
+                self.seen[message] = "told"
+                yield Event("prompt", session, message, part.get("text") or part.get("prompt", ""))
 
     def note_call(self, message: str, call: ToolCall) -> None:
+        """Remember a running call, unless one with the same id and input is known already."""
         key = f"{message} {call.id}"
         known = self.announced.get(key, [])
-        if all(each.input != call.input for each in known):
+        if all(earlier.input != call.input for earlier in known):
             remember(self.announced, key, [*known, call._replace(metadata={})], 200)
 
     async def stored_calls(self, request: Request) -> list[ToolCall]:
-        return [*await super().stored_calls(request), *self.announced.get(f"{request.message} {request.call}", ())]
+        stored = await super().stored_calls(request)
+        announced = self.announced.get(f"{request.message} {request.call}", [])
+        return stored + announced
 
     def on_delta(self, data: Json, session: str) -> Iterator[Event]:
         if data.get("field") == "text" and self.seen.get(data["partID"]) != "reasoning":
             yield Event("delta", session, text=data["delta"])
 
     def on_asked(self, data: Json, session: str) -> Iterator[Event]:
-        message, call = (dig(data, "tool", key, default="") for key in ("messageID", "callID"))
-        command, diff = (str(dig(data, "metadata", key, default="")) for key in ("command", "diff"))
-        patterns, always = data.get("patterns") or (), data.get("always") or ()
-        request = Request(data["id"], session, data["permission"], patterns, always, message, call, command, diff)
+        request = Request(
+            id=data["id"],
+            session=session,
+            permission=data["permission"],
+            patterns=data.get("patterns") or (),
+            always=data.get("always") or (),
+            message=dig(data, "tool", "messageID", default=""),
+            call=dig(data, "tool", "callID", default=""),
+            command=str(dig(data, "metadata", "command", default="")),
+            diff=str(dig(data, "metadata", "diff", default="")),
+        )
         yield Event("asked", session, request.id, request=request)
 
     def on_question(self, data: Json, session: str) -> Iterator[Event]:
-        yield Event("question", session, data["id"], " ".join(each.get("question", "") for each in data["questions"]))
+        text = " ".join(question.get("question", "") for question in data["questions"])
+        yield Event("question", session, data["id"], text)
 
     handlers = {
         "session.created": on_session,
@@ -8582,10 +8808,10 @@ class HostOne(Host):
         await self.post("/tui/show-toast", title=NAME, message=text, variant=tone)
 
     async def mcp_servers(self) -> dict[str, str]:
-        return {name: each["status"] for name, each in (await self.get("/mcp")).items()}
+        return {name: server["status"] for name, server in (await self.get("/mcp")).items()}
 
     async def read_agents(self) -> dict[str, Ruleset]:
-        return {each["name"]: Ruleset(self.read_rules(each["permission"])) for each in await self.get("/agent")}
+        return {agent["name"]: Ruleset(self.read_rules(agent["permission"])) for agent in await self.get("/agent")}
 
     async def read_catalog(self) -> Catalog:
         listing, config = await asyncio.gather(self.get("/config/providers"), self.get("/config"))
@@ -8615,38 +8841,47 @@ class HostOne(Host):
         recent, statuses, requests, questions = await asyncio.gather(
             self.get("/session", limit=50), self.get("/session/status"), self.listed_requests(), self.get("/question")
         )
-        events = [Event("session", each["id"], info=self.read_session(each)) for each in recent]
+        events = [Event("session", info["id"], info=self.read_session(info)) for info in recent]
         events += [Event("started", session) for session, status in statuses.items() if status["type"] != "idle"]
         self.unlisted = {"asked"} if requests is None else set()
-        events += await self.live_requests([each for each in requests or () if each["sessionID"] in statuses])
-        for each in questions:
-            events += self.on_question(each, each["sessionID"]) if each["sessionID"] in statuses else ()
+        events += await self.live_requests([record for record in requests or () if record["sessionID"] in statuses])
+        for question in questions:
+            if question["sessionID"] in statuses:
+                events += self.on_question(question, question["sessionID"])
         return events
 
     async def live_requests(self, records: Sequence[Json]) -> list[Event]:
-        """An interrupted request stays listed, but its message is over."""
+        """Make events of the listed requests that are still pending.
+
+        An interrupted one stays listed, but its message is over.
+        """
         events = []
         for record in records:
             event = next(self.on_asked(record, record["sessionID"]))
-            over = [each.id for each in await self.messages(event.session, 20) if each.done]
-            twins = [each for each in records if each.get("tool") == record.get("tool")]
-            if (
-                event.request and len(twins) > 1 and not self.link.relayed
-            ):  # the record holds only the last of their calls
+            over = [message.id for message in await self.messages(event.session, 20) if message.done]
+            twins = [other for other in records if other.get("tool") == record.get("tool")]
+            if event.request and len(twins) > 1 and not self.link.relayed:
+                # These requests share a call id, and OpenCode has stored only the last of their calls.
                 event = event._replace(request=event.request._replace(call=""))
             if dig(record, "tool", "messageID") not in over:
                 events.append(event)
         return events
 
     async def listed_requests(self) -> list[Json] | None:
-        """None if the list is refused, which it is for good after a request whose call left an argument out."""
+        """Fetch the listed requests, or return None if 1.x refuses.
+
+        It refuses for good after a request whose call left an argument out.
+        """
         try:
             return cast("list[Json]", await self.get("/permission"))
         except HostProblem:
             return None
 
     async def is_pending(self, request: Request) -> bool:
-        """Without the list we go by our events. A reply to a request that has gone is refused anyway."""
+        """Whether the request is still listed.
+
+        Without the list we go by our events, as a late reply is refused anyway.
+        """
         listed = await self.fresh("pending", self.listed_requests)
         return listed is None or any(each["id"] == request.id for each in listed)
 
@@ -8660,9 +8895,11 @@ class HostOne(Host):
         return read_todos(await self.get("/session/{id}/todo", id=session))
 
     async def say(self, session: str, part: Json, agent: str, model: Model | None, **more: str) -> None:
+        """Send a session one text part, without waiting for the answer. Empty fields are left out."""
+        chosen_model = {}
         if model:
-            more = {**more, "variant": model.variant}
-        chosen_model = {"model": {"providerID": model.provider, "modelID": model.id}} if model else {}
+            chosen_model["model"] = {"providerID": model.provider, "modelID": model.id}
+            more["variant"] = model.variant
         given = {key: value for key, value in {"agent": agent, **more}.items() if value}
         parts = [{"type": "text", **part}]
         await self.post("/session/{id}/prompt_async", id=session, parts=parts, **chosen_model, **given)
@@ -8674,11 +8911,13 @@ class HostOne(Host):
         await self.say(session.id, part, session.agent, session.model)
 
     async def open_session(self, parent: str, title: str, model: Model, tools: Sequence[str]) -> str:
-        rules = [
-            {"permission": name, "pattern": "*", "action": "deny" if name == "*" else "allow"} for name in ("*", *tools)
-        ]
-        body = {"title": title, "permission": rules, "metadata": {NAME: self.owner}}
-        return cast(str, (await self.post("/session", **body, **({"parentID": parent} if parent else {})))["id"])
+        rules = [{"permission": "*", "pattern": "*", "action": "deny"}]
+        rules += [{"permission": name, "pattern": "*", "action": "allow"} for name in tools]
+        body: Json = {"title": title, "permission": rules, "metadata": {NAME: self.owner}}
+        if parent:
+            body["parentID"] = parent
+        created = await self.post("/session", **body)
+        return cast(str, created["id"])
 
     async def prompt(self, session: str, text: str, model: Model, system: str) -> None:
         await self.say(session, {"text": text}, AGENT if self.has_our_agent else "", model, system=system)
@@ -8692,6 +8931,7 @@ class HostOne(Host):
 
 # ---- OpenCode 2.x ----------------------------------------------------------------------------------------------------
 
+# Each operation under its name on a plugin's context, with its route over HTTP.
 ROUTES_IN_2 = {
     "agent.list": "GET /api/agent",
     "model.list": "GET /api/model",
@@ -8713,6 +8953,8 @@ ROUTES_IN_2 = {
 
 
 class HostTwo(Host):
+    """The adapter for OpenCode 2.x. Its handlers remember only the tool of each recent call."""
+
     major = 2
     event_paths = ("/api/event", "/api/event")
     filters = {
@@ -8734,14 +8976,18 @@ class HostTwo(Host):
         return dig(raw, "location", "directory", default=""), raw
 
     async def call(self, member: str, tail: int = 0, **arguments: Any) -> Any:
+        """Call an operation of ROUTES_IN_2, and take its answer out of any `data` wrapper."""
         method, path = ROUTES_IN_2[member].split()
         answer = await self.link.call(Route(method, path, member), arguments, tail)
-        return answer["data"] if isinstance(answer, dict) and "data" in answer else answer
+        if isinstance(answer, dict) and "data" in answer:
+            return answer["data"]
+        return answer
 
     @staticmethod
     def read_rules(records: Any) -> list[Rule]:
-        live = [each for each in records or () if each["action"] not in NAMES_IN_2]
-        return [Rule(neutral_name(each["action"]), each["resource"], each["effect"]) for each in live]
+        """Read a list of rules, without those that use a name of 1.x, which match nothing here."""
+        live = [rule for rule in records or () if rule["action"] not in NAMES_IN_2]
+        return [Rule(neutral_name(rule["action"]), rule["resource"], rule["effect"]) for rule in live]
 
     def read_session(self, info: Json) -> SessionInfo:
         return SessionInfo(
@@ -8793,20 +9039,28 @@ class HostTwo(Host):
             yield Event("ended", session)
 
     def on_tool_named(self, data: Json, session: str) -> Sequence[Event]:
-        remember(self.tool_names, f"{session} {data['id']}", neutral_name(data["name"]), 2000)
+        remember(self.tool_names, f"{session} {data['id']}", neutral_name(data["name"]), REMEMBERED_IDS)
         return ()
 
     def on_tool_success(self, data: Json, session: str) -> Iterator[Event]:
-        name, metadata = self.tool_names.pop(f"{session} {data['id']}", ""), data.get("metadata") or {}
+        name = self.tool_names.pop(f"{session} {data['id']}", "")
+        metadata = data.get("metadata") or {}
         yield Event("result", session, call=ToolCall(data["id"], name, {}, "completed", "", metadata))
         if name == "todowrite":
             yield Event("todos", session, todos=read_todos(metadata.get("todos")))
 
     def on_asked(self, data: Json, session: str) -> Iterator[Event]:
-        message, call = (dig(data, "source", key, default="") for key in ("messageID", "id"))
-        diff = "\n".join(dig(each, "patch", default="") for each in dig(data, "metadata", "files", default=()))
-        permission, patterns = neutral_name(data["action"]), data.get("resources") or ()
-        request = Request(data["id"], session, permission, patterns, data.get("save") or (), message, call, "", diff)
+        files = dig(data, "metadata", "files", default=())
+        request = Request(
+            id=data["id"],
+            session=session,
+            permission=neutral_name(data["action"]),
+            patterns=data.get("resources") or (),
+            always=data.get("save") or (),
+            message=dig(data, "source", "messageID", default=""),
+            call=dig(data, "source", "id", default=""),
+            diff="\n".join(dig(file, "patch", default="") for file in files),
+        )
         yield Event("asked", session, request.id, request=request)
 
     def request_in_hook(self, data: Json) -> Event:
@@ -8814,8 +9068,9 @@ class HostTwo(Host):
         return next(self.on_asked(named, data["sessionID"]))._replace(at=data["at"])
 
     def on_form(self, data: Json, _session: str) -> Iterator[Event]:
+        """Tell of a form, which is how 2.x asks the person a question."""
         form = data["form"]
-        text = " ".join(each.get("description") or each.get("title", "") for each in form["fields"])
+        text = " ".join(field.get("description") or field.get("title", "") for field in form["fields"])
         yield Event("question", form["sessionID"], form["id"], text or form.get("title", ""))
 
     handlers = {
@@ -8861,10 +9116,10 @@ class HostTwo(Host):
     }
 
     async def mcp_servers(self) -> dict[str, str]:
-        return {each["name"]: each["status"]["status"] for each in await self.call("mcp.list")}
+        return {server["name"]: server["status"]["status"] for server in await self.call("mcp.list")}
 
     async def read_agents(self) -> dict[str, Ruleset]:
-        return {each["id"]: Ruleset(self.read_rules(each["permissions"])) for each in await self.call("agent.list")}
+        return {agent["id"]: Ruleset(self.read_rules(agent["permissions"])) for agent in await self.call("agent.list")}
 
     async def read_catalog(self) -> Catalog:
         models, default, agents = await asyncio.gather(*map(self.call, ("model.list", "model.default", "agent.list")))
@@ -8889,12 +9144,12 @@ class HostTwo(Host):
 
     async def catch_up(self) -> list[Event]:
         recent = await self.call("session.list", directory=self.directory, limit=50)
-        events = [Event("session", each["id"], info=self.read_session(each)) for each in recent]
-        for each in recent:
-            if dig(each, "time", "busy", default=0) > dig(each, "time", "idle", default=0):
-                events.append(Event("started", each["id"]))
-                for request in await self.call("permission.list", sessionID=each["id"]):
-                    events += self.on_asked(request, each["id"])
+        events = [Event("session", info["id"], info=self.read_session(info)) for info in recent]
+        for info in recent:
+            if dig(info, "time", "busy", default=0) > dig(info, "time", "idle", default=0):
+                events.append(Event("started", info["id"]))
+                for request in await self.call("permission.list", sessionID=info["id"]):
+                    events += self.on_asked(request, info["id"])
         if self.link.relayed:  # a plugin cannot list them
             self.unlisted = {"question"}
             return events
@@ -8913,13 +9168,16 @@ class HostTwo(Host):
         if call.name != "bash" or not record["processes"]:
             return [] if request.permission == "bash" else [call]
         command_line, workdir = command_of(call)
-        prepared = [(each["command"], os.path.realpath(each["cwd"])) for each in record["processes"]]
+        prepared = [(process["command"], os.path.realpath(process["cwd"])) for process in record["processes"]]
         unchanged = (command_line, os.path.realpath(os.path.join(directory, os.path.expanduser(workdir))))
         possible = [unchanged] if unchanged in prepared else prepared
         return [call._replace(input={"command": text, "workdir": folder}) for text, folder in possible]
 
     async def stored_calls(self, request: Request) -> list[ToolCall]:
-        """After another plugin's rewrite the record keeps the old command, and only the patterns show the new."""
+        """Fetch the stored calls, without any whose command differs from the request's patterns.
+
+        After another plugin's rewrite the record keeps the old command, and only the patterns show the new.
+        """
         calls = await super().stored_calls(request)
         if request.permission != "bash":
             return calls
@@ -8937,6 +9195,7 @@ class HostTwo(Host):
         return list(map(self.read_message, records[-limit:]))
 
     async def todos(self, session: str) -> list[Todo]:
+        """Return the list that the agent last wrote, which we find in the session's messages."""
         calls = [call for message in await self.messages(session, 400) for call in message.calls]
         lists = [call.metadata.get("todos") for call in calls if (call.name, call.status) == ("todowrite", "completed")]
         return read_todos(lists[-1]) if lists else []
@@ -8946,16 +9205,14 @@ class HostTwo(Host):
         await self.call("session.synthetic", sessionID=session.id, text=text, metadata={NAME: True}, **card)
 
     async def open_session(self, parent: str, title: str, model: Model, tools: Sequence[str]) -> str:
-        rules = [
-            {"action": name, "resource": "*", "effect": "deny" if name == "*" else "allow"} for name in ("*", *tools)
-        ]
+        rules = [{"action": "*", "resource": "*", "effect": "deny"}]
+        rules += [{"action": name, "resource": "*", "effect": "allow"} for name in tools]
         body: Json = {"parentID": parent} if parent else {"location": {"directory": self.directory}}
-        body["model"] = {
-            "providerID": model.provider,
-            "id": model.id,
-            **({"variant": model.variant} if model.variant else {}),
-        }
-        body.update({"agent": AGENT} if self.has_our_agent else {})
+        body["model"] = {"providerID": model.provider, "id": model.id}
+        if model.variant:
+            body["model"]["variant"] = model.variant
+        if self.has_our_agent:
+            body["agent"] = AGENT
         created = await self.call("session.create", title=title, permissions=rules, metadata={NAME: self.owner}, **body)
         return cast(str, created["id"])
 
@@ -8973,6 +9230,7 @@ class HostTwo(Host):
 
 
 def host_class(version: str) -> type[Host]:
+    """Choose the adapter for a version of OpenCode, or raise a Problem if it is not supported."""
     found = re.search(r"(\d+)\.(\d+)\.\d", version)
     if not found or not (1, 18) <= (int(found[1]), int(found[2])) < (3, 0):
         raise Problem(
@@ -9010,7 +9268,10 @@ def find_opencode() -> str:
 
 
 def opencode_version(program: str) -> str:
-    """Asking takes about a second, so the answer is kept until the program changes."""
+    """Return a program's version, or "".
+
+    Asking takes about a second, so the answer is kept until the program changes.
+    """
     note = xdg("cache", NAME, "version-" + digest(f"{program}{stamp(program)}")[:16])
     if os.path.exists(note):
         return read_text(note)
@@ -9023,21 +9284,26 @@ def opencode_version(program: str) -> str:
 
 
 def plugin_entries(path: str) -> dict[str, Json]:
-    """Each plugin that a file enables, with its options. 1.x gives those in a pair, and 2.x in an object."""
+    """Return each plugin that a file enables, with its options. 1.x gives those in a pair, and 2.x in an object."""
     data = parse_file(path, parse_json_object) if os.path.isfile(path) else {}
+    listed = []
+    for key in ("plugin", "plugins"):
+        if isinstance(data.get(key), list):
+            listed += data[key]
     entries = {}
-    for entry in (each for key in ("plugin", "plugins") if isinstance(data.get(key), list) for each in data[key]):
+    for entry in listed:
         if isinstance(entry, str):
             name, given = entry, None
         else:
-            name, given = dig(entry, 0) or dig(entry, "package"), dig(entry, 1) or dig(entry, "options")
+            name = dig(entry, 0) or dig(entry, "package")
+            given = dig(entry, 1) or dig(entry, "options")
         if isinstance(name, str) and not name.startswith("-"):
             entries[name] = given if isinstance(given, dict) else {}
     return entries
 
 
 def listed_plugins(config: Json, origin: str) -> list[Any]:
-    """Without those of an outer `start`, whose environment a nested one inherits."""
+    """List a configuration's plugins, without those of an outer `start`, whose environment a nested one inherits."""
     plugins = config.get("plugin") or []
     if not isinstance(plugins, list):
         raise FormatProblem(f'{tilde(origin)}: "plugin" must be a list')
@@ -9045,15 +9311,21 @@ def listed_plugins(config: Json, origin: str) -> list[Any]:
 
 
 def anchored(entry: Any, folder: str) -> Any:
-    """A plugin's entry that holds in a file elsewhere."""
+    """Make a plugin's relative path absolute, so that its entry can be copied to a file in another folder."""
     if isinstance(entry, list) and entry:
         return [anchored(entry[0], folder), *entry[1:]]
-    return os.path.normpath(os.path.join(folder, entry)) if isinstance(entry, str) and entry.startswith(".") else entry
+    if isinstance(entry, str) and entry.startswith("."):
+        return os.path.normpath(os.path.join(folder, entry))
+    return entry
 
 
 def start_environment(base: str) -> dict[str, str]:
-    """The user's own configuration, theme and keys still apply."""
-    plugin, variable = f"{base}/plugins/{NAME}", "OPENCODE_CONFIG_CONTENT"
+    """Return an environment in which OpenCode loads our plugin and panel from `base`, and write the TUI's file for it.
+
+    The user's own configuration, theme and keys still apply.
+    """
+    plugin = f"{base}/plugins/{NAME}"
+    variable = "OPENCODE_CONFIG_CONTENT"
     content = parse_file(variable, parse_json_object, os.environ.get(variable, ""))
     content["plugin"] = [*listed_plugins(content, variable), "file://" + url_parse.quote(os.fsencode(plugin))]
     own = os.path.abspath(os.environ.get("OPENCODE_TUI_CONFIG", ""))
@@ -9077,11 +9349,13 @@ def attaching_arguments(arguments: Sequence[str], major: int) -> list[str] | Non
         raise UsageProblem("`start` cannot attach to another server", "Use `watch --url`, or `install` where it runs.")
     if first in ("run", "mini", "api"):
         return [first, "--standalone", *arguments[1:]]
-    return ["--standalone", *arguments] if first.startswith("-") or os.path.isdir(first) else None
+    if first.startswith("-") or os.path.isdir(first):  # the TUI
+        return ["--standalone", *arguments]
+    return None
 
 
 def service_address() -> tuple[str, str]:
-    """It changes when the service restarts."""
+    """Read the address and password of the 2.x background service, which change whenever it restarts."""
     path = xdg("state", "opencode", "service.json")
     service = parse_file(path, parse_json_object) if os.path.exists(path) else {}
     if not is_address(service.get("url")):
@@ -9414,6 +9688,7 @@ async def private_server(folders: Sequence[str] = (), models: Sequence[str] = ()
 
 # ---- OpenCode's database ---------------------------------------------------------------------------------------------
 
+# For each permission, the argument of a call that a request has as its pattern.
 CALL_ARGUMENTS = {
     "bash": "command",
     "webfetch": "url",
@@ -9422,13 +9697,17 @@ CALL_ARGUMENTS = {
     "glob": "pattern",
     "grep": "pattern",
 }
+# The layouts that we know, each as the table that holds tool calls and the table of their sessions.
 CALL_TABLES = (("part", "session"), ("session_message", "session_v2"), ("session_part", "session_v2"))
 MAX_PAST_CALLS = 50000
 
 
 @contextlib.contextmanager
 def host_database(notes: list[str]) -> Iterator[sqlite3.Connection]:
-    """OpenCode's own database, which is never written. What cannot be read there is a note."""
+    """Open OpenCode's own database, read-only, as the schema `host`.
+
+    If it cannot be read, or the block fails on its layout, that is added to `notes` and not raised.
+    """
     path = xdg("data", "opencode", "opencode.db")
     quiet = "" if os.path.exists(path + "-wal") else "&immutable=1"  # else opening it would create files beside it
     escaped = path.replace("%", "%25").replace("?", "%3f").replace("#", "%23")
@@ -9445,8 +9724,10 @@ def host_database(notes: list[str]) -> Iterator[sqlite3.Connection]:
 
 
 def host_tables(connection: sqlite3.Connection) -> set[str]:
-    attached = len(connection.execute("PRAGMA database_list").fetchall()) > 1
-    return {name for (name,) in connection.execute("SELECT name FROM host.sqlite_master")} if attached else set()
+    is_attached = len(connection.execute("PRAGMA database_list").fetchall()) > 1
+    if not is_attached:
+        return set()
+    return {name for (name,) in connection.execute("SELECT name FROM host.sqlite_master")}
 
 
 class PastCall(NamedTuple):
@@ -9462,9 +9743,9 @@ class PastCall(NamedTuple):
 
 
 def past_calls(connection: sqlite3.Connection) -> Iterator[PastCall]:
-    """Each stored tool call of either major, the newest first."""
+    """Yield each stored tool call of either major, the newest first."""
     tables = host_tables(connection)
-    layouts = [each for each in CALL_TABLES if set(each) <= tables]
+    layouts = [layout for layout in CALL_TABLES if set(layout) <= tables]
     if tables and not layouts:
         raise ValueError("it has no table of tool calls")
     for parts, sessions in layouts:
@@ -9475,7 +9756,7 @@ def past_calls(connection: sqlite3.Connection) -> Iterator[PastCall]:
         for directory, at, data in connection.execute(query):
             record = json.loads(data)
             agent = str(record.get("agent") or "build")
-            for part in record.get("content") or [record]:
+            for part in record.get("content") or [record]:  # a row is a whole message, or one part
                 state = dig(part, "state")
                 if isinstance(dig(state, "input"), dict):
                     permission = permission_of(str(part.get("tool") or part["name"]))
@@ -9485,7 +9766,7 @@ def past_calls(connection: sqlite3.Connection) -> Iterator[PastCall]:
 
 
 def inferred_patterns(call: PastCall) -> list[str]:
-    """The patterns that OpenCode would have asked about; none if the call does not tell."""
+    """Work out the patterns that OpenCode would have asked about for a call; none if the call does not tell."""
     if call.permission in ("edit", "read"):
         paths = paths_of(ToolCall("", call.permission, call.arguments), call.directory)
         return [os.path.relpath(path, project_root(call.directory)) for path in paths]
@@ -9502,14 +9783,18 @@ def inferred_patterns(call: PastCall) -> list[str]:
 
 
 def major_of_host_database() -> int:
+    """Tell the major from the tables in OpenCode's database, or return 0."""
     with host_database([]) as connection:
         tables = host_tables(connection)
-        return 2 if "session_v2" in tables else 1 if "part" in tables else 0
+        if "session_v2" in tables:
+            return 2
+        if "part" in tables:
+            return 1
     return 0
 
 
 def saved_grants(root: str | None, notes: list[str]) -> list[Rule]:
-    """What 2.x remembers of the answer `always`, in one project or in all."""
+    """List what 2.x remembers of the answer `always`, in one project or in all."""
     grants = []
     with host_database(notes) as connection:
         if {"permission", "project", "session_v2"} <= host_tables(connection):
@@ -9523,7 +9808,7 @@ def saved_grants(root: str | None, notes: list[str]) -> list[Rule]:
 
 
 def likely_major() -> int:
-    """If we have never run with OpenCode, it is asked; where it is off the PATH, its database tells."""
+    """Guess the major: the one we last ran with, else that of the `opencode` on PATH, else that of the database."""
     if last_seen_major():
         return last_seen_major()
     program = shutil.which("opencode")
