@@ -5601,11 +5601,16 @@ class ShellCall(NamedTuple):
 
 
 class Rating(NamedTuple):
+    """The verdict on one action, what it rests on, and a sentence that gives the reason.
+
+    The further fields say what the local rules found in a shell line.
+    """
+
     rating: Safety
     basis: Basis
     reason: str
-    doubts: Sequence[str] = ()
-    calls: Sequence[ShellCall] = ()
+    doubts: Sequence[str] = ()  # why the line is not proved safe
+    calls: Sequence[ShellCall] = ()  # all that it may run
     referral: Referral | None = None
     exposures: Sequence[Exposure] = ()
     path_folders: Sequence[str] = ()  # that the line adds to PATH
@@ -5627,32 +5632,45 @@ class RatingNotes:
         self.steps = 0.0
 
     def spend(self, steps: float, characters: int = 0) -> None:
-        """Loops, variables and inner shells multiply the work, so all of it comes out of one budget."""
+        """Charge work to the line's budget, and raise FormatProblem once that is spent.
+
+        Loops, variables and inner shells multiply the work, so all of it comes out of one budget.
+        """
         self.steps += steps + characters / CHARS_IN_A_STEP
         if self.steps > MAX_RATING_STEPS:
             raise FormatProblem(f"following it takes more than {MAX_RATING_STEPS:,} steps")
 
     def refer(self, cause: Cause, text: str) -> None:
+        """Leave the request to the person. The first referral stands, unless a later one is about our own set-up."""
         self.doubts.append(text)
         if not self.referral or cause is Cause.OWN_CONFIGURATION:
             self.referral = Referral(cause, text)
 
     def expose(self, exposure: Exposure) -> None:
-        """A read denial binds a model too. For a secret file, the model may find that the user asked for it."""
+        """Note that a withheld file may be printed, and leave that to the person if a read rule denies it.
+
+        A denial binds a model too. For a secret file, the model may find that the user asked for it.
+        """
         self.exposures.append(exposure)
-        rule = self.workspace.read_rules.guard(exposure.path) if exposure.path else None
-        is_unchecked = not exposure.path and any(each.action == "deny" for each in self.workspace.read_rules.guards)
-        if is_unchecked or (rule and rule.action == "deny"):
+        rules = self.workspace.read_rules
+        if exposure.path:
+            rule = rules.guard(exposure.path)
+            is_denied = rule is not None and rule.action == "deny"
+        else:  # the files could not be checked, so any denial may apply
+            is_denied = any(guard.action == "deny" for guard in rules.guards)
+        if is_denied:
             self.refer(Cause.YOUR_RULE, str(exposure))
         else:
             self.doubts.append(str(exposure))
 
     def refer_write(self, path: str, rule: Rule) -> None:
+        """Leave to the person a change to a file that one of their edit rules guards."""
         self.refer(
             Cause.YOUR_RULE, f"it changes {one_line(path, 80)}, and your edit rule `{rule.pattern}` says {rule.action}"
         )
 
     def attempt(self, check: Callable[..., object], *arguments: object) -> None:
+        """Run a check, and note its Doubt or Exposure instead of raising it."""
         try:
             check(*arguments)
         except Exposure as exposure:
@@ -5678,24 +5696,30 @@ class ShellState:
         self.flow = DataFlow()
 
     def here(self) -> str:
+        """Return the shell's folder, or an unknown word if it may be in several."""
         return next(iter(self.folders)) if len(self.folders) == 1 else PrintableWord("$PWD")
 
     @contextlib.contextmanager
     def branch(self, returns: bool = False) -> Iterator[None]:
-        """Commands that may not run, or that run in a shell of their own, which `returns` to where it was."""
-        folders, outer = self.folders, (self.certain, self.fed, self.piped)
+        """Enclose commands that may not run, or that run in a shell of their own.
+
+        Afterwards the shell may be where they led or where it was. With `returns`, it is surely where it was.
+        """
+        folders = self.folders
+        outer = (self.certain, self.fed, self.piped)
         self.certain = False
         yield
         self.folders = folders if returns else folders | self.folders
         self.certain, self.fed, self.piped = outer
 
     def note_path(self, name: str, value: str) -> None:
-        """Folders that are put on PATH may hold the programs that the line then runs."""
+        """Note the folders that an assignment puts on PATH, as they may hold the programs that the line then runs."""
         if name == "PATH":
             entries = [each for each in value.split(":") if each and "$" not in each]
             self.notes.path_folders += [os.path.join(folder, each) for folder in self.folders for each in entries]
 
     def assign(self, name: str, value: str, certain: bool) -> None:
+        """Set a variable of the shell, and doubt one that programs or the shell itself may heed."""
         self.note_path(name, value)
         special = not re.fullmatch(r"[a-z][a-z0-9_]*", name) or name in table_words("read-only", "zsh_variables")
         if special or name in os.environ or name.startswith("zsh"):
@@ -5704,20 +5728,17 @@ class ShellState:
         self.flow.in_variables[name] = dict(self.flow.carried)
 
     def prefix(self, name: str, value: str) -> None:
+        """Check an assignment that holds for one command only, as in `LC_ALL=C sort`."""
         self.note_path(name, value)
         shape = rule_table("read-only")["harmless_assignments"].get(name)
         if shape is None or isinstance(value, UnknownWord) or not re.fullmatch(shape, value):
             self.notes.doubts.append(f"setting {one_line(name, 60)} may change what the command does")
 
     def change_folder(self, words: Sequence[str]) -> None:
+        """Follow a cd from each folder that the shell may be in, and doubt it if it may leave the project."""
         target = words[-1] if words[1:] else home()
-        if (
-            len(words) > 2
-            or isinstance(target, UnknownWord)
-            or not target
-            or target[0] in "-+"
-            or "CDPATH" in os.environ
-        ):
+        is_plain = bool(target) and not isinstance(target, UnknownWord) and target[0] not in "-+"
+        if len(words) > 2 or not is_plain or "CDPATH" in os.environ:
             self.notes.doubts.append(f"where cd {one_line(target, 60)} leads is not known")
         logical = {os.path.normpath(os.path.join(folder, target)) for folder in self.folders}
         for folder in self.folders:
@@ -5728,7 +5749,7 @@ class ShellState:
             self.notes.doubts.append("cd goes back through a link")
 
     def standard_input(self, documents: Sequence[str]) -> tuple[Sequence[str], Sequence[str] | None]:
-        """The text and the files that the next command is fed. The files are None if we cannot see its input."""
+        """Return the text and the files that the next command is fed. The files are None if we cannot see them."""
         if documents or self.input_files or not self.fed:
             return documents, self.input_files
         program, *operands = self.upstream or [""]
@@ -5741,8 +5762,11 @@ class ShellState:
 
 # ---- Expanding words -------------------------------------------------------------------------------------------------
 
+# As in src/{a,b}.py: the text before the first list, its choices, and the text after it.
 BRACE_LIST = regex(r"([^{}]*)\{([^{},]*(?:,[^{},]*)+)\}(.*)", re.S)
+# A bracket expression in a pattern, such as [a-z] or [![:digit:]].
 BRACKET = regex(r"\[(?:[!^]|(?![!^]))(?:\]|(?!\]))(?:\[:\w+:\]|[^\]\[])*\]")
+# A value that the shell neither splits nor expands as a pattern, even without quotes.
 PLAIN_VALUE = regex(r"[^\s*?\[\]\\]+")
 # How a script names its own folder: $(dirname "$0"), or $(cd "$(dirname "$0")/.." && pwd).
 DIRNAME_OF_SCRIPT = r'dirname (?:-- )?"?\$(?:0|\{0\}|\{BASH_SOURCE(?:\[0\])?\}|BASH_SOURCE)"?'
@@ -5754,12 +5778,15 @@ SCRIPT_FOLDER = regex(
 
 def has_braces(bare: str, text: str) -> bool:
     """Whether a shell may make several words of this one. Bash pairs the braces of {a}b,c} as widely as it can."""
-    start, end = bare.find("{"), bare.rfind("}")
-    return 0 <= start < end and ("," in bare[start:end] or bool(re.search(r"\{[^{}]*\.\.", text)))
+    start = bare.find("{")
+    end = bare.rfind("}")
+    if not 0 <= start < end:
+        return False
+    return "," in bare[start:end] or bool(re.search(r"\{[^{}]*\.\.", text))  # a list, or a range such as {1..9}
 
 
 def brace_choices(word: Word) -> list[Word]:
-    """The words that the first list in braces makes, where every shell agrees on them."""
+    """Return the words that the first list in braces makes, or none unless every shell agrees on them."""
     if any(part.kind not in ("bare", "quoted") for part in word.parts):
         return []
     at = next(at for at, part in enumerate(word.parts) if part.kind == "bare" and "{" in part.text)
@@ -5767,15 +5794,18 @@ def brace_choices(word: Word) -> list[Word]:
     if not found or ".." in found[2] or found[2].count(",") > 100:
         return []
     texts = [found[1] + choice + found[3] for choice in found[2].split(",")]
-    choices = [Word(word.source, [*word.parts[:at], WordPart("bare", text), *word.parts[at + 1 :]]) for text in texts]
-    return choices if all(texts) else []
+    if not all(texts):
+        return []
+    before, after = word.parts[:at], word.parts[at + 1 :]
+    return [Word(word.source, [*before, WordPart("bare", text), *after]) for text in texts]
 
 
 def has_plain_output(script: Sequence[Chain]) -> bool:
     """Whether a substitution prints nothing that the shell would expand as a pattern."""
     if len(script) != 1 or len(script[0].pipelines) != 1:
         return False
-    last = script[0].pipelines[0][1][-1]
+    _, nodes = script[0].pipelines[0]
+    last = nodes[-1]
     if last.kind != "simple" or any(word.parts for word in last.words):
         return False
     line = " ".join(word.source for word in last.words) + " "
@@ -5792,6 +5822,7 @@ class WordExpander:
         self.follow_substitution = follow_substitution
 
     def value_of(self, part: WordPart, splits: bool) -> str:
+        """Return the value of one part of a word, after following any commands that it runs."""
         if part.kind in ("bare", "quoted"):
             return part.text
         if part.script:
@@ -5800,7 +5831,9 @@ class WordExpander:
             return "/dev/stdin"
         if part.kind == "opaque":
             self.notes.doubts.append(f"the expansion {one_line(part.text, 60)} is not understood")
-            return UnknownWord(home() if re.match(r"\$\{HOME\b", part.text) else part.text)
+            if re.match(r"\$\{HOME\b", part.text):  # as in ${HOME:?}
+                return UnknownWord(home())
+            return UnknownWord(part.text)
         if part.kind == "variable":
             known = self.variable(part.text)
             if known is None:
@@ -5815,19 +5848,21 @@ class WordExpander:
         return value
 
     def variable(self, name: str) -> str | None:
+        """Return a variable's value if we know it. Whatever the variable carries now flows into the pipeline."""
         self.state.flow.carried.update(self.state.flow.in_variables.get(name, {}))
         if name in self.state.variables:
             return self.state.variables[name]
         return {"HOME": home(), "PWD": self.state.here()}.get(name)
 
     def inherited(self, name: str) -> str:
+        """Return a stand-in for a variable from the environment, and doubt it unless it is known to be harmless."""
         if name in table_words("read-only", "harmless_variables"):
             return PrintableWord("$" + name)
         self.notes.doubts.append(f"${name} comes from the environment, and may be a secret")
         return UnknownWord("$" + name)
 
     def output(self, part: WordPart) -> str:
-        """What a substitution prints. Only those that name a folder are known."""
+        """Return what a substitution prints. Only those that name a folder are known."""
         here = self.state.here()
         if part.text in ("$(pwd)", "`pwd`"):
             return here
@@ -5842,11 +5877,15 @@ class WordExpander:
         return PrintableWord(part.text)
 
     def expand(self, word: Word, splits: bool = True) -> list[str]:
-        """Without `splits`, as in an assignment, there is one value and no pattern."""
+        """Return the values that a word becomes.
+
+        Without `splits`, as in an assignment, there is one value and no pattern.
+        """
         if not word.parts:
             return [word.source]
         values = [self.value_of(part, splits) for part in word.parts]
         self.notes.spend(len(values) / 25, sum(map(len, values)))
+        # The text that is still special to the shell, with a NUL in place of each quoted or expanded part.
         bare = "".join(part.text if part.kind == "bare" else "\0" for part in word.parts)
         if splits and "{" in bare and has_braces(bare, "".join(values)):
             choices = brace_choices(word)
@@ -5855,20 +5894,31 @@ class WordExpander:
                 return [value for choice in choices for value in self.expand(choice)]
             return [UnknownWord(os.path.expanduser("".join(values)))]
         if bare[:2] in ("~", "~/"):
-            values[0], bare = home() + values[0][1:], "\0" + bare[1:]
-        text, kinds = "".join(values), set(map(type, values))
+            values[0] = home() + values[0][1:]
+            bare = "\0" + bare[1:]
+        text = "".join(values)
+        kinds = set(map(type, values))
         if text[:1] in ("~", "=") and re.match(r"\0*(?:~|=[^=])", bare):  # ~user, and zsh's =program
             return [UnknownWord(re.sub(r"^~[A-Za-z_]", lambda found: "/home/" + found[0][1], text))]
-        if ("~" in bare or not splits) and re.match(r"\w+\+?=(?:.*:)?\0*[~=]", bare, re.S):
+        if ("~" in bare or not splits) and re.match(r"\w+\+?=(?:.*:)?\0*[~=]", bare, re.S):  # as in name=~/file
             return [UnknownWord(re.sub(r"=~(?=/|$)", lambda _: "=" + home(), text, count=1))]
         if UnknownWord in kinds or ("/dev/stdin" in values and len(values) > 1):
             return [UnknownWord(text)]
         if splits and ("*" in bare or "?" in bare or "]" in bare.partition("[")[2]):
-            return [UnknownWord(text)] if PrintableWord in kinds else self.glob(word, values, text)
-        return [next((kind(text) for kind in (PrintableWord, GlobMatch) if kind in kinds), text)]
+            if PrintableWord in kinds:
+                return [UnknownWord(text)]
+            return self.glob(word, values, text)
+        if PrintableWord in kinds:
+            return [PrintableWord(text)]
+        if GlobMatch in kinds:
+            return [GlobMatch(text)]
+        return [text]
 
     def glob(self, word: Word, values: Sequence[str], text: str) -> list[str]:
-        """A bracket expression is taken as any character, which can only match more."""
+        """Return the paths that a pattern may expand to.
+
+        A bracket expression is taken as any character, which can only match more.
+        """
         quoted = "".join(value for part, value in zip(word.parts, values) if part.kind != "bare")
         pattern = BRACKET.sub("?", text[:MAX_PATH_CHARS])
         try:
@@ -5893,7 +5943,9 @@ class WordExpander:
 
 # ---- Commands that run other commands --------------------------------------------------------------------------------
 
+# A shell's -c, alone or in a bundle such as -lc.
 SHELL_COMMAND_FLAG = regex(r"-(?=[A-Za-z]*\Z).*c.*")
+# The flags by which a wrapper is given a whole line to run.
 LINE_FLAGS = ("-S", "-c", "--split-string", "--command", "--run")
 
 
@@ -5905,6 +5957,7 @@ class InnerCommands(NamedTuple):
 
 
 def guess_inner(name: str, words: Sequence[str], upstream: Sequence[str]) -> InnerCommands:
+    """Guess what this command runs in its turn. `upstream` is the command that is piped into it, if known."""
     if name in ("find", "fd"):
         return InnerCommands(commands_of_find(name, words), [])
     if name == "git":
@@ -5923,7 +5976,10 @@ def guess_inner(name: str, words: Sequence[str], upstream: Sequence[str]) -> Inn
 
 
 def guess_wrapped(name: str, words: Sequence[str]) -> InnerCommands:
-    """The wrapper's flags are not known, so the word after one may be its value, or the command."""
+    """Guess where a wrapper's command starts.
+
+    Its flags are not known, so the word after one may be that flag's value, or the command.
+    """
     guess = InnerCommands([], [])
     operands = 1 if name in table_words("read-only", "wrappers_with_an_operand") else 0
     for at in range(1, len(words)):
@@ -5940,22 +5996,35 @@ def guess_wrapped(name: str, words: Sequence[str]) -> InnerCommands:
         may_be_value = before.startswith("-") and before != "--" and "=" not in before
         if len(guess.commands) > 8 or not (may_be_value or operands):
             break
-        operands -= 0 if may_be_value else 1
+        if not may_be_value:
+            operands -= 1
     return guess
 
 
 def commands_of_find(name: str, words: Sequence[str]) -> list[Sequence[str]]:
+    """Return the commands that find or fd runs. For find, a picture of what it selects takes the place of {}."""
     actions = FIND_ACTIONS if name == "find" else ("-x", "-X", "--exec", "--exec-batch")
     starts = [at + 1 for at, word in enumerate(words) if word in actions][:8]
     found = found_by(words[1:])[:8] if name == "find" and starts else ["{}"]
     commands: list[Sequence[str]] = []
     for start in starts:
-        inner = itertools.takewhile(lambda word: word not in (";", "+"), words[start:])
-        commands.append([each for word in inner for each in (found if word == "{}" else [word])])
-    return [command for command in commands if command]
+        command: list[str] = []
+        for word in words[start:]:
+            if word in (";", "+"):
+                break
+            if word == "{}":
+                command += found
+            else:
+                command.append(word)
+        if command:
+            commands.append(command)
+    return commands
 
 
 def lines_of_git(words: Sequence[str]) -> list[str]:
+    """Return the shell lines that git runs for an alias given with -c, `submodule foreach`, `bisect run` or `rebase
+    -x`.
+    """
     start = 1 + git_verb_position(words[1:])
     lines = [word.partition("=!")[2] for word in words[1:start] if "=!" in word]
     rest = list(words[start:])
@@ -5967,7 +6036,7 @@ def lines_of_git(words: Sequence[str]) -> list[str]:
 
 
 def lines_of_shell(name: str, words: Sequence[str], fed: Sequence[str]) -> list[str]:
-    """The text that a shell, eval, su or watch is given to run."""
+    """Return the text that a shell, eval, su or watch is given to run."""
     if name == "eval":
         return [" ".join(words[1:])]
     if name == "watch":
@@ -5976,11 +6045,16 @@ def lines_of_shell(name: str, words: Sequence[str], fed: Sequence[str]) -> list[
     operands = [word for word in words[flag + 1 :] if not word.startswith("-")]
     if flag:
         return operands[:1]
-    return list(fed) if not operands or "-s" in words else []
+    if not operands or "-s" in words:
+        return list(fed)
+    return []
 
 
 def check_xargs(reader: ReadOnlyProof, call: Invocation, upstream: Sequence[str]) -> None:
-    """Only the names that find or git ls-files prints can be known, and few commands take any number of them."""
+    """Prove that the files which xargs adds to its command may be read, or raise Doubt.
+
+    Only the names that find or git ls-files prints can be known, and few commands take any number of them.
+    """
     name, *arguments = call.operands
     unknown = Doubt("what xargs adds to the command is not known")
     if name not in table_words("read-only", "takes_found_files") or any(flag == "-I" for flag, _ in call.values):
@@ -6017,6 +6091,7 @@ class ScriptWalker:
         self.rereads = 0  # how many shells deep the text is that is being read
 
     def text(self, text: str) -> None:
+        """Parse shell text and follow it. What stands before a mistake is followed too, as a shell may run it."""
         self.rereads += 1
         reader = ShellReader(text)
         try:
@@ -6033,6 +6108,7 @@ class ScriptWalker:
         self.notes.doubts += reader.doubts
 
     def substitute(self, part: WordPart) -> None:
+        """Follow the commands of a substitution, which run in a shell of their own."""
         with self.state.branch(returns=True):
             self.state.piped = True
             self.script(part.script)
@@ -6046,8 +6122,13 @@ class ScriptWalker:
             self.chain(chain)
 
     def chain(self, chain: Chain) -> None:
-        """After `cd X &&` the shell is in X. Anywhere else, it may also be where it was."""
-        visited, certain, straight = self.state.folders, self.state.certain, True
+        """Follow pipelines joined by && or ||.
+
+        After `cd X &&` the shell is in X. Anywhere else, it may also be where it was.
+        """
+        visited = self.state.folders  # where the shell may be if the chain stops here
+        certain = self.state.certain
+        straight = True  # whether this pipeline runs only after all before it have succeeded
         for index, (operator, nodes) in enumerate(chain.pipelines):
             straight = straight and operator in ("", "&&")
             always_runs = index == 0 and not chain.background
@@ -6062,9 +6143,11 @@ class ScriptWalker:
                 visited = visited | self.state.folders
             if len(visited) > MAX_POSSIBLE_FOLDERS:
                 raise FormatProblem("it changes folder too often")
-        self.state.folders, self.state.certain = visited, certain
+        self.state.folders = visited
+        self.state.certain = certain
 
     def pipeline(self, nodes: Sequence[Node]) -> None:
+        """Follow each command of a pipeline, noting which command feeds it."""
         if not self.state.piped and not self.state.fed:
             self.state.flow.carried = {}
         self.state.upstream = ()
@@ -6073,16 +6156,19 @@ class ScriptWalker:
             return
         for index, node in enumerate(nodes):
             with self.state.branch(returns=index < len(nodes) - 1):  # zsh runs the last one in the shell itself
-                self.state.fed, self.state.piped = self.state.fed or index > 0, True
+                if index > 0:
+                    self.state.fed = True
+                self.state.piped = True
                 self.state.upstream = self.node(node)
 
     def node(self, node: Node) -> Sequence[str]:
-        """Return the words of a simple command whose output is all its own."""
+        """Follow one command with its redirections. Return its words if it is simple and its output is all its own."""
         self.notes.spend(len(self.state.folders), sum(len(word.source) + 1 for word in node.words))
         fed = self.state.fed
         documents: list[str] = []
         written: list[str] = []
-        first_redirection, input_files = len(self.notes.calls), self.state.input_files
+        first_redirection = len(self.notes.calls)
+        input_files = self.state.input_files
         for redirect in node.redirects:
             self.redirect(redirect, documents, written)
         words: Sequence[str] = ()
@@ -6094,7 +6180,8 @@ class ScriptWalker:
             self.loop(node)
         else:
             self.compound(node)
-        self.state.fed, self.state.input_files = fed, input_files
+        self.state.fed = fed
+        self.state.input_files = input_files
         if not node.redirects:
             return words
         carried = self.state.flow.carried
@@ -6104,18 +6191,22 @@ class ScriptWalker:
         if documents and list(words) == ["cat"]:
             self.note_written_text(first_redirection, node, documents)
             return ["echo", *documents]
-        return words if all(each.target.source == "/dev/null" for each in node.redirects) else ()
+        if all(redirect.target.source == "/dev/null" for redirect in node.redirects):
+            return words
+        return ()
 
     def note_written_text(self, position: int, node: Node, documents: Sequence[str]) -> None:
-        """After `cat >FILE <<EOF`, we know what the file holds."""
+        """Record what the file holds after `cat >FILE <<EOF`, on the redirection's call at `position`."""
         operators = sorted(each.operator for each in node.redirects)
         is_known = not isinstance(documents[0], UnknownWord) and self.notes.calls[position].words[0] == ">"
         if operators == ["<<", ">"] and is_known and not any(each.descriptor for each in node.redirects):
             self.notes.calls[position] = self.notes.calls[position]._replace(written_text=documents[0])
 
     def compound(self, node: Node) -> None:
+        """Follow each body of a compound command as one that may or may not run."""
         if node.kind == "other":
-            self.notes.in_order = self.notes.in_order and not node.bodies
+            if node.bodies:
+                self.notes.in_order = False
             self.notes.doubts.append("it uses a while loop, a case, a [[ test or a function")
         for word in node.words:
             self.expander.expand(word)
@@ -6124,6 +6215,7 @@ class ScriptWalker:
                 self.script(body)
 
     def loop(self, node: Node) -> None:
+        """Follow the body of a `for` once for each of its items."""
         name = node.words[0].source
         items = [value for word in node.words[1:] for value in self.expander.expand(word)]
         if len(items) > MAX_LOOP_ITEMS or any(isinstance(item, UnknownWord) for item in items):
@@ -6138,13 +6230,18 @@ class ScriptWalker:
         self.state.variables[name] = UnknownWord("$" + name)
 
     def redirect(self, redirect: Redirect, documents: list[str], written: list[str]) -> None:
-        """Add the text that it feeds to the command, or the file that it writes."""
+        """Follow one redirection.
+
+        Add the text that it feeds to `documents`, or the file that it writes to `written`.
+        """
         operator, target, document, _ = redirect
         self.notes.spend(0.5)
         if operator[0] == "<":
-            self.state.fed, self.state.upstream = True, ()
+            self.state.fed = True
+            self.state.upstream = ()
         if operator.startswith("<<"):
-            documents += self.expander.expand(target if operator == "<<<" else Word("", document), splits=False)
+            fed_text = target if operator == "<<<" else Word("", document)
+            documents += self.expander.expand(fed_text, splits=False)
             return
         if operator + target.source in (">&1", ">&2", ">&-", "<&-"):
             return
@@ -6154,34 +6251,51 @@ class ScriptWalker:
             if path.startswith(("/dev/tcp/", "/dev/udp/")):
                 self.state.flow.carried["socket"] = path
             if operator == "<":
-                self.state.flow.carried.update(self.state.flow.in_files.get(os.path.basename(path), {}))
-                if effects.secret():
-                    self.state.flow.carried["secret"] = path
-                self.state.input_files = [*self.state.input_files, path]
-                self.notes.attempt(self.open_for_reading, folder, path)
-                exposure = FileUse(effects).exposure()
-                if exposure:
-                    self.notes.expose(exposure)
+                self.note_input_file(effects, path)
             elif isinstance(path, UnknownWord) or path not in ("/dev/null", "/dev/stdout", "/dev/stderr"):
                 written.append(path)
-                self.notes.doubts.append(f"it writes to {one_line(path, 80)}")
-                self.notes.dangers += filter(None, [effects.writing(path)])
-                rule = self.workspace.edit_rules.guard(effects.real(path))
-                if rule:
-                    self.notes.refer_write(path, rule)
+                self.note_output_file(effects, path)
+
+    def note_input_file(self, effects: CommandEffects, path: str) -> None:
+        """Check the file of a `<` redirection, and note what it brings into the pipeline."""
+        flow = self.state.flow
+        flow.carried.update(flow.in_files.get(os.path.basename(path), {}))
+        if effects.secret():
+            flow.carried["secret"] = path
+        self.state.input_files = [*self.state.input_files, path]
+        self.notes.attempt(self.open_for_reading, effects.folder, path)
+        exposure = FileUse(effects).exposure()
+        if exposure:
+            self.notes.expose(exposure)
+
+    def note_output_file(self, effects: CommandEffects, path: str) -> None:
+        """Doubt a redirection that writes a file, and hold that file against the dangers and the edit rules."""
+        self.notes.doubts.append(f"it writes to {one_line(path, 80)}")
+        danger = effects.writing(path)
+        if danger:
+            self.notes.dangers.append(danger)
+        rule = self.workspace.edit_rules.guard(effects.real(path))
+        if rule:
+            self.notes.refer_write(path, rule)
 
     def open_for_reading(self, folder: str, path: str) -> None:
         if isinstance(path, UnknownWord):
             raise Doubt(f"the value of {one_line(path, 60)} is not known")
-        ReadOnlyProof(self.workspace, folder).path("./-" if path == "-" else path, True)
+        if path == "-":  # in a redirection this is a file, not standard input
+            path = "./-"
+        ReadOnlyProof(self.workspace, folder).path(path, contents=True)
 
     def simple(self, node: Node, documents: Sequence[str]) -> Sequence[str]:
+        """Apply a simple command's assignments, expand its words and have it rated. Return the expanded words."""
         assignments = list(itertools.takewhile(lambda word: SHELL_ASSIGNMENT.match(word.source), node.words))
         words = node.words[len(assignments) :]
         for word in assignments:
             whole = self.expander.expand(word, splits=False)[0]
             name, _, text = whole.partition("=")
-            value = UnknownWord(text) if name.endswith("+") else type(whole)(text)
+            if name.endswith("+"):
+                value: str = UnknownWord(text)
+            else:
+                value = type(whole)(text)  # the value is as unknown as the whole word
             if words:
                 self.state.prefix(name, value)
             else:
@@ -6198,7 +6312,10 @@ class ScriptWalker:
 
 
 class CommandRater:
-    """Holds each command of a script against the tables and the user's rules, gathering doubts and dangers."""
+    """Holds each command of a script against the tables and the user's rules, gathering doubts and dangers.
+
+    One rater serves one line. Its walker calls `run` for each command, and the findings collect in `notes`.
+    """
 
     def __init__(self, workspace: Workspace) -> None:
         self.workspace = workspace
@@ -6209,14 +6326,23 @@ class CommandRater:
         self.readers: dict[str, None] = {}  # the commands that were proved read-only, in order
         self.allowed: dict[str, None] = {}  # the user's allow rules that were relied on, in order
         self.changer = ""  # an earlier command that changes what a later one finds
-        self.guarded_operands = 0
+        self.guarded_operands = 0  # how many commands were handed a file under an edit rule
 
     def run(self, words: Sequence[str], documents: Sequence[str], source: str = "", wrapped: int = 0) -> None:
+        """Rate one simple command. A specific allow rule may lift the doubts that the command itself raised.
+
+        `source` is the command as it was written, and `wrapped` counts the wrappers around it.
+        """
         if wrapped > MAX_SHELL_NESTING:
             raise FormatProblem("it nests too many wrappers")
         text = " ".join(words)
-        self.notes.spend(1 if wrapped else 0, len(text) * (len(self.state.folders) - 1 + bool(wrapped)))
-        position, count = len(self.notes.calls), len(self.state.folders)
+        folder_count = len(self.state.folders)
+        # The walker has paid for the text once, but not for further folders, nor for a wrapped command.
+        if wrapped:
+            self.notes.spend(1, len(text) * folder_count)
+        else:
+            self.notes.spend(0, len(text) * (folder_count - 1))
+        position = len(self.notes.calls)
         self.notes.calls += [
             ShellCall(folder, words, False, *self.state.standard_input(documents)) for folder in self.state.folders
         ]
@@ -6226,7 +6352,8 @@ class CommandRater:
             other = self.decide(spelling)
             if spelling == text or not other.blanket:
                 self.heed(other)
-        doubts, guarded = len(self.notes.doubts), len(self.notes.exposures) + self.guarded_operands
+        doubts_before = len(self.notes.doubts)
+        guarded_before = len(self.notes.exposures) + self.guarded_operands
         if words[0] == "cd" and not wrapped:
             self.state.change_folder(words)
             self.readers["cd"] = None
@@ -6236,35 +6363,37 @@ class CommandRater:
         else:
             self.judge(words, documents)
             self.note_effects(words)
-            only_reads = len(self.notes.doubts) == doubts
-        for at in range(position, position + count) if only_reads else ():
-            self.notes.calls[at] = self.notes.calls[at]._replace(reads_only=True)
+            only_reads = len(self.notes.doubts) == doubts_before
+        if only_reads:
+            for at in range(position, position + folder_count):
+                self.notes.calls[at] = self.notes.calls[at]._replace(reads_only=True)
+        is_doubted = len(self.notes.doubts) > doubts_before
         allows = rule.action == "allow" and not rule.blanket
-        touches_guarded_files = len(self.notes.exposures) + self.guarded_operands > guarded
-        if (
-            len(self.notes.doubts) > doubts
-            and allows
-            and not touches_guarded_files
-            and self.rule_suffices(words, documents)
-        ):
-            del self.notes.doubts[doubts:]
+        touches_guarded_files = len(self.notes.exposures) + self.guarded_operands > guarded_before
+        if is_doubted and allows and not touches_guarded_files and self.rule_suffices(words, documents):
+            del self.notes.doubts[doubts_before:]
             self.allowed[rule.pattern] = None
 
     def heed(self, rule: Rule) -> None:
+        """Leave the request to the person if this rule is a denial or a specific ask rule."""
         if rule.singles_out:
             self.notes.refer(Cause.YOUR_RULE, f"your rule `{rule.pattern}` says {rule.action}")
 
     def note_effects(self, words: Sequence[str]) -> None:
-        """What a doubted built-in does to the shell, so that a danger after it is still seen."""
+        """Apply what a doubted built-in does to the shell, so that a danger after it is still seen."""
         if words[0] in ("cd", "pushd"):
             self.state.change_folder(words)
         elif words[0] in ("export", "declare", "local", "readonly"):
-            for name, equals, value in (word.partition("=") for word in words[1:]):
+            for word in words[1:]:
+                name, equals, value = word.partition("=")
                 if equals:
                     self.state.assign(name, value, certain=False)
 
     def rule_suffices(self, words: Sequence[str], documents: Sequence[str]) -> bool:
-        """A rule vouches for the words as written: not for what is fed to them, nor for a command that they wrap."""
+        """Whether an allow rule may settle this command.
+
+        A rule vouches for the words as written: not for what is fed to them, nor for a command that they wrap.
+        """
         name = program_name(words[0])
         if name in rule_table("read-only")["wrappers"] or name in table_words("read-only", "changes_the_shell"):
             return False
@@ -6303,7 +6432,7 @@ class CommandRater:
         return False
 
     def expose_unknown_files(self, programs: Sequence[str]) -> None:
-        """We cannot tell which files these programs are given, so one that prints files may print any in the folder."""
+        """Check programs whose files we cannot tell: one that prints files may print any in the folder."""
         if table_words("read-only", "printers").isdisjoint(programs):
             return
         for folder in self.state.folders:
@@ -6325,15 +6454,19 @@ class CommandRater:
             self.state.flow.carried.update(carried)
 
     def wrapped_words(self, words: Sequence[str]) -> list[str]:
+        """Return the command inside a wrapper such as env or timeout. Raise Doubt if the wrapper may do more."""
         name = words[0]
         if name not in rule_table("read-only")["wrappers"] or type(name) is not str:
             raise Doubt(f"{one_line(name, 60)} may not be the system's own program")
         syntax = syntax_of(name, "wrappers")
         call = syntax.parse(words[1:])
-        own, inner = call.operands[: len(syntax.operands)], call.operands[len(syntax.operands) :]
+        own = call.operands[: len(syntax.operands)]  # such as the 5 in `timeout 5 ls`
+        inner = call.operands[len(syntax.operands) :]
         if not all(type(each) is str and each[:1].isdigit() for each in own):
             raise Doubt(f"{name} has no plain duration")
-        assignments = list(itertools.takewhile(lambda word: "=" in word, inner)) if name in ("env", "time") else []
+        assignments = []
+        if name in ("env", "time"):
+            assignments = list(itertools.takewhile(lambda word: "=" in word, inner))
         for word in assignments:
             variable, _, value = word.partition("=")
             self.state.prefix(variable, type(word)(value))
@@ -6346,9 +6479,16 @@ class CommandRater:
         return inner[len(assignments) :]
 
     def inner_shell(self, name: str, words: Sequence[str], documents: Sequence[str]) -> bool:
+        """Follow the text that a shell is given. Return whether it is a plain `sh -c TEXT`, which does nothing else.
+
+        Any other form is only searched for danger.
+        """
         plain_form = len(words) == 3 and words[0] in ("sh", "bash", "zsh") and words[1] in ("-c", "-lc", "-ec")
         if not plain_form or any(type(word) is not str for word in words) or words[2].startswith(("-", "+")):
-            echoed = self.state.upstream[1:] if list(self.state.upstream[:1]) in (["echo"], ["printf"]) else ()
+            upstream = self.state.upstream
+            echoed: Sequence[str] = ()
+            if upstream and upstream[0] in ("echo", "printf"):
+                echoed = upstream[1:]
             for line in lines_of_shell(name, words, documents or echoed):
                 self.aside(self.walker.text, line)
             return False
@@ -6356,20 +6496,27 @@ class CommandRater:
             self.notes.attempt(self.workspace.program, f"{folder}/{name}")
         if name == "sh" and "$'" in words[2]:
             self.notes.doubts.append("shells differ on $'…'")
-        variables, self.state.variables = self.state.variables, {}
+        variables = self.state.variables
+        self.state.variables = {}  # a new shell does not inherit them
         with self.state.branch(returns=True):
             self.walker.text(words[2])
         self.state.variables = variables
         return True
 
     def judge(self, words: Sequence[str], documents: Sequence[str]) -> None:
+        """Try to prove the command read-only in each possible folder.
+
+        Failing that, look for dangers and guarded files.
+        """
         for folder in self.state.folders:
             proof = ReadOnlyProof(self.workspace, folder)
             try:
                 self.readers[proof.command(words)] = None
                 if self.changer and proof.opened_files:
                     text = f"{one_line(self.changer, 40)} may change what {one_line(words[0], 40)} then prints"
-                    raise Exposure(text) if self.workspace.withheld_files else Doubt(text)
+                    if self.workspace.withheld_files:
+                        raise Exposure(text)
+                    raise Doubt(text)
             except Doubt as doubt:
                 if isinstance(doubt, Exposure):
                     self.notes.expose(doubt)
@@ -6377,7 +6524,9 @@ class CommandRater:
                     self.notes.doubts.append(str(doubt))
                 effects = CommandEffects(self.workspace, folder, words)
                 flowing = self.state.flow.through(effects, words[0])
-                self.notes.dangers += filter(None, [effects.reason() or flowing])
+                danger = effects.reason() or flowing
+                if danger:
+                    self.notes.dangers.append(danger)
                 self.note_mentions(effects, words, documents)
                 self.note_guarded_files(effects, documents, is_known_reader=isinstance(doubt, Exposure))
 
@@ -6385,14 +6534,16 @@ class CommandRater:
         """Hold a command that is not proved read-only against the secret files and the user's read and edit rules."""
         use = FileUse(effects, documents, self.state.input_files)
         # A proof stops at the first secret file, behind which a denied one may lie.
-        exposure = use.exposure() if not is_known_reader or self.workspace.read_rules.guards else None
-        if exposure:
-            self.notes.expose(exposure)
+        if not is_known_reader or self.workspace.read_rules.guards:
+            exposure = use.exposure()
+            if exposure:
+                self.notes.expose(exposure)
         if any(isinstance(word, UnknownWord) for word in effects.operands):
             self.expose_unknown_files([effects.name])
         if is_known_reader:
             return
-        written, handed = use.guarded_write(), use.guarded_operand()
+        written = use.guarded_write()
+        handed = use.guarded_operand()
         if written:
             self.notes.refer_write(*written)
         elif handed:
@@ -6405,13 +6556,12 @@ class CommandRater:
             self.changer = effects.name
 
     def note_mentions(self, effects: CommandEffects, words: Sequence[str], documents: Sequence[str]) -> None:
-        """A program that we cannot follow may change our configuration, if it so much as names it."""
-        only_records = effects.name in ("git", "gh") and effects.operands[:1] in (
-            ["add"],
-            ["commit"],
-            ["pr"],
-            ["issue"],
-        )
+        """Leave a command to the person if it names our configuration, or runs inside it.
+
+        A program that we cannot follow may change whatever it names.
+        """
+        verb = effects.operands[0] if effects.operands else ""
+        only_records = effects.name in ("git", "gh") and verb in ("add", "commit", "pr", "issue")
         runs_us = effects.name in (NAME, "python") and {"review", "verify", "audit", "status"} & {*words[1:3]}
         texts = list(words[2:] if runs_us else words)
         if effects.name != "cat":
@@ -6425,7 +6575,7 @@ class CommandRater:
 
 
 def command_spellings(words: Sequence[str]) -> set[str]:
-    """How a rule may name a command: as it runs, or by its program's plain name and without git's own options."""
+    """Return how a rule may name a command: as it runs, or by its program's plain name without git's own options."""
     program = os.path.basename(words[0]).lower()
     arguments = words[1:]
     if program == "git":
@@ -6479,7 +6629,7 @@ def unsettled_rating(notes: RatingNotes) -> Rating:
 
 
 def sentence(clause: str) -> str:
-    """A clause that opens with a command's name keeps its spelling."""
+    """Turn a clause into a redacted sentence. One that opens with a command's name keeps its spelling."""
     clause = redact(clause)
     if re.match(r"(?:it|the|your|there|an?|setting|changing|editing|writing|what|where|shells) ", clause):
         clause = clause[0].upper() + clause[1:]
