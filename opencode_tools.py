@@ -14298,7 +14298,8 @@ register_tool("notify", ToolSettings(NOTIFY_OPTIONS, warns_the_user=True), liste
 Cadence = Literal["turn", "agent-end"]  # an advisor reviews the agent's steps, or its stops
 CADENCES = get_args(Cadence)
 BACKLOGS = ("off", 1, 3, 5, "strict")
-SEVERITIES = ("nit", "concern", "blocker")
+AdviceSeverity = Literal["nit", "concern", "blocker"]  # the mildest first
+SEVERITIES: tuple[AdviceSeverity, ...] = get_args(AdviceSeverity)
 FALLBACK_CAUSES = ("any", "usage-limit", "except-usage-limit")
 REVERTS = ("cooldown-expiry", "never")
 # Nearly every one of these costs money in one direction and silences the advisor in the other, so it needs trust.
@@ -14761,7 +14762,7 @@ class Note(NamedTuple):
     """One piece of advice, with the name of the advisor that gave it."""
 
     advisor: str
-    severity: str
+    severity: AdviceSeverity
     text: str
 
 
@@ -14773,10 +14774,10 @@ class Circumstances(NamedTuple):
     silenced: bool = False  # by Esc, a rejected permission or a spent budget
     immune: bool = False  # the agent was steered only a few steps ago
     planning: bool = False  # the plan agent is at work, which is never steered
-    continue_severity: str = "concern"
+    continue_severity: AdviceSeverity = "concern"  # the mildest that wakes the agent
 
 
-def route_note(severity: str, moment: Circumstances) -> NoteRoute:
+def route_note(severity: AdviceSeverity, moment: Circumstances) -> NoteRoute:
     """Decide where a note goes. The first row that applies wins."""
     nit = severity == "nit"
     concern = severity == "concern"
@@ -15964,7 +15965,7 @@ class RunningAdvisor:
 # ---- The advisor tool ------------------------------------------------------------------------------------------------
 
 SYNC_SECONDS = 30  # how long a model call waits for an advisor that is behind, unless syncBacklog is "strict"
-SEVERITY_TONES: dict[str, Tone] = dict(zip(SEVERITIES, ("muted", "warning", "error")))
+SEVERITY_TONES: dict[AdviceSeverity, Tone] = {"nit": "muted", "concern": "warning", "blocker": "error"}
 
 
 class AdvisorTool(Tool[AdvisorState]):
