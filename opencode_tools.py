@@ -3189,7 +3189,9 @@ def spellings(pattern: str) -> list[str]:
     OpenCode reads a backslash as a slash, and lets a trailing ` *` match nothing.
     """
     pattern = pattern.replace("\\", "/")
-    return [pattern, pattern[:-2]] if pattern.endswith(" *") else [pattern]
+    if pattern.endswith(" *"):
+        return [pattern, pattern[:-2]]
+    return [pattern]
 
 
 def matches(pattern: str, text: str) -> bool:
@@ -3515,6 +3517,7 @@ class ShellReader:
         return Node("simple", words, redirects, (), self.text[start : self.previous_end])
 
     def function_body(self) -> list[list[Chain]]:
+        """Read the one command that is a function's body, and return it in the form of a Node's `bodies`."""
         self.descend()
         self.skip_newlines()
         chain = Chain([("", [self.node()])], background=False)
@@ -3615,7 +3618,9 @@ class ShellReader:
         for operator, target, document, _ in self.documents:
             if any(part.kind not in ("bare", "quoted") for part in target.parts) or "\n" in target.source:
                 raise FormatProblem("a here-document has an unusual end mark")
-            mark = "".join(part.text for part in target.parts) if target.parts else target.source
+            mark = target.source
+            if target.parts:
+                mark = "".join(part.text for part in target.parts)
             if len(mark) > MAX_END_MARK_CHARS or mark.startswith("\t"):
                 raise FormatProblem("a here-document has an unusual end mark")
             indent = r"\t*" if operator == "<<-" else ""
@@ -3678,6 +3683,7 @@ class WordReader:
         return self.text[self.reader.position : self.reader.position + count]
 
     def word(self) -> list[WordPart]:
+        """Read the parts of one word, up to the first blank or operator outside quotes."""
         parts: list[WordPart] = []
         while True:
             found = self.take(SHELL_BARE)
@@ -3787,12 +3793,13 @@ class WordReader:
             reader.position += 2
             self.enclosed(inner, "}")
             return WordPart("opaque", self.text[start : reader.position], quoted, scripts_in(inner))
-        found = None if quoted else self.take(SHELL_ANSI_STRING)
-        if found:
-            text = found[1].replace(r"\n", "\n").replace(r"\t", "\t")
-            if "\\" not in text:
-                return WordPart("quoted", text)
-            return WordPart("opaque", SHELL_CODED_CHARACTER.sub(coded_character, text))
+        if not quoted:
+            found = self.take(SHELL_ANSI_STRING)
+            if found:
+                text = found[1].replace(r"\n", "\n").replace(r"\t", "\t")
+                if "\\" not in text:
+                    return WordPart("quoted", text)
+                return WordPart("opaque", SHELL_CODED_CHARACTER.sub(coded_character, text))
         if (quoted or self.ahead(2) not in ('$"', "$'")) and self.take(SHELL_LONE_DOLLAR):
             return WordPart("quoted", "$")
         reader.position += 1
@@ -3806,7 +3813,9 @@ class WordReader:
         inner = ShellReader(unescaped, self.reader.depth + 1)
         script = inner.read()
         self.reader.doubts += inner.doubts
-        return WordPart("opaque" if "\\" in found[1] else "command", found[0], quoted, script)
+        if "\\" in found[1]:
+            return WordPart("opaque", found[0], quoted, script)
+        return WordPart("command", found[0], quoted, script)
 
     def arithmetic(self) -> WordPart:
         """Read $((…)).
@@ -4515,8 +4524,11 @@ class Syntax:
             flags.append(numbered)
             return "", None
         if name in self.values and (word.startswith("--") or not equals):
-            return name, attached if equals else None
-        bundle = "" if word.startswith("--") or self.entry.get("unbundled") else word[1:]
+            if equals:
+                return name, attached
+            return name, None
+        may_be_bundle = not word.startswith("--") and not self.entry.get("unbundled")  # as -la is -l and -a
+        bundle = word[1:] if may_be_bundle else ""
         for index, letter in enumerate(bundle, 2):
             if f"-{letter}" in self.values and not self.entry.get("unbundled_values"):
                 return f"-{letter}", word[index:] or None
@@ -4532,7 +4544,9 @@ class Syntax:
 
         Raise Doubt at one that the entry does not allow.
         """
-        kinds = self.operands[1:] if self.has("text_given_by", call) else self.operands
+        kinds = self.operands
+        if self.has("text_given_by", call):  # as with grep -e, whose first operand is then a file
+            kinds = kinds[1:]
         operands = call.operands
         recursive = self.has("recursive_with", call)
         if (recursive or "default" in self.entry) and len(operands) < len(kinds):
@@ -4555,6 +4569,7 @@ class Syntax:
 
 @functools.cache
 def syntax_of(name: str, section: str = "read_only") -> Syntax:
+    """Return a command's entry from a section of rules/read-only.json. That of find stands apart from the sections."""
     table = rule_table("read-only")
     if name == "find":
         return Syntax(name, table[name])
@@ -4667,7 +4682,9 @@ class GitHistory:
             return
         recursive = ["-r"] if verb == ["diff-tree"] else []
         is_silenced = "-s" in syntax.parse(selecting).flags  # in a bundle of flags
-        output = None if is_silenced else self.ask(*verb, *recursive, "--raw", "-z", *selecting)
+        output = None
+        if not is_silenced:
+            output = self.ask(*verb, *recursive, "--raw", "-z", *selecting)
         if output is None:
             self.check_everything()
         else:
@@ -4863,8 +4880,9 @@ class ReadOnlyProof:
         repository = self.workspace.repository(self.folder)
         if not repository or not {"-z", "-c", "--cached"}.issuperset(call.flags):
             raise Doubt("xargs would be given more than the names of tracked files")
-        by_ending = call.operands and all(re.fullmatch(r"\*\.\w+", each) for each in call.operands)
-        endings = tuple(each[1:] for each in call.operands) if by_ending else ("",)
+        endings: tuple[str, ...] = ("",)  # every name ends in this
+        if call.operands and all(re.fullmatch(r"\*\.\w+", operand) for operand in call.operands):
+            endings = tuple(operand[1:] for operand in call.operands)
         for name in self.workspace.tracked(repository.git_dir):
             if name.endswith(endings):
                 if any(map(ODD_NAME.search, name.split("/"))):
@@ -5080,7 +5098,9 @@ def program_name(word: str) -> str:
     name = word.rpartition("/")[2].lstrip("=").lower()
     if name.startswith("python"):
         return "python"
-    return "mkfs" if name.startswith("mkfs.") else name
+    if name.startswith("mkfs."):
+        return "mkfs"
+    return name
 
 
 def has_flag(arguments: Sequence[str], flags: str) -> bool:
@@ -5128,7 +5148,9 @@ def found_by(arguments: Sequence[str]) -> list[str]:
     roots = find_roots(words) or ["."]
     tests = set(itertools.takewhile(lambda word: word not in FIND_ACTIONS, words))
     selective = tests - {*roots, "-delete", "-type", "f", "-mindepth", "-maxdepth", "1", "-depth", "-print", "-print0"}
-    return [UnknownWord(f"{root}/…" if selective else root) for root in roots]
+    if selective:
+        return [UnknownWord(f"{root}/…") for root in roots]
+    return [UnknownWord(root) for root in roots]
 
 
 class CommandEffects:
@@ -5205,7 +5227,9 @@ class CommandEffects:
         if not is_us:
             return ""
         changing = table_words("danger", "our_changing_commands").intersection(self.operands[:4])
-        return f"{NAME} {min(changing)} {CHANGES_OUR_SETUP}" if changing else ""
+        if not changing:
+            return ""
+        return f"{NAME} {min(changing)} {CHANGES_OUR_SETUP}"
 
     def deleted(self) -> list[str]:
         """Return the paths that the command deletes, or harms as badly, as `chmod -R` does outside the project."""
@@ -5294,7 +5318,9 @@ class CommandEffects:
         """Name the secret that this command is handed, if any, other than one that it logs in with."""
         if self.among("environment_printers") and not self.operands:
             return "the environment"
-        arguments = self.arguments[:-1] if self.among("copiers") else self.arguments
+        arguments = self.arguments
+        if self.among("copiers"):
+            arguments = arguments[:-1]  # the last is the destination
         is_sender = self.among("senders")
         for before, word in zip(["", *arguments], arguments):
             if is_sender and before in table_words("danger", "login_flags"):
@@ -5697,7 +5723,9 @@ class ShellState:
 
     def here(self) -> str:
         """Return the shell's folder, or an unknown word if it may be in several."""
-        return next(iter(self.folders)) if len(self.folders) == 1 else PrintableWord("$PWD")
+        if len(self.folders) == 1:
+            return next(iter(self.folders))
+        return PrintableWord("$PWD")
 
     @contextlib.contextmanager
     def branch(self, returns: bool = False) -> Iterator[None]:
@@ -6005,7 +6033,9 @@ def commands_of_find(name: str, words: Sequence[str]) -> list[Sequence[str]]:
     """Return the commands that find or fd runs. For find, a picture of what it selects takes the place of {}."""
     actions = FIND_ACTIONS if name == "find" else ("-x", "-X", "--exec", "--exec-batch")
     starts = [at + 1 for at, word in enumerate(words) if word in actions][:8]
-    found = found_by(words[1:])[:8] if name == "find" and starts else ["{}"]
+    found = ["{}"]
+    if name == "find" and starts:
+        found = found_by(words[1:])[:8]
     commands: list[Sequence[str]] = []
     for start in starts:
         command: list[str] = []
@@ -6279,6 +6309,7 @@ class ScriptWalker:
             self.notes.refer_write(path, rule)
 
     def open_for_reading(self, folder: str, path: str) -> None:
+        """Prove that the file of a `<` redirection may be read, or raise Doubt."""
         if isinstance(path, UnknownWord):
             raise Doubt(f"the value of {one_line(path, 60)} is not known")
         if path == "-":  # in a redirection this is a file, not standard input
@@ -6623,8 +6654,10 @@ def unsettled_rating(notes: RatingNotes) -> Rating:
     if notes.dangers:
         danger = Referral(Cause.DANGER, notes.dangers[0])
         return found._replace(rating="unsafe", basis="danger", reason=sentence(danger.text), referral=danger)
-    if not doubts:
-        doubts = [notes.referral.text if notes.referral else "there is no command"]
+    if not doubts and notes.referral:
+        doubts = [notes.referral.text]
+    elif not doubts:
+        doubts = ["there is no command"]
     return found._replace(reason=sentence(doubts[0]), doubts=doubts)
 
 
