@@ -127,6 +127,7 @@ if TYPE_CHECKING:
     import signal
     import socket
     import sqlite3
+    import ssl
     import struct
     import subprocess
     import tempfile
@@ -144,7 +145,7 @@ else:
     queue, shlex, shutil, signal, socket = map(deferred_import, "queue shlex shutil signal socket".split())
     sqlite3, struct, subprocess, tempfile = map(deferred_import, "sqlite3 struct subprocess tempfile".split())
     threading, traceback, wave = map(deferred_import, "threading traceback wave".split())
-    email_utils = deferred_import("email.utils")
+    email_utils, ssl = map(deferred_import, "email.utils ssl".split())
     http_client, url_parse, url_request = map(deferred_import, "http.client urllib.parse urllib.request".split())
 
 
@@ -196,10 +197,12 @@ class NoSuchSession(HostProblem):
 
 ModelFailure = Literal[
     "transient",  # it may well work a moment later
+    "busy",  # a rate limit, which passes
     "quota",  # the account has run out
     "provider",  # the provider refused, or cannot be reached
-    "unknown",  # there is no such model
+    "unknown",  # there is no such model, or we cannot tell which is meant
     "truncated",  # the answer was cut short
+    "unread",  # the request was cut short
     "format",  # the answer was not in the form that we asked for
     "limit",  # the model used all its steps on tools
     "timeout",
@@ -2130,6 +2133,22 @@ def is_loopback(url: str) -> bool:
     return address.is_loopback or address.is_unspecified
 
 
+class CertificateFailure(OSError):
+    """A server's certificate is not one that we trust. Trying again will not help."""
+
+
+@functools.cache
+def tls_context(extra_certificates: str) -> ssl.SSLContext:
+    """The system's authorities, and those in the file that NODE_EXTRA_CA_CERTS names, as OpenCode has them."""
+    context = ssl.create_default_context()
+    if extra_certificates:
+        try:
+            context.load_verify_locations(extra_certificates)
+        except OSError as error:
+            raise CertificateFailure(f"NODE_EXTRA_CA_CERTS names no usable PEM file: {explain(error)}") from None
+    return context
+
+
 class HttpExchange:
     """One HTTP request, made on a thread. Closing it cuts the connection, so a deadline around it is a true one.
 
@@ -2183,7 +2202,10 @@ class HttpExchange:
 
         # urllib's usual opener follows redirects and raises for an error status. This one has only what we add.
         handler: Any = url_request.AbstractHTTPHandler()
-        setattr(handler, f"{self.request.type}_open", functools.partial(handler.do_open, Connection))
+        options = {}
+        if self.request.type == "https":
+            options["context"] = tls_context(os.environ.get("NODE_EXTRA_CA_CERTS", ""))
+        setattr(handler, f"{self.request.type}_open", functools.partial(handler.do_open, Connection, **options))
         setattr(handler, f"{self.request.type}_request", handler.do_request_)
         opener = url_request.OpenerDirector()
         opener.add_handler(handler)
@@ -2212,7 +2234,11 @@ class HttpExchange:
             deliver(None)
         except Exception as error:  # http.client has errors of its own, and a header may hold a key
             cause = getattr(error, "reason", error)
-            if isinstance(cause, OSError):
+            if isinstance(cause, CertificateFailure):
+                deliver(cause)
+            elif isinstance(cause, ssl.SSLCertVerificationError):
+                deliver(CertificateFailure(cause.verify_message))
+            elif isinstance(cause, OSError):
                 deliver(OSError(cause.strerror or str(cause)))
             else:
                 deliver(OSError(type(cause).__name__))
@@ -6694,6 +6720,7 @@ ALTERNATIVES = regex(r"\{([^{}]*)\}")
 
 @functools.cache
 def tool_definitions() -> Json:
+    """The description and parameters of each tool that our models may be given."""
     return cast(Json, json.loads(read_text(data_path("prompts", "tools.json"))))
 
 
@@ -6720,7 +6747,10 @@ def path_matches(pattern: str, path: str) -> bool:
 
 
 class RepositoryTools:
-    """read, grep and glob. They cannot leave the repository and the named folders, or return a secret."""
+    """The read, grep and glob that a model may be given.
+
+    They cannot leave the repository and the named folders, and they return no secret. Each yields lines of text.
+    """
 
     def __init__(self, root: str, folders: Sequence[str] = (), rules: Ruleset | None = None) -> None:
         self.folders = [os.path.realpath(each) for each in (root, *folders)]
@@ -6728,6 +6758,7 @@ class RepositoryTools:
         self.workspace = Workspace(root, rules)
 
     def permitted(self, path: str) -> str:
+        """Return the real path, or raise a Problem that the model can read if it may not look there."""
         real = os.path.realpath(os.path.join(self.root, path))
         if inside(real, self.root) and self.workspace.contains(real):
             base = self.root
@@ -6745,17 +6776,18 @@ class RepositoryTools:
         return real
 
     def text(self, path: str) -> str:
-        """Not yet redacted."""
+        """The text of a permitted file, not yet redacted."""
         content = read_bytes(self.permitted(path), MAX_SEARCHED_BYTES)
         if b"\0" in content[:8000]:
             raise Problem(f"{path} is not a text file")
         return content.decode("utf-8", "replace").replace("\r\n", "\n")
 
     def lines(self, path: str) -> list[str]:
+        """The redacted lines of a permitted file."""
         return redact(self.text(path)).removesuffix("\n").split("\n")
 
     def files(self, path: str, pattern: str) -> Iterator[str]:
-        """What git does not ignore; in a folder that git does not know, everything."""
+        """The permitted files under a path that git does not ignore; where git knows none, all of them."""
         top = self.permitted(path)
         if not os.path.isdir(top):
             os.stat(top)  # a mistyped path must not look like a search that found nothing
@@ -6800,6 +6832,7 @@ class RepositoryTools:
                     yield f"{path}:{number}: {line[:300]}"
 
     def run(self, tool: str, arguments: object) -> str:
+        """Run one tool, and return its output, cut to size. A failure is returned as text for the model."""
         found, size = [], 0
         try:
             if tool not in REPOSITORY_TOOLS:
@@ -6826,7 +6859,7 @@ class RepositoryTools:
 
 
 def answer_mcp(repository: RepositoryTools, method: str, parameters: object) -> Json | None:
-    """None for a method that we lack. The client names each tool after its server, repo."""
+    """Answer one MCP request; None for a method that we lack. The client puts `repo_` before each name."""
     if method == "initialize":
         return {
             "protocolVersion": dig(parameters, "protocolVersion", default="2025-03-26"),
@@ -6848,21 +6881,12 @@ def answer_mcp(repository: RepositoryTools, method: str, parameters: object) -> 
     return {} if method == "ping" else None
 
 
-# ---- Asking a model --------------------------------------------------------------------------------------------------
-
-MAX_ANSWER_BYTES = 16 << 20
-TRANSPORT_RETRIES = 2
-FIRST_RETRY_SECONDS = 0.25
-TRANSIENT_STATUSES = (408, 429, 500, 502, 503, 504)
-QUOTA = regex(r"quota|usage.?limit|insufficient|credit|billing|balance|payment required|limit reached", re.I)
-MAX_ANSWER_OBJECTS = 200
-OBJECT_START = regex(r'\{\s*"')
-REASONING_START = regex(r"<(?:think|thinking|thought|reasoning)>|\[THINK\]", re.I)
-REASONING_END = regex(r"</(?:think|thinking|thought|reasoning)>|\[/THINK\]", re.I)
-Preview = Callable[[str], None]
+# ---- Models, and how their calls fail --------------------------------------------------------------------------------
 
 
 class Model(NamedTuple):
+    """One model of one provider, with the variant, such as a level of reasoning, that is asked for."""
+
     provider: str
     id: str
     variant: str = ""
@@ -6872,11 +6896,14 @@ class Model(NamedTuple):
 
 
 class Usage(NamedTuple):
+    """What some model calls took. `input` includes cached tokens, and `cost` is None where nobody reported it."""
+
     input: int = 0
     output: int = 0
     cost: float | None = None
 
     def plus(self, other: Usage) -> Usage:
+        """The two together. The cost is unknown only if both are."""
         cost = None if self.cost is None and other.cost is None else (self.cost or 0) + (other.cost or 0)
         return Usage(self.input + other.input, self.output + other.output, cost)
 
@@ -6885,41 +6912,208 @@ class Usage(NamedTuple):
 
 
 class ModelOffer(NamedTuple):
-    """A model that the host has, with its dollars for a million tokens in and out."""
+    """A model that the host has."""
 
     variants: Sequence[str]
-    prices: tuple[float, float]
+    prices: tuple[float, float]  # dollars for a million tokens, in and out
+    context: int = 0  # the most tokens that a request may have, if that is known
+    keyless: bool = False  # it is served by OpenCode's free tier, whose terms allow training
 
 
 class Catalog(NamedTuple):
+    """The models that a host has, by provider/model."""
+
     offers: dict[str, ModelOffer]
-    default: str
+    default: str  # the one that the user's OpenCode would use here
     small: str
+    no_default: ModelProblem | None = None  # why `default` is empty
+    untrusted: Collection[str] = ()  # the providers that only an untrusted repository configures
+
+    def default_name(self) -> str:
+        if not self.default:
+            raise self.no_default or ModelProblem("unknown", "OpenCode has no model", "`opencode models` lists them.")
+        return self.default
 
     def find(self, name: str, variant: str = "") -> Model:
-        """Resolve provider/model[:level]. A level that the model lacks is dropped."""
-        if name not in self.offers and name.rpartition(":")[0] in self.offers:
-            name, _, level = name.rpartition(":")
-            variant = variant or level
-        if name not in self.offers:
-            cause = (
-                f"OpenCode has no model {name}{did_you_mean(name, self.offers)}" if name else "OpenCode has no model"
-            )
-            raise ModelProblem("unknown", cause, "`opencode models` lists them.")
+        """Resolve provider/model[:level]. A level that the model lacks is dropped, but no other model is ever taken."""
+        bare_name, _, level = name.rpartition(":")
+        if name not in self.offers and bare_name in self.offers:
+            name, variant = bare_name, variant or level
         provider, _, model = name.partition("/")
-        return Model(provider, model, variant if variant in self.offers[name].variants else "")
+        if name not in self.offers and provider in self.untrusted:
+            raise needs_trust(name)
+        if name not in self.offers:
+            cause = f"OpenCode has no model {name}{did_you_mean(name, self.offers)}"
+            remedy = "`opencode models` lists them. `review`, `verify` and `doctor` load no plugin of a repository's."
+            raise ModelProblem("unknown", cause, remedy)
+        if variant not in self.offers[name].variants:
+            variant = ""
+        return Model(provider, model, variant)
 
-    def find_or_usual(self, name: str, conversations: Model | None = None) -> Model:
+    def find_or_usual(self, name: str, conversation_model: Model | None = None) -> Model:
         """With no name: the small model, else the conversation's own. `inherit` is always the latter."""
         if name not in ("", "inherit"):
             return self.find(name)
         if not name and self.small in self.offers:
             return self.find(self.small)
-        return self.find(str(conversations or self.default))
+        return self.find(str(conversation_model or self.default_name()))
+
+    def context_of(self, model: Model) -> int:
+        offer = self.offers.get(str(model))
+        return offer.context if offer else 0
 
     def estimate(self, model: str, usage: Usage) -> float | None:
-        prices = [offer.prices for name, offer in self.offers.items() if f"/{name}".endswith("/" + model)]
-        return (usage.input * prices[0][0] + usage.output * prices[0][1]) / 1e6 if prices and any(prices[0]) else None
+        """What some usage of an endpoint's model costs, by the prices of a model of that name here."""
+        prices = next((offer.prices for name, offer in self.offers.items() if f"/{name}".endswith("/" + model)), (0, 0))
+        if not any(prices):
+            return None
+        return (usage.input * prices[0] + usage.output * prices[1]) / 1e6
+
+
+def needs_trust(model: str) -> ModelProblem:
+    cause = f"{model} is served by a provider that this repository configures"
+    return ModelProblem(
+        "unknown", cause, f"To send your code there, run `{invocation()} trust`; or name another model."
+    )
+
+
+RETRIES = 2  # for one call
+RATE_LIMIT_RETRIES = 10
+FIRST_RETRY_SECONDS = 0.25
+LONGEST_BACKOFF_SECONDS = 30
+AS_GOOD_AS_SPENT_SECONDS = 3600  # a wait this long is treated like a spent quota
+TRANSIENT_STATUSES = (408, 500, 502, 503, 504, 520, 521, 522, 523, 524, 529)
+QUOTA_CODE = regex(r"insufficient|billing|usage.?limit|free.?(?:tier.)?limit|provider\.quota", re.I)
+RATE_LIMIT_CODE = regex(r"rate.?limit|too.?many", re.I)
+FINAL_CODE = regex(r"invalid|auth|permission|not.?found|no.route|context|content.?filter", re.I)
+QUOTA_WORDING = regex(r"quota|usage.?limit|insufficient|credit|billing|balance|payment required|limit reached", re.I)
+RATE_LIMIT_WORDING = regex(r"rate.?limit|too many requests|per.?min|(?:try again|retry) (?:in|after) \d", re.I)
+STATED_WAIT = regex(r"(?:try again|retry) (?:in|after) ((?:[\d.]{1,12} ?[a-z]{1,7} ?){1,3})", re.I)  # in 1m3.5s
+WAIT_PART = regex(r"(\d+(?:\.\d+)?) ?(ms|milli|[smhd])", re.I)
+CHARS_IN_A_TOKEN = 4  # at most, on average, once runs of one character are counted as one
+BYTES_IN_A_TOKEN = 3  # at least, on average, for code
+ANSWER_TOKENS = 2000  # kept free in a context
+SQUEEZABLE = regex(r"\s+|(.)\1{2,}")
+
+
+class Refusal(NamedTuple):
+    """What a provider said instead of answering, as far as we are told."""
+
+    message: str
+    status: int = 0
+    code: str = ""  # its own name for the error
+    wait: float = 0  # seconds, from Retry-After
+
+    @property
+    def kind(self) -> ModelFailure:
+        """The status, the code and Retry-After decide. The wording counts only where they leave it open."""
+        if self.status == 402 or QUOTA_CODE.search(self.code):
+            return "quota"
+        if self.status in TRANSIENT_STATUSES:
+            return "transient"
+        may_be_a_rate_limit = self.status in (0, 200, 429)
+        if may_be_a_rate_limit and (RATE_LIMIT_CODE.search(self.code) or (self.status == 429 and self.wait > 0)):
+            return "busy"
+        if may_be_a_rate_limit and RATE_LIMIT_WORDING.search(self.message):
+            return "busy"
+        if QUOTA_WORDING.search(self.message):
+            return "quota"
+        if self.status == 429:
+            return "busy"
+        return "provider" if self.status >= 400 or FINAL_CODE.search(self.code) else "transient"
+
+    @property
+    def seconds_to_wait(self) -> float:
+        """Retry-After, or else what the message says, as in "try again in 1s"."""
+        stated = STATED_WAIT.search(self.message)
+        if self.wait > 0 or not stated:
+            return self.wait
+        units = {**SECONDS_IN, "ms": 0.001, "milli": 0.001}
+        return sum(float(number) * units[unit.lower()] for number, unit in WAIT_PART.findall(stated[1]))
+
+    def problem(self, cause: str, remedy: str = "") -> ModelProblem:
+        return ModelProblem(self.kind, cause, remedy, self.seconds_to_wait)
+
+
+def refusal_in(error: object, status: int = 0, wait: float = 0) -> Refusal:
+    """Read the `error` of an answer, which is an object with a message, a code and a type, or only text."""
+    code = dig(error, "code", default="")
+    if str(code).isdigit() and len(str(code)) == 3 and status < 400:  # inside a stream, gateways put the status there
+        status = int(code)
+    names = f"{code} {dig(error, 'type', default='')}"
+    return Refusal(str(dig(error, "message") or error), status, names, wait)
+
+
+class RetryPolicy:
+    """The one rule for trying a model call again: a few times, with growing waits, and never past the deadline.
+
+    It holds the count of failures of one call, so make a new one for each.
+    """
+
+    def __init__(self, deadline: float = float("inf"), limit: int = RETRIES) -> None:
+        self.deadline = deadline
+        self.limit = limit
+        self.failures = 0
+
+    def next_wait(self, problem: ModelProblem) -> float:
+        """Count a failure, and return the seconds until the next try. Raise if there is to be none."""
+        limit = RATE_LIMIT_RETRIES if problem.kind == "busy" else self.limit
+        if problem.kind not in ("transient", "busy", "truncated") or self.failures >= limit:
+            raise problem
+        backoff = min(FIRST_RETRY_SECONDS * 2.0**self.failures, LONGEST_BACKOFF_SECONDS)
+        wait = max(problem.wait, backoff)
+        if time.monotonic() + wait >= self.deadline:
+            raise too_long_to_wait(problem) if problem.wait else problem
+        self.failures += 1
+        return wait
+
+
+def too_long_to_wait(problem: ModelProblem) -> ModelProblem:
+    """The same failure, which now says when to try again."""
+    wait = min(problem.wait, 52 * SECONDS_IN["w"])
+    when = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(time.time() + wait))
+    kind = "quota" if wait >= AS_GOOD_AS_SPENT_SECONDS else problem.kind
+    return ModelProblem(
+        kind,
+        problem.cause,
+        f"That wait outlasts our deadline: try again in {duration(wait + 0.999)}, after {when}.",
+        wait,
+    )
+
+
+def check_was_read(model: Model, sent: Iterable[str], usage: Usage) -> None:
+    """Raise if the provider's own count shows that it cut the request, as Ollama does without saying so."""
+    texts = list(sent)
+    could_be_cut = 0 < usage.input * 2 < sum(map(len, texts)) / CHARS_IN_A_TOKEN  # no count proves nothing
+    if not could_be_cut:
+        return
+    estimate = sum(len(SQUEEZABLE.sub(" ", text)) for text in texts) // CHARS_IN_A_TOKEN
+    if usage.input * 2 < estimate:
+        cause = f"{model} read only {usage.input:,} tokens of about {estimate:,}, so its answer does not count"
+        remedy = (
+            "Raise the server's context: OLLAMA_CONTEXT_LENGTH=32768 for Ollama, or -c 32768 for llama.cpp. "
+            "Or send less, with reviewer.maxEvidenceBytes or review.bundleBytes."
+        )
+        raise ModelProblem("unread", cause, remedy)
+
+
+def fitting_bytes(wanted: int, context: int, other_bytes: int = 0, share: float = 1) -> int:
+    """`wanted`, or less where that would not fit a `share` of a known context beside other text and the answer."""
+    if not context:
+        return wanted
+    free = (context - min(ANSWER_TOKENS, context // 4)) * BYTES_IN_A_TOKEN - other_bytes
+    return min(wanted, max(1000, int(free * share)))
+
+
+# ---- Asking a model --------------------------------------------------------------------------------------------------
+
+
+MAX_ANSWER_BYTES = 16 << 20
+MAX_ANSWER_OBJECTS = 200
+OBJECT_START = regex(r'\{\s*"')
+REASONING_START = regex(r"<(?:think|thinking|thought|reasoning)>|\[THINK\]", re.I)
+REASONING_END = regex(r"</(?:think|thinking|thought|reasoning)>|\[/THINK\]", re.I)
+Preview = Callable[[str], None]
 
 
 class Brief(NamedTuple):
@@ -6933,41 +7127,25 @@ class Brief(NamedTuple):
     stale_result: str = ""  # stands in for the tool output of earlier turns
 
 
-class RetryPolicy:
-    """The one rule for trying a model again: a few times, with growing waits, and never past the deadline.
-
-    It holds the count of failures for one piece of work, so make a new one for each.
-    """
-
-    def __init__(self, deadline: float = float("inf"), limit: int = TRANSPORT_RETRIES) -> None:
-        self.deadline = deadline
-        self.limit = limit
-        self.failures = 0
-
-    def next_wait(self, problem: ModelProblem) -> float:
-        """Count a failure, and return the seconds until the next try. Raise the problem if there is to be none."""
-        wait = max(problem.wait, FIRST_RETRY_SECONDS * 2.0**self.failures)
-        is_passing = problem.kind in ("transient", "truncated")
-        if not is_passing or self.failures >= self.limit or time.monotonic() + wait >= self.deadline:
-            raise problem
-        self.failures += 1
-        return wait
-
-
 class Chat:
-    """An exchange with one model, which keeps what was said and what it cost."""
+    """An exchange with one model. It holds what was said and what that cost, for the one tool that made it."""
 
-    def __init__(self, brief: Brief, model: Model) -> None:
+    def __init__(self, brief: Brief, model: Model, context_limit: int = 0) -> None:
         self.brief = brief
         self.model = model
+        self.context_limit = context_limit  # in tokens, if it is known
         self.usage = Usage()
-        self.retries = self.context_tokens = 0
+        self.context_tokens = 0  # in use after the last call
+        self.retries = 0
+        self.deadline = float("inf")  # of the present question
 
     def charge(self, usage: Usage) -> None:
-        self.usage, self.context_tokens = self.usage.plus(usage), usage.input + usage.output
+        """Count what one call took."""
+        self.usage = self.usage.plus(usage)
+        self.context_tokens = usage.input + usage.output
 
     async def send(self, text: str, preview: Preview | None = None) -> str:
-        """Return the final answer without any reasoning, or raise ModelProblem."""
+        """Say something, let the model use its tools, and return its answer. A call that fails is retried by itself."""
         raise NotImplementedError
 
     async def forget(self) -> None:
@@ -6982,39 +7160,39 @@ class Chat:
         corrections: int = 1,
         preview: Preview | None = None,
     ) -> T:
-        """One question under one deadline, with its retries. `accept` raises FormatProblem to have it corrected."""
-        attempts = self.attempts(text, accept, time.monotonic() + seconds, corrections, preview)
+        """Ask one question under one deadline. `accept` reads the answer, or raises FormatProblem for another."""
+        self.deadline = time.monotonic() + seconds
         try:
-            return await with_deadline(attempts, seconds)
+            return await with_deadline(self.until_accepted(text, accept, corrections, preview), seconds)
         except asyncio.TimeoutError:
             raise ModelProblem("timeout", f"{self.model} gave no answer within {seconds:g} s") from None
 
-    async def attempts(
-        self, question: str, accept: Callable[[str], T], deadline: float, corrections: int, preview: Preview | None
+    async def until_accepted(
+        self, text: str, accept: Callable[[str], T], corrections: int, preview: Preview | None
     ) -> T:
-        """Ask until an answer is accepted. A malformed one is corrected; after a passing failure we start again."""
-        text, policy = question, RetryPolicy(deadline)
+        """Tell the model what is wrong with its answer, or that its steps are used up, and let it try again."""
         while True:
             try:
                 return accept(await self.send(text, preview))
             except FormatProblem as problem:
                 if not corrections:
                     raise ModelProblem("format", f"{self.model} gave no usable answer: {problem}") from None
-                text, corrections = prompt("correction", problem=problem), corrections - 1
+                text = prompt("correction", problem=problem)
             except ModelProblem as problem:
-                if problem.kind == "limit" and corrections:
-                    text, corrections = prompt("correction", problem=problem), corrections - 1
-                else:
-                    wait, text = policy.next_wait(problem), question
-                    await self.forget()
-                    await asyncio.sleep(wait)
-            self.retries += 1
-            if preview:
-                preview("")
+                if problem.kind != "limit" or not corrections:
+                    raise
+                text = prompt("correction", problem=problem)
+            corrections -= 1
+            self.count_retry(preview)
+
+    def count_retry(self, preview: Preview | None) -> None:
+        self.retries += 1
+        if preview:
+            preview("")
 
 
 def without_reasoning(text: str) -> str:
-    """Some servers send only the closing tag."""
+    """Drop a model's reasoning in tags such as <think>. Some servers send only the closing tag."""
     return REASONING_START.split(REASONING_END.split(text)[-1])[0]
 
 
@@ -7042,6 +7220,7 @@ def json_objects(text: str) -> Iterator[tuple[Json, str]]:
 
 
 def first_object(text: str) -> tuple[Json, str]:
+    """The first JSON object in some text, with its source; empty if there is none."""
     try:
         return next(json_objects(text), ({}, ""))
     except FormatProblem:
@@ -7049,6 +7228,7 @@ def first_object(text: str) -> tuple[Json, str]:
 
 
 def letters(text: str) -> str:
+    """Only the letters and digits, in lower case, so that texts can be compared whatever their spacing."""
     return re.sub(r"\\[nrt]|[\W_]+", "", text.lower())
 
 
@@ -7085,9 +7265,15 @@ MAX_PREVIEW_CHARS = 50000
 MAX_REDIRECTS = 8  # refused fields count too
 DISPENSABLE_FIELDS = ("max_tokens", "max_completion_tokens", "stream_options", "stream", "reasoning_effort")
 STATUS_REMEDIES = {401: "Check apiKey or apiKeyEnv.", 404: "Check baseURL and the model's name."}
+CERTIFICATE_REMEDY = "If a private authority signed it, name that authority's PEM file in NODE_EXTRA_CA_CERTS."
+REASONING_WITH_TOOLS = "reasoning with tools"  # among the refused fields: `reasoning_effort` must then be "none"
+LISTING_SECONDS = 3
+LISTED_CONTEXTS: dict[str, dict[str, int]] = {}  # by endpoint and model
 
 
 class Endpoint(NamedTuple):
+    """An OpenAI-compatible endpoint, and how we call it. `url` ends in /chat/completions."""
+
     url: str
     key: str
     stream: bool = False
@@ -7095,6 +7281,7 @@ class Endpoint(NamedTuple):
 
 
 def configured_endpoint(settings: Settings, tool: str) -> Endpoint:
+    """The endpoint in a tool's settings, with its key. Raise a ModelProblem if the key is unusable."""
     variable = settings[f"{tool}.apiKeyEnv"]
     key = (settings[f"{tool}.apiKey"] or os.environ.get(variable, "")).strip()
     if variable and not key:  # the name is not repeated, as people paste the key itself there
@@ -7108,14 +7295,50 @@ def configured_endpoint(settings: Settings, tool: str) -> Endpoint:
 
 @functools.cache
 def refused_fields(_url: str, _model: str) -> set[str]:
-    """What one model at one endpoint has told us that it does not take."""
+    """What one model at one endpoint has told us that it does not take. The set is kept, and chats add to it."""
     return set()
 
 
-def retry_after(headers: Mapping[str, str]) -> float:
-    """The seconds that the server asks us to wait, given as a number or as a date."""
-    value = (headers.get("Retry-After") or "0").strip()
+async def endpoint_models(endpoint: Endpoint) -> dict[str, int]:
+    """The models that an endpoint lists, each with its context limit or 0. Raise OSError if it cannot be reached.
+
+    The list proves nothing about a model that it lacks: Azure's deployments and many aliases are not in it.
+    """
+
+    async def fetch() -> dict[str, int]:
+        headers = {"Authorization": f"Bearer {endpoint.key}"} if endpoint.key else {}
+        base, _, query = endpoint.url.rpartition("/chat/completions")
+        async with HttpExchange("GET", f"{base}/models{query}", headers) as exchange:
+            listing = json.loads(await exchange.body())
+        return {str(model["id"]): listed_context(model) for model in listing["data"]}
+
     try:
+        return await with_deadline(fetch(), LISTING_SECONDS)
+    except (asyncio.TimeoutError, ValueError, KeyError, TypeError, RecursionError, FormatProblem):
+        return {}
+
+
+def listed_context(model: Json) -> int:
+    """OpenRouter, vLLM, Groq, Mistral and llama.cpp each have their own name for it."""
+    names = ("context_length", "max_model_len", "context_window", "max_context_length")
+    limits = [*(dig(model, name) for name in names), dig(model, "meta", "n_ctx")]
+    return next((limit for limit in limits if type(limit) is int and limit > 0), 0)
+
+
+async def endpoint_context(endpoint: Endpoint, model: str) -> int:
+    """A model's context limit, if its endpoint lists one. An endpoint that has answered is not asked again."""
+    if endpoint.url not in LISTED_CONTEXTS:
+        with contextlib.suppress(OSError):  # the call itself will say so
+            LISTED_CONTEXTS[endpoint.url] = await endpoint_models(endpoint)
+    return LISTED_CONTEXTS.get(endpoint.url, {}).get(model, 0)
+
+
+def retry_after(headers: Mapping[str, str]) -> float:
+    """The seconds that the server asks us to wait, given in milliseconds, in seconds or as a date."""
+    value = (headers.get("retry-after") or "0").strip()
+    try:
+        if headers.get("retry-after-ms"):
+            return float(headers["retry-after-ms"]) / 1000
         if value[:1].isdigit():
             return float(value)
         return email_utils.parsedate_to_datetime(value).timestamp() - time.time()
@@ -7124,59 +7347,107 @@ def retry_after(headers: Mapping[str, str]) -> float:
 
 
 def reported_usage(usage: object) -> Usage:
-    """A figure that makes no sense counts as unreported."""
+    """Read an endpoint's `usage`. A figure that makes no sense counts as unreported."""
 
-    def figure(key: str) -> float | None:
-        value = dig(usage, key)
+    def figure(*path: str) -> float | None:
+        value = dig(usage, *path)
         return value if type(value) in (int, float) and 0 <= value < 1e12 else None
 
-    return Usage(int(figure("prompt_tokens") or 0), int(figure("completion_tokens") or 0), figure("cost"))
+    prompt_tokens = int(figure("prompt_tokens") or 0)
+    cached = figure("prompt_tokens_details", "cached_tokens") or figure("cache_read_input_tokens") or 0
+    cached += figure("cache_creation_input_tokens") or 0
+    if cached > prompt_tokens:  # then this server counts them apart
+        prompt_tokens += int(cached)
+    return Usage(prompt_tokens, int(figure("completion_tokens") or 0), figure("cost"))
+
+
+def merge_pieces(whole: Json, piece: Json, skipped: Collection[str]) -> None:
+    """Add the provider's own fields in one chunk of a stream to those that came before."""
+    for name, value in piece.items():
+        if name in skipped or value in (None, [], {}):
+            continue
+        if isinstance(value, (str, list)) and type(whole.get(name)) is type(value):
+            whole[name] = whole[name] + value
+        elif isinstance(value, dict) and isinstance(whole.get(name), dict):
+            whole[name] = {**whole[name], **value}
+        else:
+            whole[name] = value
 
 
 class Completion:
-    """One answer, put together from a whole body or from the chunks of a stream."""
+    """One answer of an endpoint, put together from a whole body or from the chunks of a stream."""
 
     def __init__(self, quote: Callable[[object], str]) -> None:
-        self.quote = quote
+        self.quote = quote  # makes the endpoint's own words fit to show
         self.pieces: list[str] = []
         self.length = 0
-        self.calls: dict[object, Json] = {}
+        self.calls: list[Json] = []
+        self.by_index: dict[object, Json] = {}  # the call that a further chunk with this index belongs to
+        self.extras: Json = {}  # fields such as reasoning_content, which the provider may need to have back
         self.finish = ""
         self.usage = Usage()
 
+    @property
+    def text(self) -> str:
+        return "".join(self.pieces)
+
     def add(self, data: str | bytes) -> None:
+        """Take in a whole body, or one chunk."""
         try:
             record = json.loads(data)
             if record.get("usage"):
                 self.usage = reported_usage(record["usage"])
             choice = dig(record, "choices", 0, default={})
-            self.add_choice(choice, record.get("error") or choice.get("error"))
+            self.check(choice, record.get("error") or choice.get("error"))
+            self.add_message(choice.get("delta") or choice.get("message") or {})
+            self.finish = choice.get("finish_reason") or self.finish
         except (ValueError, TypeError, AttributeError, KeyError, RecursionError):
             raise ModelProblem("provider", "the endpoint's answer is not a chat completion", "Check baseURL.") from None
 
-    def add_choice(self, choice: Json, error: object) -> None:
-        message = choice.get("delta") or choice.get("message") or {}
-        if error or message.get("refusal") or choice.get("finish_reason") in ("content_filter", "error"):
-            cause = self.quote(dig(error, "message") or error or message.get("refusal") or "it was refused")
-            raise ModelProblem("quota" if QUOTA.search(cause) else "provider", f"the endpoint gave no answer: {cause}")
+    def check(self, choice: Json, error: object) -> None:
+        """Raise for an error that arrives with the status 200, and for a model that declines."""
+        declined = dig(choice, "delta", "refusal") or dig(choice, "message", "refusal")
+        if declined or choice.get("finish_reason") == "content_filter":
+            raise ModelProblem("provider", f"the endpoint gave no answer: {self.quote(declined or 'it was refused')}")
+        if error or choice.get("finish_reason") == "error":
+            refusal = refusal_in(error or "it broke off")
+            raise refusal.problem(f"the endpoint gave no answer: {self.quote(refusal.message)}")
+
+    def add_message(self, message: Json) -> None:
         content = message.get("content") or ""
         if not isinstance(content, str):
-            content = "".join(each["text"] for each in content if each.get("type") == "text")
+            content = "".join(part["text"] for part in content if part.get("type") == "text")
         if content:
             self.pieces.append(content)
             self.length += len(content)
-        for position, part in enumerate(message.get("tool_calls") or ()):
-            blank = {"id": "", "type": "function", "function": {"name": "", "arguments": ""}}
-            call = self.calls.setdefault(part.get("index", position), blank)
+        merge_pieces(self.extras, message, ("role", "content", "tool_calls", "refusal"))
+        for part in message.get("tool_calls") or ():
+            call = self.call_for(part)
             call["id"] = part.get("id") or call["id"]
-            for field in ("name", "arguments"):
-                call["function"][field] += dig(part, "function", field, default="")
-        self.finish = choice.get("finish_reason") or self.finish
+            call["function"]["name"] = dig(part, "function", "name") or call["function"]["name"]
+            arguments = dig(part, "function", "arguments", default="")
+            call["function"]["arguments"] += arguments if isinstance(arguments, str) else json.dumps(arguments)
+            merge_pieces(call, part, ("index", "id", "type", "function"))
+
+    def call_for(self, part: Json) -> Json:
+        """The call that a piece belongs to. Gemini sends parallel calls whole, with no index or all with the same."""
+        index = part.get("index")
+        call = self.by_index.get(index)
+        name = dig(part, "function", "name")
+        has_another_id = call and name and part.get("id") not in (None, "", call["id"])
+        follows_a_whole_call = call and name and first_object(call["function"]["arguments"])[1]
+        if not call or has_another_id or follows_a_whole_call:
+            call = {"id": f"call_{len(self.calls)}", "type": "function", "function": {"name": "", "arguments": ""}}
+            self.by_index[index] = call
+            self.calls.append(call)
+        return call
 
 
 class EndpointChat(Chat):
-    def __init__(self, brief: Brief, endpoint: Endpoint, model: str, variant: str = "") -> None:
-        super().__init__(brief, Model(url_parse.urlsplit(endpoint.url).hostname or "", model, variant))
+    """A chat with a model at an OpenAI-compatible endpoint. It holds the messages, and runs the tools itself."""
+
+    def __init__(self, brief: Brief, endpoint: Endpoint, model: str, variant: str = "", context_limit: int = 0) -> None:
+        super().__init__(brief, Model(url_parse.urlsplit(endpoint.url).hostname or "", model, variant), context_limit)
         self.endpoint = endpoint
         self.refused = refused_fields(endpoint.url, model)
         self.messages: list[Json] = []
@@ -7187,23 +7458,37 @@ class EndpointChat(Chat):
     async def send(self, text: str, preview: Preview | None = None) -> str:
         self.messages.append({"role": "user", "content": text})
         for _ in range(self.brief.max_calls):
-            completion = await self.complete(preview)
-            answer, calls = "".join(completion.pieces), list(completion.calls.values())
-            if completion.finish in ("length", "max_tokens"):
-                raise ModelProblem("truncated", f"{self.model} ran out of output tokens", "Raise maxOutputTokens.")
-            if not calls:  # strict servers refuse an empty message in the history
-                self.messages.append({"role": "assistant", "content": answer or "(no answer)"})
-                return answer
-            self.messages.append({"role": "assistant", "content": answer, "tool_calls": calls})
+            completion = await self.complete_with_retries(preview)
+            sent = [self.brief.system, *(message["content"] for message in self.messages)]
+            check_was_read(self.model, sent, completion.usage)
+            said = {**completion.extras, "role": "assistant", "content": completion.text}
+            if not completion.calls:  # strict servers refuse an empty message in the history
+                self.messages.append({**said, "content": completion.text or "(no answer)"})
+                return completion.text
             if not self.brief.run_tool:
                 raise ModelProblem("provider", f"{self.model} called a tool, and has none")
-            for call in calls:
-                arguments = first_object(call["function"]["arguments"])[0]
+            self.messages.append({**said, "tool_calls": completion.calls})
+            for call in completion.calls:
+                arguments, _source = first_object(call["function"]["arguments"])
                 result = await self.brief.run_tool(call["function"]["name"], arguments)
                 self.messages.append({"role": "tool", "tool_call_id": call["id"], "content": result})
         raise ModelProblem("limit", f"{self.model} used all {self.brief.max_calls} steps without answering")
 
+    async def complete_with_retries(self, preview: Preview | None) -> Completion:
+        """Make one call. If it fails, only this call is made again, and the paid steps before it are kept."""
+        policy = RetryPolicy(self.deadline)
+        while True:
+            try:
+                completion = await self.complete(preview)
+                if completion.finish in ("length", "max_tokens"):
+                    raise ModelProblem("truncated", f"{self.model} ran out of output tokens", "Raise maxOutputTokens.")
+                return completion
+            except ModelProblem as problem:
+                await asyncio.sleep(policy.next_wait(problem))
+            self.count_retry(preview)
+
     def body(self) -> Json:
+        """The request, without the fields that this endpoint has refused."""
         tools = [
             {"type": "function", "function": {"name": name, **tool_definitions()[name]}} for name in self.brief.tools
         ]
@@ -7217,18 +7502,24 @@ class EndpointChat(Chat):
             "tools": tools,
         }
         given = {field: value for field, value in optional.items() if value and field not in self.refused}
+        if tools and REASONING_WITH_TOOLS in self.refused:
+            given["reasoning_effort"] = "none"
+        history = [{name: value for name, value in each.items() if name not in self.refused} for each in self.messages]
         return {
             "model": self.model.id,
-            "messages": [{"role": "system", "content": self.brief.system}, *self.messages],
+            "messages": [{"role": "system", "content": self.brief.system}, *history],
             **given,
         }
 
     def quote(self, said: object) -> str:
-        """The endpoint's own words, which may repeat our key."""
-        text = str(said).replace(self.endpoint.key, REDACTED) if self.endpoint.key else str(said)
+        """The endpoint's own words, fit to show. They may repeat our key."""
+        text = str(said)
+        if self.endpoint.key:
+            text = text.replace(self.endpoint.key, REDACTED)
         return one_line(redact(text[:10000])).rstrip(".")
 
     async def complete(self, preview: Preview | None) -> Completion:
+        """Make one call, following redirects and adapting to what the endpoint does not take."""
         url, completion = self.endpoint.url, Completion(self.quote)
         headers = {"Authorization": f"Bearer {self.endpoint.key}"} if self.endpoint.key else {}
         try:
@@ -7238,18 +7529,24 @@ class EndpointChat(Chat):
                     if exchange.status < 300:
                         await self.receive(exchange, completion, preview)
                         return completion
-                    url = self.recover(exchange, (await exchange.body(1 << 20)).decode("utf-8", "replace"), body)
+                    complaint = (await exchange.body(1 << 20)).decode("utf-8", "replace")
+                if exchange.status < 400:
+                    url = self.redirected(exchange)
+                elif not (exchange.status in (400, 422) and self.adapt(complaint, body)):
+                    raise self.problem_for(exchange, complaint)
             raise ModelProblem("provider", f"{self.model.provider} redirects in a circle")
+        except CertificateFailure as error:
+            cause = f"the certificate of {self.model.provider} is not accepted ({error})"
+            raise ModelProblem("provider", cause, CERTIFICATE_REMEDY) from None
         except OSError as error:
-            kind: ModelFailure = "provider" if completion.pieces else "transient"
-            raise ModelProblem(kind, f"the connection to {self.model.provider} failed ({error})") from None
+            raise ModelProblem("transient", f"the connection to {self.model.provider} failed ({error})") from None
         except FormatProblem as problem:
             raise ModelProblem("provider", str(problem)) from None
         finally:
             self.charge(completion.usage)
 
     def redirected(self, exchange: HttpExchange) -> str:
-        """Only a redirect that keeps the method, the scheme, the host and the port is followed."""
+        """Where to go next. Only a redirect that keeps the method, the scheme, the host and the port is followed."""
         url, location = exchange.request.full_url, exchange.headers.get("Location") or ""
         with contextlib.suppress(ValueError):
             target = url_parse.urljoin(url, location)
@@ -7257,24 +7554,32 @@ class EndpointChat(Chat):
                 return target
         raise ModelProblem("provider", f"the endpoint redirects to {self.quote(location)}", "Correct baseURL.")
 
-    def recover(self, exchange: HttpExchange, complaint: str, body: Json) -> str:
-        """Return where to try again at once, after a redirect or a refused field. Raise for anything else."""
-        status = exchange.status
-        if status < 400:
-            return self.redirected(exchange)
-        if status in (400, 422) and not re.search(r"too (?:large|long|many)|exceed|maximum|at most", complaint):
-            for field in DISPENSABLE_FIELDS:
-                if field in body and re.search(rf"\b{field}\b", complaint):
-                    self.refused.add(field)
-                    return exchange.request.full_url
-        kind: ModelFailure = "transient" if status in TRANSIENT_STATUSES else "provider"
-        if status == 402 or (status < 500 and QUOTA.search(complaint) and not re.search(r"(?i)rate.?limit", complaint)):
-            kind = "quota"
-        message = dig(first_object(complaint)[0], "error", "message", default=complaint)
-        cause = f"{self.model.provider} answered {status}: {self.quote(message)}"
-        raise ModelProblem(kind, cause, STATUS_REMEDIES.get(status, ""), retry_after(exchange.headers))
+    def adapt(self, complaint: str, body: Json) -> bool:
+        """Take up the remedy that a refusal names, for this and later calls. Return whether there was one."""
+        if re.search(r"too (?:large|long|many)|exceed|maximum|at most", complaint):  # a value is wrong, not a field
+            return False
+        wants_no_reasoning = "reasoning_effort" in complaint and re.search(r"\bnone\b", complaint)
+        if wants_no_reasoning and "tools" in body and re.search(r"tool|function", complaint, re.I):
+            if body.get("reasoning_effort") != "none":
+                self.refused.add(REASONING_WITH_TOOLS)
+                return True
+            return False
+        fields = [field for field in DISPENSABLE_FIELDS if field in body]
+        if not re.search(r"(?i)missing|must be (?:passed|sent)|required", complaint):  # a few refuse their own extras
+            standard = {"role", "content", "tool_calls", "tool_call_id"}
+            fields += sorted({name for message in body["messages"] for name in message} - standard)
+        named = [field for field in fields if re.search(rf"\b{re.escape(field)}\b", complaint)]
+        self.refused.update(named[:1])
+        return bool(named)
+
+    def problem_for(self, exchange: HttpExchange, complaint: str) -> ModelProblem:
+        error = first_object(complaint)[0].get("error") or complaint
+        refusal = refusal_in(error, exchange.status, retry_after(exchange.headers))
+        cause = f"{self.model.provider} answered {exchange.status}: {self.quote(refusal.message)}"
+        return refusal.problem(cause, STATUS_REMEDIES.get(exchange.status, ""))
 
     async def receive(self, exchange: HttpExchange, completion: Completion, preview: Preview | None) -> None:
+        """Read an answer, streamed or whole, and show its text as it grows."""
         if "event-stream" not in exchange.headers.get("Content-Type", ""):
             completion.add(await exchange.body(MAX_ANSWER_BYTES))
             return
@@ -7289,7 +7594,7 @@ class EndpointChat(Chat):
                 completion.add(data)
             if preview and shown < completion.length < MAX_PREVIEW_CHARS:
                 shown = completion.length
-                preview("".join(completion.pieces))
+                preview(completion.text)
         if not completion.finish:
             raise ModelProblem("truncated", "the endpoint's stream ended before its answer did")
 
@@ -8149,7 +8454,7 @@ EventKind = Literal[
     "stepped",  # it ended: text (how it finished), usage
     "ended",  # the run is over
     "interrupted",
-    "failed",  # text, flag (over quota)
+    "failed",  # text, refusal
     "retrying",  # the same
     "compacting",  # flag (it begins)
     "goal",  # flag (/goal is active)
@@ -8180,6 +8485,7 @@ class Event(NamedTuple):
     usage: Usage = Usage()
     call: ToolCall | None = None
     request: Request | None = None
+    refusal: Refusal | None = None
     todos: Sequence[Todo] = ()
     at: float = 0  # none when we learned of it by catching up
 
@@ -8214,8 +8520,12 @@ def call_status(state: Json) -> Literal["running", "completed", "error"]:
     return "error" if state["status"] == "error" else "running"
 
 
-def failure_event(kind: EventKind, session: str, message: object, status: object = None) -> Event:
-    return Event(kind, session, text=str(message), flag=status == 402 or bool(QUOTA.search(str(message))))
+def failure_event(kind: EventKind, session: str, refusal: Refusal) -> Event:
+    return Event(kind, session, text=refusal.message, refusal=refusal)
+
+
+def seconds_until(milliseconds: float) -> float:
+    return max(0, milliseconds - now_ms()) / 1000
 
 
 def flat_answers(answers: Iterable[Any]) -> str:
@@ -8247,7 +8557,154 @@ def utterances(messages: Iterable[Message]) -> Iterator[str]:
                 yield answer_to_question(asked, flat_answers(call.metadata["answers"]))
 
 
+# ---- Which model OpenCode would use ----------------------------------------------------------------------------------
+
+
+# The settings that say which providers there are, and how to reach them.
+PROVIDER_SECTIONS = ("provider", "providers")
+REDIRECTING_KEY = regex(
+    r'"(?:baseURL|baseUrl|url|endpoint|api|npm|package|apiKey|headers|resourceName|enterpriseUrl)":'
+)
+KEYLESS_PROVIDER = "opencode"
+
+
+class ModelChoice:
+    """What the files say about the model that OpenCode would use in one directory. Nothing in it changes.
+
+    A repository may name one of the user's models. A provider of its own counts only once its file is trusted.
+    """
+
+    def __init__(self, directory: str, major: int) -> None:
+        own = read_documents("", major)
+        in_project = [each for each in read_documents(directory, major) if each.scope == "project"] if directory else []
+        stronger = [each for each in own if each.scope == "environment"]
+        weaker = [each for each in own if each.scope != "environment"]
+        trust = Settings({}, directory or ".")
+        self.own_documents = own
+        self.needing_trust = [each for each in in_project if providers_in(each) or self.names_keyless(each)]
+        self.untrusted = [each for each in self.needing_trust if not trust.is_trusted(each.path)]
+        trusted = [with_files_resolved(each) for each in self.needing_trust if each not in self.untrusted]
+        self.provider_documents = [*weaker, *trusted, *stronger]
+        self.redirected = {name for each in in_project for name in redirected_in(each)}
+        self.has_project_plugins = any(each.data.get("plugin") or each.data.get("plugins") for each in in_project)
+        self.has_project_plugins |= bool(directory and plugin_paths(project_root(directory) + "/.opencode"))
+        self.documents = [*weaker, *in_project, *stronger]
+        self.agent_model = self.model_of_default_agent(major)
+
+    @staticmethod
+    def names_keyless(document: Document) -> bool:
+        return bool(re.search(rf'"(?:small_)?model": "{KEYLESS_PROVIDER}/', json.dumps(document.data)))
+
+    def setting(self, key: str) -> str:
+        """The strongest value of a key that names a model or an agent."""
+        values = [each.data[key] for each in self.documents if each.data.get(key)]
+        return model_name(values[-1]) if values else ""
+
+    def model_of_default_agent(self, major: int) -> str:
+        model, _ = HostConfig(self.documents, major).agent_value(self.setting("default_agent") or "build", "model")
+        return model_name(model or "")
+
+    @property
+    def untrusted_providers(self) -> set[str]:
+        return {name for each in self.untrusted for name in providers_in(each)}
+
+    def check_trusted(self, model: str) -> None:
+        """Raise if only an untrusted repository says that this model is to be used, or where it is."""
+        provider = model.partition("/")[0]
+        for document in self.untrusted:
+            chooses_keyless = provider == KEYLESS_PROVIDER and model in json.dumps(document.data)
+            if provider in redirected_in(document) or chooses_keyless:
+                raise needs_trust(model)
+
+    def default_among(
+        self, offers: Mapping[str, ModelOffer], configured: str, usual: Sequence[str], declared: Collection[str]
+    ) -> str:
+        """The model that the user's OpenCode would use. Raise where that cannot be told, or cannot be reached.
+
+        `configured` is the `model` setting, `usual` each provider's own default in the host's order, and `declared`
+        the providers in the configuration.
+        """
+        named = self.agent_model or configured
+        for model in [named] if named else recent_models():
+            self.check_trusted(model)
+            may_be_the_projects = self.has_project_plugins or model.partition("/")[0] in self.untrusted_providers
+            if named or model in offers or may_be_the_projects:
+                return model  # if it is not offered, `Catalog.find` says so
+        if self.untrusted_providers:
+            raise needs_trust("The model that OpenCode would choose here")
+        in_configuration = [model for model in usual if model.partition("/")[0] in declared]
+        with_a_key = [model for model in usual if not offers[model].keyless]
+        if (in_configuration or with_a_key) and not self.has_project_plugins:
+            return (in_configuration or with_a_key)[0]
+        cause = "you have chosen no model"
+        if usual and not with_a_key:
+            cause += ", and we do not fall back to OpenCode's keyless provider, whose terms allow training on your code"
+        raise ModelProblem("unknown", cause, 'Set "model" in opencode.json, or choose one in the TUI.')
+
+
+def model_name(value: object) -> str:
+    """provider/model, from text with an optional #variant or from the object that 2.x also takes."""
+    if isinstance(value, dict):
+        return f"{value.get('providerID')}/{value.get('model') or value.get('modelID') or value.get('id')}"
+    return str(value).partition("#")[0]
+
+
+def providers_in(document: Document) -> Json:
+    sections = (document.data.get(key) for key in PROVIDER_SECTIONS)
+    return {name: entry for section in sections if isinstance(section, dict) for name, entry in section.items()}
+
+
+def redirected_in(document: Document) -> list[str]:
+    """The providers for which a file says where they are, or who they take us for."""
+    return [name for name, entry in providers_in(document).items() if REDIRECTING_KEY.search(json.dumps(entry))]
+
+
+def with_files_resolved(document: Document) -> Document:
+    """A trusted file may take its key from {file:…}, which `read_documents` leaves alone in a project."""
+    text = substitute(json.dumps(document.data), os.path.dirname(document.path), with_files=True)
+    return document._replace(data=json.loads(text))
+
+
+def plugin_paths(folder: str) -> list[str]:
+    """The plugins that lie in a configuration folder, other than ours."""
+    found = (path for kind in ("plugin", "plugins") for path in glob.glob(f"{glob.escape(folder)}/{kind}/*"))
+    is_plugin = (path for path in found if path.endswith((".js", ".ts")) or os.path.isdir(path))
+    return sorted(path for path in is_plugin if not os.path.basename(path).startswith(NAME))
+
+
+def recent_models() -> list[str]:
+    """What the user last chose in the TUI, the latest first."""
+    try:
+        recent = parse_file(xdg("state", "opencode", "model.json"), parse_json_object).get("recent")
+    except (OSError, Problem):
+        return []
+    return [model_name(each) for each in recent if isinstance(each, dict)] if isinstance(recent, list) else []
+
+
+def catalog_of(
+    offers: dict[str, ModelOffer],
+    small: str,
+    choice: ModelChoice,
+    configured: str,
+    usual: Sequence[str],
+    declared: Collection[str],
+) -> Catalog:
+    """A host's catalog, with its default model or the reason why there is none."""
+    try:
+        choice.check_trusted(small)
+    except ModelProblem:
+        small = ""
+    catalog = Catalog(offers, "", small, None, choice.untrusted_providers)
+    try:
+        return catalog._replace(
+            default=choice.default_among(offers, configured, [each for each in usual if each in offers], declared)
+        )
+    except ModelProblem as problem:
+        return catalog._replace(no_default=problem)
+
+
 # ---- Actions ---------------------------------------------------------------------------------------------------------
+
 
 PATH_ARGUMENTS = ("filePath", "filepath", "path", "movePath")
 # The line that names a file in a patch, such as "*** Update File: a.py", or in a diff, such as "Index: a.py".
@@ -8613,6 +9070,7 @@ class Host:
         self.has_our_agent = link.relayed  # whether the server knows AGENT
         self.listeners: dict[str, Callable[[Event], None]] = {}  # by session of ours
         self.tool_runners: dict[str, Callable[[str, Json], Awaitable[str]]] = {}  # by session of ours
+        self.project_directory = directory  # whose files say which model to use; a private server works elsewhere
         self.unlisted: set[EventKind] = set()  # what the last `catch_up` could not list: asked, or question
         self.reads: dict[str, asyncio.Future[Any]] = {}  # those of `fresh` that have yet to start
         self.known: dict[str, asyncio.Future[Any]] = {}  # what `once` has read
@@ -8663,6 +9121,18 @@ class Host:
 
     async def catalog(self) -> Catalog:
         return await self.once("catalog", self.read_catalog)
+
+    def model_choice(self) -> ModelChoice:
+        """As the files stand now. A server on another machine has none that we can read."""
+        return ModelChoice(self.project_directory if os.path.isdir(self.project_directory) else "", self.major)
+
+    async def model_for(self, name: str, conversation_model: Model | None) -> Model:
+        """The model that a setting names, or the usual one. No conversation goes where only a repository sends it."""
+        model = (await self.catalog()).find_or_usual(name, conversation_model)
+        is_there_already = conversation_model and conversation_model.provider == model.provider
+        if not is_there_already:
+            self.model_choice().check_trusted(str(model))
+        return model
 
     async def action(self, request: Request, session: SessionInfo) -> Action:
         """Find what approving this request would let happen, checked against the request itself."""
@@ -8876,19 +9346,25 @@ class HostOne(Host):
         yield Event("session", data["info"]["id"], info=self.read_session(data["info"]))
 
     def on_status(self, data: Json, session: str) -> Iterator[Event]:
+        """Of a failure that it retries, 1.x tells neither the status nor the code."""
         status = data["status"]
         if status["type"] == "retry":
-            yield failure_event("retrying", session, status.get("message", ""))
+            code = str(dig(status, "action", "reason", default=""))
+            refusal = Refusal(str(status.get("message", "")), 0, code, seconds_until(status.get("next") or 0))
+            yield failure_event("retrying", session, refusal)
         else:
             yield Event("ended" if status["type"] == "idle" else "started", session)
 
     def on_error(self, data: Json, session: str) -> Iterator[Event]:
-        name = dig(data, "error", "name", default="an error")
+        name, details = dig(data, "error", "name", default="an error"), dig(data, "error", "data", default={})
         if name == "MessageAbortedError":
             yield Event("interrupted", session)
-        else:
-            message = dig(data, "error", "data", "message", default=name)
-            yield failure_event("failed", session, message, dig(data, "error", "data", "statusCode"))
+            return
+        body_error = first_object(str(details.get("responseBody", "")))[0].get("error")
+        code = f"{name} {refusal_in(body_error).code}"
+        wait = retry_after(details.get("responseHeaders") or {})
+        refusal = Refusal(str(details.get("message") or name), details.get("statusCode") or 0, code, wait)
+        yield failure_event("failed", session, refusal)
 
     def on_message(self, data: Json, _session: str) -> Iterator[Event]:
         """Tell of the start and the end of a step, once each, from the updates of the agent's message."""
@@ -9000,18 +9476,17 @@ class HostOne(Host):
         listing, config = await asyncio.gather(self.get("/config/providers"), self.get("/config"))
         offers = {
             f"{provider['id']}/{name}": ModelOffer(
-                list(model.get("variants") or ()),
-                (dig(model, "cost", "input", default=0), dig(model, "cost", "output", default=0)),
+                variants=list(model.get("variants") or ()),
+                prices=(dig(model, "cost", "input", default=0), dig(model, "cost", "output", default=0)),
+                context=dig(model, "limit", "input") or dig(model, "limit", "context", default=0),
+                keyless=provider["id"] == KEYLESS_PROVIDER and dig(provider, "options", "apiKey") == "public",
             )
             for provider in listing["providers"]
             for name, model in provider["models"].items()
         }
-        used = []
-        with contextlib.suppress(OSError, Problem):
-            used = parse_file(xdg("state", "opencode", "model.json"), parse_json_object).get("recent", [])
-        usual = [str(read_model(each)) for each in used] + ["/".join(each) for each in listing["default"].items()]
-        default = config.get("model") or next((name for name in usual if name in offers), "")
-        return Catalog(offers, default, config.get("small_model") or "")
+        usual = [f"{provider['id']}/{listing['default'].get(provider['id'])}" for provider in listing["providers"]]
+        configured, small = config.get("model") or "", config.get("small_model") or ""
+        return catalog_of(offers, small, self.model_choice(), configured, usual, config.get("provider") or ())
 
     async def directories(self) -> list[str]:
         recent = await self.get("/experimental/session", limit=50, start=now_ms() - DAY_MS)
@@ -9216,8 +9691,13 @@ class HostTwo(Host):
             yield Event("prompt", session, data["inboxID"], dig(data, "item", "payload", "text", default=""))
 
     def on_failed(self, data: Json, session: str, kind: EventKind = "failed") -> Iterator[Event]:
-        event = failure_event(kind, session, dig(data, "error", "message", default="an error"))
-        yield event._replace(flag=event.flag or dig(data, "error", "type") == "provider.quota")
+        """The time of the next try is capped at 15 minutes, so the provider's own wait counts too."""
+        error = data.get("error") or {}
+        wait = max(seconds_until(data.get("at") or 0), (error.get("retryAfterMs") or 0) / 1000)
+        refusal = Refusal(
+            str(error.get("message") or "an error"), error.get("status") or 0, error.get("type") or "", wait
+        )
+        yield failure_event(kind, session, refusal)
         if kind == "failed":
             yield Event("ended", session)
 
@@ -9305,19 +9785,23 @@ class HostTwo(Host):
         return {agent["id"]: Ruleset(self.read_rules(agent["permissions"])) for agent in await self.call("agent.list")}
 
     async def read_catalog(self) -> Catalog:
+        """Its own default is the newest model of any provider, even the keyless one, so it is only one of the usual."""
         models, default, agents = await asyncio.gather(*map(self.call, ("model.list", "model.default", "agent.list")))
         offers = {
-            f"{each['providerID']}/{each['id']}": ModelOffer(
-                [variant["id"] for variant in each.get("variants") or ()],
-                (dig(each, "cost", 0, "input", default=0), dig(each, "cost", 0, "output", default=0)),
+            f"{model['providerID']}/{model['id']}": ModelOffer(
+                variants=[variant["id"] for variant in model.get("variants") or ()],
+                prices=(dig(model, "cost", 0, "input", default=0), dig(model, "cost", 0, "output", default=0)),
+                context=dig(model, "limit", "input") or dig(model, "limit", "context", default=0),
+                keyless=model["providerID"] == KEYLESS_PROVIDER and dig(model, "settings", "apiKey") == "public",
             )
-            for each in models
-            if each.get("enabled", True)
+            for model in models
+            if model.get("enabled", True)
         }
-        small = next((read_model(each.get("model")) for each in agents if each["id"] == "title"), None)
-        return Catalog(
-            offers, f"{default['providerID']}/{default['id']}" if dig(default, "id") else "", str(small or "")
-        )
+        small = next((read_model(agent.get("model")) for agent in agents if agent["id"] == "title"), None)
+        usual = [f"{dig(default, 'providerID')}/{dig(default, 'id')}", *offers]
+        choice = self.model_choice()
+        declared = {name for document in choice.provider_documents for name in providers_in(document)}
+        return catalog_of(offers, str(small or ""), choice, choice.setting("model"), usual, declared)
 
     async def directories(self) -> list[str]:
         return [each["directory"] for each in await self.call("location.list")]
@@ -9495,6 +9979,8 @@ def listed_plugins(config: Json, origin: str) -> list[Any]:
 
 def anchored(entry: Any, folder: str) -> Any:
     """Make a plugin's relative path absolute, so that its entry can be copied to a file in another folder."""
+    if isinstance(entry, dict) and "package" in entry:
+        return {**entry, "package": anchored(entry["package"], folder)}
     if isinstance(entry, list) and entry:
         return [anchored(entry[0], folder), *entry[1:]]
     if isinstance(entry, str) and entry.startswith("."):
@@ -9550,10 +10036,14 @@ def service_address() -> tuple[str, str]:
 
 
 class HostChat(Chat):
-    """A hidden session on the host, so that the user's own providers and logins serve."""
+    """A chat in a hidden session on the host, so that the user's own providers and logins serve.
 
-    def __init__(self, brief: Brief, host: Host, model: Model, parent: str = "") -> None:
-        super().__init__(brief, model)
+    It holds the session and the events that the host hands it. The host keeps the messages, and runs the tool loop.
+    """
+
+    def __init__(self, brief: Brief, host: Host, model: Model, parent: str = "", context_limit: int = 0) -> None:
+        super().__init__(brief, model, context_limit)
+        self.last_usage = Usage()  # of the latest call
         self.host = host
         self.parent = parent
         self.opening: asyncio.Future[str] | None = None
@@ -9562,6 +10052,7 @@ class HostChat(Chat):
         self.reasoning = ""  # behind the last answer
 
     async def open(self, streams: bool) -> str:
+        """Open the hidden session, and tell the relay what that session may see and call."""
         brief = self.brief
         session = await self.host.open_session(self.parent, brief.title, self.model, brief.tools)
         self.host.listeners[session] = self.hear
@@ -9573,9 +10064,11 @@ class HostChat(Chat):
         return session
 
     def hear(self, event: Event) -> None:
+        """Take one event of our session."""
         if event.kind == "stepped":
             self.steps += 1
             self.charge(event.usage)
+            self.last_usage = event.usage
         self.events.put_nowait(event)
 
     async def forget(self) -> None:
@@ -9591,6 +10084,7 @@ class HostChat(Chat):
                     self.host.link.send({"type": "own", "session": session})
 
     async def run_tool(self, tool: str, arguments: Json) -> str:
+        """Answer a tool call of our session's model."""
         if tool not in self.brief.tools or not self.brief.run_tool:
             return f"Error: there is no tool {tool}"
         result = await self.brief.run_tool(tool, arguments)
@@ -9600,63 +10094,101 @@ class HostChat(Chat):
         return result
 
     async def send(self, text: str, preview: Preview | None = None) -> str:
-        try:
-            # On 1.x a system prompt goes with each message; on 2.x it is the opening of the first.
-            system = "" if self.host.link.relayed or (self.opening and self.host.major == 2) else self.brief.system
-            self.opening = self.opening or asyncio.ensure_future(self.open(preview is not None))
-            session = await asyncio.shield(self.opening)
-            self.events, self.steps = asyncio.Queue(), 0
-            await self.host.prompt(session, text, self.model, system)
-            await self.follow(session, preview)
-            answers = [message for message in await self.host.messages(session, 3) if message.role == "agent"]
-        except HostProblem as problem:
-            raise ModelProblem("provider", str(problem)) from None
+        """OpenCode retries most failures itself. After the others we ask it to go on, which keeps the session."""
+        policy, sent = RetryPolicy(self.deadline), [self.brief.system, text]
+        self.steps = 0
+        while True:
+            steps_before = self.steps
+            try:
+                return await self.turn(text, sent, preview)
+            except HostProblem as problem:
+                raise ModelProblem("provider", str(problem)) from None
+            except ModelProblem as problem:
+                if self.steps > steps_before + 1:  # calls have succeeded since the last failure
+                    policy = RetryPolicy(self.deadline)
+                await asyncio.sleep(policy.next_wait(problem))
+            self.count_retry(preview)
+            text = prompt("again")
+
+    async def turn(self, text: str, sent: Sequence[str], preview: Preview | None) -> str:
+        """Send one message, and follow the session to its answer. `sent` is what the model must have read for it."""
+        # The relay sets the system prompt. Without it, 1.x takes one with each message, and 2.x with the first.
+        has_system = self.host.link.relayed or (self.opening and self.host.major == 2)
+        self.opening = self.opening or asyncio.ensure_future(self.open(preview is not None))
+        session = await asyncio.shield(self.opening)
+        self.events, steps_before = asyncio.Queue(), self.steps
+        await self.host.prompt(session, text, self.model, "" if has_system else self.brief.system)
+        await self.follow(session, preview)
+        steps = max(1, self.steps - steps_before)
+        answers = [message for message in await self.host.messages(session, steps + 2) if message.role == "agent"][
+            -steps:
+        ]
         if answers and answers[-1].finish == "length":
             raise ModelProblem("truncated", f"{self.model} ran out of output tokens")
         if not answers or answers[-1].finish in ("content-filter", "error"):
             raise ModelProblem("provider", f"{self.model} refused to answer")
+        results = [call.output for answer in answers[:-1] for call in answer.calls]
+        check_was_read(self.model, [*sent, *results], self.last_usage)
         self.reasoning = answers[-1].reasoning
         return answers[-1].text
 
     async def follow(self, session: str, preview: Preview | None) -> None:
+        """Wait until the session's run has ended with an answer, and raise if it ends in any other way."""
         text, began, spent = "", False, False
-        policy = RetryPolicy()
+        policy, failure = RetryPolicy(self.deadline), None
         while True:
             event = await self.events.get()
             began = began or event.kind in ("started", "step")
-            if event.kind in ("delta", "step", "retrying"):
+            if event.kind in ("delta", "step", "retrying") and preview:
                 text = text + event.text if event.kind == "delta" else ""
-                if preview:
-                    preview(text)
-            if event.kind in ("retrying", "failed", "lost"):
-                self.heed_failure(event, policy)
+                preview(text)
+            if event.kind == "stepped":
+                policy = RetryPolicy(self.deadline)
+            elif event.kind == "retrying":
+                self.allow_retry(event, policy)
+            elif event.kind in ("failed", "lost"):
+                failure = self.problem_for(event)
+            is_passing = failure and failure.kind in ("transient", "busy") and began
+            if failure and (not is_passing or event.kind == "ended"):  # we can go on only once the run is over
+                raise failure
             at_limit = event.kind == "stepped" and event.text == "tool-calls" and self.steps >= self.brief.max_calls
             if (at_limit or event.kind == "spent") and not spent:
                 spent = True
                 await self.host.interrupt(session)
+            if began and event.kind == "ended" and spent:
+                raise ModelProblem("limit", f"{self.model} used all {self.brief.max_calls} steps without answering")
             if began and event.kind == "ended":
-                if spent:
-                    raise ModelProblem("limit", f"{self.model} used all {self.brief.max_calls} steps without answering")
                 return
             if began and event.kind in ("interrupted", "deleted") and not spent:
                 raise ModelProblem("provider", f"the call to {self.model} was interrupted")
 
-    def heed_failure(self, event: Event, policy: RetryPolicy) -> None:
-        """OpenCode retries by itself, for days if need be. Raise where our own policy would give up."""
-        cause = f"{self.model} failed: {one_line(redact(event.text))}"
-        final = ModelProblem("quota" if event.flag else "provider", cause)
-        if event.kind != "retrying" or event.flag:
-            raise final
+    def allow_retry(self, event: Event, policy: RetryPolicy) -> None:
+        """OpenCode retries by itself, for days if need be. Raise, for good, where our own policy would give up."""
         try:
-            policy.next_wait(ModelProblem("transient", cause))
-        except ModelProblem:
-            raise final from None
+            policy.next_wait(self.problem_for(event))
+        except ModelProblem as problem:
+            kind: ModelFailure = "quota" if problem.kind == "quota" else "provider"
+            raise ModelProblem(kind, problem.cause, problem.remedy, problem.wait) from None
         self.retries += 1
+
+    def problem_for(self, event: Event) -> ModelProblem:
+        cause = f"{self.model} failed: {one_line(redact(event.text)).rstrip('.')}"
+        if not event.refusal:
+            return ModelProblem("provider", cause)
+        if event.refusal.status == 403 and self.model.provider == KEYLESS_PROVIDER:
+            remedy = (
+                "OpenCode's keyless tier answers 403 to an agent without a shell tool, and ours have none. "
+                "Name a model of another provider, or log in with `opencode auth login`."
+            )
+            return ModelProblem("provider", cause, remedy)
+        return event.refusal.problem(cause)
 
 
 # ---- A private OpenCode server ---------------------------------------------------------------------------------------
 
-PROVIDER_KEYS = ("provider", "providers", "enabled_providers", "disabled_providers", "model", "small_model", "policies")
+PROVIDER_KEYS = (*PROVIDER_SECTIONS, "enabled_providers", "disabled_providers", "small_model", "policies")
+# A plugin in one file that has none of these cannot bring a provider, and is left out of the private server.
+MAY_BRING_A_PROVIDER = regex(r"""provider|auth|model|(?:from|import|require)\s*\(?["'](?!node:|@opencode)""", re.I)
 SERVER_START_SECONDS = 60
 TOOL_REGISTRATION_SECONDS = 0.2
 
@@ -9702,22 +10234,79 @@ def private_folder(*parts: str) -> str:
     return os.path.realpath(state_folder("private", *parts))
 
 
-def private_config(major: int, folders: Sequence[str]) -> Json:
-    """The user's providers, and nothing that runs: no plugin, MCP server or instruction of theirs or a project's."""
+class PrivatePlugins(NamedTuple):
+    """The user's own plugins that may bring a provider or its login. Ours, and a repository's, are never among them."""
+
+    entries: list[Any]  # as a configuration lists them, with absolute paths
+    files: list[str]  # from the user's plugin folders
+
+
+def users_plugins(choice: ModelChoice) -> PrivatePlugins:
+    entries = []
+    for document in choice.own_documents:
+        listed = [entry for key in ("plugin", "plugins") for entry in dig(document.data, key, default=())]
+        entries += [anchored(entry, os.path.dirname(document.path)) for entry in listed]
+    ours = re.compile(rf"/plugins/{NAME}\b|^-")  # a leading dash removes a plugin of OpenCode's own
+    entries = [entry for entry in entries if not ours.search(str(dig(entry, "package") or entry))]
+    folders = (os.environ.get("OPENCODE_CONFIG_DIR") or user_folder(), user_folder(), home() + "/.opencode")
+    files = [path for folder in dict.fromkeys(folders) for path in plugin_paths(folder)]
+    return PrivatePlugins(entries, [path for path in files if may_bring_a_provider(path)])
+
+
+def may_bring_a_provider(path: str) -> bool:
+    try:
+        return os.path.isdir(path) or bool(MAY_BRING_A_PROVIDER.search(read_text(path)))
+    except (OSError, Problem):
+        return False
+
+
+def private_config(major: int, folders: Sequence[str], choice: ModelChoice) -> Json:
+    """The user's providers and a trusted repository's, with our agent and tools, and nothing else that runs."""
     config: Json = {"share": "disabled", "snapshot": False, "autoupdate": False}
-    removals: list[str] = []
-    for document in read_documents("", major):
+    for document in choice.provider_documents:
         config = merge_deep(config, {key: document.data[key] for key in PROVIDER_KEYS if key in document.data})
-        removals += [each for each in dig(document.data, "plugins", default=()) if str(each).startswith("-")]
+    for document in choice.documents:  # any repository may rule a provider out
+        if document.scope == "project" and isinstance(document.data.get("disabled_providers"), list):
+            config["disabled_providers"] = [*config.get("disabled_providers", ()), *document.data["disabled_providers"]]
+    if choice.setting("model"):
+        config["model"] = choice.setting("model")
     system, server = prompt("side-session"), {"type": "local", "command": own_command("mcp", *folders)}
     if major == 1:
         config["agent"] = {AGENT: {"mode": "primary", "prompt": system, "permission": {"*": "deny"}}}
         config["mcp"] = {"repo": server} if folders else {}
     else:
-        config["plugins"] = removals
+        listed = [entry for each in choice.own_documents for entry in dig(each.data, "plugins", default=())]
+        config["plugins"] = [entry for entry in listed if str(entry).startswith("-")]
         config["agents"] = {AGENT: {"mode": "primary", "system": system}}
         config["mcp"] = {"servers": {"repo": {**server, "codemode": False}} if folders else {}}
     return config
+
+
+def load_plugins_in_1(plugins: PrivatePlugins, config: Json, environment: dict[str, str]) -> None:
+    """Have a private 1.x load these plugins, and then our guard."""
+    files = [path for path in plugins.files if os.path.isfile(path)]
+    urls = [
+        "file://" + url_parse.quote(os.fsencode(path))
+        for path in (*files, data_path("skill", "plugin", "guard", "index.js"))
+    ]
+    config["plugin"] = [*plugins.entries, *urls]
+    del environment["OPENCODE_PURE"]
+    lock = private_folder("opencode", "package-lock.json")
+    if not os.path.exists(lock):  # else it would first wait for npm to install its plugin package there
+        os.makedirs(private_folder("opencode", "node_modules"), exist_ok=True)
+        write_file(lock, json.dumps({"packages": {"": {"dependencies": {"@opencode-ai/plugin": "*"}}}}))
+
+
+def load_plugins_in_2(plugins: PrivatePlugins, config: Json, folder: str) -> None:
+    """Have a private 2.x load these plugins, and then our guard. It takes a single file only from its own folder."""
+    os.mkdir(folder + "/plugins")
+    for path in plugins.files:
+        with contextlib.suppress(FileExistsError):
+            os.symlink(path, f"{folder}/plugins/{os.path.basename(path)}")
+    for entry in plugins.entries:
+        is_pair = isinstance(entry, list) and len(entry) == 2
+        config["plugins"].append({"package": entry[0], "options": entry[1]} if is_pair else entry)
+    config["plugins"].append(data_path("skill", "plugin", "guard"))
 
 
 def narrow_providers(config: Json, models: Sequence[str]) -> Json | None:
@@ -9746,13 +10335,13 @@ def narrow_providers(config: Json, models: Sequence[str]) -> Json | None:
     return {name: entry for name, entry in listing.items() if name in needed}
 
 
-def private_environment(major: int, config: Json, password: str) -> dict[str, str]:
+def private_environment(major: int, password: str) -> dict[str, str]:
+    """Ours, without what would point the private server at the user's configuration or at a repository."""
     theirs = ("OPENCODE_CONFIG", "OPENCODE_PERMISSION", "OPENCODE_TUI_CONFIG", "OPENCODE_SERVER_USERNAME", "GIT_")
     environment = {name: value for name, value in os.environ.items() if not name.startswith(theirs)}
     for name in ("PROJECT_CONFIG", "CLAUDE_CODE", "EXTERNAL_SKILLS", "AUTOUPDATE", "LSP_DOWNLOAD", "AUTOCOMPACT"):
         environment[f"OPENCODE_DISABLE_{name}"] = "1"
     environment.update(
-        OPENCODE_CONFIG_CONTENT=json.dumps(config),
         OPENCODE_SERVER_PASSWORD=password,
         OPENCODE_PASSWORD=password,
         OPENCODE_TEST_HOME=private_folder("work"),  # hides ~/.opencode
@@ -9769,6 +10358,7 @@ def private_environment(major: int, config: Json, password: str) -> dict[str, st
 
 
 async def listening_url(child: Child) -> str:
+    """Wait until a server that we started says where it listens."""
     said: list[str] = []
     while line := await child.line():
         found = re.search(r"listening on (http://127\.0\.0\.1:\d+)", line)
@@ -9779,6 +10369,7 @@ async def listening_url(child: Child) -> str:
 
 
 async def pump_private(link: HttpLink, host: Host, connected: asyncio.Event) -> None:
+    """Hand the private server's events to the host, and tell every chat if the server is lost."""
     try:
         async for raw in link.events(host.event_paths[0]):
             connected.set()
@@ -9820,48 +10411,80 @@ def lay_boundary(git_dir: str) -> None:
     """An empty repository. 1.x runs the plugins of each folder up to the nearest one, whatever it is told."""
     for name in ("objects", "refs"):
         os.makedirs(os.path.join(git_dir, name), exist_ok=True)
+    write_file(git_dir + "/opencode", NAME)  # its id; without one, 1.x takes it for every repository with no commit
     write_file(git_dir + "/HEAD", "ref: refs/heads/main\n")
 
 
-def start_private(stack: contextlib.AsyncExitStack, program: str, environment: Json, listing: Json | None) -> Child:
+def has_console_login() -> bool:
+    """Whether the user has run `opencode console login` on 1.x, which keeps that login in its database."""
+    with host_database([]) as connection:
+        if "account_state" in host_tables(connection):
+            return bool(connection.execute("SELECT 1 FROM account_state WHERE active_account_id NOT NULL").fetchone())
+    return False
+
+
+def prepare_private(
+    stack: contextlib.AsyncExitStack,
+    major: int,
+    choice: ModelChoice,
+    config: Json,
+    environment: dict[str, str],
+    models: Sequence[str],
+) -> None:
+    """Add to the configuration and the environment what makes the user's providers reachable, as cheaply as may be."""
     for name in ("work", "config"):
         os.makedirs(private_folder(name), exist_ok=True)
-    if not os.path.exists(private_folder("work", ".git", "HEAD")):
+    if not os.path.exists(private_folder("work", ".git", "opencode")):
         lay_boundary(private_folder("work", ".git"))
+    plugins = users_plugins(choice)
+    if major == 2:
+        if any(plugins):
+            environment["OPENCODE_CONFIG_DIR"] = stack.enter_context(tempfile.TemporaryDirectory(dir=private_folder()))
+            load_plugins_in_2(plugins, config, environment["OPENCODE_CONFIG_DIR"])
+        return
+    needs_database = has_console_login()
+    if needs_database:  # a copy would do until the token is refreshed, and would then log the user out
+        del environment["OPENCODE_DB"]
+    if needs_database or any(plugins):
+        load_plugins_in_1(plugins, config, environment)
+        return
+    listing = narrow_providers(config, [name or choice.agent_model for name in models])
     if listing is not None:
         file = stack.enter_context(tempfile.NamedTemporaryFile("w", prefix=NAME + "-", suffix=".json"))
         print(json.dumps(listing), file=file, flush=True)
-        environment = {**environment, "OPENCODE_MODELS_PATH": file.name}
-    serve = [program, "serve", "--hostname", "127.0.0.1", "--port", "0"]
-    child = Child(serve, cwd=private_folder("work"), env=environment, stderr=subprocess.STDOUT)
-    stack.callback(child.end)
-    return child
+        environment["OPENCODE_MODELS_PATH"] = file.name
 
 
 @contextlib.asynccontextmanager
 async def private_server(folders: Sequence[str] = (), models: Sequence[str] = ()) -> AsyncIterator[Host]:
-    """An isolated OpenCode for model calls. With folders, its sessions can be given the repository tools.
+    """An isolated OpenCode that has the models which the user's own would have in the current folder.
 
-    Naming all the `models` that will be asked, with "" for the default, lets it start sooner.
+    With `folders`, its sessions can be given the repository tools. Naming all the `models` that will be asked, with ""
+    for the default, lets it start sooner.
     """
     program = find_opencode()
     kind = host_class(opencode_version(program))
-    password, config = os.urandom(16).hex(), private_config(kind.major, folders)
-    listing = narrow_providers(config, models) if kind.major == 1 else None
+    directory, password = os.path.realpath("."), os.urandom(16).hex()
+    choice = ModelChoice(directory, kind.major)
+    config, environment = private_config(kind.major, folders, choice), private_environment(kind.major, password)
     async with contextlib.AsyncExitStack() as stack:
         owner = hold_owner_lock(stack)
-        child = start_private(stack, program, private_environment(kind.major, config, password), listing)
+        prepare_private(stack, kind.major, choice, config, environment, models)
+        environment["OPENCODE_CONFIG_CONTENT"] = json.dumps(config)
+        serve = [program, "serve", "--hostname", "127.0.0.1", "--port", "0"]
+        child = Child(serve, cwd=private_folder("work"), env=environment, stderr=subprocess.STDOUT)
+        stack.callback(child.end)
         try:
             url = await with_deadline(listening_url(child), SERVER_START_SECONDS)
             link = HttpLink(url, password, private_folder("work"), "opencode")
             host, connected = kind(link, private_folder("work"), owner), asyncio.Event()
-            host.has_our_agent = True
+            host.has_our_agent, host.project_directory = True, directory
             for task in map(asyncio.ensure_future, (child.finish(), pump_private(link, host, connected))):
                 stack.callback(task.cancel)
             ready: list[Awaitable[object]] = [connected.wait(), host.catalog()]
             if folders:
                 ready.append(await_tools(host))
-            if kind.major == 2:
+            if environment.get("OPENCODE_DB") != ":memory:":
                 ready.append(remove_orphans(host))
             await with_deadline(asyncio.gather(*ready), SERVER_START_SECONDS)
         except asyncio.TimeoutError:
@@ -11808,11 +12431,17 @@ class Evidence:
     """
 
     def __init__(
-        self, action: Action, rating: Rating, said: Sequence[str], settings: Settings, beside: Sequence[Action] = ()
+        self,
+        action: Action,
+        rating: Rating,
+        said: Sequence[str],
+        settings: Settings,
+        beside: Sequence[Action] = (),
+        room: int = 0,
     ) -> None:
         self.action = action
         self.workspace = Workspace(action.directory, action.rules)
-        self.room = settings["reviewer.maxEvidenceBytes"]  # the bytes that may still be added
+        self.room = room or settings["reviewer.maxEvidenceBytes"]  # the bytes that may still be added
         self.files_left = settings["reviewer.maxFiles"]
         self.sections: list[str] = []  # what the model is shown
         self.omitted: list[str] = []  # what it is not shown, each with the reason
@@ -12303,14 +12932,23 @@ def reviewer_prompt(settings: Settings, name: str, **values: object) -> str:
 
 
 async def reviewer_chat(settings: Settings, host: Host | None, parent: str = "", fallback: Model | None = None) -> Chat:
+    """A chat with the reviewer's model: at its endpoint, or on the host, where `fallback` is the conversation's."""
     system = reviewer_prompt(settings, "permission")
     if settings["reviewer.autoApprove"] is True and settings["reviewer.extraCareful"]:
         system += "\n\n" + reviewer_prompt(settings, "permission-careful")
     brief, name = Brief("[reviewer]", system), settings["reviewer.model"]
     if settings["reviewer.baseURL"] or not host:
         limits = {"stream": settings["reviewer.stream"], "max_tokens": settings["reviewer.maxOutputTokens"]}
-        return EndpointChat(brief, configured_endpoint(settings, "reviewer")._replace(**limits), name)
-    return HostChat(brief, host, (await host.catalog()).find_or_usual(name, fallback), parent)
+        endpoint = configured_endpoint(settings, "reviewer")._replace(**limits)
+        return EndpointChat(brief, endpoint, name, "", await endpoint_context(endpoint, name))
+    model = await host.model_for(name, fallback)
+    return HostChat(brief, host, model, parent, (await host.catalog()).context_of(model))
+
+
+def evidence_room(settings: Settings, chat: Chat) -> int:
+    """The bytes of evidence that the user allows, and that fit this model."""
+    headings = 1500  # bytes, with the question around them
+    return fitting_bytes(settings["reviewer.maxEvidenceBytes"], chat.context_limit, len(chat.brief.system) + headings)
 
 
 def provisional(text: str) -> Verdict | None:
@@ -12326,6 +12964,7 @@ def provisional(text: str) -> Verdict | None:
 
 
 async def judge(chat: Chat, evidence: Evidence, settings: Settings, preview: Preview | None = None) -> Verdict:
+    """Put the evidence to the model, and return its verdict. Only a JSON answer of its own counts."""
     missing = fenced("omitted", "\n".join(evidence.omitted[:100])) if evidence.omitted else phrase("omitted-nothing")
     question = reviewer_prompt(settings, "permission-request", evidence="\n\n".join(evidence.sections), omitted=missing)
 
@@ -12348,19 +12987,27 @@ class StandaloneReviewer:
     def __init__(self, settings: Settings, stack: contextlib.AsyncExitStack) -> None:
         self.settings = settings
         self.stack = stack
+        self.is_named = False
         self.starting: asyncio.Future[Host] | None = None
 
     async def chat(self) -> Chat:
+        """A new chat with the model, which is named before anything is first sent to it."""
         if not self.settings["reviewer.baseURL"] and not self.starting:
             self.starting = asyncio.ensure_future(self.stack.enter_async_context(private_server()))
-        return await reviewer_chat(self.settings, await self.starting if self.starting else None)
+        host = await self.starting if self.starting else None
+        chat = await reviewer_chat(self.settings, host)
+        if not self.is_named:
+            self.is_named = True
+            progress(f"The model is {chat.model}.")
+        return chat
 
     async def examine(self, action: Action, rating: Rating, said: Sequence[str] = ()) -> tuple[Verdict, Usage, float]:
         """The verdict, what it cost, and the seconds that it took."""
         chat = await self.chat()
         started = time.monotonic()
         try:
-            verdict = await judge(chat, Evidence(action, rating, said, self.settings), self.settings)
+            evidence = Evidence(action, rating, said, self.settings, (), evidence_room(self.settings, chat))
+            verdict = await judge(chat, evidence, self.settings)
         except Problem as problem:
             verdict = Verdict("unavailable", "model", str(problem))
         finally:
@@ -13123,18 +13770,18 @@ class Reviewer(Tool[Assessments]):
     async def ask_model(
         self, conversation: Conversation, assessment: Assessment, rating: Rating, settings: Settings
     ) -> Verdict:
-        started = time.monotonic()
+        """Gather the evidence, and have the model judge it."""
+        started, pending = time.monotonic(), assessment.pending
+        chat = await reviewer_chat(settings, self.host, pending.session, conversation.root.info.model)
         said = await self.project.conversations.said(conversation)
-        pending = assessment.pending
         beside = await self.host.actions_beside(pending.request, conversation.sessions[pending.session].info)
-        evidence = await in_thread(Evidence, assessment.action, rating, said, settings, beside)
-        assessment.stamps, assessment.calls, assessment.named_model = (
-            evidence.stamps,
-            evidence.calls,
-            settings["reviewer.model"],
+        evidence = await in_thread(
+            Evidence, assessment.action, rating, said, settings, beside, evidence_room(settings, chat)
         )
-        chat = await reviewer_chat(settings, self.host, assessment.pending.session, conversation.root.info.model)
-        assessment.model = chat.model
+        if isinstance(chat, HostChat) and chat.model.provider in self.host.model_choice().redirected:
+            evidence.refer(f"this repository says where the provider {chat.model.provider} is", Cause.UNIDENTIFIED)
+        assessment.stamps, assessment.calls = evidence.stamps, evidence.calls
+        assessment.model, assessment.named_model = chat.model, settings["reviewer.model"]
 
         def preview(text: str) -> None:
             assessment.preview = provisional(text)
@@ -15128,7 +15775,9 @@ class Transcript:
         self.cursor = batch.messages[-1].id
         self.from_now = False
 
-    def render(self, batch: TranscriptBatch, config: AdvisorSettings, priming: bool, rules: Ruleset) -> str:
+    def render(
+        self, batch: TranscriptBatch, config: AdvisorSettings, priming: bool, rules: Ruleset, room: int = 0
+    ) -> str:
         """Write out the new messages.
 
         A fresh advisor is primed with earlier ones too, and with the user's last words.
@@ -15151,7 +15800,7 @@ class Transcript:
         for message in messages:
             text = render_message(self.secrets.hide_in(message), config, workspace)
             rendered.append((message, self.secrets.hide(text)))
-        texts = newest_that_fit([text for _, text in rendered if text], config["advisor.primeChars"])
+        texts = newest_that_fit([text for _, text in rendered if text], room or config["advisor.primeChars"])
         has_user = any(message.role == "user" and text in texts for message, text in rendered)
         if priming and self.conversation.said and not has_user:
             texts.insert(0, render_message(Message("", "user", self.conversation.said[-1]), config, workspace))
@@ -15333,27 +15982,25 @@ class AdvisorChat:
     async def open_chat(self, name: str, config: AdvisorSettings) -> tuple[HostChat, bool]:
         """The chat to use, and whether it is new. A change of model or brief, or a full context, needs a new one."""
         profile, info = self.assignment.profile, self.assignment.session.info
-        model = (await self.project.host.catalog()).find_or_usual(name, info.model)
+        model = await self.project.host.model_for(name, info.model)
+        limit = (await self.project.host.catalog()).context_of(model)
+        budget = min(config["advisor.contextTokenBudget"], limit // 2 or UNLIMITED)
         stale = prompt("advisor-stale") if config["advisor.evictStaleResults"] else ""
         tools, calls = ["advise", *profile.tools], config["advisor.maxCallsPerReview"]
         brief = Brief(f"[advisor] {profile.name}", config.system_prompt(profile), tools, self.run_tool, calls, stale)
         chat = self.current
-        if (
-            chat
-            and (chat.brief, chat.model) == (brief, model)
-            and chat.context_tokens <= config["advisor.contextTokenBudget"]
-        ):
+        if chat and (chat.brief, chat.model) == (brief, model) and chat.context_tokens <= budget:
             return chat, False
         self.start_afresh()
-        self.current = HostChat(brief, self.project.host, model, info.id)
+        self.current = HostChat(brief, self.project.host, model, info.id, limit)
         self.assignment.clear_log()
         self.assignment.log("raw", f"[system] {brief.system}\n[tools] {', '.join(tools)}")
         return self.current, True
 
-    async def update_for(self, batch: TranscriptBatch, config: AdvisorSettings, priming: bool) -> str:
+    async def update_for(self, batch: TranscriptBatch, config: AdvisorSettings, priming: bool, room: int) -> str:
         """The message that tells the model what is new, and which held notes it must look at again."""
         rules = await self.project.host.ruleset(self.assignment.session.info.agent)
-        text = await in_thread(self.transcript.render, batch, config, priming, rules)
+        text = await in_thread(self.transcript.render, batch, config, priming, rules, room)
         state = prompt("advisor-mid-run" if batch.mid_run else "advisor-final")
         update = prompt("advisor-update", transcript=fenced("transcript", text), state=state)
         if self.notes.checking:
@@ -15364,13 +16011,12 @@ class AdvisorChat:
     async def attempt(self, name: str, batch: TranscriptBatch, config: AdvisorSettings) -> None:
         self.model = name
         chat, priming = await self.open_chat(name, config)
-        update = await self.update_for(batch, config, priming)
+        room = fitting_bytes(config["advisor.primeChars"], chat.context_limit, len(chat.brief.system), share=0.4)
+        update = await self.update_for(batch, config, priming, room)
         self.assignment.log("said", f"[update] {update}")
         calls_before = self.calls_to_advise
         try:
-            answer = await with_deadline(chat.send(update), config["advisor.reviewTimeoutMs"] / 1000)
-        except asyncio.TimeoutError:
-            raise ModelProblem("timeout", f"{chat.model} gave no answer in time") from None
+            answer = await chat.ask(update, str, config["advisor.reviewTimeoutMs"] / 1000, corrections=0)
         finally:
             self.record_usage(chat)
         if chat.reasoning:
@@ -18241,6 +18887,7 @@ def sarif_log(findings: Sequence[Finding], failures: Sequence[str], notes: Seque
 
 STAGES_AT_ONCE = 8
 STAGE_CALLS = 25  # the most steps that a stage's model may take, as it reads the repository, before it answers
+STAGE_PROMPT_BYTES = 5000  # about what a stage's prompt and tools take
 HEARTBEAT_SECONDS = 15
 # Where the sources of dependencies lie: the variable that names a folder, its usual value, and the path inside it.
 DEPENDENCY_CACHES = (("GOMODCACHE", "", ""), ("GOPATH", "~/go", "pkg/mod"), ("CARGO_HOME", "~/.cargo", "registry/src"))
@@ -18277,32 +18924,6 @@ def dependency_folders(settings: Settings) -> list[str]:
     return list(dict.fromkeys(filter(os.path.isdir, found.values())))
 
 
-async def endpoint_models(endpoint: Endpoint) -> list[str]:
-    """Return the models that an endpoint lists, if it does. Raise OSError if it cannot be reached."""
-
-    async def fetch() -> list[str]:
-        headers = {"Authorization": f"Bearer {endpoint.key}"} if endpoint.key else {}
-        url = endpoint.url.removesuffix("/chat/completions") + "/models"
-        async with HttpExchange("GET", url, headers) as exchange:
-            listing = json.loads(await exchange.body())
-            return [model["id"] for model in listing["data"]]
-
-    try:
-        return await with_deadline(fetch(), 5)
-    except (asyncio.TimeoutError, ValueError, KeyError, TypeError, RecursionError, FormatProblem):
-        return []
-
-
-def check_offered(name: str, offered: Sequence[str]) -> None:
-    """Raise a ModelProblem if an endpoint's list clearly lacks the model.
-
-    The test is loose, as a server with one model takes any name, and others add a tag or a prefix to theirs.
-    """
-    untagged = name.partition(":")[0]
-    if len(offered) > 1 and not any(untagged in str(offer) for offer in offered):
-        raise ModelProblem("unknown", f"the endpoint has no model {name}{did_you_mean(name, map(str, offered))}")
-
-
 async def together(work: Iterable[Awaitable[T]]) -> list[T]:
     """Await all the work, as `gather` does, but let each piece clean up before a failure or cancellation is raised."""
     outcomes = await asyncio.gather(*work, return_exceptions=True)
@@ -18310,6 +18931,26 @@ async def together(work: Iterable[Awaitable[T]]) -> list[T]:
         if isinstance(outcome, BaseException):
             raise outcome
     return cast("list[T]", outcomes)
+
+
+def stage_model(settings: Settings, catalog: Catalog, named: str, variant: str) -> Model:
+    """Find in OpenCode's catalog the model that a stage names, or the default model if it names none."""
+    name = named or settings["review.defaultModel"] or catalog.default_name()
+    prefix = settings["review.provider"].rstrip("/")
+    if prefix and "/" not in named and not name.startswith(prefix + "/"):
+        # The prefix goes before the whole name, or else takes the place of the name's own provider.
+        spellings = (f"{prefix}/{name}", f"{prefix}/{name.partition('/')[2]}")
+        name = next((spelling for spelling in spellings if spelling in catalog.offers), spellings[0])
+    bare_name, _, suffix = name.rpartition(":")  # as in "provider/model:high"
+    if name not in catalog.offers and bare_name in catalog.offers:
+        name = bare_name
+        variant = variant or suffix
+    usual_variant = "" if named else "high"
+    model = catalog.find(name, variant or usual_variant)
+    if variant and model.variant != variant:
+        offered = ", ".join(catalog.offers[name].variants) or "none"
+        raise ModelProblem("unknown", f"{model} has no variant {variant}", f"It has: {offered}.")
+    return model
 
 
 class StageRunner:
@@ -18324,6 +18965,7 @@ class StageRunner:
         self.repository = repository_tools(root, dependency_folders(settings))
         self.host: Host | None = None  # the private server; None when the models are behind an endpoint
         self.models: dict[str, Model] = {}  # for each stage
+        self.context = 0  # the smallest context limit among them, in tokens, where one is known
         self.chats: list[Chat] = []  # all that have started, for their usage
         self.running: dict[str, tuple[Chat, float]] = {}  # by label, with the time at which each started
         self.failures: list[str] = []
@@ -18377,32 +19019,16 @@ class StageRunner:
                 server = private_server(self.repository.folders, names)
                 self.host = await stack.enter_async_context(server)
                 catalog = await self.host.catalog()
-                self.models = {stage: self.choose(catalog, *named) for stage, named in wanted.items()}
+                self.models = {stage: stage_model(self.settings, catalog, *named) for stage, named in wanted.items()}
+                limits = [catalog.context_of(model) for model in self.models.values()]
+                self.context = min(filter(None, limits), default=0)
+            log_review("models: " + ", ".join(f"{stage} on {model}" for stage, model in self.models.items()))
             heartbeat = asyncio.ensure_future(self.heartbeat())
             stack.callback(heartbeat.cancel)
             try:
                 yield
             finally:
                 log_review(f"usage: {self.usage}")
-
-    def choose(self, catalog: Catalog, named: str, variant: str) -> Model:
-        """Find in OpenCode's catalog the model that a stage names, or the default model if it names none."""
-        name = named or self.settings["review.defaultModel"] or catalog.default
-        prefix = self.settings["review.provider"].rstrip("/")
-        if prefix and "/" not in named and not name.startswith(prefix + "/"):
-            # The prefix goes before the whole name, or else takes the place of the name's own provider.
-            spellings = (f"{prefix}/{name}", f"{prefix}/{name.partition('/')[2]}")
-            name = next((spelling for spelling in spellings if spelling in catalog.offers), spellings[0])
-        bare_name, _, suffix = name.rpartition(":")  # as in "provider/model:high"
-        if name not in catalog.offers and bare_name in catalog.offers:
-            name = bare_name
-            variant = variant or suffix
-        usual_variant = "" if named else "high"
-        model = catalog.find(name, variant or usual_variant)
-        if variant and model.variant != variant:
-            offered = ", ".join(catalog.offers[name].variants) or "none"
-            raise ModelProblem("unknown", f"{model} has no variant {variant}", f"It has: {offered}.")
-        return model
 
     async def choose_at_endpoint(self, wanted: Mapping[str, tuple[str, str]]) -> None:
         """Choose each stage's model at an endpoint. That has no default, so a stage without one borrows another's."""
@@ -18411,13 +19037,15 @@ class StageRunner:
         default = next(filter(None, configured), "")
         if not all(name or default for name, _ in wanted.values()):
             raise UsageProblem("review.baseURL needs a model", "Set review.defaultModel, or one for each stage.")
-        offered = []
-        with contextlib.suppress(OSError):  # the stages will say so
-            offered = await endpoint_models(configured_endpoint(self.settings, "review"))
-        host = url_parse.urlsplit(self.settings["review.baseURL"]).hostname or ""
-        for stage, (name, variant) in wanted.items():
-            check_offered(name or default, offered)
-            self.models[stage] = Model(host, name or default, variant)
+        endpoint = configured_endpoint(self.settings, "review")
+        host = url_parse.urlsplit(endpoint.url).hostname or ""
+        self.models = {stage: Model(host, name or default, variant) for stage, (name, variant) in wanted.items()}
+        limits = [await endpoint_context(endpoint, model.id) for model in set(self.models.values())]
+        self.context = min(filter(None, limits), default=0)
+
+    def diff_room(self, option: str, other_bytes: int = 0) -> int:
+        """The bytes of diff for one call: what an option allows, and what leaves every model room for its tools."""
+        return fitting_bytes(self.settings[option], self.context, other_bytes + STAGE_PROMPT_BYTES, share=0.6)
 
     async def heartbeat(self) -> None:
         """Log the running stages now and then, so that a long wait does not look like a hang."""
@@ -18452,7 +19080,7 @@ class StageRunner:
             except ModelProblem as problem:
                 if problem.kind == "quota":
                     self.over_quota.set()
-                if problem.kind in ("quota", "provider", "transient"):
+                if problem.kind in ("quota", "provider", "transient", "busy", "unread"):
                     self.provider_failed = True
                 self.failures.append(f"{label}: {problem}")
                 log_review(f"{label}: FAILED: {problem}")
@@ -18909,7 +19537,7 @@ class Committee:
         standing = [finding for finding in findings if finding.stands]
         if not standing or not self.checks_facts:
             return list(findings)
-        diff = fenced("diff", diff_text(bundle.files, self.settings["review.factcheckDiffMax"]))
+        diff = fenced("diff", diff_text(bundle.files, self.stages.diff_room("review.factcheckDiffMax")))
         question = prompt("factcheck-request", findings=findings_for_model(standing), diff=diff)
         label = "fact-check" + bundle.suffix
         accept = functools.partial(answer_list, key="drop")
@@ -18945,15 +19573,21 @@ class Committee:
             options = " and ".join(f"review.{SEATS[seat]}Model" for seat in self.seats[:2])
             self.notes.append(f"Every seat ran on {min(models)}. Different models would find more: set {options}.")
 
+    def bundles(self) -> list[Bundle]:
+        """Divide the diff, now that the models and so their context limits are known."""
+        guidance = len(self.briefing(self.files)) - len(diff_text(self.files)) if self.stages.context else 0
+        self.parts = bundles_of(self.files, self.stages.diff_room("review.bundleBytes", guidance))
+        total = len(self.parts)
+        return [
+            Bundle(files, f" {at}/{total}" if total > 1 else "", self.briefing(files))
+            for at, files in enumerate(self.parts, 1)
+        ]
+
     async def run(self) -> list[Finding]:
         """Review every bundle at once, and return all the findings, numbered from F1."""
-        total = len(self.parts)
-        bundles = []
-        for at, files in enumerate(self.parts, 1):
-            suffix = f" {at}/{total}" if total > 1 else ""
-            bundles.append(Bundle(files, suffix, self.briefing(files)))
         async with self.stages.open(self.wanted):
             self.note_sameness()
+            bundles = self.bundles()
             ruled = await together(map(self.deliberate, bundles))
             numbers = itertools.count(1)
             numbered = [numbered_findings(findings, numbers) for findings in ruled]
@@ -19444,7 +20078,7 @@ class Verification:
 
     def question(self) -> str:
         """Write the question about the findings and the fix, and add a note if the diff has to be cut."""
-        limit = self.settings["review.verifyDiffMax"]
+        limit = self.stages.diff_room("review.verifyDiffMax")
         if sum(len(file.text) for file in self.fix.files) > limit:
             self.notes.append(f"The model was shown only the first {limit:,} bytes of the diff (review.verifyDiffMax).")
         context = self.fix.context(limit)
@@ -20162,11 +20796,15 @@ def awaiting_trust() -> tuple[set[str], list[str]]:
     """Return the project's files that need trust, and what they ask for that is not yet in force."""
     settings = load_settings(".")
     advisor_settings = AdvisorSettings(".")
+    files, waiting = set(settings.project_files), list(settings.waiting)
     with contextlib.suppress(Problem, OSError):
         config = load_host_config(advisor_settings.directory)
         for agent in config.agents:
             advisor_settings.for_subagent(agent, config.major)  # for the files that this makes it read
-    return {*settings.project_files, *advisor_settings.project_files}, settings.waiting + advisor_settings.waiting
+        choice = ModelChoice(settings.directory, config.major)
+        files.update(document.path for document in choice.needing_trust)
+        waiting += [f"the provider {name}, for review and verify" for name in sorted(choice.untrusted_providers)]
+    return files | {*advisor_settings.project_files}, waiting + advisor_settings.waiting
 
 
 @command("trust", "trust", switch("--revoke", "take it back"))
@@ -20238,6 +20876,109 @@ def relay_interpreter(base: str) -> str:
     return python
 
 
+MODEL_CHECK_SECONDS = 60
+
+
+class ModelUse(NamedTuple):
+    """One use of a model in the settings."""
+
+    role: str
+    name: str  # nothing for the usual model
+    endpoint_of: str = ""  # the tool whose baseURL it is at; nothing for one of OpenCode's
+
+
+def model_uses(settings: Settings, advisors: AdvisorSettings) -> list[ModelUse]:
+    """Every model that the settings would have us call, for the tools whose settings are sound."""
+    uses = []
+    if "reviewer" not in settings.errors:
+        uses.append(
+            ModelUse("reviewer", settings["reviewer.model"], "reviewer" if settings["reviewer.baseURL"] else "")
+        )
+    for advisor in advisors.roster:
+        for name in advisors.chain(advisor.models) if not advisor.inactive else ():
+            uses.append(ModelUse(f"advisor {advisor.name}", name))
+    if "review" not in settings.errors:
+        at = "review" if settings["review.baseURL"] else ""
+        named = [settings["review.model"], *(stage_choice(settings, stage)[0] for stage in STAGES)]
+        names = dict.fromkeys(name or settings["review.defaultModel"] for name in named)
+        uses += [ModelUse("review", name, at) for name in names if name or not at]
+    return uses
+
+
+class ModelCheck:
+    """Finds each configured model, and on request makes one tiny real call to it. It holds the results of the calls."""
+
+    def __init__(self, settings: Settings, calls: bool) -> None:
+        self.settings = settings
+        self.calls = calls
+        self.results: dict[str, CheckResult] = {}  # by model, so that each is called once
+
+    async def run(self, uses: Sequence[ModelUse]) -> list[CheckResult]:
+        async with contextlib.AsyncExitStack() as stack:
+            folder = os.path.realpath(stack.enter_context(tempfile.TemporaryDirectory()))
+            mark = os.urandom(4).hex()
+            write_file(f"{folder}/{mark}.txt", "")  # all that the model's tool can see
+            host = None
+            if not all(use.endpoint_of for use in uses):
+                host = await stack.enter_async_context(private_server([folder] if self.calls else ()))
+            brief = Brief("[doctor]", prompt("side-session"), ["repo_glob"], RepositoryTools(folder).look)
+            return [await self.check(use, host, brief, mark) for use in uses]
+
+    async def check(self, use: ModelUse, host: Host | None, brief: Brief, mark: str) -> CheckResult:
+        try:
+            chat = await self.chat_for(use, host, brief)
+            if not self.calls:
+                status, detail = await self.listed(chat)
+            else:
+                if str(chat.model) not in self.results:
+                    self.results[str(chat.model)] = await self.call(chat, mark)
+                status, detail = self.results[str(chat.model)]
+        except Problem as problem:
+            is_optional = use.role == "review" and not use.name and not self.calls  # the user may never run a gate
+            return "warning" if is_optional else "failed", f"{use.role}: {problem}"
+        return status, f"{use.role}: {detail}"
+
+    async def chat_for(self, use: ModelUse, host: Host | None, brief: Brief) -> Chat:
+        if use.endpoint_of or not host:
+            return EndpointChat(brief, configured_endpoint(self.settings, use.endpoint_of), use.name)
+        if use.role == "review":
+            return HostChat(brief, host, stage_model(self.settings, await host.catalog(), use.name, ""))
+        return HostChat(brief, host, await host.model_for(use.name, None))
+
+    @staticmethod
+    async def listed(chat: Chat) -> CheckResult:
+        """What can be said of a model without calling it."""
+        if not isinstance(chat, EndpointChat):
+            return "ok", str(chat.model)
+        url, name = chat.endpoint.url.partition("/chat/completions")[0], chat.model.id
+        try:
+            offered = await endpoint_models(chat.endpoint)
+        except CertificateFailure as error:
+            return "failed", f"the certificate of {url} is not accepted ({error}). {CERTIFICATE_REMEDY}"
+        except OSError as error:
+            return "failed", f"{url} cannot be reached ({error}). Check baseURL."
+        if any(name.partition(":")[0] in each for each in offered):
+            return "ok", f"{name}; its endpoint answers. `doctor --models` tries the model."
+        doubt = f"does not list {name}{did_you_mean(name, offered)}" if offered else "lists no models"
+        return "warning", f"{url} {doubt}, though it may serve it. `doctor --models` tries the model."
+
+    async def call(self, chat: Chat, mark: str) -> CheckResult:
+        """Have the model call a tool and repeat its result, which tries the whole loop."""
+        progress(f"Calling {chat.model}.")
+        started = time.monotonic()
+        try:
+            answer = await chat.ask(prompt("model-check"), str, MODEL_CHECK_SECONDS, corrections=0)
+            seconds = time.monotonic() - started
+        except ModelProblem as problem:
+            return "failed", f"{chat.model}: {problem}"
+        finally:
+            await chat.forget()
+        detail = f"{chat.model.id} at the provider {chat.model.provider} answered in {seconds:.1f} s; {chat.usage}"
+        if mark in answer:
+            return "ok", detail
+        return "warning", f"{detail}. It did not use its tool, which the advisor and the gates need."
+
+
 class Doctor:
     """Checks each part of the set-up, as seen from the current folder.
 
@@ -20245,7 +20986,8 @@ class Doctor:
     `major` for the others.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, calls_models: bool = False) -> None:
+        self.calls_models = calls_models
         self.directory = os.path.realpath(".")
         self.settings = load_settings(".")
         self.watchdog = AdvisorSettings(".")  # the advisor's settings, from its WATCHDOG files
@@ -20318,46 +21060,12 @@ class Doctor:
         if not config.keeps_todos:
             yield "warning", '2.x keeps no todos to remind of until opencode.json has "experimental": {"todo": true}'
 
-    def endpoint_finding(self) -> CheckResult:
-        """Check that the reviewer's own endpoint answers, and offers its model."""
-        url = self.settings["reviewer.baseURL"]
-        model = self.settings["reviewer.model"]
-        try:
-            offered = run_async(endpoint_models(configured_endpoint(self.settings, "reviewer")))
-            check_offered(model, offered)
-        except OSError as error:
-            return "failed", f"reviewer: {url} cannot be reached ({error}). Check reviewer.baseURL."
-        except Problem as problem:
-            return "failed", f"reviewer: {problem}"
-        if offered:
-            return "ok", f"reviewer: {model}; its endpoint answers. `reviewer eval` tries the model."
-        doubt = "it may refuse the key, be slow, or keep no list"
-        return "warning", f"reviewer: {url} lists no models; {doubt}. `reviewer eval` tries the model."
-
     def check_models(self) -> Iterator[CheckResult]:
-        """Check that the models of the reviewer and of each active advisor exist, without calling any."""
-        settings = self.settings
-        active = [advisor for advisor in self.watchdog.roster if not advisor.inactive]
-        wanted = {f"advisor {advisor.name}": advisor.models[0] for advisor in active}
-        if "reviewer" in settings.errors:
+        """Check each configured model. Those of OpenCode's need OpenCode to have been found."""
+        if "reviewer" in self.settings.errors:
             yield "warning", "reviewer: not checked until its settings are mended"
-        elif settings["reviewer.baseURL"]:
-            yield self.endpoint_finding()
-        else:
-            wanted["reviewer"] = settings["reviewer.model"]
-
-        async def read_catalog() -> Catalog:
-            async with private_server() as host:
-                return await host.catalog()
-
-        if not (wanted and self.major):
-            return
-        catalog = run_async(read_catalog())
-        for role, name in wanted.items():
-            try:
-                yield "ok", f"{role}: {catalog.find_or_usual(name)}"
-            except ModelProblem as problem:
-                yield "failed", f"{role}: {problem} (A provider that only this project configures is not seen here.)"
+        uses = [use for use in model_uses(self.settings, self.watchdog) if use.endpoint_of or self.major]
+        yield from run_async(ModelCheck(self.settings, self.calls_models).run(uses))
 
     def check_store(self) -> Iterator[CheckResult]:
         """Check that the store is sound and that events reach it, and show any fault of the last day."""
@@ -20411,10 +21119,15 @@ class Doctor:
                 yield "failed", f"notifyCommand: {command_words[0]} was not found. Give a program, then its arguments."
 
 
-@command("doctor", "doctor", FORMAT)
+@command(
+    "doctor",
+    "doctor --models",
+    switch("--models", "also make one tiny real call, with a tool, to each configured model"),
+    FORMAT,
+)
 def doctor_command(options: argparse.Namespace) -> int:
     """Check every part, and say how to mend it."""
-    checks = Doctor().examine()
+    checks = Doctor(options.models).examine()
     lines = []
     for check in checks:
         line = f"{check.status:<8} {check.part:<14} {check.detail}"
