@@ -1,0 +1,22 @@
+// Loaded last in our private OpenCode, after the user's provider plugins. Those may also add MCP servers, instructions
+// and rules, so this puts back what Python asked for in OPENCODE_CONFIG_CONTENT.
+const wanted = () => JSON.parse(process.env.OPENCODE_CONFIG_CONTENT)
+
+async function server() {
+  return {
+    config: async (config) => {
+      const { mcp, agent } = wanted()
+      Object.assign(config, { mcp, instructions: [], agent: { ...config.agent, ...agent } })
+    },
+  }
+}
+
+async function setup(ctx) {
+  if (!ctx.session) return // 1.x calls this too
+  await ctx.mcp.transform((servers) => {
+    for (const [name] of servers.list()) if (!(name in wanted().mcp.servers)) servers.remove(name)
+  })
+  await ctx.session.hook("context", (request) => void request.system.splice(1))
+}
+
+export default { id: "opencode-tools-guard", server, setup }
