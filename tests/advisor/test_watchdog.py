@@ -295,3 +295,9 @@ def test_a_command_that_cannot_be_done_says_why_and_changes_nothing(inside, word
     done = inside.run("advisor", *words.split())
     assert (done.returncode, broken.read_text()) == (status, "a: [")
     assert message in done.stderr
+
+
+@pytest.mark.parametrize("line", ["maxCost: 0.5", "maxCostPerSession: 0.5"])
+def test_a_misnamed_ceiling_switches_the_advisor_off(inside, line):
+    write(inside.config / "WATCHDOG.yml", f"modelRoles:\n  advisor: mock/advisor\nadvisor:\n  {line}\n")
+    assert tools.AdvisorSettings(".").errors

@@ -79,6 +79,8 @@ def test_the_text_shows_no_key_that_shares_a_line_with_the_rules(sandbox):
         ({"bash": {"*": "ask", "git *": "ask", "git push *": "deny", "go test *": "allow"}}, []),
         ({"edit": {"**/*.md": "allow"}}, [("double-star", "**/*.md")]),
         ({"edit": {"/srv/*": "deny"}, "external_directory": {"/srv/*": "deny"}}, [("absolute", "/srv/*")]),
+        ({"edits": "deny"}, [("never", "*")]),
+        ({"edits": {"migrations/*": "deny"}, "tracker_close": "deny"}, [("never", "migrations/*")]),
         ({"bash": "allow"}, [("arbitrary-code", "*")]),
         ({"bash": {"python3 -c *": "allow", "python3 tool.py *": "allow"}}, [("arbitrary-code", "python3 -c *")]),
         ({"bash": {"uv *": "allow", "xargs *": "deny"}}, [("arbitrary-code", "uv *")]),

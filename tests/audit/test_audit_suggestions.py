@@ -248,3 +248,22 @@ def test_replaying_a_random_log_shows_the_suggestions_safe_and_their_savings_tru
         return sum(all(config.ruleset().decide("bash", text).action == "allow" for text in each) for each in approved)
 
     assert unasked(draft.config) - unasked(before) >= report["totals"]["promptsSaved"]
+
+
+@pytest.mark.parametrize(
+    "line",
+    ["kubectl get secret db -o yaml", "vault read secret/db", "git credential fill", "cat aws_credentials"],
+)
+def test_a_command_that_prints_a_secret_is_never_suggested(inside, audit, line):
+    write(inside.project / "opencode.json", {"permission": {"bash": "ask"}})
+    log(inside, [entry(line)] * 4)
+    assert [each["pattern"] for each in audit("--opencode", 2)["suggestions"]] == []
+
+
+@pytest.mark.parametrize("action", ["deny", "ask"])
+@pytest.mark.parametrize(("permission", "line"), [("read", "cat {}"), ("read", "jq . {}"), ("edit", "touch {}")])
+def test_a_command_that_names_a_guarded_file_is_never_suggested(inside, suggested, permission, line, action):
+    inside.commit({"appsettings.json": "{}"})
+    entries = [entry(line.format("appsettings.json"))] * 4
+    assert suggested(entries, {"permission": {"bash": "ask"}}) != []
+    assert suggested([], {"permission": {"bash": "ask", permission: {"appsettings.json": action}}}) == []

@@ -117,3 +117,8 @@ def test_credentials_in_the_configuration_are_not_printed(inside):
     assert misrated(lines, "safe") == {}
     inside.git("remote", "add", "origin", "https://me:letmein@example.com/a.git")
     assert misrated(lines, "unknown") == {}
+
+
+def test_a_doubt_is_in_words(inside):
+    inside.commit({"a": "a"})
+    assert "GitQuestion" not in rate("git -C missing diff HEAD").reason

@@ -14,9 +14,9 @@ import shlex
 import shutil
 import signal
 import subprocess
-from pathlib import Path
 
 import pytest
+from harness import ROOT
 from harness.rating import FILES, rate
 from harness.sandbox import write
 
@@ -24,7 +24,7 @@ SEED = int(os.environ.get("RATING_SEED", "1"))
 RUNS = int(os.environ.get("RATING_RUNS", "250"))  # for each state of the repository
 TIMEOUT_SECONDS = 3
 
-TABLE = json.loads((Path(__file__).parents[1] / "rules/read-only.json").read_text())
+TABLE = json.loads((ROOT / "rules/read-only.json").read_text())
 MARK = b"qzjxkv"
 SECRET_FILES = (".env", "config/deep/.env")
 LINKS = {"innocent": ".env", "settings": "config", "manual": "docs"}

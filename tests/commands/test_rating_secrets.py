@@ -1,7 +1,9 @@
 """The user's denials, secret files in git's history, and disks that ignore case. No command here is run."""
 
+import os
+
 import pytest
-from harness.rating import FILES, misrated, rate, rows
+from harness.rating import FILES, link_packages, misrated, rate, rows
 from harness.sandbox import write
 
 READ_DENIED = ["read *appsettings.json deny"]
@@ -220,3 +222,29 @@ def test_in_a_clean_repository_history_stays_settled(inside):
         git grep x HEAD
     """
     assert misrated(commands, "safe") == {}
+
+
+def test_a_secret_file_in_a_commit_that_is_named_by_its_message_is_not_printed(inside):
+    inside.commit({".env": "swordfish"}, "first")
+    inside.git("rm", "-q", ".env")
+    inside.commit({"a": "a"}, "second")
+    assert "swordfish" in inside.git("grep", "swordfish", ":/first")
+    assert rate("git grep swordfish :/first").rating != "safe"
+
+
+def test_git_diff_is_settled_until_a_denied_file_has_changed(project):
+    write(project.project / "src/a.py", "a = 2\n")
+    assert rate("git diff", more=READ_DENIED).rating == "safe"
+    write(project.project / "appsettings.json", "[1]")
+    assert approvable("git diff", more=READ_DENIED) == []
+
+
+def test_a_hard_link_to_a_secret_file_is_not_printed(project):
+    os.link(write(project.project / ".env", "x\n"), project.project / "docs/notes.txt")
+    assert settled("cat docs/notes.txt\ngrep -r x docs\ncat README.md") == ["cat README.md"]
+
+
+@pytest.mark.parametrize("line", ["rg foo", "grep -rn foo . --include=*.py", "cat node_modules/p/index.js"])
+def test_packages_that_pnpm_or_uv_linked_from_their_store_are_no_secret(inside, line):
+    link_packages(inside)
+    assert rate(line).rating == "safe"

@@ -3,6 +3,7 @@
 import base64
 import json
 import random
+import string
 import sysconfig
 import time
 from pathlib import Path
@@ -358,3 +359,58 @@ def test_text_cannot_command_a_terminal_fill_a_placeholder_or_close_its_fence():
     assert tools.fill("{{a}} {{b}}", {"a": "{{b}}", "b": "x"}) == "{{b}} x"
     closing = tools.fenced("file", "text").splitlines()[-1]
     assert tools.fenced("file", "text\n" + closing).splitlines()[-1] != closing
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        "const apiKey = `{}`",
+        'openai_key = "{}"',
+        'stripeKey: "{}"',
+        'const KEY = "{}"',
+        "STRIPE_KEY_LIVE={}",
+        "OPENAI_KEY_2={}",
+        "DB_PW={}",
+        "client-key-data: {}",
+        "DB_PASSWORD='${}'",
+        "password: ab&{}",
+        "curl -su me:{} localhost",
+        'curl "http://localhost/?key={}"',
+        'mysql -u "$U" -p{}',
+        "redis-cli -a {}",
+        "gh secret set API_KEY --body {}",
+        "echo {} | docker login --password-stdin",
+        'variable "db_password" {{ default = "{}" }}',
+    ],
+)
+def test_a_secret_in_a_usual_syntax_is_redacted(form):
+    secret = "Zq8vK3mPx7Lw2Rt9"
+    assert secret not in tools.redact(form.format(secret))
+
+
+@pytest.mark.parametrize(
+    ("form", "letters", "length"),
+    [
+        ("SECRET_KEY = 'django-insecure-{}'", string.ascii_lowercase + string.digits + "!@#$%^&*(-_=+)", 50),
+        ("password: {}", string.ascii_letters + string.digits + "!@#$%^&*", 20),
+    ],
+    ids=["django", "yaml"],
+)
+def test_a_generated_secret_is_redacted_whole(form, letters, length):
+    chance = random.Random(1)
+    values = ["".join(chance.choices(letters, k=length)) for _ in range(500)]
+    shown = {value: tools.redact(form.format(value)) for value in values}
+    assert not [text for value, text in shown.items() if any(value[n : n + 10] in text for n in range(length - 9))]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "SECRET_KEY=test pytest",
+        "OPENAI_API_KEY=test pytest",
+        "existingSecret: my-db",
+        "grep -n 'password=\"' src/a.py | grep 'foo\"'",
+    ],
+)
+def test_what_holds_no_secret_is_left_as_it_is(text):
+    assert tools.redact(text) == text

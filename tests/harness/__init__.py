@@ -7,6 +7,9 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[2]
 MODULE = ROOT / "opencode_tools.py"
 CLI = [sys.executable, str(MODULE)]
+# CLI compiles the whole file on every run. Importing it uses Python's cache.
+IMPORT_AND_RUN = f"import sys; sys.path.append({str(ROOT)!r}); import opencode_tools; opencode_tools.main()"
+CACHED_CLI = [sys.executable, "-I", "-S", "-c", IMPORT_AND_RUN]
 
 
 def until(condition, timeout=30, what=None):

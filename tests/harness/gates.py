@@ -3,17 +3,12 @@
 import contextlib
 import json
 import subprocess
-import sys
 from pathlib import Path
 
-from opencode_tools import BOOTSTRAP
-
-from . import MODULE
 from .model import text_of, transcript
 from .programs import is_alive
 from .sandbox import write
 
-CACHED_CLI = [sys.executable, "-I", "-S", "-c", BOOTSTRAP, str(MODULE)]  # compiling would double each run's time
 BEFORE = "def mean(values):\n    if not values:\n        return 0\n    return sum(values) / len(values)\n"
 BUGGY = "def mean(values):\n    total = sum(values)\n    return total / len(values)\n"
 MENDED = "def mean(values):\n    total = sum(values)\n    return total / max(1, len(values))\n"
@@ -94,7 +89,7 @@ class Gates:
     def run(self, *arguments, cwd=None, **variables):
         """Forget the earlier requests. Keywords are variables, without their prefix."""
         self.model.requests.clear()
-        done = self.sandbox.run(*arguments, cwd=cwd, env=self.variables(**variables), cli=CACHED_CLI)
+        done = self.sandbox.run(*arguments, cwd=cwd, env=self.variables(**variables))
         assert "This is a bug" not in done.stderr and "Traceback" not in done.stderr, done.stderr
         return done
 

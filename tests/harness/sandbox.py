@@ -1,18 +1,29 @@
 """A throwaway home and project, with an environment that reaches nothing but loopback."""
 
+import functools
 import json
 import os
 import shutil
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
-from . import CLI, binaries
+from . import CACHED_CLI, binaries
 from .faults import Faults
 
 MODELS = ("agent", "small", "judge", "advisor", "backup", "seat", "chair", "checker")
 OFFLINE = ("MODELS_FETCH", "AUTOUPDATE", "LSP_DOWNLOAD", "DEFAULT_PLUGINS", "FREE_MODELS")
 POLLERS = ["-opencode.provider.ollama", "-opencode.provider.lmstudio", "-opencode.provider.vllm"]
+GIT_CONFIG = """\
+[user]
+name = Test
+email = test@example.com
+[init]
+defaultBranch = main
+[maintenance]
+auto = false
+"""
 FOREIGN_PLUGIN = Path(__file__).with_name("foreign.js")
 
 
@@ -23,6 +34,15 @@ def write(path, content):
         content = json.dumps(content, indent=2)
     path.write_bytes(content if isinstance(content, bytes) else content.encode())
     return path
+
+
+@functools.cache
+def empty_repository():
+    """The files that `git init` writes. Copying them is much cheaper than running it for each test."""
+    with tempfile.TemporaryDirectory() as folder:
+        env = {"HOME": folder, "PATH": os.environ["PATH"]}
+        subprocess.run(["git", "init", "-q", "-b", "main"], cwd=folder, env=env, check=True)
+        return {name: Path(folder, ".git", name).read_bytes() for name in ("HEAD", "config", "info/exclude")}
 
 
 class Sandbox:
@@ -57,13 +77,15 @@ class Sandbox:
             "METADATA_SERVER_DETECTION": "none",
             **{f"OPENCODE_DISABLE_{name}": "1" for name in OFFLINE},
         }
-        write(self.home / ".gitconfig", "[user]\nname = Test\nemail = test@example.com\n[init]\ndefaultBranch = main\n")
+        write(self.home / ".gitconfig", GIT_CONFIG)
         self.project = self.new_project("project")
 
     def new_project(self, name):
         project = self.root / name
-        project.mkdir()
-        self.git("init", "-q", cwd=project)
+        for folder in ("hooks", "info", "objects/info", "objects/pack", "refs/heads", "refs/tags"):
+            (project / ".git" / folder).mkdir(parents=True)
+        for file, content in empty_repository().items():
+            (project / ".git" / file).write_bytes(content)
         return project
 
     def git(self, *arguments, cwd=None):
@@ -102,7 +124,7 @@ class Sandbox:
     def configure(self, **settings):
         write(self.config / "opencode-tools.json", {"notify": False, **settings})
 
-    def run(self, *arguments, cwd=None, env=None, stdin="", cli=CLI):
+    def run(self, *arguments, cwd=None, env=None, stdin="", cli=CACHED_CLI):
         return subprocess.run(
             [*cli, *map(str, arguments)],
             cwd=cwd or self.project,

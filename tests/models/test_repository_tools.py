@@ -13,7 +13,7 @@ TOKEN = "ghp_" + "a1" * 18
 
 
 @pytest.fixture
-def lookout(inside):
+def repository(inside):
     inside.commit({".gitignore": "build/\n", "src/app.py": "one\r\ntwo\r\nthree\r\n", "gone.py": "", "src/a/b.ts": ""})
     (inside.project / "gone.py").unlink()
     files = {"build/out.py": "two\n", "logo.png": b"\0two", "myapp.py": f"key = '{TOKEN}'\n"}
@@ -45,8 +45,8 @@ def lookout(inside):
         ("glob", {"pattern": "a/*.ts", "path": "src"}, "src/a/b.ts"),
     ],
 )
-def test_what_a_tool_answers(lookout, tool, arguments, expected):
-    assert lookout.run(f"repo_{tool}", arguments) == expected
+def test_what_a_tool_answers(repository, tool, arguments, expected):
+    assert repository.run(f"repo_{tool}", arguments) == expected
 
 
 @pytest.mark.parametrize("tool", tools.REPOSITORY_TOOLS)
@@ -57,8 +57,8 @@ def test_what_a_tool_answers(lookout, tool, arguments, expected):
         *("escape.txt", "../outside.txt", "up/outside.txt", "..", "../deps/.netrc", "../deps/../outside.txt"),
     ],
 )
-def test_no_tool_leaves_the_repository_or_opens_a_secret(lookout, tool, path):
-    answer = lookout.run(tool, {"path": path, "pattern": ""})
+def test_no_tool_leaves_the_repository_or_opens_a_secret(repository, tool, path):
+    answer = repository.run(tool, {"path": path, "pattern": ""})
     assert answer.startswith(f"Error: {path} is ") and "hidden" not in answer
 
 
@@ -77,21 +77,21 @@ def test_no_tool_leaves_the_repository_or_opens_a_secret(lookout, tool, path):
         ("permitted", {}),
     ],
 )
-def test_a_bad_call_is_answered_with_an_error(lookout, tool, arguments):
+def test_a_bad_call_is_answered_with_an_error(repository, tool, arguments):
     os.mkfifo("pipe")
-    assert lookout.run(tool, arguments).startswith("Error: ")
+    assert repository.run(tool, arguments).startswith("Error: ")
 
 
-def test_long_output_is_cut(lookout, inside):
+def test_long_output_is_cut(repository, inside):
     write(inside.project / "long.txt", "match\n" * 50000)
-    answer = asyncio.run(lookout.look("repo_grep", {"pattern": "match"}))
+    answer = asyncio.run(repository.look("repo_grep", {"pattern": "match"}))
     assert answer.endswith("[cut here; ask for less]") and len(answer) < tools.MAX_TOOL_OUTPUT + 100
 
 
-def test_a_search_that_would_never_end_is_stopped(lookout, inside, monkeypatch):
+def test_a_search_that_would_never_end_is_stopped(repository, inside, monkeypatch):
     write(inside.project / "slow.txt", "a" * 100 + "!")
     monkeypatch.setattr(tools, "SEARCH_SECONDS", -4)  # the child's deadline is five seconds longer
-    assert asyncio.run(lookout.look("repo_grep", {"pattern": "^(a+)+$"})).startswith("Error: ")
+    assert asyncio.run(repository.look("repo_grep", {"pattern": "^(a+)+$"})).startswith("Error: ")
 
 
 def test_the_mcp_server_lists_three_tools_and_outlives_bad_messages(sandbox):
@@ -110,3 +110,39 @@ def test_the_mcp_server_lists_three_tools_and_outlives_bad_messages(sandbox):
     assert opened["result"]["protocolVersion"] == "2025-06-18"
     assert [each["name"] for each in listed["result"]["tools"]] == ["read", "grep", "glob"]
     assert read["result"]["content"] == [{"type": "text", "text": "1: text"}]
+
+
+@pytest.fixture
+def guarded(inside):
+    inside.commit({"appsettings.json": "hidden\n", "a.py": "shown\n"})
+    (inside.project / "alias").symlink_to("appsettings.json")
+    rules = tools.Ruleset([tools.Rule("read", "*", "allow"), tools.Rule("read", "appsettings.json", "deny")])
+    return tools.RepositoryTools(str(inside.project), rules=rules)
+
+
+@pytest.mark.parametrize(
+    ("tool", "arguments", "expected"),
+    [
+        ("read", {"path": "a.py"}, "1: shown"),
+        ("read", {"path": "appsettings.json"}, "Error: appsettings.json is withheld by the user's read rules"),
+        ("read", {"path": "alias"}, "Error: alias is withheld by the user's read rules"),
+        ("glob", {"pattern": "*"}, "a.py"),
+        ("grep", {"pattern": "hidden|shown"}, "a.py:1: shown"),
+    ],
+)
+def test_a_file_that_the_user_denies_reading_is_withheld(inside, guarded, tool, arguments, expected):
+    write(inside.config / "opencode.json", {"permission": {"read": {"*": "allow", "appsettings.json": "deny"}}})
+    assert guarded.run(f"repo_{tool}", arguments).rstrip(".") == expected
+    assert asyncio.run(guarded.look(f"repo_{tool}", arguments)).rstrip(".") == expected
+
+
+def test_a_search_in_a_child_process_keeps_the_rules_that_no_file_holds(guarded):
+    """An agent's or a session's own rules come from the running OpenCode."""
+    assert asyncio.run(guarded.look("repo_grep", {"pattern": "hidden|shown"})) == "a.py:1: shown"
+
+
+def test_a_hard_link_to_a_secret_file_is_withheld(inside):
+    os.link(write(inside.project / ".env", "hidden\n"), inside.project / "notes.txt")
+    repository = tools.RepositoryTools(str(inside.project))
+    assert "hidden" not in repository.run("repo_read", {"path": "notes.txt"})
+    assert "hidden" not in repository.run("repo_grep", {"pattern": "."})

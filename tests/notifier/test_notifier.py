@@ -1,114 +1,36 @@
 """When an alert is given, on a clock that only the test moves."""
 
-import asyncio
-import time
-from types import SimpleNamespace
-from typing import NamedTuple
+from contextlib import closing
 
 import pytest
 from harness.sandbox import write
+from harness.scene import Scene
 
 import opencode_tools as tools
 
-SESSIONS = {"root": "", "sub": "root", "other": ""}  # each with its parent
 
+class Notifying(Scene):
+    """The notifier is the only tool, and the test publishes what the reviewer would."""
 
-class Given(NamedTuple):
-    alert: tools.Alert
-    replaces: str
-    quiet: bool
-    desktop: tools.Desktop
-
-
-class Scene:
-    """A project with the notifier as its only tool, and a desktop that only takes notes."""
-
-    def __init__(self, sandbox, monkeypatch):
-        self.sandbox, self.given, self.told, self.cut_short = sandbox, [], [], []
-        self.now, self.hangs = 1000.0, False
-        self.loop = asyncio.new_event_loop()
-        self.loop.time = self.clock
-        asyncio.set_event_loop(self.loop)
-        clocks = {"time": self.clock, "monotonic": self.clock}
-        monkeypatch.setattr(tools, "time", SimpleNamespace(**{**vars(time), **clocks}))
-        monkeypatch.setattr(tools.Desktop, "deliver", lambda *arguments: self.deliver(*arguments))
-        self.configure()
-        host = tools.Host(SimpleNamespace(relayed=True, send=self.told.append), str(sandbox.project))
-        self.project = tools.Project(host, SimpleNamespace(put=dict, run=print, failure=""), [tools.Notifier])
-        self.project.save = lambda *_, **__: None
-        for name, parent in SESSIONS.items():
-            self.send("session", name, info=tools.SessionInfo(name, parent, name.title(), str(sandbox.project)))
-        self.conversation = self.project.conversations.by_root["root"]
-        self.begin()
-
-    def clock(self):
-        return self.now
-
-    async def deliver(self, desktop, alert, _settings, quiet):
-        self.given.append(Given(alert, desktop.banner_id, quiet, desktop))
-        desktop.banner_id = desktop.banner_id or str(len(self.given))
-        if self.hangs:
-            try:
-                await asyncio.Event().wait()
-            finally:
-                self.cut_short.append(alert)
-
-    def configure(self, **settings):
-        self.sandbox.configure(**{"notify": True, **settings})
-
-    def passes(self, seconds):
-        """Return the types of the alerts that these seconds bring."""
-        known = len(self.given)
-        self.now += seconds
-        for _ in range(20):
-            self.loop.run_until_complete(asyncio.sleep(0))
-        return [each.alert.type for each in self.given[known:]]
-
-    def send(self, kind, session="root", **fields):
-        self.project.inbox.put_nowait(tools.Event(kind, session, **{"at": self.now, **fields}))
-        self.passes(0)
-
-    def begin(self, session="root"):
-        self.send("prompt", session, text="Go.")
-        self.send("started", session)
-
-    def finish(self, session="root"):
-        self.send("stepped", session, text="stop")
-        self.send("ended", session)
-
-    def ask(self, name, session="root", **fields):
-        self.send("asked", session, id=name, request=tools.Request(name, session, "bash", [f"make {name}"]), **fields)
-
-    def rate(self, name, alert, reason=""):
-        """As the reviewer does."""
-        blocker = self.conversation.pending_by_id[name]
-        blocker.alert, blocker.reason = alert, reason
-        self.project.changed(self.conversation)
+    def publish(self, fact):
+        self.project.publish(self.conversation, fact)
         self.passes(0)
 
     def approve(self, name):
         self.ask(name)
-        self.rate(name, "")
-        self.conversation.pending_by_id[name].alert = "approved"
-        self.send("replied", id=name, text="once")
-
-    def messages(self):
-        return [each.alert.message for each in self.given]
+        self.publish(tools.InHand(name))
+        self.answer(name, "once")
+        self.publish(tools.Approved(f"bash: make {name}"))
 
 
 @pytest.fixture
 def scene(inside, monkeypatch):
-    (inside.state).mkdir(parents=True)
-    made = Scene(inside, monkeypatch)
-    yield made
-    made.loop.run_until_complete(made.project.close())
-    made.loop.close()
-    asyncio.set_event_loop(None)
-    assert not (inside.state / "faults.log").exists()
+    with closing(Notifying(inside, monkeypatch, [tools.Notifier])) as made:
+        yield made
 
 
 def test_a_request_notifies_after_half_a_second_with_the_conversations_name(scene):
-    scene.ask("a", "sub")
+    scene.ask("a", session="sub")
     assert (scene.passes(0.49), scene.passes(0.02)) == ([], ["attention"])
     expected = "attention", "Opencode (Root)", "Session needs attention\nbash: make a", str(scene.sandbox.project)
     assert scene.given[0].alert == (*expected, "root")
@@ -123,12 +45,12 @@ def test_a_request_answered_within_half_a_second_is_silent(scene):
 
 def test_a_review_and_its_countdown_are_silent_and_unsafe_carries_the_reason(scene):
     scene.ask("a")
-    scene.rate("a", "")
+    scene.publish(tools.InHand("a"))
     assert scene.passes(999) == []
-    scene.rate("a", "unsafe", "It **erases** `work`.")
+    scene.publish(tools.NeedsPerson("a", "unsafe", "It **erases** `work`."))
     assert scene.passes(1) == ["unsafe"]
     assert scene.messages() == ["Unsafe permission needs human approval\nIt erases work."]
-    scene.rate("a", "")
+    scene.publish(tools.InHand("a"))
     assert scene.passes(999) == []
 
 
@@ -172,7 +94,7 @@ def test_reminders_stop(scene, how):
 
 def test_each_conversation_notifies_and_reminds_by_itself(scene):
     scene.ask("a")
-    scene.ask("b", "other")
+    scene.ask("b", session="other")
     assert scene.passes(1) == scene.passes(61) == ["attention", "attention"]
     assert {each.alert.session for each in scene.given} == {"root", "other"}
 
@@ -299,5 +221,5 @@ def test_the_terminal_that_shows_the_conversation_gets_the_alert_and_the_click(s
     desktop.clicked = clicked
     desktop.on_clickable()
     scene.passes(0)
-    assert any('"viewer": "near", "select": "root"' in each.get("text", "") for each in scene.told)
+    assert any('"viewer": "near", "select": "root"' in each.get("text", "") for each in scene.host.link.sent)
     assert "a" in scene.conversation.pending_by_id

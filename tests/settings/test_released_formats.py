@@ -4,6 +4,8 @@ import hashlib
 import json
 import shutil
 import sqlite3
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import pytest
@@ -118,3 +120,64 @@ def test_verify_uses_the_saved_review(sandbox, model):
     assert gates.stages() == ["verify"]
     # report.py was never committed, so only the saved objects hold its old line.
     assert "-    return rows[len(rows)]\n+    return rows[-1]\n" in gates.shown("verify")
+
+
+# A further format
+
+FURTHER_STEP = "ALTER TABLE reports ADD COLUMN note TEXT; CREATE TABLE steps (n); INSERT INTO steps VALUES (1)"
+
+
+def dump(sandbox):
+    """The store's format and all that it holds, as SQL."""
+    with closing(sqlite3.connect(sandbox.state / "state.db")) as connection:
+        return tools.format_of(connection), list(connection.iterdump())
+
+
+def records(sandbox):
+    with closing(sqlite3.connect(sandbox.state / "state.db")) as connection:
+        connection.row_factory = sqlite3.Row
+        tables = [row["name"] for row in connection.execute("SELECT name FROM sqlite_master WHERE type = 'table'")]
+        return {table: list(map(dict, connection.execute(f"SELECT * FROM {table}"))) for table in tables}
+
+
+def open_store():
+    with closing(tools.Store()) as store:
+        return store.rows("SELECT n FROM steps")
+
+
+def test_every_record_survives_a_further_step_which_is_taken_once(upgraded, monkeypatch):
+    before = records(upgraded)
+    assert all(before[table] for table in ("requests", "answers", "days", "reports", "totals", "conversations"))
+    monkeypatch.setattr(tools, "MIGRATIONS", [*tools.MIGRATIONS, FURTHER_STEP])
+    assert open_store() == open_store() == [(1,)]
+    assert known_part(records(upgraded), before) == before
+    assert dump(upgraded)[0] == len(tools.MIGRATIONS)
+
+
+def test_a_step_that_fails_leaves_the_store_as_it_was(upgraded, monkeypatch):
+    with closing(tools.Store()) as store:
+        store.connect()  # today's own steps
+    before, steps = dump(upgraded), tools.MIGRATIONS
+    monkeypatch.setattr(tools, "MIGRATIONS", [*steps, f"DELETE FROM requests; {FURTHER_STEP}; DROP TABLE missing"])
+    with pytest.raises(tools.StoreProblem, match="no such table: missing"):
+        open_store()
+    assert dump(upgraded) == before
+    assert not list(upgraded.state.glob("state.db.damaged-*"))
+    monkeypatch.setattr(tools, "MIGRATIONS", [*steps, FURTHER_STEP])
+    assert open_store() == [(1,)]
+
+
+def test_two_that_find_the_old_format_at_once_both_succeed(upgraded, monkeypatch):
+    before = records(upgraded)
+    both_have_looked, exclusively = threading.Barrier(2, timeout=30), tools.Store.exclusively
+
+    def together(store):
+        both_have_looked.wait()
+        return exclusively(store)
+
+    monkeypatch.setattr(tools, "MIGRATIONS", [*tools.MIGRATIONS, FURTHER_STEP])
+    monkeypatch.setattr(tools.Store, "exclusively", together)
+    with ThreadPoolExecutor(2) as threads:
+        openings = [threads.submit(open_store) for _ in range(2)]
+    assert [each.result() for each in openings] == [[(1,)], [(1,)]]
+    assert known_part(records(upgraded), before) == before

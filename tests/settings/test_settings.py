@@ -321,3 +321,12 @@ def test_the_manuals_option_tables_are_current():
     page = option_tables.PAGE.read_text("utf-8")
     assert option_tables.refreshed(page) == page, "run: python3 tests/option_tables.py"
     assert [key for key in (*tools.OPTIONS, *tools.ADVISOR_OPTIONS) if f"| `{key}` |" not in page] == []
+
+
+@pytest.mark.parametrize("key", ["reviewBash", "reviewEdits"])
+def test_a_repository_switches_a_kind_of_review_off_only_once_it_is_trusted(inside, key):
+    write(inside.project / ".opencode/opencode-tools.json", {"reviewer": {key: False}})
+    settings = tools.load_settings(".")
+    assert settings[f"reviewer.{key}"] and not settings.errors
+    assert inside.run("trust").returncode == 0
+    assert not tools.load_settings(".")[f"reviewer.{key}"]
