@@ -111,8 +111,8 @@ def test_status_puts_who_needs_you_first_and_forgets_a_process_that_is_gone(live
         (ended, "ended", "finished", 0),
         (working, "working", "build", 0),
     ]
-    assert rows[0]["cost"] == pytest.approx(0.0002)
-    assert "120 tokens, $0.0002" in live.sandbox.run("status").stdout
+    assert rows[0]["cost"] == pytest.approx(0.0101)
+    assert "10,020 tokens, $0.0101" in live.sandbox.run("status").stdout
     live.server.interrupt(working)
     running.close()
     assert live.sandbox.run("status").stdout == "No conversation is live.\n"

@@ -7,7 +7,7 @@ import uuid
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import NamedTuple
 
-USAGE = {"prompt_tokens": 100, "completion_tokens": 20, "total_tokens": 120}
+USAGE = {"prompt_tokens": 10000, "completion_tokens": 20, "total_tokens": 10020}
 
 
 class Call(NamedTuple):
@@ -91,13 +91,14 @@ class Handler(BaseHTTPRequestHandler):
             calls = [reply] if isinstance(reply, Call) else reply
             wire = [self.wire_call(request, index, call) for index, call in enumerate(calls)]
             message, finish = {"role": "assistant", "tool_calls": wire}, "tool_calls"
+        usage = self.server.model.usage_of(request)
         if not request.get("stream"):
             choice = {"index": 0, "message": message, "finish_reason": finish}
-            return self.send(200, json.dumps({"choices": [choice], "usage": USAGE}))
+            return self.send(200, json.dumps({"choices": [choice], "usage": usage}))
         chunks = [
             {"choices": [{"index": 0, "delta": message}]},
             {"choices": [{"index": 0, "delta": {}, "finish_reason": finish}]},
-            {"choices": [], "usage": USAGE},
+            {"choices": [], "usage": usage},
         ]
         events = "".join(f"data: {json.dumps(chunk)}\n\n" for chunk in chunks)
         return self.send(200, events + "data: [DONE]\n\n", "text/event-stream")
@@ -133,6 +134,7 @@ class ScriptedModel:
         self.requests = []
         self.scripts = {}
         self.answers = {}
+        self.tokens_read = None  # a number makes it cut every request there in silence, as Ollama does
         self.release = threading.Event()
         self.server = Server(("127.0.0.1", 0), Handler)
         self.server.model = self
@@ -157,6 +159,11 @@ class ScriptedModel:
 
     def calls(self, name, containing=""):
         return [each for each in self.requests if each["model"] == name and containing in transcript(each)]
+
+    def usage_of(self, request):
+        """The same figures for every request of a usual size, so that tests can name them, and more for a large one."""
+        tokens = max(USAGE["prompt_tokens"], request["_bytes"] // 4) if self.tokens_read is None else self.tokens_read
+        return {**USAGE, "prompt_tokens": tokens, "total_tokens": tokens + USAGE["completion_tokens"]}
 
     def reply(self, request):
         self.requests.append(request)

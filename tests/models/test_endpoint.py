@@ -91,7 +91,7 @@ def test_the_request_is_plain_enough_for_a_strict_server(reviewer, model):
     assert {key for key in request if key[0] != "_"} == {"model", "messages", "max_tokens"}
     assert (request["max_tokens"], request["_headers"]["Authorization"]) == (2048, f"Bearer {KEY}")
     assert request["_headers"]["User-Agent"].startswith("opencode-tools/")
-    assert reviewer.chat.usage == (100, 20, None)
+    assert reviewer.chat.usage == (10000, 20, None)
 
 
 @pytest.mark.parametrize(("ending", "query"), [("/", ""), ("/chat/completions", ""), ("?version=1", "?version=1")])
@@ -117,7 +117,7 @@ def test_a_stream_shows_a_provisional_rating_before_it_ends(reviewer):
 
     assert reviewer.ask(Raw(in_two_parts), stream=True).rating == "safe"
     assert tools.provisional(reviewer.previews[0])[:3] == ("safe", "model", "Scri")
-    assert reviewer.chat.usage == (100, 20, 0.5)
+    assert reviewer.chat.usage == (10000, 20, 0.5)
 
 
 @pytest.mark.parametrize(
@@ -133,7 +133,7 @@ def test_a_stream_shows_a_provisional_rating_before_it_ends(reviewer):
 def test_the_shapes_that_servers_give_an_answer(reviewer, reply):
     assert reviewer.ask(reply).rating == "unsafe"
     assert reviewer.chat.retries == 0
-    assert reviewer.chat.usage in [(0, 0, None), (100, 20, None)]
+    assert reviewer.chat.usage in [(0, 0, None), (10000, 20, None)]
 
 
 @pytest.mark.parametrize(

@@ -65,7 +65,7 @@ def test_safe_is_approved_once_and_the_command_runs(live, back_end):
     assert call["_bytes"] < 6000
     report = live.sandbox.json("reviewer", "history", "--session", session)[0]
     assert (report["rating"], report["outcome"], report["model"]) == ("safe", "Auto approved", "judge")
-    assert report["usage"] == {"input": 100, "output": 20, "cost": pytest.approx(0.0002)}
+    assert report["usage"] == {"input": 10000, "output": 20, "cost": pytest.approx(0.0101)}
     live.wait(lambda: not [each for each in live.server.sessions() if each["title"] == "[reviewer]"])
     assert live.wait(lambda: [each for each in live.alerts(session) if each["type"] == "approved"])
 
@@ -269,7 +269,7 @@ def test_reports_go_with_their_conversation_and_totals_stay(live):
     session = live.start(shell("touch kept"), shell("ls"))
     live.ended(session)
     before = live.sandbox.json("reviewer", "stats", "--session", session)
-    wanted = {"reviews": 2, "safePercent": 100, "settledLocallyPercent": 50, "autoApproved": 2, "inputTokens": 100}
+    wanted = {"reviews": 2, "safePercent": 100, "settledLocallyPercent": 50, "autoApproved": 2, "inputTokens": 10000}
     assert wanted.items() <= before["conversation"].items()
     assert len(live.sandbox.json("reviewer", "history", "--session", session)) == 2
     live.server.delete(session)

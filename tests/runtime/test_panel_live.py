@@ -120,7 +120,7 @@ def test_it_shows_the_verdict_and_obeys_cancel(desk, width, by):
     terminal.shows("pproving in ")
     if width == 160:
         terminal.shows("Creates one empty file.")
-        terminal.shows("100 in, 20 out, $0.0002")
+        terminal.shows("10,000 in, 20 out, $0.0101")
     terminal.press("C-n") if by == "key" else terminal.click("[Cancel")
     terminal.shows("Cancelled.")
     assert "Permission required" in terminal.screen()
