@@ -10184,6 +10184,138 @@ class HostChat(Chat):
         return event.refusal.problem(cause)
 
 
+# ---- OpenCode's database ---------------------------------------------------------------------------------------------
+
+# For each permission, the argument of a call that a request has as its pattern.
+CALL_ARGUMENTS = {
+    "bash": "command",
+    "webfetch": "url",
+    "task": "subagent_type",
+    "skill": "name",
+    "glob": "pattern",
+    "grep": "pattern",
+}
+# The layouts that we know, each as the table that holds tool calls and the table of their sessions.
+CALL_TABLES = (("part", "session"), ("session_message", "session_v2"), ("session_part", "session_v2"))
+MAX_PAST_CALLS = 50000
+
+
+@contextlib.contextmanager
+def host_database(notes: list[str]) -> Iterator[sqlite3.Connection]:
+    """Open OpenCode's own database, read-only, as the schema `host`.
+
+    If it cannot be read, or the block fails on its layout, that is added to `notes` and not raised.
+    """
+    path = xdg("data", "opencode", "opencode.db")
+    quiet = "" if os.path.exists(path + "-wal") else "&immutable=1"  # else opening it would create files beside it
+    escaped = path.replace("%", "%25").replace("?", "%3f").replace("#", "%23")
+    with contextlib.closing(sqlite3.connect(":memory:", uri=True)) as connection:
+        try:
+            if os.path.exists(path):
+                connection.execute("ATTACH ? AS host", (f"file:{escaped}?mode=ro{quiet}",))
+        except sqlite3.Error as error:
+            notes.append(f"OpenCode's database could not be opened ({error})")
+        try:
+            yield connection
+        except (sqlite3.Error, ValueError, KeyError, TypeError, AttributeError) as error:
+            notes.append(f"OpenCode's database has a layout that this version does not know ({error})")
+
+
+def host_tables(connection: sqlite3.Connection) -> set[str]:
+    is_attached = len(connection.execute("PRAGMA database_list").fetchall()) > 1
+    if not is_attached:
+        return set()
+    return {name for (name,) in connection.execute("SELECT name FROM host.sqlite_master")}
+
+
+class PastCall(NamedTuple):
+    """A tool call in OpenCode's database, as the request that it would raise."""
+
+    directory: str
+    agent: str
+    at: int
+    permission: str
+    arguments: Json
+    completed: bool
+    rejected: bool
+
+
+def past_calls(connection: sqlite3.Connection) -> Iterator[PastCall]:
+    """Yield each stored tool call of either major, the newest first."""
+    tables = host_tables(connection)
+    layouts = [layout for layout in CALL_TABLES if set(layout) <= tables]
+    if tables and not layouts:
+        raise ValueError("it has no table of tool calls")
+    for parts, sessions in layouts:
+        query = (
+            f"SELECT s.directory, p.time_created, p.data FROM {parts} p JOIN {sessions} s ON s.id = p.session_id "
+            f"""WHERE instr(p.data, '"state"') ORDER BY p.rowid DESC LIMIT {MAX_PAST_CALLS}"""
+        )
+        for directory, at, data in connection.execute(query):
+            record = json.loads(data)
+            agent = str(record.get("agent") or "build")
+            for part in record.get("content") or [record]:  # a row is a whole message, or one part
+                state = dig(part, "state")
+                if isinstance(dig(state, "input"), dict):
+                    permission = permission_of(str(part.get("tool") or part["name"]))
+                    completed = state.get("status") == "completed"
+                    rejected = bool(re.search(r"user (?:rejected|declined)", str(state.get("error", ""))))
+                    yield PastCall(directory, agent, int(at), permission, state["input"], completed, rejected)
+
+
+def inferred_patterns(call: PastCall) -> list[str]:
+    """Work out the patterns that OpenCode would have asked about for a call; none if the call does not tell."""
+    if call.permission in ("edit", "read"):
+        paths = paths_of(ToolCall("", call.permission, call.arguments), call.directory)
+        return [os.path.relpath(path, project_root(call.directory)) for path in paths]
+    if call.permission not in CALL_ARGUMENTS:
+        return ["*"]
+    text = str(call.arguments.get(CALL_ARGUMENTS[call.permission]) or call.arguments.get("agent") or "*")
+    if call.permission != "bash":
+        return [text]
+    try:
+        nodes = list(simple_commands(ShellReader(text).read()))
+    except FormatProblem:
+        return [text.strip()]
+    return [node.source for node in nodes if is_listed(node)]
+
+
+def major_of_host_database() -> int:
+    """Tell the major from the tables in OpenCode's database, or return 0."""
+    with host_database([]) as connection:
+        tables = host_tables(connection)
+        if "session_v2" in tables:
+            return 2
+        if "part" in tables:
+            return 1
+    return 0
+
+
+def saved_grants(root: str | None, notes: list[str]) -> list[Rule]:
+    """List what 2.x remembers of the answer `always`, in one project or in all."""
+    grants = []
+    with host_database(notes) as connection:
+        if {"permission", "project", "session_v2"} <= host_tables(connection):
+            query = (
+                "SELECT action, resource FROM permission g WHERE ?1 OR project_id IN (SELECT id FROM project WHERE "
+                "worktree = ?2 UNION SELECT project_id FROM session_v2 WHERE directory = ?2)"
+            )
+            rows = connection.execute(query, (root is None, storable(root)))
+            grants = [Rule(neutral_name(name), redact(text), "allow", "saved by `always`") for name, text in rows]
+    return grants
+
+
+def likely_major() -> int:
+    """Guess the major: the one we last ran with, else that of the `opencode` on PATH, else that of the database."""
+    if last_seen_major():
+        return last_seen_major()
+    program = shutil.which("opencode")
+    if program:
+        with contextlib.suppress(Problem, OSError, subprocess.SubprocessError):
+            return host_class(opencode_version(program)).major
+    return major_of_host_database()
+
+
 # ---- A private OpenCode server ---------------------------------------------------------------------------------------
 
 PROVIDER_KEYS = (*PROVIDER_SECTIONS, "enabled_providers", "disabled_providers", "small_model", "policies")
@@ -10490,138 +10622,6 @@ async def private_server(folders: Sequence[str] = (), models: Sequence[str] = ()
         except asyncio.TimeoutError:
             raise HostProblem(f"OpenCode did not start within {SERVER_START_SECONDS} s") from None
         yield host
-
-
-# ---- OpenCode's database ---------------------------------------------------------------------------------------------
-
-# For each permission, the argument of a call that a request has as its pattern.
-CALL_ARGUMENTS = {
-    "bash": "command",
-    "webfetch": "url",
-    "task": "subagent_type",
-    "skill": "name",
-    "glob": "pattern",
-    "grep": "pattern",
-}
-# The layouts that we know, each as the table that holds tool calls and the table of their sessions.
-CALL_TABLES = (("part", "session"), ("session_message", "session_v2"), ("session_part", "session_v2"))
-MAX_PAST_CALLS = 50000
-
-
-@contextlib.contextmanager
-def host_database(notes: list[str]) -> Iterator[sqlite3.Connection]:
-    """Open OpenCode's own database, read-only, as the schema `host`.
-
-    If it cannot be read, or the block fails on its layout, that is added to `notes` and not raised.
-    """
-    path = xdg("data", "opencode", "opencode.db")
-    quiet = "" if os.path.exists(path + "-wal") else "&immutable=1"  # else opening it would create files beside it
-    escaped = path.replace("%", "%25").replace("?", "%3f").replace("#", "%23")
-    with contextlib.closing(sqlite3.connect(":memory:", uri=True)) as connection:
-        try:
-            if os.path.exists(path):
-                connection.execute("ATTACH ? AS host", (f"file:{escaped}?mode=ro{quiet}",))
-        except sqlite3.Error as error:
-            notes.append(f"OpenCode's database could not be opened ({error})")
-        try:
-            yield connection
-        except (sqlite3.Error, ValueError, KeyError, TypeError, AttributeError) as error:
-            notes.append(f"OpenCode's database has a layout that this version does not know ({error})")
-
-
-def host_tables(connection: sqlite3.Connection) -> set[str]:
-    is_attached = len(connection.execute("PRAGMA database_list").fetchall()) > 1
-    if not is_attached:
-        return set()
-    return {name for (name,) in connection.execute("SELECT name FROM host.sqlite_master")}
-
-
-class PastCall(NamedTuple):
-    """A tool call in OpenCode's database, as the request that it would raise."""
-
-    directory: str
-    agent: str
-    at: int
-    permission: str
-    arguments: Json
-    completed: bool
-    rejected: bool
-
-
-def past_calls(connection: sqlite3.Connection) -> Iterator[PastCall]:
-    """Yield each stored tool call of either major, the newest first."""
-    tables = host_tables(connection)
-    layouts = [layout for layout in CALL_TABLES if set(layout) <= tables]
-    if tables and not layouts:
-        raise ValueError("it has no table of tool calls")
-    for parts, sessions in layouts:
-        query = (
-            f"SELECT s.directory, p.time_created, p.data FROM {parts} p JOIN {sessions} s ON s.id = p.session_id "
-            f"""WHERE instr(p.data, '"state"') ORDER BY p.rowid DESC LIMIT {MAX_PAST_CALLS}"""
-        )
-        for directory, at, data in connection.execute(query):
-            record = json.loads(data)
-            agent = str(record.get("agent") or "build")
-            for part in record.get("content") or [record]:  # a row is a whole message, or one part
-                state = dig(part, "state")
-                if isinstance(dig(state, "input"), dict):
-                    permission = permission_of(str(part.get("tool") or part["name"]))
-                    completed = state.get("status") == "completed"
-                    rejected = bool(re.search(r"user (?:rejected|declined)", str(state.get("error", ""))))
-                    yield PastCall(directory, agent, int(at), permission, state["input"], completed, rejected)
-
-
-def inferred_patterns(call: PastCall) -> list[str]:
-    """Work out the patterns that OpenCode would have asked about for a call; none if the call does not tell."""
-    if call.permission in ("edit", "read"):
-        paths = paths_of(ToolCall("", call.permission, call.arguments), call.directory)
-        return [os.path.relpath(path, project_root(call.directory)) for path in paths]
-    if call.permission not in CALL_ARGUMENTS:
-        return ["*"]
-    text = str(call.arguments.get(CALL_ARGUMENTS[call.permission]) or call.arguments.get("agent") or "*")
-    if call.permission != "bash":
-        return [text]
-    try:
-        nodes = list(simple_commands(ShellReader(text).read()))
-    except FormatProblem:
-        return [text.strip()]
-    return [node.source for node in nodes if is_listed(node)]
-
-
-def major_of_host_database() -> int:
-    """Tell the major from the tables in OpenCode's database, or return 0."""
-    with host_database([]) as connection:
-        tables = host_tables(connection)
-        if "session_v2" in tables:
-            return 2
-        if "part" in tables:
-            return 1
-    return 0
-
-
-def saved_grants(root: str | None, notes: list[str]) -> list[Rule]:
-    """List what 2.x remembers of the answer `always`, in one project or in all."""
-    grants = []
-    with host_database(notes) as connection:
-        if {"permission", "project", "session_v2"} <= host_tables(connection):
-            query = (
-                "SELECT action, resource FROM permission g WHERE ?1 OR project_id IN (SELECT id FROM project WHERE "
-                "worktree = ?2 UNION SELECT project_id FROM session_v2 WHERE directory = ?2)"
-            )
-            rows = connection.execute(query, (root is None, storable(root)))
-            grants = [Rule(neutral_name(name), redact(text), "allow", "saved by `always`") for name, text in rows]
-    return grants
-
-
-def likely_major() -> int:
-    """Guess the major: the one we last ran with, else that of the `opencode` on PATH, else that of the database."""
-    if last_seen_major():
-        return last_seen_major()
-    program = shutil.which("opencode")
-    if program:
-        with contextlib.suppress(Problem, OSError, subprocess.SubprocessError):
-            return host_class(opencode_version(program)).major
-    return major_of_host_database()
 
 
 # ======================================================================================================================
