@@ -2138,15 +2138,18 @@ class CertificateFailure(OSError):
 
 
 @functools.cache
-def tls_context(extra_certificates: str) -> ssl.SSLContext:
-    """The system's authorities, and those in the file that NODE_EXTRA_CA_CERTS names, as OpenCode has them."""
+def tls_context(extra_certificates: str) -> tuple[ssl.SSLContext, str]:
+    """The system's authorities, and those in the file that NODE_EXTRA_CA_CERTS names, as OpenCode has them.
+
+    A file that cannot be used is passed over. The text says why, for when a certificate is then not accepted.
+    """
     context = ssl.create_default_context()
     if extra_certificates:
         try:
             context.load_verify_locations(extra_certificates)
         except OSError as error:
-            raise CertificateFailure(f"NODE_EXTRA_CA_CERTS names no usable PEM file: {explain(error)}") from None
-    return context
+            return context, f"; NODE_EXTRA_CA_CERTS names no usable PEM file: {explain(error)}"
+    return context, ""
 
 
 class HttpExchange:
@@ -2162,6 +2165,7 @@ class HttpExchange:
         self.request = url_request.Request(url, data, headers, method=method)
         self.socket: socket.socket | None = None
         self.closed = False
+        self.certificate_note = ""  # why the user's own authorities could not be loaded
         self.status = 0
         self.headers: Mapping[str, str] = {}
         self.loop = asyncio.get_running_loop()
@@ -2204,7 +2208,7 @@ class HttpExchange:
         handler: Any = url_request.AbstractHTTPHandler()
         options = {}
         if self.request.type == "https":
-            options["context"] = tls_context(os.environ.get("NODE_EXTRA_CA_CERTS", ""))
+            options["context"], self.certificate_note = tls_context(os.environ.get("NODE_EXTRA_CA_CERTS", ""))
         setattr(handler, f"{self.request.type}_open", functools.partial(handler.do_open, Connection, **options))
         setattr(handler, f"{self.request.type}_request", handler.do_request_)
         opener = url_request.OpenerDirector()
@@ -2234,10 +2238,8 @@ class HttpExchange:
             deliver(None)
         except Exception as error:  # http.client has errors of its own, and a header may hold a key
             cause = getattr(error, "reason", error)
-            if isinstance(cause, CertificateFailure):
-                deliver(cause)
-            elif isinstance(cause, ssl.SSLCertVerificationError):
-                deliver(CertificateFailure(cause.verify_message))
+            if isinstance(cause, ssl.SSLCertVerificationError):
+                deliver(CertificateFailure(cause.verify_message + self.certificate_note))
             elif isinstance(cause, OSError):
                 deliver(OSError(cause.strerror or str(cause)))
             else:
@@ -6983,11 +6985,17 @@ FIRST_RETRY_SECONDS = 0.25
 LONGEST_BACKOFF_SECONDS = 30
 AS_GOOD_AS_SPENT_SECONDS = 3600  # a wait this long is treated like a spent quota
 TRANSIENT_STATUSES = (408, 500, 502, 503, 504, 520, 521, 522, 523, 524, 529)
-QUOTA_CODE = regex(r"insufficient|billing|usage.?limit|free.?(?:tier.)?limit|provider\.quota", re.I)
+QUOTA_CODE = regex(
+    r"insufficient\w*.(?:quota|balance|credit|fund)|billing|usage.?limit|free.?(?:tier.)?limit|provider\.quota|perday",
+    re.I,
+)
 RATE_LIMIT_CODE = regex(r"rate.?limit|too.?many", re.I)
 FINAL_CODE = regex(r"invalid|auth|permission|not.?found|no.route|context|content.?filter", re.I)
-QUOTA_WORDING = regex(r"quota|usage.?limit|insufficient|credit|billing|balance|payment required|limit reached", re.I)
-RATE_LIMIT_WORDING = regex(r"rate.?limit|too many requests|per.?min|(?:try again|retry) (?:in|after) \d", re.I)
+QUOTA_WORDING = regex(
+    r"quota|usage.?limit|insufficient funds|credit|billing|balance\b|payment required|limit reached|per.day", re.I
+)
+RATE_LIMIT_WORDING = regex(r"rate.?limit|too many requests|per.?min|resource (?:has been )?exhausted", re.I)
+DAILY_WORDING = regex(r"per.day", re.I)
 STATED_WAIT = regex(r"(?:try again|retry) (?:in|after) ((?:[\d.]{1,12} ?[a-z]{1,7} ?){1,3})", re.I)  # in 1m3.5s
 WAIT_PART = regex(r"(\d+(?:\.\d+)?) ?(ms|milli|[smhd])", re.I)
 CHARS_IN_A_TOKEN = 4  # at most, on average, once runs of one character are counted as one
@@ -7014,9 +7022,11 @@ class Refusal(NamedTuple):
         may_be_a_rate_limit = self.status in (0, 200, 429)
         if may_be_a_rate_limit and (RATE_LIMIT_CODE.search(self.code) or (self.status == 429 and self.wait > 0)):
             return "busy"
-        if may_be_a_rate_limit and RATE_LIMIT_WORDING.search(self.message):
+        words = re.sub(r"https?://\S+", "", self.message)  # any refusal may link to /billing or to /rate-limits
+        lifts_soon = RATE_LIMIT_WORDING.search(words) and not DAILY_WORDING.search(words)
+        if may_be_a_rate_limit and (lifts_soon or self.seconds_to_wait > 0):
             return "busy"
-        if QUOTA_WORDING.search(self.message):
+        if QUOTA_WORDING.search(words):
             return "quota"
         if self.status == 429:
             return "busy"
@@ -7026,8 +7036,10 @@ class Refusal(NamedTuple):
     def seconds_to_wait(self) -> float:
         """Retry-After, or else what the message says, as in "try again in 1s"."""
         stated = STATED_WAIT.search(self.message)
-        if self.wait > 0 or not stated:
+        if self.wait > 0:
             return self.wait
+        if not stated:
+            return 0
         units = {**SECONDS_IN, "ms": 0.001, "milli": 0.001}
         return sum(float(number) * units[unit.lower()] for number, unit in WAIT_PART.findall(stated[1]))
 
@@ -7038,34 +7050,39 @@ class Refusal(NamedTuple):
 def refusal_in(error: object, status: int = 0, wait: float = 0) -> Refusal:
     """Read the `error` of an answer, which is an object with a message, a code and a type, or only text."""
     code = dig(error, "code", default="")
-    if str(code).isdigit() and len(str(code)) == 3 and status < 400:  # inside a stream, gateways put the status there
+    if re.fullmatch(r"[0-9]{3}", str(code)) and status < 400:  # inside a stream, gateways put the status there
         status = int(code)
-    names = f"{code} {dig(error, 'type', default='')}"
+    # Gemini words every limit as a spent quota. Only this id tells a limit for a day from one for a minute.
+    limits = re.findall(r"quotaId\W+([\w-]+)", str(dig(error, "details")))
+    names = " ".join([str(code), str(dig(error, "type", default="")), *limits])
     return Refusal(str(dig(error, "message") or error), status, names, wait)
 
 
 class RetryPolicy:
     """The one rule for trying a model call again: a few times, with growing waits, and never past the deadline.
 
-    It holds the count of failures of one call, so make a new one for each.
+    It holds the counts of failures of one call, so make a new one for each.
     """
 
     def __init__(self, deadline: float = float("inf"), limit: int = RETRIES) -> None:
         self.deadline = deadline
-        self.limit = limit
-        self.failures = 0
+        self.limits = {"rate limit": RATE_LIMIT_RETRIES, "fault": limit}
+        self.failures = dict.fromkeys(self.limits, 0)  # apart, so that waiting our turn uses up no retry for a fault
 
     def next_wait(self, problem: ModelProblem) -> float:
         """Count a failure, and return the seconds until the next try. Raise if there is to be none."""
-        limit = RATE_LIMIT_RETRIES if problem.kind == "busy" else self.limit
-        if problem.kind not in ("transient", "busy", "truncated") or self.failures >= limit:
+        seconds_left = self.deadline - time.monotonic()
+        may_pass = problem.kind in ("transient", "busy", "truncated")
+        if (may_pass or problem.kind == "quota") and problem.wait > max(seconds_left, 0):
+            raise too_long_to_wait(problem)
+        sort = "rate limit" if problem.kind == "busy" else "fault"
+        if not may_pass or self.failures[sort] >= self.limits[sort]:
             raise problem
-        backoff = min(FIRST_RETRY_SECONDS * 2.0**self.failures, LONGEST_BACKOFF_SECONDS)
-        wait = max(problem.wait, backoff)
-        if time.monotonic() + wait >= self.deadline:
-            raise too_long_to_wait(problem) if problem.wait else problem
-        self.failures += 1
-        return wait
+        backoff = min(FIRST_RETRY_SECONDS * 2.0 ** self.failures[sort], LONGEST_BACKOFF_SECONDS)
+        if backoff >= seconds_left:
+            raise problem
+        self.failures[sort] += 1
+        return max(problem.wait, backoff)
 
 
 def too_long_to_wait(problem: ModelProblem) -> ModelProblem:
@@ -7361,13 +7378,34 @@ def reported_usage(usage: object) -> Usage:
     return Usage(prompt_tokens, int(figure("completion_tokens") or 0), figure("cost"))
 
 
+def merge_blocks(blocks: list[Any], pieces: list[Any]) -> None:
+    """Add the items of a list in one chunk to those that came before.
+
+    OpenRouter streams a block of reasoning as pieces of one type and index, with the signature last. It must go back
+    as the one block that was signed.
+    """
+    texts = ("text", "summary")
+    for piece in pieces:
+        last = dig(blocks, -1)
+        is_open = any(isinstance(dig(last, name), str) for name in texts) and not dig(last, "signature")
+        is_same = all(dig(piece, name) == dig(last, name) for name in ("type", "index"))
+        if not (is_open and is_same and isinstance(piece, dict)):
+            blocks.append(piece)
+            continue
+        for name, value in piece.items():
+            if value:
+                last[name] = (last.get(name) or "") + value if name in texts else value
+
+
 def merge_pieces(whole: Json, piece: Json, skipped: Collection[str]) -> None:
     """Add the provider's own fields in one chunk of a stream to those that came before."""
     for name, value in piece.items():
         if name in skipped or value in (None, [], {}):
             continue
-        if isinstance(value, (str, list)) and type(whole.get(name)) is type(value):
-            whole[name] = whole[name] + value
+        if isinstance(value, str) and isinstance(whole.get(name), str):
+            whole[name] += value
+        elif isinstance(value, list) and isinstance(whole.get(name), list):
+            merge_blocks(whole[name], value)
         elif isinstance(value, dict) and isinstance(whole.get(name), dict):
             whole[name] = {**whole[name], **value}
         else:
@@ -7409,7 +7447,7 @@ class Completion:
         declined = dig(choice, "delta", "refusal") or dig(choice, "message", "refusal")
         if declined or choice.get("finish_reason") == "content_filter":
             raise ModelProblem("provider", f"the endpoint gave no answer: {self.quote(declined or 'it was refused')}")
-        if error or choice.get("finish_reason") == "error":
+        if error or choice.get("finish_reason") in ("error", "insufficient_system_resource"):  # the latter: DeepSeek
             refusal = refusal_in(error or "it broke off")
             raise refusal.problem(f"the endpoint gave no answer: {self.quote(refusal.message)}")
 
@@ -7432,15 +7470,22 @@ class Completion:
     def call_for(self, part: Json) -> Json:
         """The call that a piece belongs to. Gemini sends parallel calls whole, with no index or all with the same."""
         index = part.get("index")
-        call = self.by_index.get(index)
-        name = dig(part, "function", "name")
-        has_another_id = call and name and part.get("id") not in (None, "", call["id"])
-        follows_a_whole_call = call and name and first_object(call["function"]["arguments"])[1]
-        if not call or has_another_id or follows_a_whole_call:
+        if index not in self.by_index or self.starts_another_call(part, self.by_index[index]):
             call = {"id": f"call_{len(self.calls)}", "type": "function", "function": {"name": "", "arguments": ""}}
             self.by_index[index] = call
             self.calls.append(call)
-        return call
+        return self.by_index[index]
+
+    @staticmethod
+    def starts_another_call(part: Json, call: Json) -> bool:
+        """Whether a piece is no part of the call before it. Some servers repeat the name and the id in every piece."""
+        if not dig(part, "function", "name"):
+            return False
+        if part.get("id") and part["id"] != call["id"]:
+            return True
+        so_far = call["function"]["arguments"]
+        is_whole = so_far.strip() == "{}" or bool(first_object(so_far)[1])
+        return is_whole and bool(dig(part, "function", "arguments") or not part.get("id"))
 
 
 class EndpointChat(Chat):
@@ -7573,7 +7618,9 @@ class EndpointChat(Chat):
         return bool(named)
 
     def problem_for(self, exchange: HttpExchange, complaint: str) -> ModelProblem:
-        error = first_object(complaint)[0].get("error") or complaint
+        said, _source = first_object(complaint)
+        error = said if said.get("message") else complaint  # Mistral and vLLM do not wrap theirs
+        error = said.get("error") or error
         refusal = refusal_in(error, exchange.status, retry_after(exchange.headers))
         cause = f"{self.model.provider} answered {exchange.status}: {self.quote(refusal.message)}"
         return refusal.problem(cause, STATUS_REMEDIES.get(exchange.status, ""))
@@ -12442,6 +12489,8 @@ class Evidence:
         self.action = action
         self.workspace = Workspace(action.directory, action.rules)
         self.room = room or settings["reviewer.maxEvidenceBytes"]  # the bytes that may still be added
+        is_narrowed = self.room < settings["reviewer.maxEvidenceBytes"]
+        self.limited_by = "the room in the model's context" if is_narrowed else "maxEvidenceBytes"
         self.files_left = settings["reviewer.maxFiles"]
         self.sections: list[str] = []  # what the model is shown
         self.omitted: list[str] = []  # what it is not shown, each with the reason
@@ -12493,7 +12542,7 @@ class Evidence:
             fields["arguments"] = self.shown(given, redacted)
         text = "\n".join(phrase(f"request-{name}", value=value) for name, value in fields.items() if value)
         if not self.add("request", self.shown(text, redact(text))):
-            raise Problem(f"the request alone is larger than maxEvidenceBytes ({self.room:,})")
+            raise Problem(f"the request alone is larger than {self.limited_by} ({self.room:,} bytes)")
 
     def leave_out(self, what: str, why: Omission) -> None:
         """Note something that is not shown. The model is told, and so is the person."""
@@ -20080,7 +20129,9 @@ class Verification:
         """Write the question about the findings and the fix, and add a note if the diff has to be cut."""
         limit = self.stages.diff_room("review.verifyDiffMax")
         if sum(len(file.text) for file in self.fix.files) > limit:
-            self.notes.append(f"The model was shown only the first {limit:,} bytes of the diff (review.verifyDiffMax).")
+            is_narrowed = limit < self.settings["review.verifyDiffMax"]
+            reason = "no more fits the model's context" if is_narrowed else "review.verifyDiffMax"
+            self.notes.append(f"The model was shown only the first {limit:,} bytes of the diff ({reason}).")
         context = self.fix.context(limit)
         if self.prior.has_replies:
             context.append(prompt("verify-discussion", text=self.discussion()))
@@ -20911,7 +20962,8 @@ class ModelCheck:
     def __init__(self, settings: Settings, calls: bool) -> None:
         self.settings = settings
         self.calls = calls
-        self.results: dict[str, CheckResult] = {}  # by model, so that each is called once
+        # By model and endpoint, so that each is called once.
+        self.results: dict[tuple[str, Endpoint | None], CheckResult] = {}
 
     async def run(self, uses: Sequence[ModelUse]) -> list[CheckResult]:
         async with contextlib.AsyncExitStack() as stack:
@@ -20930,9 +20982,10 @@ class ModelCheck:
             if not self.calls:
                 status, detail = await self.listed(chat)
             else:
-                if str(chat.model) not in self.results:
-                    self.results[str(chat.model)] = await self.call(chat, mark)
-                status, detail = self.results[str(chat.model)]
+                callee = (str(chat.model), chat.endpoint if isinstance(chat, EndpointChat) else None)
+                if callee not in self.results:
+                    self.results[callee] = await self.call(chat, mark)
+                status, detail = self.results[callee]
         except Problem as problem:
             is_optional = use.role == "review" and not use.name and not self.calls  # the user may never run a gate
             return "warning" if is_optional else "failed", f"{use.role}: {problem}"
