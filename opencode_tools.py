@@ -195,6 +195,10 @@ class NoSuchSession(HostProblem):
     """OpenCode says that the session does not exist."""
 
 
+class StillStarting(HostProblem):
+    """2.x refused a call because a directory's plugins are still loading, which can take long on a busy machine."""
+
+
 ModelFailure = Literal[
     "transient",  # it may well work a moment later
     "busy",  # a rate limit, which passes
@@ -8921,6 +8925,7 @@ def shell_action(command_line: str, directory: str, rules: Ruleset) -> Action:
 PROTOCOL = 1  # of the relay's lines and the panel's messages
 PANEL_PREFIX = f"{NAME}:{PROTOCOL}:"
 HOST_CALL_SECONDS = 30
+SERVER_START_SECONDS = 60
 SILENCE_SECONDS = 30  # a stream of events that sends not even a heartbeat for this long is lost
 
 
@@ -8944,8 +8949,12 @@ class Route(NamedTuple):
 
 
 def host_refusal(cause: str, answer: str) -> HostProblem:
-    """Make the problem for an error that OpenCode answered with. Both majors name a missing session in its type."""
-    kind = NoSuchSession if re.search(r"(?i)session.?not.?found|NotFoundError", answer) else HostProblem
+    """Make the problem for an error that OpenCode answered with, by the name of the error's type."""
+    kind: type[HostProblem] = HostProblem
+    if re.search(r"(?i)session.?not.?found|NotFoundError", answer):
+        kind = NoSuchSession
+    elif "ServiceUnavailableError" in answer:
+        kind = StillStarting
     return kind(f"{cause}: {one_line(redact(answer))}")
 
 
@@ -9683,7 +9692,15 @@ class HostTwo(Host):
     async def call(self, member: str, tail: int = 0, **arguments: Any) -> Any:
         """Call an operation of ROUTES_IN_2, and take its answer out of any `data` wrapper."""
         method, path = ROUTES_IN_2[member].split()
-        answer = await self.link.call(Route(method, path, member), arguments, tail)
+        deadline = time.monotonic() + SERVER_START_SECONDS
+        while True:
+            try:
+                answer = await self.link.call(Route(method, path, member), arguments, tail)
+                break
+            except StillStarting:
+                if time.monotonic() > deadline:
+                    raise
+                await asyncio.sleep(0.1)
         if isinstance(answer, dict) and "data" in answer:
             return answer["data"]
         return answer
@@ -10368,7 +10385,6 @@ def likely_major() -> int:
 PROVIDER_KEYS = (*PROVIDER_SECTIONS, "enabled_providers", "disabled_providers", "small_model", "policies")
 # A plugin in one file that has none of these cannot bring a provider, and is left out of the private server.
 MAY_BRING_A_PROVIDER = regex(r"""provider|auth|model|(?:from|import|require)\s*\(?["'](?!node:|@opencode)""", re.I)
-SERVER_START_SECONDS = 60
 TOOL_REGISTRATION_SECONDS = 0.2
 
 
