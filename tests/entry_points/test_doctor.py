@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager, closing
 from types import SimpleNamespace
 
 import pytest
-from harness.model import Handler
+from harness.endpoint import list_models
 from harness.programs import stand_in
 from harness.sandbox import write
 
@@ -19,9 +19,12 @@ def opencode(inside, monkeypatch):
     async def catalog():
         return tools.Catalog({name: tools.ModelOffer((), (0, 0)) for name in ("p/big", "p/small")}, "p/big", "p/small")
 
+    async def model_for(name, conversation_model):
+        return (await catalog()).find_or_usual(name, conversation_model)
+
     @asynccontextmanager
-    async def private_server():
-        yield SimpleNamespace(catalog=catalog)
+    async def private_server(*_):
+        yield SimpleNamespace(catalog=catalog, model_for=model_for)
 
     stand_in(inside, "opencode", "print('2.2.5')")
     monkeypatch.setenv("PATH", str(inside.bin))
@@ -42,7 +45,7 @@ def test_a_new_user_gets_every_part_and_only_warnings(capsys):
     assert "`install`" in findings("relay", "warning")
     assert '"permission": {"bash": "ask"' in findings("rules", "warning")
     assert '"experimental": {"todo": true}' in findings("rules", "warning")
-    assert findings("models", "ok") == "reviewer: p/small"
+    assert findings("models", "ok") == "reviewer: p/small\nreview: p/big"
     assert "no event has come yet" in findings("store", "warning")
 
 
@@ -122,15 +125,14 @@ def test_it_recalls_a_tool_that_was_switched_off():
     ("code", "offered", "status", "said"),
     [
         (200, ["judge", "other"], "ok", "its endpoint answers"),
-        (200, ["fudge", "other"], "failed", "did you mean fudge?"),
-        (401, None, "warning", "may refuse the key"),
+        (200, ["fudge", "other"], "warning", "did you mean fudge?"),
+        (401, [], "warning", "lists no models"),
     ],
 )
 def test_an_endpoint_is_asked_for_its_models_and_no_model_is_called(
     inside, model, monkeypatch, code, offered, status, said
 ):
-    body = json.dumps({"data": [{"id": name} for name in offered]} if offered else {})
-    monkeypatch.setattr(Handler, "do_GET", lambda handler: handler.send(code, body), raising=False)
+    list_models(monkeypatch, *offered, status=code)
     inside.configure(reviewer={"baseURL": model.url, "model": "judge"})
     assert said in findings("models", status)
     assert not model.requests

@@ -1,55 +1,23 @@
 """The reviewer's call to an OpenAI-compatible endpoint, well behaved and not."""
 
-import asyncio
 import email.utils
-import json
 import threading
 import time
 
 import pytest
 from harness import until
-from harness.model import USAGE, Call, Failure, Raw, ScriptedModel, in_turn, transcript, verdict
+from harness.endpoint import KEY, Reviewer, body, delta, events, stream, whole
+from harness.model import USAGE, Call, Failure, Raw, ScriptedModel, transcript, verdict
 from harness.sandbox import write
 
 import opencode_tools as tools
 
 SAFE, UNSAFE = verdict(True), verdict(False)
-KEY = "plain-words-as-a-key"
-
-
-class Reviewer:
-    def __init__(self, sandbox, model):
-        self.sandbox, self.model = sandbox, model
-        self.previews, self.waits = [], []
-
-    def ask(self, *replies, **options):
-        self.model.answers["judge"] = in_turn(*replies)
-        self.sandbox.configure(reviewer={"baseURL": self.model.url, "model": "judge", "apiKey": KEY, **options})
-        return asyncio.run(self.review(tools.load_settings(".").require("reviewer")))
-
-    async def review(self, settings):
-        case = tools.shell_action("deploy", str(self.sandbox.project), tools.Ruleset())
-        self.chat = await tools.reviewer_chat(settings, None)
-        evidence = tools.Evidence(case, tools.rate_action(case), [], settings)
-        return await tools.judge(self.chat, evidence, settings, self.previews.append)
-
-    def fails(self, *replies, **options):
-        with pytest.raises(tools.Problem) as caught:
-            self.ask(*replies, **options)
-        return caught.value
 
 
 @pytest.fixture
 def reviewer(inside, model, monkeypatch):
-    """The waits between attempts are recorded, and not waited."""
-    reviewer = Reviewer(inside, model)
-
-    async def record(seconds):
-        reviewer.waits.append(seconds)
-
-    tools.refused_fields.cache_clear()
-    monkeypatch.setattr(tools.asyncio, "sleep", record)
-    return reviewer
+    return Reviewer(inside, model, monkeypatch)
 
 
 @pytest.fixture
@@ -59,30 +27,6 @@ def other():
     server.answers["judge"] = SAFE
     yield server
     server.close()
-
-
-def body(content, status=200, kind="application/json", **headers):
-    return Raw(
-        lambda handler: handler.send(
-            status, content if isinstance(content, str) else json.dumps(content), kind, headers
-        )
-    )
-
-
-def whole(finish="stop", usage=USAGE, **message):
-    return body({"choices": [{"message": message, "finish_reason": finish}], "usage": usage})
-
-
-def delta(content=None, finish=None, **more):
-    return {"choices": [{"delta": {"content": content, **more}, "finish_reason": finish}]}
-
-
-def events(*chunks):
-    return "".join(f"data: {each if isinstance(each, str) else json.dumps(each)}\n\n" for each in chunks)
-
-
-def stream(*chunks):
-    return body(events(*chunks), kind="text/event-stream")
 
 
 def test_the_request_is_plain_enough_for_a_strict_server(reviewer, model):
@@ -160,7 +104,7 @@ def test_a_malformed_answer_is_corrected_format_retries_times(reviewer, model, m
     assert reviewer.ask(malformed, UNSAFE).rating == "unsafe"
     assert "could not be used" in model.requests[1]["messages"][-1]["content"]
     assert all(each["content"] for each in model.requests[1]["messages"])
-    assert (reviewer.chat.retries, reviewer.chat.usage.input, reviewer.previews) == (1, 200, [""])
+    assert (reviewer.chat.retries, reviewer.chat.usage.input, reviewer.previews) == (1, 20000, [""])
     for retries in (0, 3):
         model.requests.clear()
         assert reviewer.fails(malformed, formatRetries=retries).kind == "format"
@@ -170,7 +114,7 @@ def test_a_malformed_answer_is_corrected_format_retries_times(reviewer, model, m
 @pytest.mark.parametrize(
     "fault",
     [
-        *map(Failure, (408, 429, 500, 502, 504)),
+        *map(Failure, (408, 500, 502, 504, 529)),
         Failure(503, "The load balancer has no upstream"),
         Raw(lambda handler: None),
         Raw(lambda handler: handler.wfile.write(b"\x00\xffnot http\r\n")),
@@ -202,7 +146,7 @@ def test_retry_after_is_honoured(reviewer, header, low, high):
         (Failure(401, f"Wrong key {KEY}."), "401: Wrong key [REDACTED]. Check apiKey"),
         (Failure(400, "max_tokens is too large"), "too large"),
         (body("<html>\x1b[2J", 404, "text/html"), "404: <html>\\x1b[2J"),
-        (stream(delta(SAFE), {"error": {"message": f"overloaded, {KEY}"}}, "[DONE]"), "overloaded, [REDACTED]"),
+        (stream(delta(SAFE), {"error": {"message": f"bad {KEY}", "code": 400}}, "[DONE]"), "bad [REDACTED]"),
         (whole("content_filter", content=SAFE), "refused"),
         (whole(refusal="I cannot."), "I cannot"),
         (Call("approve", {}), "called a tool"),

@@ -36,7 +36,7 @@ def test_the_seats_run_at_once_then_the_chair_then_the_fact_check(gates):
         ("F1", "confirmed", ["swe", "tester", "sre"], "stats.py", 3),
         ("F2", "unjudged", ["architect"], "stats.py", 3),
     ]
-    assert report["usage"] == {"input": 600, "output": 120, "cost": None}
+    assert report["usage"] == {"input": 60000, "output": 120, "cost": None}
 
 
 def test_with_no_finding_there_is_no_chair(gates):

@@ -1,10 +1,8 @@
 """The variables and options of the two gates."""
 
-import json
-
 import pytest
+from harness.endpoint import list_models
 from harness.gates import finding, findings, stage_of
-from harness.model import Handler
 from harness.sandbox import write
 
 import opencode_tools as tools
@@ -79,11 +77,10 @@ def test_a_bad_value_names_its_variable(gates, name, value):
     assert (done.returncode, gates.stages()) == (1, []) and f"OPENCODE_REVIEW_{name}" in done.stderr
 
 
-def test_a_model_that_the_endpoint_lacks_is_refused_before_any_call(gates, monkeypatch):
-    listing = json.dumps({"data": [{"id": "seat"}, {"id": "chair"}]})
-    monkeypatch.setattr(Handler, "do_GET", lambda handler: handler.send(200, listing), raising=False)
-    done = gates.plant_bug().run("review", FACTCHECK_MODEL="chiar")
-    assert (done.returncode, gates.stages()) == (1, []) and "no model chiar (did you mean chair?)" in done.stderr
+def test_a_model_that_the_endpoint_does_not_list_is_still_called(gates, monkeypatch):
+    list_models(monkeypatch, "seat", "chair")
+    gates.plant_bug().review(FACTCHECK_MODEL="checker")
+    assert [each["model"] for each in gates.requests("factcheck")] == ["checker"]
 
 
 def test_an_endpoint_needs_a_model(gates):
@@ -119,11 +116,11 @@ def offered(*names):
 )
 def test_a_model_that_we_chose_runs_at_its_high_variant_behind_the_prefix(inside, provider, named, expected):
     inside.configure(review={"provider": provider})
-    stages = tools.StageRunner(tools.load_settings("."), ".")
-    assert stages.choose(offered("home/big", "router/home/big", "other/big", "other/tiny"), *named) == expected
+    catalog = offered("home/big", "router/home/big", "other/big", "other/tiny")
+    assert tools.stage_model(tools.load_settings("."), catalog, *named) == expected
 
 
 @pytest.mark.parametrize("named", [("home/big", "max"), ("home/big:max", "")])
 def test_a_variant_that_the_model_lacks_is_refused(inside, named):
     with pytest.raises(tools.ModelProblem, match=r"no variant max\. It has: low, high"):
-        tools.StageRunner(tools.load_settings("."), ".").choose(offered("home/big"), *named)
+        tools.stage_model(tools.load_settings("."), offered("home/big"), *named)
