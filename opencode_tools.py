@@ -6774,7 +6774,7 @@ class RepositoryTools:
             raise Problem(f"{path} is outside the repository", "Give a path from its root.")
         relative = real[len(base) :]
         is_secret = not os.path.isdir(real) and (is_secret_name(path) or is_secret_name(relative))
-        if is_secret or ".git" in relative.lower().split("/"):
+        if is_secret or ".git" in relative.lower().split("/") or self.workspace.is_hard_link_to_secret(real):
             raise Problem(f"{path} is withheld, as it may hold secrets")
         rule = self.workspace.read_rules.guard(real)
         if rule and not rule.blanket and not os.path.isdir(real):
@@ -6859,7 +6859,8 @@ class RepositoryTools:
         """A model's pattern may take for ever, and a thread cannot be stopped: search in a child process."""
         if tool != "repo_grep":
             return await in_thread(self.run, tool, arguments)
-        call = {"id": 1, "method": "tools/call", "params": {"name": "grep", "arguments": arguments}}
+        rules = [rule[:3] for rule in self.workspace.rules.about("read")]  # some may stand in no file
+        call = {"id": 1, "method": "tools/call", "params": {"name": "grep", "arguments": arguments}, "rules": rules}
         _, output = await run_program(own_command("mcp", *self.folders), SEARCH_SECONDS + 5, json.dumps(call))
         return str(dig(json.loads(output or "{}"), "result", "content", 0, "text", default="Error: the search failed"))
 
@@ -10417,6 +10418,8 @@ def mcp_command(options: argparse.Namespace) -> None:
             continue
         if dig(message, "id") is None or not dig(message, "method"):
             continue
+        if message.get("rules"):  # no part of MCP: only `RepositoryTools.look` sends them
+            repository.workspace = Workspace(options.folders[0], Ruleset(Rule(*rule) for rule in message["rules"]))
         result = answer_mcp(repository, message["method"], message.get("params"))
         if result is None:
             reply(message["id"], error={"code": -32601, "message": "no such method"})
