@@ -8620,6 +8620,24 @@ REDIRECTING_KEY = regex(
 KEYLESS_PROVIDER = "opencode"
 
 
+def models_named_in(document: Document) -> list[str]:
+    """The models that a file chooses: the default, the small one, and each agent's."""
+    sections = (document.data.get(key) for key in ("agent", "agents", "mode"))
+    agents = [agent for section in sections if isinstance(section, dict) for agent in section.values()]
+    values = [document.data.get("small_model"), *(dig(block, "model") for block in (document.data, *agents))]
+    return [model_name(value) for value in values if value]
+
+
+def brings_plugins(documents: Sequence[Document], directory: str, major: int) -> bool:
+    """Whether a project has plugins of its own, which may bring providers that a private server lacks."""
+    for document in documents:
+        listed = [entry for key in ("plugin", "plugins") for entry in dig(document.data, key, default=())]
+        if any(not str(entry).startswith("-") for entry in listed):  # a leading dash removes a plugin
+            return True
+    folders = [folder for folder in project_config_folders(directory, major) if folder != home()]
+    return any(plugin_paths(folder + "/.opencode") for folder in folders)
+
+
 class ModelChoice:
     """What the files say about the model that OpenCode would use in one directory. Nothing in it changes.
 
@@ -8638,14 +8656,13 @@ class ModelChoice:
         trusted = [with_files_resolved(each) for each in self.needing_trust if each not in self.untrusted]
         self.provider_documents = [*weaker, *trusted, *stronger]
         self.redirected = {name for each in in_project for name in redirected_in(each)}
-        self.has_project_plugins = any(each.data.get("plugin") or each.data.get("plugins") for each in in_project)
-        self.has_project_plugins |= bool(directory and plugin_paths(project_root(directory) + "/.opencode"))
+        self.has_project_plugins = brings_plugins(in_project, directory, major)
         self.documents = [*weaker, *in_project, *stronger]
         self.agent_model = self.model_of_default_agent(major)
 
     @staticmethod
     def names_keyless(document: Document) -> bool:
-        return bool(re.search(rf'"(?:small_)?model": "{KEYLESS_PROVIDER}/', json.dumps(document.data)))
+        return any(model.startswith(KEYLESS_PROVIDER + "/") for model in models_named_in(document))
 
     def setting(self, key: str) -> str:
         """The strongest value of a key that names a model or an agent."""
@@ -8664,7 +8681,7 @@ class ModelChoice:
         """Raise if only an untrusted repository says that this model is to be used, or where it is."""
         provider = model.partition("/")[0]
         for document in self.untrusted:
-            chooses_keyless = provider == KEYLESS_PROVIDER and model in json.dumps(document.data)
+            chooses_keyless = provider == KEYLESS_PROVIDER and model in models_named_in(document)
             if provider in redirected_in(document) or chooses_keyless:
                 raise needs_trust(model)
 
@@ -8674,7 +8691,8 @@ class ModelChoice:
         """The model that the user's OpenCode would use. Raise where that cannot be told, or cannot be reached.
 
         `configured` is the `model` setting, `usual` each provider's own default in the host's order, and `declared`
-        the providers in the configuration.
+        the providers that the host prefers to the rest. Where the host would take a keyless model, the user's only
+        provider stands in for it, but we do not guess among several.
         """
         named = self.agent_model or configured
         for model in [named] if named else recent_models():
@@ -8684,12 +8702,16 @@ class ModelChoice:
                 return model  # if it is not offered, `Catalog.find` says so
         if self.untrusted_providers:
             raise needs_trust("The model that OpenCode would choose here")
-        in_configuration = [model for model in usual if model.partition("/")[0] in declared]
+        preferred = [model for model in usual if model.partition("/")[0] in declared] or usual
         with_a_key = [model for model in usual if not offers[model].keyless]
-        if (in_configuration or with_a_key) and not self.has_project_plugins:
-            return (in_configuration or with_a_key)[0]
         cause = "you have chosen no model"
-        if usual and not with_a_key:
+        if self.has_project_plugins:
+            cause += ", and a plugin of this repository's may choose one"
+        elif preferred and preferred[0] in with_a_key:
+            return preferred[0]
+        elif len({model.partition("/")[0] for model in with_a_key}) == 1:
+            return with_a_key[0]
+        elif usual:
             cause += ", and we do not fall back to OpenCode's keyless provider, whose terms allow training on your code"
         raise ModelProblem("unknown", cause, 'Set "model" in opencode.json, or choose one in the TUI.')
 
@@ -8731,6 +8753,11 @@ def recent_models() -> list[str]:
     except (OSError, Problem):
         return []
     return [model_name(each) for each in recent if isinstance(each, dict)] if isinstance(recent, list) else []
+
+
+def is_keyless(provider: str, key: object, price: object) -> bool:
+    """Whether a model is of OpenCode's free tier. After a login, its models are still offered, at no price."""
+    return provider == KEYLESS_PROVIDER and (key == "public" or price == 0)
 
 
 def catalog_of(
@@ -9536,14 +9563,17 @@ class HostOne(Host):
                 variants=list(model.get("variants") or ()),
                 prices=(dig(model, "cost", "input", default=0), dig(model, "cost", "output", default=0)),
                 context=dig(model, "limit", "input") or dig(model, "limit", "context", default=0),
-                keyless=provider["id"] == KEYLESS_PROVIDER and dig(provider, "options", "apiKey") == "public",
+                keyless=is_keyless(provider["id"], dig(provider, "options", "apiKey"), dig(model, "cost", "input")),
             )
             for provider in listing["providers"]
             for name, model in provider["models"].items()
         }
         usual = [f"{provider['id']}/{listing['default'].get(provider['id'])}" for provider in listing["providers"]]
-        configured, small = config.get("model") or "", config.get("small_model") or ""
-        return catalog_of(offers, small, self.model_choice(), configured, usual, config.get("provider") or ())
+        choice = self.model_choice()
+        agent = choice.setting("default_agent") or config.get("default_agent") or "build"
+        configured = dig(config, "agent", agent, "model") or config.get("model") or ""  # a plugin may have set either
+        small = config.get("small_model") or ""
+        return catalog_of(offers, small, choice, configured, usual, config.get("provider") or ())
 
     async def directories(self) -> list[str]:
         recent = await self.get("/experimental/session", limit=50, start=now_ms() - DAY_MS)
@@ -9857,7 +9887,9 @@ class HostTwo(Host):
                 variants=[variant["id"] for variant in model.get("variants") or ()],
                 prices=(dig(model, "cost", 0, "input", default=0), dig(model, "cost", 0, "output", default=0)),
                 context=dig(model, "limit", "input") or dig(model, "limit", "context", default=0),
-                keyless=model["providerID"] == KEYLESS_PROVIDER and dig(model, "settings", "apiKey") == "public",
+                keyless=is_keyless(
+                    model["providerID"], dig(model, "settings", "apiKey"), dig(model, "cost", 0, "input")
+                ),
             )
             for model in models
             if model.get("enabled", True)
@@ -9865,8 +9897,7 @@ class HostTwo(Host):
         small = next((read_model(agent.get("model")) for agent in agents if agent["id"] == "title"), None)
         usual = [f"{dig(default, 'providerID')}/{dig(default, 'id')}", *offers]
         choice = self.model_choice()
-        declared = {name for document in choice.provider_documents for name in providers_in(document)}
-        return catalog_of(offers, str(small or ""), choice, choice.setting("model"), usual, declared)
+        return catalog_of(offers, str(small or ""), choice, choice.setting("model"), usual, ())
 
     async def directories(self) -> list[str]:
         return [each["directory"] for each in await self.call("location.list")]
@@ -10383,7 +10414,7 @@ def likely_major() -> int:
 
 # ---- A private OpenCode server ---------------------------------------------------------------------------------------
 
-PROVIDER_KEYS = (*PROVIDER_SECTIONS, "enabled_providers", "disabled_providers", "small_model", "policies")
+PROVIDER_KEYS = (*PROVIDER_SECTIONS, "enabled_providers", "disabled_providers", "small_model")
 # A plugin in one file that has none of these cannot bring a provider, and is left out of the private server.
 MAY_BRING_A_PROVIDER = regex(r"""provider|auth|model|(?:from|import|require)\s*\(?["'](?!node:|@opencode)""", re.I)
 TOOL_REGISTRATION_SECONDS = 0.2
@@ -10458,14 +10489,41 @@ def may_bring_a_provider(path: str) -> bool:
         return False
 
 
+def policies_in(document: Document) -> list[Any]:
+    """The policies of a 2.x file, from their older place and their newer."""
+    places = (dig(document.data, "experimental", "policies"), document.data.get("policies"))
+    return [policy for place in places if isinstance(place, list) for policy in place]
+
+
+def rule_out_providers(config: Json, choice: ModelChoice, major: int) -> None:
+    """Keep from the private server what the user's would refuse here. That needs no trust, as it only takes away."""
+    in_project = [each for each in choice.documents if each.scope == "project"]
+    if major == 2:  # the last match wins, and the weakest file comes last
+        theirs = [policy for each in reversed(in_project) for policy in policies_in(each)]
+        theirs = [policy for policy in theirs if dig(policy, "action") == "provider.use"]
+        keys = ("enabled_providers", "disabled_providers")
+        if any(key in each.data for each in choice.documents for key in keys):  # any policy outranks these lists
+            theirs = [policy for policy in theirs if dig(policy, "effect") == "deny"]
+        own = [policy for each in reversed(choice.own_documents) for policy in policies_in(each)]
+        config["policies"] = [*theirs, *own]
+    for document in in_project:
+        enabled = document.data.get("enabled_providers")
+        if isinstance(enabled, list):
+            config["enabled_providers"] = [
+                name for name in dig(config, "enabled_providers", default=enabled) if name in enabled
+            ]
+    lists = [each.data.get("disabled_providers") for each in choice.documents]
+    disabled = [name for listed in lists if isinstance(listed, list) for name in listed]
+    if disabled:
+        config["disabled_providers"] = disabled
+
+
 def private_config(major: int, folders: Sequence[str], choice: ModelChoice) -> Json:
     """The user's providers and a trusted repository's, with our agent and tools, and nothing else that runs."""
     config: Json = {"share": "disabled", "snapshot": False, "autoupdate": False}
     for document in choice.provider_documents:
         config = merge_deep(config, {key: document.data[key] for key in PROVIDER_KEYS if key in document.data})
-    for document in choice.documents:  # any repository may rule a provider out
-        if document.scope == "project" and isinstance(document.data.get("disabled_providers"), list):
-            config["disabled_providers"] = [*config.get("disabled_providers", ()), *document.data["disabled_providers"]]
+    rule_out_providers(config, choice, major)
     if choice.setting("model"):
         config["model"] = choice.setting("model")
     system, server = prompt("side-session"), {"type": "local", "command": own_command("mcp", *folders)}
