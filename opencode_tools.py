@@ -5659,7 +5659,7 @@ class ShellCall(NamedTuple):
 
 
 class Rating(NamedTuple):
-    """The verdict on one action, what it rests on, and a sentence that gives the reason.
+    """How safe one action is, what it rests on, and a sentence that gives the reason.
 
     The further fields say what the local rules found in a shell line.
     """
@@ -6961,7 +6961,7 @@ class Catalog(NamedTuple):
         """With no name: the small model, else the conversation's own. `inherit` is always the latter."""
         if name not in ("", "inherit"):
             return self.find(name)
-        if not name and self.small in self.offers:
+        if not name and self.small:
             return self.find(self.small)
         return self.find(str(conversation_model or self.default_name()))
 
@@ -7509,8 +7509,6 @@ class EndpointChat(Chat):
         self.messages.append({"role": "user", "content": text})
         for _ in range(self.brief.max_calls):
             completion = await self.complete_with_retries(preview)
-            sent = [self.brief.system, *(message["content"] for message in self.messages)]
-            check_was_read(self.model, sent, completion.usage)
             said = {**completion.extras, "role": "assistant", "content": completion.text}
             if not completion.calls:  # strict servers refuse an empty message in the history
                 self.messages.append({**said, "content": completion.text or "(no answer)"})
@@ -7530,8 +7528,11 @@ class EndpointChat(Chat):
         while True:
             try:
                 completion = await self.complete(preview)
+                sent = [self.brief.system, *(message["content"] for message in self.messages)]
+                check_was_read(self.model, sent, completion.usage)  # first, for a full context also cuts the answer
                 if completion.finish in ("length", "max_tokens"):
-                    raise ModelProblem("truncated", f"{self.model} ran out of output tokens", "Raise maxOutputTokens.")
+                    remedy = "Raise maxOutputTokens." if self.endpoint.max_tokens else "Raise the server's limit."
+                    raise ModelProblem("truncated", f"{self.model} ran out of output tokens", remedy)
                 return completion
             except ModelProblem as problem:
                 await asyncio.sleep(policy.next_wait(problem))
@@ -8538,6 +8539,7 @@ class Event(NamedTuple):
     call: ToolCall | None = None
     request: Request | None = None
     refusal: Refusal | None = None
+    agent: str = ""  # that made a request, where the host says so
     todos: Sequence[Todo] = ()
     at: float = 0  # none when we learned of it by catching up
 
@@ -9823,7 +9825,7 @@ class HostTwo(Host):
 
     def request_in_hook(self, data: Json) -> Event:
         named = {**data, "id": "early_" + os.urandom(12).hex()}
-        return next(self.on_asked(named, data["sessionID"]))._replace(at=data["at"])
+        return next(self.on_asked(named, data["session"]))._replace(at=data["at"], agent=data.get("agent") or "")
 
     def on_form(self, data: Json, _session: str) -> Iterator[Event]:
         """Tell of a form, which is how 2.x asks the person a question."""
@@ -10216,15 +10218,14 @@ class HostChat(Chat):
         await self.host.prompt(session, text, self.model, "" if has_system else self.brief.system)
         await self.follow(session, preview)
         steps = max(1, self.steps - steps_before)
-        answers = [message for message in await self.host.messages(session, steps + 2) if message.role == "agent"][
-            -steps:
-        ]
+        messages = await self.host.messages(session, steps + 2)
+        answers = [message for message in messages if message.role == "agent"][-steps:]
+        results = [call.output for answer in answers[:-1] for call in answer.calls]
+        check_was_read(self.model, [*sent, *results], self.last_usage)
         if answers and answers[-1].finish == "length":
             raise ModelProblem("truncated", f"{self.model} ran out of output tokens")
         if not answers or answers[-1].finish in ("content-filter", "error"):
             raise ModelProblem("provider", f"{self.model} refused to answer")
-        results = [call.output for answer in answers[:-1] for call in answer.calls]
-        check_was_read(self.model, [*sent, *results], self.last_usage)
         self.reasoning = answers[-1].reasoning
         return answers[-1].text
 
@@ -10416,7 +10417,9 @@ def likely_major() -> int:
 
 PROVIDER_KEYS = (*PROVIDER_SECTIONS, "enabled_providers", "disabled_providers", "small_model")
 # A plugin in one file that has none of these cannot bring a provider, and is left out of the private server.
-MAY_BRING_A_PROVIDER = regex(r"""provider|auth|model|(?:from|import|require)\s*\(?["'](?!node:|@opencode)""", re.I)
+MAY_BRING_A_PROVIDER = regex(
+    r"""provider|auth|model|(?:from|import|require)\s*\(?["'](?!node:|@opencode|(?:fs|os|path)["'/])""", re.I
+)
 TOOL_REGISTRATION_SECONDS = 0.2
 
 
@@ -10752,7 +10755,7 @@ async def private_server(folders: Sequence[str] = (), models: Sequence[str] = ()
 # Part: Runtime
 #
 # What the tools in the resident process stand on. A `Project` is one directory on one server. Its `Dispatcher` applies
-# each event to a `Conversation`, and then tells every `Tool`. A tool speaks to the agent only through `Steering`, draws
+# each event to a `Conversation`, and then tells every `Tool`. A tool wakes the agent only through `Steering`, draws
 # only through the `Panel`, and tells other tools something only by publishing a `Fact`. To add a tool, give it a part
 # of its own, subclass `Tool`, and end the part with `register_tool`.
 #
@@ -10853,7 +10856,7 @@ class Pending:
         self.is_question = not event.request
         self.request = event.request or Request(event.id, event.session, "question", [event.text])
         self.command = self.request.command  # on 2.x the request lacks it, and the reviewer fills it in
-        self.agent = ""
+        self.agent = event.agent
         self.asked = event.at  # in seconds since 1970; 0 if we learned of it by catching up
         self.answered = 0.0
         self.response = ""  # once, always or reject; or the answer to a question
@@ -11413,7 +11416,7 @@ class Tool(Generic[T]):
     def on_change(self, conversation: Conversation) -> None:
         """Look at the conversation again, as anything about it may have changed."""
 
-    async def on_action(self, conversation: Conversation | None, action: str, argument: str, viewer: str) -> None:
+    async def on_control(self, conversation: Conversation | None, action: str, argument: str, viewer: str) -> None:
         """Act on a key, a click or a slash command in the panel. Every tool is told of each, and picks out its own."""
 
     async def on_hook(self, conversation: Conversation, name: str, data: Json) -> object:
@@ -11446,7 +11449,7 @@ def register_tool(
     relay_listeners: Sequence[type[Tool[Any]]] = (),
     switch: str = "",
 ) -> None:
-    """Make a tool known. This one call, at the end of the tool's part, is all that a new tool needs.
+    """Make a tool known. This one call, at the end of the tool's part, is its only registration.
 
     `listeners` run in the resident process, and `relay_listeners` do too, but not under `watch`. With `switch`, which
     says what is switched, the commands `NAME on` and `NAME off` exist. Other commands are declared with `@command`.
@@ -11483,18 +11486,18 @@ class Steer(NamedTuple):
 
 
 class Steering:
-    """The one way to speak to an agent. What falls due together is sent as one message.
+    """The one way to wake an agent with a message. What falls due together is sent as one message.
 
     It holds an outbox for each session that has steers waiting. `send` fills it, and `flush` takes it away.
     """
 
     def __init__(self, project: Project) -> None:
         self.project = project
-        self.outboxes: dict[str, list[tuple[Steer, asyncio.Future[str]]]] = {}
+        self.outboxes: dict[str, list[tuple[Steer, asyncio.Future[str | None]]]] = {}
 
-    async def send(self, conversation: Conversation, session: Session, steer: Steer) -> str:
-        """Queue a steer, and wait until it is dealt with. Return why it was not sent, or "" if it was."""
-        result: asyncio.Future[str] = asyncio.get_running_loop().create_future()
+    async def send(self, conversation: Conversation, session: Session, steer: Steer) -> str | None:
+        """Queue a steer, and wait until it is dealt with. Return why it was not sent, or None if it was."""
+        result: asyncio.Future[str | None] = asyncio.get_running_loop().create_future()
         if session.info.id not in self.outboxes:
             self.outboxes[session.info.id] = []
             conversation.holds.add(STEERING_HOLD)
@@ -11504,15 +11507,15 @@ class Steering:
         return await result
 
     @staticmethod
-    def refusal(conversation: Conversation, steer: Steer) -> str:
-        """Say why a steer may not be sent now, or return "" if it may."""
+    def refusal(conversation: Conversation, steer: Steer) -> str | None:
+        """Say why a steer may not be sent now, or return None if it may."""
         if conversation.steers[steer.source] >= steer.limit:
             return f"the limit of {steer.limit} for one message of yours is reached"
         if conversation.user_stop:
             return conversation.user_stop
         if not steer.still_due():
             return "it was no longer due"
-        return ""
+        return None
 
     async def flush(self, conversation: Conversation, session: Session) -> None:
         """Wait a moment for other tools, send a session's outbox as one message, and tell each sender the result."""
@@ -11520,7 +11523,7 @@ class Steering:
         waiting = [(steer, result) for steer, result in self.outboxes.pop(session.info.id) if not result.done()]
         refusals = [self.refusal(conversation, steer) for steer, _ in waiting]
         due = [steer for (steer, _), refusal in zip(waiting, refusals) if not refusal]
-        failure = ""
+        failure = None
         runs_before = session.runs
         try:
             if due:
@@ -11636,7 +11639,7 @@ class Panel:
         name, _, rest = action.partition(" ")
         for tool in self.project.tools:
             try:
-                await tool.on_action(conversation, name, rest.strip(), viewer)
+                await tool.on_control(conversation, name, rest.strip(), viewer)
             except (Problem, OSError) as error:
                 self.project.notices.toast(explain(error), "error")
 
@@ -11999,7 +12002,7 @@ class Project:
     def publish(self, conversation: Conversation, fact: Fact) -> None:
         """Record a fact on a conversation, and tell every tool.
 
-        This is the one way in which tools tell each other anything.
+        Tools tell each other nothing in any other way, apart from `Conversation.holds`.
         """
         conversation.learn(fact)
         for tool in self.tools:
@@ -13467,7 +13470,7 @@ class ReviewerDialogs(Tool[None]):
 
     slash_commands = {"reviewer-history": "Reviewer: Report history", "reviewer-stats": "Reviewer: Statistics"}
 
-    async def on_action(self, conversation: Conversation | None, action: str, argument: str, viewer: str) -> None:
+    async def on_control(self, conversation: Conversation | None, action: str, argument: str, viewer: str) -> None:
         if action not in self.slash_commands:
             return
         page = self.history if action == "reviewer-history" else self.statistics
@@ -13995,9 +13998,8 @@ class Reviewer(Tool[Assessments]):
         settings = self.project.settings
         if name != "evaluate" or "reviewer" in settings.errors or not self.project.is_on("reviewer", conversation):
             return None
-        assessment = Assessment(Pending(self.host.request_in_hook(data)))
-        pending = assessment.pending
-        pending.agent = data.get("agent") or ""
+        pending = Pending(self.host.request_in_hook(data))
+        assessment = Assessment(pending)
         if pending.request.permission != "bash":
             return None
         rating = await self.look_locally(conversation, assessment, settings)
@@ -14062,7 +14064,7 @@ class Reviewer(Tool[Assessments]):
             assessment.note = note
             self.hand_over(conversation, assessment)
 
-    async def on_action(self, conversation: Conversation | None, action: str, argument: str, viewer: str) -> None:
+    async def on_control(self, conversation: Conversation | None, action: str, argument: str, viewer: str) -> None:
         """Carry out a slash command, or a key or click in the panel, whose `argument` is a request's id."""
         if action in self.slash_commands:
             self.switch(needs_conversation(conversation), action == "reviewer-enable")
@@ -14376,7 +14378,7 @@ class TodoReminder(Tool[ReminderState]):
                 with open(os.open(folder + "/todo-reminder.log", flags, 0o600), "w", encoding="utf-8") as log:
                     log.write(f"{iso_time(now_ms())} {conversation.id} open={len(waiting)} {json.dumps(decision)}\n")
 
-    async def on_action(self, conversation: Conversation | None, action: str, argument: str, viewer: str) -> None:
+    async def on_control(self, conversation: Conversation | None, action: str, argument: str, viewer: str) -> None:
         if action in self.slash_commands:
             conversation = needs_conversation(conversation)
             on = action == "todo-enable"
@@ -16900,7 +16902,7 @@ class AdvisorTool(Tool[AdvisorState]):
             return None
         return advice_text(notes, self.config.value["advisor.explainToPrimary"]).replace("\f", "\n\n")
 
-    async def on_action(self, conversation: Conversation | None, action: str, argument: str, viewer: str) -> None:
+    async def on_control(self, conversation: Conversation | None, action: str, argument: str, viewer: str) -> None:
         """Carry out /advisor. Without a verb it switches the advisor on or off, or else shows the status."""
         if action != "advisor":
             return
@@ -20381,7 +20383,7 @@ class RelayedProject:
 
         The relay is waiting, so it is answered even on failure.
         """
-        data = {**hook["data"], "hook": hook["id"], "at": hook["at"] / 1000, "session": hook["data"]["sessionID"]}
+        data = {**hook["data"], "hook": hook["id"], "at": hook["at"] / 1000}
         value = None
         try:
             if hook["name"] != "tool":
