@@ -94,9 +94,9 @@ class Relay {
   }
 
   reset() {
-    for (const waiter of this.waiting?.values() ?? []) waiter.settle()
-    clearTimeout(this.watchdog)
-    Object.assign(this, { child: undefined, ready: false, watchdog: undefined, stalled: false })
+    for (const waiter of this.waiting?.values() ?? []) waiter.finish()
+    clearTimeout(this.hangTimer)
+    Object.assign(this, { child: undefined, ready: false, hangTimer: undefined, stalled: false })
     Object.assign(this, { hooks: {}, gists: new Map(), own: new Map(), waiting: new Map(), lines: "" })
   }
 
@@ -145,22 +145,22 @@ class Relay {
     if (!child?.stdin || !lines) return
     if (child.stdin.writableLength > MAX_BUFFERED) return child.kill("SIGKILL")
     child.stdin.write(lines)
-    this.watchdog ??= setTimeout(() => {
+    this.hangTimer ??= setTimeout(() => {
       child.stdin.write('{"type":"ping"}\n')
-      this.watchdog = setTimeout(() => child.kill("SIGKILL"), HUNG_MS)
+      this.hangTimer = setTimeout(() => child.kill("SIGKILL"), HUNG_MS)
     }, 2000)
   }
 
   receive(message) {
-    clearTimeout(this.watchdog)
-    this.watchdog = undefined
+    clearTimeout(this.hangTimer)
+    this.hangTimer = undefined
     this.stalled = false
     const { type, id } = message
     if (type === "ready") Object.assign(this, { ready: true, filters: message.events })
     else if (type === "receipt") this.unreceipted = this.unreceipted.filter((each) => each.number > message.number)
     else if (type === "hooks") this.hooks = message.hooks
     else if (type === "own") message.own ? this.own.set(message.session, message.own) : this.own.delete(message.session)
-    else if (type === "answer") this.waiting.get(id)?.settle(message.value)
+    else if (type === "answer") this.waiting.get(id)?.finish(message.value)
     else if (type === "wait") this.waiting.get(id)?.extend()
     else if (type === "panel") this.host.toPanel(message.text)
     else if (type === "refused") {
@@ -202,16 +202,16 @@ class Relay {
     return new Promise((resolve) => {
       const id = ++this.count
       let timer
-      const settle = (value) => (clearTimeout(timer), this.waiting.delete(id), resolve(value))
-      const extend = () => (clearTimeout(timer), (timer = setTimeout(() => ((this.stalled = true), settle()), milliseconds)))
-      this.waiting.set(id, { settle, extend })
+      const finish = (value) => (clearTimeout(timer), this.waiting.delete(id), resolve(value))
+      const extend = () => (clearTimeout(timer), (timer = setTimeout(() => ((this.stalled = true), finish()), milliseconds)))
+      this.waiting.set(id, { finish, extend })
       extend()
       this.write({ type: "hook", id, at: Date.now(), name, data })
     })
   }
 
   async tool(tool, args, { sessionID }) {
-    return (await this.ask("tool", { sessionID, tool, arguments: args }, TOOL_MS)) ?? "unavailable"
+    return (await this.ask("tool", { session: sessionID, tool, arguments: args }, TOOL_MS)) ?? "unavailable"
   }
 
   async stop() {
@@ -298,7 +298,7 @@ async function server(input) {
         const own = relay.own.get(sessionID)
         relay.calls.end((call) => call.session === sessionID) // one that failed is not reported, and its id may return
         replaceEarlierResults(messages, own?.earlierResults, MESSAGES_OF_1)
-        const text = own ? undefined : await relay.ask("context", { sessionID })
+        const text = own ? undefined : await relay.ask("context", { session: sessionID })
         const part = { id: `${id}-aside`, sessionID, messageID: `${id}-aside`, type: "text", text, synthetic: true }
         if (text) messages.push({ info: { ...last.info, id: part.messageID }, parts: [part] })
       }),
@@ -339,13 +339,13 @@ async function setup(ctx) {
     for (const name of Object.keys(request.tools)) if (!passes(filter, name)) delete request.tools[name]
     if (own) request.system.splice(0, request.system.length, { type: "text", text: own.system })
     replaceEarlierResults(request.messages, own?.earlierResults, MESSAGES_OF_2)
-    const text = ours ? undefined : await relay.ask("context", { sessionID: request.sessionID })
+    const text = ours ? undefined : await relay.ask("context", { session: request.sessionID })
     if (text) request.messages.push({ role: "user", content: [{ type: "text", text }] })
   }
   const evaluate = async (request) => {
     const { sessionID, agent, action, resources, source, effect } = request
     for (const call of relay.calls.find({ session: sessionID, id: source?.id ?? "" })) call.asked ||= call.processes.length > 0
-    if (effect === "ask" && (await relay.ask("evaluate", { sessionID, agent, action, resources, source })) === "allow") request.effect = "allow"
+    if (effect === "ask" && (await relay.ask("evaluate", { session: sessionID, agent, action, resources, source })) === "allow") request.effect = "allow"
   }
   ;[rpc] = await Promise.all([
     ctx.rpc.register(RPC, { send: async (text) => (relay.write({ type: "panel", text }), true) }),

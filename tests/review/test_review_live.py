@@ -38,7 +38,7 @@ def test_a_review_and_its_verification_run_on_the_default_model_and_leave_no_his
     done = gates.sandbox.run("review", env={"OPENCODE_SERVER_USERNAME": "someone", "OPENCODE_PASSWORD": "theirs"})
     assert done.returncode == 0, done.stderr
     assert "stats.py:3 (swe)" in done.stdout and "Different models would find more" in done.stdout
-    assert "Usage: 400 in, 80 out, $0.0008" in done.stdout
+    assert "Usage: 40,000 in, 80 out, $0.0404" in done.stdout
     assert gates.stages() == ["architect", "chair", "factcheck", "swe"]
     assert {(each["model"], each["reasoning_effort"]) for each in gates.model.requests} == {("agent", "high")}
     assert sum(each["_bytes"] for each in gates.model.requests) < 20000
@@ -76,7 +76,7 @@ def test_seats_get_our_three_tools_and_can_call_no_other(gates):
     assert not ran.exists()
 
 
-def test_no_plugin_mcp_server_or_instruction_of_the_users_or_the_repositorys_is_used(gates):
+def test_no_mcp_server_instruction_or_plugin_without_a_provider_is_used(gates):
     sandbox, marks = gates.sandbox, gates.sandbox.root / "marks"
     marks.mkdir()
     folders = [sandbox.config, sandbox.home / ".opencode", gates.project / ".opencode", sandbox.root / "extra"]
@@ -86,7 +86,10 @@ def test_no_plugin_mcp_server_or_instruction_of_the_users_or_the_repositorys_is_
         server = {"type": "local", "command": [sys.executable, "-c", f"open({str(marks / f'mcp{number}')!r}, 'w')"]}
         theirs = {"mcp": {f"m{number}": server}, "instructions": [str(write(folder / "AGENTS.md", "FOREIGN"))]}
         sandbox.configure_opencode(gates.model, **theirs)
-        write(folder / "opencode.json", (sandbox.config / "opencode.json").read_text())
+        is_the_repositorys = folder.parent == gates.project  # where a provider would wait for trust
+        write(
+            folder / "opencode.json", theirs if is_the_repositorys else (sandbox.config / "opencode.json").read_text()
+        )
     for name in ("AGENTS.md", ".claude/CLAUDE.md"):
         write(sandbox.home / name, "FOREIGN")
     write(gates.project / ".git/info/exclude", ".opencode\n")

@@ -24,7 +24,7 @@ class Greeter(tools.Tool):
         if event.kind == "prompt":
             self.greet(conversation)
 
-    async def on_action(self, conversation, action, argument, viewer):
+    async def on_control(self, conversation, action, argument, viewer):
         if action in self.slash_commands:
             self.greet(conversation)
 

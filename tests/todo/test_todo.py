@@ -83,7 +83,7 @@ def test_switching_the_reminder_off_releases_a_hold_whose_task_has_not_started(i
         reminder = tools.TodoReminder(project)
         reminder.on_event(conversation, ENDED)
         assert conversation.holds == {"todo"}
-        await reminder.on_action(conversation, "todo-disable", "", "")
+        await reminder.on_control(conversation, "todo-disable", "", "")
 
     tools.run_async(switch_off())
     assert not conversation.holds

@@ -1,0 +1,62 @@
+"""What a failing provider does to a review that goes through OpenCode, on both real binaries."""
+
+import json
+
+import pytest
+from harness.gates import finding, findings, tool_results
+from harness.model import Call, Failure, Raw, in_turn
+from harness.sandbox import write
+
+RATE_LIMIT = Failure(429, "Rate limit reached for requests. Please try again in 1s.", {"retry-after-ms": "20"})
+READ = Call("repo_read", {"path": "stats.py", "limit": 1})
+
+
+@pytest.fixture
+def gates(hosted_gates):
+    return hosted_gates.plant_bug()
+
+
+def error_in_a_stream(handler):
+    chunks = [{"choices": [{"index": 0, "delta": {"content": "{"}}]}, {"error": {"message": "It broke", "code": 502}}]
+    handler.send(200, "".join(f"data: {json.dumps(chunk)}\n\n" for chunk in chunks), "text/event-stream")
+
+
+def test_rate_limits_at_different_steps_are_waited_out_and_no_paid_step_is_repeated(gates):
+    overloaded = Failure(529, "Overloaded", {"retry-after-ms": "20"})
+    steps = (RATE_LIMIT, READ, RATE_LIMIT, overloaded, READ, overloaded, overloaded, READ, RATE_LIMIT)
+    gates.says["swe"] = in_turn(*steps, findings(finding()))
+    report = gates.review(FACTCHECK=0)
+    assert len(report["findings"]) == 1 and report["failures"] == []
+    assert [len(tool_results(each)) for each in gates.requests("swe")] == [0, 0, 1, 1, 1, 2, 2, 2, 3, 3]
+
+
+def test_an_error_inside_a_stream_is_retried_and_the_steps_before_it_are_kept(gates):
+    gates.says["swe"] = in_turn(READ, Raw(error_in_a_stream), findings(finding()))
+    report = gates.review(FACTCHECK=0)
+    assert len(report["findings"]) == 1 and report["failures"] == []
+    assert [len(tool_results(each)) for each in gates.requests("swe")] == [0, 1, 1]
+
+
+def test_a_wait_that_outlasts_the_deadline_fails_at_once_and_says_when(gates):
+    gates.says["swe"] = Failure(429, "Rate limit reached for requests.", {"retry-after": "600"})
+    done = gates.run("review", TIMEOUT=100)
+    assert done.returncode != 0 and "try again in 10" in done.stdout + done.stderr
+    assert len(gates.requests("swe")) == 1
+
+
+def test_a_review_that_the_model_did_not_read_is_no_review(gates):
+    gates.write("table.py", "".join(f"value_{number} = compute({number}, 'row')\n" for number in range(1000)))
+    gates.model.tokens_read = 2048
+    gates.says["swe"] = findings()
+    done = gates.run("review")
+    assert done.returncode == 3 and "read only 2,048 tokens" in done.stdout + done.stderr
+
+
+def test_a_403_of_the_keyless_tier_is_explained(gates):
+    config = json.loads((gates.sandbox.config / "opencode.json").read_text())
+    at_the_scripted_model = {"opencode": config["provider"]["mock"]}
+    config.update(provider=at_the_scripted_model, enabled_providers=["opencode"], model="opencode/agent")
+    write(gates.sandbox.config / "opencode.json", config)
+    gates.says.update(swe=Failure(403, "Forbidden"), architect=Failure(403, "Forbidden"))
+    done = gates.run("review")
+    assert done.returncode == 3 and "without a shell tool" in done.stdout + done.stderr
