@@ -17,8 +17,8 @@ demo: ## The real TUI on a scripted model, with no account; MAJOR=1 for OpenCode
 test: $(VENV)/ready opencode ## Every test, on both OpenCode majors
 	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
 
-quick: $(VENV)/ready ## The tests that need no OpenCode
-	$(BIN)/pytest -n 2 -m "not host and not slow" $(ARGS)
+quick: $(VENV)/ready ## The tests that need no OpenCode and are not marked slow
+	$(BIN)/pytest -n 2 --dist worksteal -m "not host and not slow" $(ARGS)
 
 lint: $(VENV)/ready
 	$(BIN)/ruff check .

@@ -5,7 +5,7 @@ import shutil
 import sys
 
 import pytest
-from harness import MODULE
+from harness import CACHED_CLI, MODULE
 from harness.answers import DAY, day_file, distinct_runs, entry, log
 from harness.sandbox import write
 
@@ -44,7 +44,7 @@ def test_a_rejected_command_that_the_rules_now_allow_is_a_concern(inside, audit)
 
 def test_a_large_report_comes_whole_through_a_pipe(sandbox):
     day_file(sandbox, [entry(f"tool {n}", response="reject") for n in range(3000)])
-    assert len(sandbox.json("audit")["denials"]) == 3000
+    assert len(sandbox.json("audit", cli=CACHED_CLI)["denials"]) == 3000
 
 
 def test_the_text_leads_with_what_to_do_fits_a_screen_and_charts_the_days(sandbox):

@@ -4,7 +4,7 @@ import json
 import subprocess
 
 import pytest
-from harness import CLI
+from harness import CACHED_CLI
 from harness.answers import DAY, day_file, distinct_runs, entry, log, sidecar
 from harness.sandbox import write
 
@@ -35,7 +35,7 @@ def test_entries_that_the_plugin_drops_from_a_full_day_stay_counted(inside, audi
 def test_audits_at_once_import_each_entry_once(sandbox):
     for day in range(10, 20):
         day_file(sandbox, [entry(f"ls {n}", at=f"2026-03-{day}T10:00:00Z") for n in range(100)], f"2026-03-{day}")
-    command = [*CLI, "audit", "--format", "json"]
+    command = [*CACHED_CLI, "audit", "--format", "json"]
     running = [subprocess.Popen(command, cwd=sandbox.project, env=sandbox.env, stdout=subprocess.PIPE) for _ in "1234"]
     assert [scanned(json.loads(each.communicate()[0])) for each in running] == [1000] * 4
 

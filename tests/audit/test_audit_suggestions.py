@@ -4,7 +4,7 @@ import random
 import subprocess
 
 import pytest
-from harness import CLI
+from harness import CACHED_CLI
 from harness.answers import day_file, distinct_runs, entry, log
 from harness.sandbox import write
 
@@ -26,7 +26,7 @@ def suggested(inside, audit):
 
 def apply_patch(sandbox, major, *flags, scope=()):
     command = ["audit", "--patch", "--opencode", str(major), *scope]
-    patch = subprocess.run([*CLI, *command], capture_output=True, check=True)
+    patch = subprocess.run([*CACHED_CLI, *command], capture_output=True, check=True)
     subprocess.run(["git", "apply", *flags], input=patch.stdout, cwd=sandbox.project, check=True)
     return patch.stderr.decode()
 

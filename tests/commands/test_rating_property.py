@@ -309,6 +309,7 @@ class Observer:
         os.chdir(self.sandbox.project)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("state", [leave_untracked, track, remove_from_index, remove_in_a_commit, stash_untracked])
 def test_a_command_rated_safe_changes_nothing_and_prints_no_secret(inside, state):
     secret_blob = inside.git("hash-object", write(inside.root / "secret", secret(1)))

@@ -54,6 +54,7 @@ def test_a_command_past_the_nesting_limit_is_left_to_the_user(opening, closing):
     assert "could not be read" in rate(opening * 3000 + "ls" + closing * 3000).referral.text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("start", "piece", "end"), LONG)
 def test_the_longest_command_of_any_shape_gets_an_answer(start, piece, end):
     line = start + piece * ((tools.MAX_COMMAND_CHARS - 200) // len(piece)) + end

@@ -143,7 +143,7 @@ def test_the_c_locale_changes_nothing(sandbox, variable):
     project = sandbox.new_project("mañana 日本")
     write(project / "opencode.json", '{"permission": {"bash": {"écho *": "ask"}}}')
     usual, bare = (
-        sandbox.run("audit", "explain", "bash", "écho ü", cwd=project, env=variables)
+        sandbox.run("audit", "explain", "bash", "écho ü", cwd=project, env=variables, cli=CLI)
         for variables in ({}, {variable: "C"})
     )
     assert "écho *" in usual.stdout

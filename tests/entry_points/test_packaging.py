@@ -77,6 +77,7 @@ def test_the_module_imports_only_the_standard_library():
         assert standard or origin in ("built-in", "frozen"), name
 
 
+@pytest.mark.slow
 def test_a_read_only_bundle_works_on_each_python_without_warnings_and_is_left_as_it_is(sandbox, python):
     folder = sandbox.root / "bundle é"
     _, module = copy_bundle(folder)

@@ -316,6 +316,7 @@ PIECES = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("piece", PIECES)
 def test_time_is_linear_on_a_repeated_opening(piece):
     text = HINTS + "-----BEGIN PRIVATE KEY-----" + piece * (50_000 // len(piece)) + f"(\n; {KEYS[0]}"

@@ -9,7 +9,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from . import CACHED_CLI, binaries
+from . import CACHED_CLI, binaries, forks
 from .faults import Faults
 
 MODELS = ("agent", "small", "judge", "advisor", "backup", "seat", "chair", "checker")
@@ -124,11 +124,15 @@ class Sandbox:
     def configure(self, **settings):
         write(self.config / "opencode-tools.json", {"notify": False, **settings})
 
-    def run(self, *arguments, cwd=None, env=None, stdin="", cli=CACHED_CLI):
+    def run(self, *arguments, cwd=None, env=None, stdin="", cli=None):
+        """Run our command line. With `cli`, or with an OpenCode to talk to, it starts in a fresh process."""
+        words, cwd, env = list(map(str, arguments)), cwd or self.project, {**self.env, **(env or {})}
+        if not cli and not self.major:
+            return forks.run(words, cwd, env, stdin)
         return subprocess.run(
-            [*cli, *map(str, arguments)],
-            cwd=cwd or self.project,
-            env={**self.env, **(env or {})},
+            [*(cli or CACHED_CLI), *words],
+            cwd=cwd,
+            env=env,
             input=stdin,
             capture_output=True,
             encoding="utf-8",

@@ -99,6 +99,7 @@ def test_a_diff_past_the_limit_is_refused(monkeypatch):
         tools.parse_diff(SAMPLE)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("opening", "unit", "count"),
     [

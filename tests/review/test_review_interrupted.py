@@ -6,7 +6,7 @@ import threading
 from contextlib import closing
 
 import pytest
-from harness import CLI, until
+from harness import CACHED_CLI, until
 from harness.gates import finding, findings
 from harness.programs import Running, stand_in
 from harness.server import Server
@@ -15,7 +15,7 @@ from harness.server import Server
 def start_stalled(gates, *arguments):
     """A review whose two seats are waiting for their model."""
     gates.plant_bug().says.update(swe=gates.model.hang, architect=gates.model.hang)
-    running = Running(gates.sandbox, [*CLI, "review", *arguments])
+    running = Running(gates.sandbox, [*CACHED_CLI, "review", *arguments])
     until(lambda: len(gates.model.requests) == 2, 90, running.output)
     return closing(running)
 

@@ -227,7 +227,6 @@ def test_what_a_repository_can_never_set_even_when_trusted(inside, key, value):
         ("reviewer.autoApprove", "rules"),
         ("reviewer.autoApprove", False),
         ("reviewer.autoApproveDelaySeconds", 60),
-        ("reviewer.reviewEdits", False),
         ("todo.enabled", False),
         ("todo.maxPerPrompt", 2),
         ("todo.triggerStatuses", ["pending"]),

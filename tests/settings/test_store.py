@@ -8,7 +8,7 @@ import sys
 from contextlib import closing
 
 import pytest
-from harness import CLI, ROOT, until
+from harness import CACHED_CLI, ROOT, until
 from harness.answers import day_file, distinct_runs, entry, log
 from harness.sandbox import write
 
@@ -198,7 +198,7 @@ def test_on_a_terminal_purge_asks_first(sandbox, typed, left):
     log(sandbox, distinct_runs(5))
     keyboard, terminal = pty.openpty()
     os.write(keyboard, typed)
-    done = subprocess.run([*CLI, "purge"], env=sandbox.env, stdin=terminal, capture_output=True, timeout=60)
+    done = subprocess.run([*CACHED_CLI, "purge"], env=sandbox.env, stdin=terminal, capture_output=True, timeout=60)
     os.close(keyboard)
     os.close(terminal)
     assert (b"[y/N]" in done.stdout, done.returncode, sound_count(sandbox)) == (True, int(left > 0), left)
