@@ -40,6 +40,13 @@ def no_faults():
     fail_on_faults()
 
 
+@pytest.fixture
+def tmp_path(tmp_path):
+    """The folder of a test that passed is deleted, so the logs in it are checked first."""
+    yield tmp_path
+    fail_on_faults()
+
+
 @pytest.fixture(autouse=True, scope="module")
 def no_faults_as_shared_fixtures_close():
     yield

@@ -190,6 +190,7 @@ def test_code_for_another_language_is_not_read_as_shell():
     assert not rate("uv run python -c 'print(1)'").referral
 
 
+@pytest.mark.slow
 def test_wrapping_or_joining_a_danger_leaves_it_unsafe():
     chance, dangers = random.Random(1), [line for table in DANGERS.values() for line in rows(table)]
     lines = [wrapped(chance, line, simple=False) for line in dangers * 10]

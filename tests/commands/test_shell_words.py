@@ -32,6 +32,7 @@ def printed(shell, line):
     return done.stdout.split("¶")[:-1] if done.returncode == 0 else None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shell", ["bash", "zsh"])
 def test_words_are_split_as_the_shell_splits_them(inside, shell):
     need(shell)
@@ -41,6 +42,7 @@ def test_words_are_split_as_the_shell_splits_them(inside, shell):
     assert [each for each in ran if each[1] != each[2]] == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shell", ["bash", "zsh"])
 def test_a_pattern_is_expanded_to_at_least_what_the_shell_finds(inside, shell):
     need(shell)

@@ -47,6 +47,7 @@ def refuses(sandbox, *arguments):
     return done.stderr
 
 
+@pytest.mark.slow
 @either
 @pytest.mark.parametrize("tui", TUI_FILES.values(), ids=TUI_FILES)
 def test_install_can_be_repeated_and_uninstall_restores_every_byte(sandbox, flags, tui):

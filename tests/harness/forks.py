@@ -4,6 +4,7 @@ Each command still has a process, an environment, a folder and an exit status of
 test of pipes, terminals or start-up passes `cli=CLI` instead. Run as a script, this file is the warm process.
 """
 
+import atexit
 import contextlib
 import importlib
 import json
@@ -17,7 +18,13 @@ from pathlib import Path
 STREAMS = ("stdin", "stdout", "stderr")
 PRELOADED = "argparse asyncio difflib glob hashlib http.client shlex shutil sqlite3 ssl urllib.request"
 TIMEOUT_SECONDS = 120
-IDLE = []  # warm processes; each ends with us, as its input closes
+IDLE = []  # warm processes
+
+
+@atexit.register
+def end_warm_processes():
+    for warm in IDLE:
+        warm.communicate()  # it ends when its input closes
 
 
 def run(arguments, cwd, env, stdin):
@@ -63,6 +70,8 @@ def serve():
     tools = importlib.import_module("opencode_tools")
     for name in PRELOADED.split():
         importlib.import_module(name)
+    tools.is_secret_name("a")  # compiles the largest patterns
+    tools.redact("a")
     with open(os.dup(0), "rb") as orders:
         for line in orders:
             child = os.fork()

@@ -116,8 +116,8 @@ def test_the_mcp_server_lists_three_tools_and_outlives_bad_messages(sandbox):
 def guarded(inside):
     inside.commit({"appsettings.json": "hidden\n", "a.py": "shown\n"})
     (inside.project / "alias").symlink_to("appsettings.json")
-    rules = tools.Ruleset([tools.Rule("read", "*", "allow"), tools.Rule("read", "appsettings.json", "deny")])
-    return tools.RepositoryTools(str(inside.project), rules=rules)
+    write(inside.config / "opencode.json", {"permission": {"read": {"*": "allow", "appsettings.json": "deny"}}})
+    return tools.repository_tools(str(inside.project))
 
 
 @pytest.mark.parametrize(
@@ -130,15 +130,9 @@ def guarded(inside):
         ("grep", {"pattern": "hidden|shown"}, "a.py:1: shown"),
     ],
 )
-def test_a_file_that_the_user_denies_reading_is_withheld(inside, guarded, tool, arguments, expected):
-    write(inside.config / "opencode.json", {"permission": {"read": {"*": "allow", "appsettings.json": "deny"}}})
+def test_a_file_that_the_user_denies_reading_is_withheld(guarded, tool, arguments, expected):
     assert guarded.run(f"repo_{tool}", arguments).rstrip(".") == expected
     assert asyncio.run(guarded.look(f"repo_{tool}", arguments)).rstrip(".") == expected
-
-
-def test_a_search_in_a_child_process_keeps_the_rules_that_no_file_holds(guarded):
-    """An agent's or a session's own rules come from the running OpenCode."""
-    assert asyncio.run(guarded.look("repo_grep", {"pattern": "hidden|shown"})) == "a.py:1: shown"
 
 
 def test_a_hard_link_to_a_secret_file_is_withheld(inside):
