@@ -92,7 +92,7 @@ def test_a_bug_is_one_line_and_its_traceback_goes_to_the_log(inside, run, monkey
 
 @pytest.mark.parametrize("hello", ["", '{"type": "hello", "version": "2.2.5", "directory": "/nowhere"}\n'])
 def test_the_relay_ends_quietly_with_its_input(sandbox, hello):
-    done = sandbox.run("relay", stdin=hello)
+    done = sandbox.run("relay", stdin=hello, cli=CLI)
     assert (done.returncode, done.stderr) == (0, "")
 
 
