@@ -4092,6 +4092,10 @@ def cached_in_workspace(look: Callable[[Any, Key], T]) -> Callable[[Any, Key], T
     return remembered
 
 
+class UnknownWord(str):
+    """A word whose value only the running shell will know. Its text is our best picture of it."""
+
+
 class FileRules:
     """The user's OpenCode rules for `read` or for `edit`, held against the files that a shell command names."""
 
@@ -4122,6 +4126,12 @@ class FileRules:
             if rule.singles_out and not rule.blanket:
                 return rule
         return None
+
+    def guard_of_word(self, word: str, path: str) -> Rule | None:
+        """Like `guard`, for a word that seems to mean this path. An unknown word may mean any file in the project."""
+        if self.guards and isinstance(word, UnknownWord) and not word.startswith("/"):
+            return self.guards[0]
+        return self.guard(path)
 
     def guard_within(self, folder: str) -> Rule | None:
         """Find a guard on some file under this folder. A folder too large to search counts as guarded."""
@@ -4458,10 +4468,6 @@ SIMPLE_PATHSPEC = regex(r"[^*?\[\\]*(?:\*\w*\.\w+)?")
 # The dots in main..topic or main...topic, but not those in ../file.
 RANGE_MARK = regex(r"\.\.\.?(?!/)")
 RAW_STATUS = regex(r"[0-9a-f.] ([A-Z]+)[0-9]*\Z")  # as in ":100644 100644 0a1b2c3 4d5e6f7 R100"
-
-
-class UnknownWord(str):
-    """A word whose value only the running shell will know. Its text is our best picture of it."""
 
 
 class PrintableWord(UnknownWord):
@@ -5525,10 +5531,8 @@ class FileUse:
         for word in (*effects.written(), *effects.deleted(), *self.patched()):
             if word in STREAMS:
                 continue
-            if isinstance(word, UnknownWord) and not word.startswith("/"):
-                return word, rules.guards[0]
             for path in (effects.real(word), effects.real(word, follow=False)):
-                rule = rules.guard(path)
+                rule = rules.guard_of_word(word, path)
                 if not rule and os.path.isdir(path):
                     rule = rules.guard(path + "/") if fills_a_folder else rules.guard_within(path)
                 if rule:
@@ -6336,7 +6340,7 @@ class ScriptWalker:
         danger = effects.writing(path)
         if danger:
             self.notes.dangers.append(danger)
-        rule = self.workspace.edit_rules.guard(effects.real(path))
+        rule = self.workspace.edit_rules.guard_of_word(path, effects.real(path))
         if rule:
             self.notes.refer_write(path, rule)
 
@@ -6490,6 +6494,8 @@ class CommandRater:
         guess = guess_inner(name, words, self.state.upstream)
         for command in guess.commands:
             self.aside(self.run, command, documents, "", wrapped + 1)
+            if name in ("xargs", "parallel", "find", "fd"):
+                self.note_added_files(name, command)
         for line in guess.lines:
             self.aside(self.walker.text, line)
         return False
@@ -6503,6 +6509,14 @@ class CommandRater:
             exposure = searched.exposure()
             if exposure:
                 self.notes.expose(exposure)
+
+    def note_added_files(self, launcher: str, command: Sequence[str]) -> None:
+        """Hold against the edit rules a command to which a program such as xargs adds names that we cannot tell."""
+        words = [*command, UnknownWord(f"what {launcher} adds")]
+        for folder in self.state.folders if command else ():
+            written = FileUse(CommandEffects(self.workspace, folder, words)).guarded_write()
+            if written:
+                self.notes.refer_write(*written)
 
     def aside(self, look: Callable[..., None], *arguments: object) -> None:
         """Look for danger in what may be a command. It is not credited as read-only, nor doubted."""
@@ -11416,7 +11430,7 @@ class Tool(Generic[T]):
     def on_change(self, conversation: Conversation) -> None:
         """Look at the conversation again, as anything about it may have changed."""
 
-    async def on_control(self, conversation: Conversation | None, action: str, argument: str, viewer: str) -> None:
+    async def on_control(self, conversation: Conversation | None, control: str, argument: str, viewer: str) -> None:
         """Act on a key, a click or a slash command in the panel. Every tool is told of each, and picks out its own."""
 
     async def on_hook(self, conversation: Conversation, name: str, data: Json) -> object:
