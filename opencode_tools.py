@@ -13484,17 +13484,17 @@ class ReviewerDialogs(Tool[None]):
 
     slash_commands = {"reviewer-history": "Reviewer: Report history", "reviewer-stats": "Reviewer: Statistics"}
 
-    async def on_control(self, conversation: Conversation | None, action: str, argument: str, viewer: str) -> None:
-        if action not in self.slash_commands:
+    async def on_control(self, conversation: Conversation | None, control: str, argument: str, viewer: str) -> None:
+        if control not in self.slash_commands:
             return
-        page = self.history if action == "reviewer-history" else self.statistics
+        page = self.history if control == "reviewer-history" else self.statistics
         await in_thread(self.project.recorder.flush)
         root = conversation.id if conversation else ""
         try:
             lines, keys = await in_thread(page, root, argument)
         except StoreProblem as problem:
             lines, keys = text_lines(f"Unavailable: {problem}", "warning"), {}
-        self.project.panel.dialog(viewer, self.slash_commands[action], lines, keys)
+        self.project.panel.dialog(viewer, self.slash_commands[control], lines, keys)
 
     def history(self, root: str, argument: str) -> tuple[list[Line], dict[str, str]]:
         """Return the lines and keys of the page for one report. `argument` says how many newer ones to skip."""
@@ -14078,22 +14078,22 @@ class Reviewer(Tool[Assessments]):
             assessment.note = note
             self.hand_over(conversation, assessment)
 
-    async def on_control(self, conversation: Conversation | None, action: str, argument: str, viewer: str) -> None:
+    async def on_control(self, conversation: Conversation | None, control: str, argument: str, viewer: str) -> None:
         """Carry out a slash command, or a key or click in the panel, whose `argument` is a request's id."""
-        if action in self.slash_commands:
-            self.switch(needs_conversation(conversation), action == "reviewer-enable")
+        if control in self.slash_commands:
+            self.switch(needs_conversation(conversation), control == "reviewer-enable")
         if not conversation:
             return
         assessment = self.state(conversation).get(argument)
         if not assessment:
             return
-        if action == "allow" and assessment.remaining:
+        if control == "allow" and assessment.remaining:
             assessment.hurried = True
             self.project.changed(conversation)
-        elif action == "cancel" or (action == "report" and assessment.remaining):  # whoever asks why will decide
+        elif control == "cancel" or (control == "report" and assessment.remaining):  # whoever asks why will decide
             self.stop(conversation, assessment, "Cancelled.")
             self.keep_referred(conversation, assessment)
-        if action == "report":
+        if control == "report":
             self.project.panel.dialog(viewer, "Reviewer: Report", [assessment.heading(), *assessment.lines()])
 
     def switch(self, conversation: Conversation, on: bool) -> None:
@@ -14392,10 +14392,10 @@ class TodoReminder(Tool[ReminderState]):
                 with open(os.open(folder + "/todo-reminder.log", flags, 0o600), "w", encoding="utf-8") as log:
                     log.write(f"{iso_time(now_ms())} {conversation.id} open={len(waiting)} {json.dumps(decision)}\n")
 
-    async def on_control(self, conversation: Conversation | None, action: str, argument: str, viewer: str) -> None:
-        if action in self.slash_commands:
+    async def on_control(self, conversation: Conversation | None, control: str, argument: str, viewer: str) -> None:
+        if control in self.slash_commands:
             conversation = needs_conversation(conversation)
-            on = action == "todo-enable"
+            on = control == "todo-enable"
             choose(conversation.id, todo=on)
             if not on:
                 self.call_off(conversation)
@@ -16916,9 +16916,9 @@ class AdvisorTool(Tool[AdvisorState]):
             return None
         return advice_text(notes, self.config.value["advisor.explainToPrimary"]).replace("\f", "\n\n")
 
-    async def on_control(self, conversation: Conversation | None, action: str, argument: str, viewer: str) -> None:
+    async def on_control(self, conversation: Conversation | None, control: str, argument: str, viewer: str) -> None:
         """Carry out /advisor. Without a verb it switches the advisor on or off, or else shows the status."""
-        if action != "advisor":
+        if control != "advisor":
             return
         if conversation and not argument:
             argument = "off" if self.project.is_on("advisor", conversation) else "on"

@@ -106,6 +106,7 @@ def test_an_edit_denial_binds_a_command_that_names_the_folder(inside, line):
         "patch -p1 -i change.patch",
         "sed -i s/x/y/ $(git ls-files)",
         "git ls-files | xargs sed -i s/x/y/",
+        "find . -name '*.sql' -exec sed -i s/x/y/ {} +",
         'for f in $(git ls-files); do echo y > "$f"; done',
     ],
 )
