@@ -8,6 +8,11 @@ async function server() {
       const { mcp, agent } = wanted()
       Object.assign(config, { mcp, instructions: [], agent: { ...config.agent, ...agent } })
     },
+    "experimental.chat.system.transform": async (_, { system }) => {
+      // What a plugin puts before our prompt stays, as its provider may insist on it.
+      const ours = system.findIndex((text) => Object.values(wanted().agent).some(({ prompt }) => text.includes(prompt)))
+      if (ours >= 0) system.splice(ours + 1)
+    },
   }
 }
 
