@@ -113,9 +113,12 @@ class Judge:
 
 
 class JudgeChat(tools.Chat):
-    def __init__(self, judge, brief, model):
-        super().__init__(brief, model)
-        self.judge = judge
+    """Stands in for HostChat. Each scene has a subclass that names its judge."""
+
+    judge: Judge
+
+    def __init__(self, brief, _host, model, _parent="", context_limit=0):
+        super().__init__(brief, model, context_limit)
 
     async def send(self, text, preview=None):
         self.judge.questions.append(text)
@@ -162,7 +165,7 @@ class Scene:
         clocks = {"time": self.clock.time, "monotonic": self.clock.monotonic}
         monkeypatch.setattr(tools, "time", SimpleNamespace(**{**vars(time), **clocks}))
         monkeypatch.setattr(tools, "in_thread", without_a_thread)
-        monkeypatch.setattr(tools, "HostChat", lambda brief, _host, model, _parent: JudgeChat(self.judge, brief, model))
+        monkeypatch.setattr(tools, "HostChat", type("SceneChat", (JudgeChat,), {"judge": self.judge}))
         monkeypatch.setattr(tools.Desktop, "deliver", lambda *arguments: self.deliver(*arguments))
         self.configure()
         self.lock = tools.take_lock(tools.owner_lock("scene"))  # so that `status` counts us as alive

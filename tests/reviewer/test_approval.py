@@ -98,8 +98,13 @@ def test_unsafe_alerts_with_the_reason_and_the_persons_answer_is_logged(scene):
 
 @pytest.mark.parametrize(
     ("answer", "seconds"),
-    [(tools.ModelProblem("provider", "it is down"), 1), ("Looks fine to me.", 1), (verdict(True), 6)],
-    ids=["failure", "no verdict", "too late"],
+    [
+        (tools.ModelProblem("provider", "it is down"), 1),
+        (tools.ModelProblem("unread", "the server cut the request"), 1),
+        ("Looks fine to me.", 1),
+        (verdict(True), 6),
+    ],
+    ids=["failure", "cut request", "no verdict", "too late"],
 )
 def test_with_no_usable_answer_the_analysis_is_unavailable(scene, answer, seconds):
     scene.configure(timeoutMs=5000)
