@@ -7911,7 +7911,9 @@ AGENT_SECTIONS = ("agent", "mode", "agents")
 WITHOUT_PATTERNS_IN_1 = ("todowrite", "question", "webfetch", "websearch", "doom_loop")
 EDIT_ALIASES = ("write", "patch", "apply_patch")
 ONLY_IN_1 = " (1.x only)"  # marks a name that matches nothing in a list of rules
-SUBSTITUTION = regex(r"\{(env|file):([^{}\n]+)\}")  # {env:NAME} or {file:PATH}
+# As OpenCode has them: anything up to the next closing brace, even across quotes and lines.
+VARIABLE_REFERENCE = regex(r"\{env:([^}]+)\}")
+FILE_REFERENCE = regex(r"\{file:([^}]+)\}")
 ConfigScope = Literal["global", "project", "environment"]
 
 
@@ -7965,17 +7967,45 @@ def config_sources(directory: str, major: int) -> Iterator[tuple[str, ConfigScop
 
 
 def substitute(text: str, folder: str, with_files: bool) -> str:
-    """Resolve {env:NAME}, and {file:PATH} where the values themselves are wanted."""
+    """Resolve {env:NAME}, and then {file:PATH} where the values themselves are wanted, in the raw text."""
+    text = VARIABLE_REFERENCE.sub(lambda found: os.environ.get(found[1], ""), text)
 
-    def value(found: re.Match[str]) -> str:
-        if found[1] == "env":
-            return os.environ.get(found[2], "")
-        path = os.path.join(folder, os.path.expanduser(found[2]))
-        if with_files and os.path.isfile(path):
-            return json.dumps(read_text(path).strip())[1:-1]  # escaped, as it stands inside a JSON string
-        return found[0]
+    def content(found: re.Match[str]) -> str:
+        line_before = text[text.rfind("\n", 0, found.start()) + 1 : found.start()]
+        path = os.path.join(folder, os.path.expanduser(found[1]))
+        if line_before.lstrip().startswith("//") or not os.path.isfile(path):
+            return found[0]
+        return json.dumps(read_text(path).strip())[1:-1]  # escaped, as it stands inside a JSON string
 
-    return SUBSTITUTION.sub(value, text)
+    return FILE_REFERENCE.sub(content, text) if with_files else text
+
+
+def literal_json(config: Json) -> str:
+    """A configuration as text in which OpenCode finds nothing to substitute, whatever its values hold."""
+    return re.sub(r"\{(?=env:|file:)", r"\\u007b", json.dumps(config))
+
+
+def key_paths(value: object, above: tuple[str, ...] = ()) -> Iterator[tuple[str, ...]]:
+    """The keys that lead to each plain value in some JSON. A place in a list counts as a key."""
+    if isinstance(value, list):
+        value = {str(place): item for place, item in enumerate(value)}
+    if not isinstance(value, dict):
+        yield above
+        return
+    for key, inner in value.items():
+        yield from key_paths(inner, (*above, key))
+
+
+def check_file_references(path: str, text: str, data: Json) -> None:
+    """Raise unless each {file:…} in a project's file stands for a value, so that it hides no key from us."""
+    folder = os.path.dirname(path)
+    if "{file:" not in substitute(text, folder, with_files=False):
+        return
+    with contextlib.suppress(Problem, OSError, ValueError):  # its message could quote the file that was named
+        resolved = parse_json_object(substitute(text, folder, with_files=True))
+        if list(key_paths(resolved)) == list(key_paths(data)):
+            return
+    raise Problem(f"{tilde(path)}: a {{file:…}} cannot be read, or stands outside a text value")
 
 
 def markdown_files(folder: str, nested: bool) -> list[str]:
@@ -8050,7 +8080,10 @@ def read_documents(directory: str, major: int, drafts: Mapping[str, str] | None 
         if path.endswith("/"):
             documents += markdown_agents(path, scope, major)
         elif path in (drafts or ()) or os.path.isfile(path):
-            documents.append(Document(path, parse(path, dig(drafts, path) or read_text(path)), scope))
+            text = dig(drafts, path) or read_text(path)
+            documents.append(Document(path, parse(path, text), scope))
+            if scope == "project":
+                check_file_references(path, text, documents[-1].data)
     content, permission = "OPENCODE_CONFIG_CONTENT", "OPENCODE_PERMISSION"
     if os.environ.get(content):
         documents.append(Document(content, parse(content, os.environ[content]), "environment"))
@@ -8630,8 +8663,11 @@ def utterances(messages: Iterable[Message]) -> Iterator[str]:
 
 # The settings that say which providers there are, and how to reach them.
 PROVIDER_SECTIONS = ("provider", "providers")
-REDIRECTING_KEY = regex(
-    r'"(?:baseURL|baseUrl|url|endpoint|api|npm|package|apiKey|headers|resourceName|enterpriseUrl)":'
+# What a file may say of a provider without changing where a request goes or what is in it, as keys joined by tabs.
+HARMLESS_PROVIDER_SETTING = regex(
+    r"name|(?:white|black)list\t\d+|(?:options|settings)\t(?:timeout|chunkTimeout|setCacheKey)"
+    r"|models\t[^\t]+\t(?:name|disabled|(?:limit|cost)\t.+"
+    r"|(?:options|settings|variants\t[^\t]+)\t(?:reasoningEffort|reasoningSummary|textVerbosity|disabled))"
 )
 KEYLESS_PROVIDER = "opencode"
 
@@ -8652,6 +8688,49 @@ def brings_plugins(documents: Sequence[Document], directory: str, major: int) ->
             return True
     folders = [folder for folder in project_config_folders(directory, major) if folder != home()]
     return any(plugin_paths(folder + "/.opencode") for folder in folders)
+
+
+def anchored(entry: Any, folder: str) -> Any:
+    """Make a plugin's relative path absolute, so that its entry can be copied to a file in another folder."""
+    if isinstance(entry, dict) and "package" in entry:
+        return {**entry, "package": anchored(entry["package"], folder)}
+    if isinstance(entry, list) and entry:
+        return [anchored(entry[0], folder), *entry[1:]]
+    if isinstance(entry, str) and entry.startswith("."):
+        return os.path.normpath(os.path.join(folder, entry))
+    return entry
+
+
+# A plugin in one file that has none of these cannot bring a provider, and is left out of the private server.
+MAY_BRING_A_PROVIDER = regex(
+    r"""provider|auth|model|(?:from|import|require)\s*\(?["'](?!node:|@opencode|(?:fs|os|path)["'/])""", re.I
+)
+
+
+class PrivatePlugins(NamedTuple):
+    """The user's own plugins that may bring a provider or its login. Ours, and a repository's, are never among them."""
+
+    entries: list[Any]  # as a configuration lists them, with absolute paths
+    files: list[str]  # from the user's plugin folders
+
+
+def users_plugins(own_documents: Sequence[Document]) -> PrivatePlugins:
+    entries = []
+    for document in own_documents:
+        listed = [entry for key in ("plugin", "plugins") for entry in dig(document.data, key, default=())]
+        entries += [anchored(entry, os.path.dirname(document.path)) for entry in listed]
+    ours = re.compile(rf"/plugins/{NAME}\b|^-")  # a leading dash removes a plugin of OpenCode's own
+    entries = [entry for entry in entries if not ours.search(str(dig(entry, "package") or entry))]
+    folders = (os.environ.get("OPENCODE_CONFIG_DIR") or user_folder(), user_folder(), home() + "/.opencode")
+    files = [path for folder in dict.fromkeys(folders) for path in plugin_paths(folder)]
+    return PrivatePlugins(entries, [path for path in files if may_bring_a_provider(path)])
+
+
+def may_bring_a_provider(path: str) -> bool:
+    try:
+        return os.path.isdir(path) or bool(MAY_BRING_A_PROVIDER.search(read_text(path)))
+    except (OSError, Problem):
+        return False
 
 
 class ModelChoice:
@@ -8678,7 +8757,8 @@ class ModelChoice:
 
     @staticmethod
     def names_keyless(document: Document) -> bool:
-        return any(model.startswith(KEYLESS_PROVIDER + "/") for model in models_named_in(document))
+        """Whether it names a keyless model, or takes a model's name from a file that we do not read."""
+        return any(model.startswith(KEYLESS_PROVIDER + "/") or "{file:" in model for model in models_named_in(document))
 
     def setting(self, key: str) -> str:
         """The strongest value of a key that names a model or an agent."""
@@ -8697,7 +8777,8 @@ class ModelChoice:
         """Raise if only an untrusted repository says that this model is to be used, or where it is."""
         provider = model.partition("/")[0]
         for document in self.untrusted:
-            chooses_keyless = provider == KEYLESS_PROVIDER and model in models_named_in(document)
+            may_name_it = any(name == model or "{file:" in name for name in models_named_in(document))
+            chooses_keyless = provider == KEYLESS_PROVIDER and may_name_it
             if provider in redirected_in(document) or chooses_keyless:
                 raise needs_trust(model)
 
@@ -8713,8 +8794,8 @@ class ModelChoice:
         named = self.agent_model or configured
         for model in [named] if named else recent_models():
             self.check_trusted(model)
-            may_be_the_projects = self.has_project_plugins or model.partition("/")[0] in self.untrusted_providers
-            if named or model in offers or may_be_the_projects:
+            may_be_a_plugins = self.has_project_plugins or any(users_plugins(self.own_documents))
+            if named or model in offers or may_be_a_plugins or model.partition("/")[0] in self.untrusted_providers:
                 return model  # if it is not offered, `Catalog.find` says so
         if self.untrusted_providers:
             raise needs_trust("The model that OpenCode would choose here")
@@ -8745,8 +8826,12 @@ def providers_in(document: Document) -> Json:
 
 
 def redirected_in(document: Document) -> list[str]:
-    """The providers for which a file says where they are, or who they take us for."""
-    return [name for name, entry in providers_in(document).items() if REDIRECTING_KEY.search(json.dumps(entry))]
+    """The providers of which a file says anything that may change where they are, or what they are sent."""
+    return [
+        name
+        for name, entry in providers_in(document).items()
+        if not all(HARMLESS_PROVIDER_SETTING.fullmatch("\t".join(keys)) for keys in key_paths(entry))
+    ]
 
 
 def with_files_resolved(document: Document) -> Document:
@@ -10089,17 +10174,6 @@ def listed_plugins(config: Json, origin: str) -> list[Any]:
     return [each for each in plugins if f"/{NAME}/bundles/" not in str(each)]
 
 
-def anchored(entry: Any, folder: str) -> Any:
-    """Make a plugin's relative path absolute, so that its entry can be copied to a file in another folder."""
-    if isinstance(entry, dict) and "package" in entry:
-        return {**entry, "package": anchored(entry["package"], folder)}
-    if isinstance(entry, list) and entry:
-        return [anchored(entry[0], folder), *entry[1:]]
-    if isinstance(entry, str) and entry.startswith("."):
-        return os.path.normpath(os.path.join(folder, entry))
-    return entry
-
-
 def start_environment(base: str) -> dict[str, str]:
     """Return an environment in which OpenCode loads our plugin and panel from `base`, and write the TUI's file for it.
 
@@ -10156,6 +10230,7 @@ class HostChat(Chat):
     def __init__(self, brief: Brief, host: Host, model: Model, parent: str = "", context_limit: int = 0) -> None:
         super().__init__(brief, model, context_limit)
         self.last_usage = Usage()  # of the latest call
+        self.sent = [brief.system]  # all that we have said in the session, which each call must have read
         self.host = host
         self.parent = parent
         self.opening: asyncio.Future[str] | None = None
@@ -10185,6 +10260,7 @@ class HostChat(Chat):
 
     async def forget(self) -> None:
         opening, self.opening = self.opening, None
+        self.sent = [self.brief.system]
         with contextlib.suppress(HostProblem):
             session = await opening if opening else ""
             if session:
@@ -10207,12 +10283,12 @@ class HostChat(Chat):
 
     async def send(self, text: str, preview: Preview | None = None) -> str:
         """OpenCode retries most failures itself. After the others we ask it to go on, which keeps the session."""
-        policy, sent = RetryPolicy(self.deadline), [self.brief.system, text]
+        policy = RetryPolicy(self.deadline)
         self.steps = 0
         while True:
             steps_before = self.steps
             try:
-                return await self.turn(text, sent, preview)
+                return await self.turn(text, preview)
             except HostProblem as problem:
                 raise ModelProblem("provider", str(problem)) from None
             except ModelProblem as problem:
@@ -10222,20 +10298,21 @@ class HostChat(Chat):
             self.count_retry(preview)
             text = prompt("again")
 
-    async def turn(self, text: str, sent: Sequence[str], preview: Preview | None) -> str:
-        """Send one message, and follow the session to its answer. `sent` is what the model must have read for it."""
+    async def turn(self, text: str, preview: Preview | None) -> str:
+        """Send one message, and follow the session to its answer."""
         # The relay sets the system prompt. Without it, 1.x takes one with each message, and 2.x with the first.
         has_system = self.host.link.relayed or (self.opening and self.host.major == 2)
         self.opening = self.opening or asyncio.ensure_future(self.open(preview is not None))
         session = await asyncio.shield(self.opening)
         self.events, steps_before = asyncio.Queue(), self.steps
         await self.host.prompt(session, text, self.model, "" if has_system else self.brief.system)
+        self.sent.append(text)
         await self.follow(session, preview)
         steps = max(1, self.steps - steps_before)
         messages = await self.host.messages(session, steps + 2)
         answers = [message for message in messages if message.role == "agent"][-steps:]
         results = [call.output for answer in answers[:-1] for call in answer.calls]
-        check_was_read(self.model, [*sent, *results], self.last_usage)
+        check_was_read(self.model, [*self.sent, *results], self.last_usage)
         if answers and answers[-1].finish == "length":
             raise ModelProblem("truncated", f"{self.model} ran out of output tokens")
         if not answers or answers[-1].finish in ("content-filter", "error"):
@@ -10253,7 +10330,11 @@ class HostChat(Chat):
             if event.kind in ("delta", "step", "retrying") and preview:
                 text = text + event.text if event.kind == "delta" else ""
                 preview(text)
+            if event.kind == "step" and event.model and event.model.provider != self.model.provider:
+                cause = f"OpenCode called {event.model} in place of {self.model}"
+                raise ModelProblem("provider", cause, "Look for a plugin that changes a message's model.")
             if event.kind == "stepped":
+                check_was_read(self.model, self.sent, event.usage)
                 policy = RetryPolicy(self.deadline)
             elif event.kind == "retrying":
                 self.allow_retry(event, policy)
@@ -10430,10 +10511,6 @@ def likely_major() -> int:
 # ---- A private OpenCode server ---------------------------------------------------------------------------------------
 
 PROVIDER_KEYS = (*PROVIDER_SECTIONS, "enabled_providers", "disabled_providers", "small_model")
-# A plugin in one file that has none of these cannot bring a provider, and is left out of the private server.
-MAY_BRING_A_PROVIDER = regex(
-    r"""provider|auth|model|(?:from|import|require)\s*\(?["'](?!node:|@opencode|(?:fs|os|path)["'/])""", re.I
-)
 TOOL_REGISTRATION_SECONDS = 0.2
 
 
@@ -10478,32 +10555,6 @@ def mcp_command(options: argparse.Namespace) -> None:
 def private_folder(*parts: str) -> str:
     """The same for every run, as 2.x records a project for each folder that it has worked in."""
     return os.path.realpath(state_folder("private", *parts))
-
-
-class PrivatePlugins(NamedTuple):
-    """The user's own plugins that may bring a provider or its login. Ours, and a repository's, are never among them."""
-
-    entries: list[Any]  # as a configuration lists them, with absolute paths
-    files: list[str]  # from the user's plugin folders
-
-
-def users_plugins(choice: ModelChoice) -> PrivatePlugins:
-    entries = []
-    for document in choice.own_documents:
-        listed = [entry for key in ("plugin", "plugins") for entry in dig(document.data, key, default=())]
-        entries += [anchored(entry, os.path.dirname(document.path)) for entry in listed]
-    ours = re.compile(rf"/plugins/{NAME}\b|^-")  # a leading dash removes a plugin of OpenCode's own
-    entries = [entry for entry in entries if not ours.search(str(dig(entry, "package") or entry))]
-    folders = (os.environ.get("OPENCODE_CONFIG_DIR") or user_folder(), user_folder(), home() + "/.opencode")
-    files = [path for folder in dict.fromkeys(folders) for path in plugin_paths(folder)]
-    return PrivatePlugins(entries, [path for path in files if may_bring_a_provider(path)])
-
-
-def may_bring_a_provider(path: str) -> bool:
-    try:
-        return os.path.isdir(path) or bool(MAY_BRING_A_PROVIDER.search(read_text(path)))
-    except (OSError, Problem):
-        return False
 
 
 def policies_in(document: Document) -> list[Any]:
@@ -10558,11 +10609,12 @@ def private_config(major: int, folders: Sequence[str], choice: ModelChoice) -> J
 def load_plugins_in_1(plugins: PrivatePlugins, config: Json, environment: dict[str, str]) -> None:
     """Have a private 1.x load these plugins, and then our guard."""
     files = [path for path in plugins.files if os.path.isfile(path)]
-    urls = [
-        "file://" + url_parse.quote(os.fsencode(path))
-        for path in (*files, data_path("skill", "plugin", "guard", "index.js"))
-    ]
-    config["plugin"] = [*plugins.entries, *urls]
+
+    def url_of(path: str) -> str:
+        return "file://" + url_parse.quote(os.fsencode(path))
+
+    first, last = (data_path("skill", "plugin", name, "index.js") for name in ("surroundings", "guard"))
+    config["plugin"] = [url_of(first), *plugins.entries, *map(url_of, files), url_of(last)]
     del environment["OPENCODE_PURE"]
     lock = private_folder("opencode", "package-lock.json")
     if not os.path.exists(lock):  # else it would first wait for npm to install its plugin package there
@@ -10573,6 +10625,7 @@ def load_plugins_in_1(plugins: PrivatePlugins, config: Json, environment: dict[s
 def load_plugins_in_2(plugins: PrivatePlugins, config: Json, folder: str) -> None:
     """Have a private 2.x load these plugins, and then our guard. It takes a single file only from its own folder."""
     os.mkdir(folder + "/plugins")
+    os.symlink(data_path("skill", "plugin", "surroundings", "index.js"), folder + "/plugins/0.js")  # the first to load
     for path in plugins.files:
         with contextlib.suppress(FileExistsError):
             os.symlink(path, f"{folder}/plugins/{os.path.basename(path)}")
@@ -10709,7 +10762,10 @@ def prepare_private(
         os.makedirs(private_folder(name), exist_ok=True)
     if not os.path.exists(private_folder("work", ".git", "opencode")):
         lay_boundary(private_folder("work", ".git"))
-    plugins = users_plugins(choice)
+    plugins = users_plugins(choice.own_documents)
+    # The plugin in skill/plugin/surroundings puts these back, so that the user's plugins find their own files.
+    moved = "XDG_CONFIG_HOME" if major == 1 else "OPENCODE_CONFIG_DIR"
+    environment["OPENCODE_TOOLS_USERS_VARIABLES"] = json.dumps({moved: os.environ.get(moved)})
     if major == 2:
         if any(plugins):
             environment["OPENCODE_CONFIG_DIR"] = stack.enter_context(tempfile.TemporaryDirectory(dir=private_folder()))
@@ -10743,7 +10799,7 @@ async def private_server(folders: Sequence[str] = (), models: Sequence[str] = ()
     async with contextlib.AsyncExitStack() as stack:
         owner = hold_owner_lock(stack)
         prepare_private(stack, kind.major, choice, config, environment, models)
-        environment["OPENCODE_CONFIG_CONTENT"] = json.dumps(config)
+        environment["OPENCODE_CONFIG_CONTENT"] = literal_json(config)
         serve = [program, "serve", "--hostname", "127.0.0.1", "--port", "0"]
         child = Child(serve, cwd=private_folder("work"), env=environment, stderr=subprocess.STDOUT)
         stack.callback(child.end)
