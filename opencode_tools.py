@@ -1,9 +1,9 @@
 #!/usr/bin/env python3
 """Leave an OpenCode agent working, and trust what comes back.
 
-This one file holds five tools: a permission reviewer with notifications, a permission audit, a todo reminder, an
-advisor, and a review committee with a verify gate. The audit and the gates are commands that run and end. The others
-live in a resident process, which a small plugin in OpenCode (the relay) starts for each project:
+This one file holds six tools: a permission reviewer, a todo reminder, a notifier, an advisor, a permission audit, and a
+review committee with a verify gate. The audit and the gates are commands that run and end. The others live in a
+resident process, which a small plugin in OpenCode (the relay) starts for each project:
 
     OpenCode -> relay -> Host -> Event -> Dispatcher -> Conversation -> each Tool
         ^------ approvals, steering and the panel <-------------------------'
@@ -30,8 +30,10 @@ uses only those above it. tests/test_structure.py checks both.
 
 Where to start:
 
-    Where is a request approved?      Reviewer.run, and Reviewer.on_hook
-    What stops a wrong approval?      checked_action, rate_command, Evidence, is_cleared and find_referral
+    Where is a request approved?      Reviewer.approve and, on 2.x, Reviewer.on_hook
+    What stops a wrong approval?      checked_action, rate_command and Evidence, while the request is rated;
+                                      Reviewer.may_approve (is_cleared and find_referral), which both places rely on;
+                                      Reviewer.may_go_ahead, which checks again just before Reviewer.approve
     How is a tool added?              register_tool, with the Todo part as the smallest example
 
 docs/architecture.md has the glossary. Costly imports and patterns load on first use, so that short commands stay short.
@@ -4093,7 +4095,12 @@ def cached_in_workspace(look: Callable[[Any, Key], T]) -> Callable[[Any, Key], T
 
 
 class UnknownWord(str):
-    """A word whose value only the running shell will know. Its text is our best picture of it."""
+    """A word whose value only the running shell will know. Its text is our best picture of it.
+
+    A word's type carries our uncertainty about it, here and in `GlobMatch`. So `type(word) is str` asks whether a word
+    is known exactly, which `isinstance` cannot tell. String methods return a plain `str`, so a piece cut from a word
+    must be given the word's type again: `type(word)(piece)`.
+    """
 
 
 class FileRules:
@@ -4553,6 +4560,7 @@ class Syntax:
         """Note the switches in one word. Return the flag that takes a value, if any, and the value attached."""
         name, equals, attached = word.partition("=")
         numbered = word.rstrip("0123456789") + "NUMBER"  # the table writes -20 as -NUMBER
+        # A subclass of str marks an uncertain word (see UnknownWord), which could turn out to be any flag.
         if type(word) is not str or "NUMBER" in word:
             raise Doubt(f"{one_line(word, 60)} may be read as a flag")
         if word in self.flags or (equals and name in self.attached_values):
@@ -4794,6 +4802,7 @@ class ReadOnlyProof:
         self.workspace.program(f"{self.folder}/{words[0]}")
         if name == "git":
             return self.git(words[1:])
+        # Only a plain str is known exactly: its subclasses mark uncertain words (see UnknownWord).
         if len(words) == 2 and words[1] in ("--help", "--version") and type(words[1]) is str:
             return cast(str, name)
         if name in special:
@@ -5933,6 +5942,7 @@ class WordExpander:
         own_folder = SCRIPT_FOLDER.fullmatch(part.text)
         if own_folder and "0" in self.state.variables:
             return os.path.normpath(os.path.dirname(self.state.variables["0"]) + (own_folder["up"] or ""))
+        # The folder is known only if it is a plain str: a subclass marks it as uncertain (see UnknownWord).
         if part.text == "$(git rev-parse --show-toplevel)" and type(here) is str and os.path.isdir(here):
             with contextlib.suppress(Doubt):  # the substitution has been doubted for it already
                 repository = self.workspace.repository(here)
@@ -6362,7 +6372,8 @@ class ScriptWalker:
             if name.endswith("+"):
                 value: str = UnknownWord(text)
             else:
-                value = type(whole)(text)  # the value is as unknown as the whole word
+                # A subclass of str marks an uncertain word (see UnknownWord). `partition` drops it, so put it back.
+                value = type(whole)(text)
             if words:
                 self.state.prefix(name, value)
             else:
@@ -6392,7 +6403,7 @@ class CommandRater:
         self.decide = workspace.rules.decider("bash")
         self.readers: dict[str, None] = {}  # the commands that were proved read-only, in order
         self.allowed: dict[str, None] = {}  # the user's allow rules that were relied on, in order
-        self.changer = ""  # an earlier command that changes what a later one finds
+        self.file_changing_command = ""  # the last command so far that may change the files that later ones read
         self.guarded_operands = 0  # how many commands were handed a file under an edit rule
 
     def run(self, words: Sequence[str], documents: Sequence[str], source: str = "", wrapped: int = 0) -> None:
@@ -6403,45 +6414,69 @@ class CommandRater:
         if wrapped > MAX_SHELL_NESTING:
             raise FormatProblem("it nests too many wrappers")
         text = " ".join(words)
-        folder_count = len(self.state.folders)
-        # The walker has paid for the text once, but not for further folders, nor for a wrapped command.
-        if wrapped:
-            self.notes.spend(1, len(text) * folder_count)
-        else:
-            self.notes.spend(0, len(text) * (folder_count - 1))
-        position = len(self.notes.calls)
-        self.notes.calls += [
-            ShellCall(folder, words, False, *self.state.standard_input(documents)) for folder in self.state.folders
-        ]
-        rule = self.decide(source or text)
-        self.heed(rule)
-        for spelling in command_spellings(words) - {source or text}:
-            other = self.decide(spelling)
-            if spelling == text or not other.blanket:
-                self.heed(other)
+        self.charge_for(text, wrapped)
+        own_calls = self.record_calls(words, documents)
+        rule = self.consult_rules(words, text, source)
+
+        # The notes cover the whole line. What they gain from here on is due to this command.
         doubts_before = len(self.notes.doubts)
-        guarded_before = len(self.notes.exposures) + self.guarded_operands
-        if words[0] == "cd" and not wrapped:
-            self.state.change_folder(words)
-            self.readers["cd"] = None
-            only_reads = True
-        elif self.unwrap(words, documents, wrapped):
-            only_reads = True
-        else:
-            self.judge(words, documents)
-            self.note_effects(words)
-            only_reads = len(self.notes.doubts) == doubts_before
-        if only_reads:
-            for at in range(position, position + folder_count):
+        guarded_before = self.guarded_uses()
+        if self.examine(words, documents, wrapped):
+            for at in own_calls:
                 self.notes.calls[at] = self.notes.calls[at]._replace(reads_only=True)
+
+        # An allow rule is weighed last, because it must not hide a danger or a guarded file that examining finds.
         is_doubted = len(self.notes.doubts) > doubts_before
         allows = rule.action == "allow" and not rule.blanket
-        touches_guarded_files = len(self.notes.exposures) + self.guarded_operands > guarded_before
+        touches_guarded_files = self.guarded_uses() > guarded_before
         if is_doubted and allows and not touches_guarded_files and self.rule_suffices(words, documents):
             del self.notes.doubts[doubts_before:]
             self.allowed[rule.pattern] = None
 
-    def heed(self, rule: Rule) -> None:
+    def charge_for(self, text: str, wrapped: int) -> None:
+        """Charge the line's budget for reading a command once in each folder in which it may run."""
+        folder_count = len(self.state.folders)
+        if wrapped:  # the walker never saw it as a command, so nothing has been paid
+            self.notes.spend(steps=1, characters=len(text) * folder_count)
+        else:  # the walker has paid for the step and for one reading
+            self.notes.spend(steps=0, characters=len(text) * (folder_count - 1))
+
+    def record_calls(self, words: Sequence[str], documents: Sequence[str]) -> range:
+        """Note one call for each folder in which the command may run, and return their places in `notes.calls`."""
+        first = len(self.notes.calls)
+        self.notes.calls += [
+            ShellCall(folder, words, False, *self.state.standard_input(documents)) for folder in self.state.folders
+        ]
+        return range(first, len(self.notes.calls))
+
+    def consult_rules(self, words: Sequence[str], text: str, source: str) -> Rule:
+        """Return the user's rule for the command as written. A rule against any spelling of it causes a referral."""
+        rule = self.decide(source or text)
+        self.refer_by_rule(rule)
+        for spelling in command_spellings(words) - {source or text}:
+            other = self.decide(spelling)
+            if spelling == text or not other.blanket:
+                self.refer_by_rule(other)
+        return rule
+
+    def guarded_uses(self) -> int:
+        """Count how often the line has so far been found to touch a withheld file, or one under an edit rule."""
+        return len(self.notes.exposures) + self.guarded_operands
+
+    def examine(self, words: Sequence[str], documents: Sequence[str], wrapped: int) -> bool:
+        """Note what a command does, and return whether it only reads. What it wraps counts as a call of its own."""
+        if words[0] == "cd" and not wrapped:
+            self.state.change_folder(words)
+            self.readers["cd"] = None
+            return True
+        doubts_before = len(self.notes.doubts)
+        if self.unwrap(words, documents, wrapped):
+            return True
+        self.prove_or_doubt(words, documents)
+        self.note_effects(words)
+        return len(self.notes.doubts) == doubts_before
+
+    def refer_by_rule(self, rule: Rule) -> None:
         """Leave the request to the person if this rule is a denial or a specific ask rule."""
         if rule.singles_out:
             self.notes.refer(Cause.YOUR_RULE, f"your rule `{rule.pattern}` says {rule.action}")
@@ -6473,7 +6508,11 @@ class CommandRater:
         return all(map(self.workspace.contains, self.state.folders))
 
     def unwrap(self, words: Sequence[str], documents: Sequence[str], wrapped: int) -> bool:
-        """Follow a wrapper or a shell into the command that it runs. Return whether that is all that it does."""
+        """Follow a wrapper or a shell into the command that it runs, and return whether that is all that it does.
+
+        True means that the inner command has been rated in its place. False means that the caller must still rate these
+        words: either they wrap nothing, or what they may run has already been searched, but only for danger.
+        """
         name = program_name(words[0])
         if name in SHELLS or name in ("eval", "su", "watch"):
             return self.inner_shell(name, words, documents)
@@ -6493,11 +6532,11 @@ class CommandRater:
                 return True
         guess = guess_inner(name, words, self.state.upstream)
         for command in guess.commands:
-            self.aside(self.run, command, documents, "", wrapped + 1)
+            self.search_for_danger(self.run, command, documents, "", wrapped + 1)
             if name in ("xargs", "parallel", "find", "fd"):
                 self.note_added_files(name, command)
         for line in guess.lines:
-            self.aside(self.walker.text, line)
+            self.search_for_danger(self.walker.text, line)
         return False
 
     def expose_unknown_files(self, programs: Sequence[str]) -> None:
@@ -6518,7 +6557,7 @@ class CommandRater:
             if written:
                 self.notes.refer_write(*written)
 
-    def aside(self, look: Callable[..., None], *arguments: object) -> None:
+    def search_for_danger(self, look: Callable[..., None], *arguments: object) -> None:
         """Look for danger in what may be a command. It is not credited as read-only, nor doubted."""
         kept = self.notes.doubts, self.readers, self.allowed, self.state.upstream
         carried = dict(self.state.flow.carried)
@@ -6533,6 +6572,8 @@ class CommandRater:
     def wrapped_words(self, words: Sequence[str]) -> list[str]:
         """Return the command inside a wrapper such as env or timeout. Raise Doubt if the wrapper may do more."""
         name = words[0]
+        # Subclasses of str mark uncertain words (see UnknownWord). So only a plain str is known exactly, and
+        # `type(word)(value)` keeps a piece of a word as uncertain as the whole.
         if name not in rule_table("read-only")["wrappers"] or type(name) is not str:
             raise Doubt(f"{one_line(name, 60)} may not be the system's own program")
         syntax = syntax_of(name, "wrappers")
@@ -6567,7 +6608,7 @@ class CommandRater:
             if upstream and upstream[0] in ("echo", "printf"):
                 echoed = upstream[1:]
             for line in lines_of_shell(name, words, documents or echoed):
-                self.aside(self.walker.text, line)
+                self.search_for_danger(self.walker.text, line)
             return False
         for folder in self.state.folders:
             self.notes.attempt(self.workspace.program, f"{folder}/{name}")
@@ -6580,7 +6621,7 @@ class CommandRater:
         self.state.variables = variables
         return True
 
-    def judge(self, words: Sequence[str], documents: Sequence[str]) -> None:
+    def prove_or_doubt(self, words: Sequence[str], documents: Sequence[str]) -> None:
         """Try to prove the command read-only in each possible folder.
 
         Failing that, look for dangers and guarded files.
@@ -6589,8 +6630,9 @@ class CommandRater:
             proof = ReadOnlyProof(self.workspace, folder)
             try:
                 self.readers[proof.command(words)] = None
-                if self.changer and proof.opened_files:
-                    text = f"{one_line(self.changer, 40)} may change what {one_line(words[0], 40)} then prints"
+                if self.file_changing_command and proof.opened_files:
+                    earlier = one_line(self.file_changing_command, 40)
+                    text = f"{earlier} may change what {one_line(words[0], 40)} then prints"
                     if self.workspace.withheld_files:
                         raise Exposure(text)
                     raise Doubt(text)
@@ -6630,12 +6672,15 @@ class CommandRater:
                 f"it may change {one_line(path, 80)}, and your edit rule `{rule.pattern}` says {rule.action}"
             )
         if effects.leads_with("bring_in_files") or effects.replaces_unnamed_files():
-            self.changer = effects.name
+            self.file_changing_command = effects.name
 
     def note_mentions(self, effects: CommandEffects, words: Sequence[str], documents: Sequence[str]) -> None:
         """Leave a command to the person if it names our configuration, or runs inside it.
 
-        A program that we cannot follow may change whatever it names.
+        A program that we cannot follow may change whatever it names. These mentions are exempt: any in `add`, `commit`,
+        `pr` or `issue` of git or gh, which only record text; the first two words of a call of our own `review`,
+        `verify`, `audit` or `status`; a document fed to `cat`; and the path of the project's root. Running inside the
+        configuration is never exempt.
         """
         verb = effects.operands[0] if effects.operands else ""
         only_records = effects.name in ("git", "gh") and verb in ("add", "commit", "pr", "issue")
@@ -6643,6 +6688,8 @@ class CommandRater:
         texts = list(words[2:] if runs_us else words)
         if effects.name != "cat":
             texts += documents
+        # As in `refer`, this cause replaces any earlier referral. But `refer` would also add a doubt, and the command
+        # has one already, from its failed proof.
         if not only_records and PROTECTED_MENTION.search("\n".join(texts).replace(self.workspace.root, "")):
             self.notes.referral = Referral(Cause.OWN_CONFIGURATION, NAMES_OUR_SETUP)
         if self.workspace.is_protected(effects.folder):
@@ -6676,7 +6723,7 @@ def rate_command(command_line: str, workspace: Workspace, workdir: str = "", scr
             notes.doubts.append("it runs outside the project")
         rule_for_the_line = rater.decide(command_line.strip())
         if not rule_for_the_line.blanket:
-            rater.heed(rule_for_the_line)
+            rater.refer_by_rule(rule_for_the_line)
         rater.walker.text(command_line)
     except (ValueError, OSError, RecursionError, Doubt):
         notes.refer(Cause.UNREADABLE, "the command holds a path or a nesting that cannot be examined")
@@ -10942,6 +10989,15 @@ class Pending:
         return one_line(redact(what))
 
 
+class RecordedStatus(NamedTuple):
+    """What was last written to a conversation's row in the store, kept to avoid writing the same again."""
+
+    state: str
+    why: str
+    title: str
+    half_minute: int  # when, in half minutes since the epoch
+
+
 class Conversation:
     """One root session and its descendants, with all that we know of how they stand.
 
@@ -10969,7 +11025,7 @@ class Conversation:
         self.holds: set[str] = set()  # tools that may yet wake the agent
         self.steers: Counter[str] = Counter()  # how often each source has steered since the human last spoke
         self.states: dict[object, Any] = {}  # each tool's own
-        self.recorded: tuple[object, ...] = ()  # the status that was last written to the store
+        self.recorded: RecordedStatus | None = None  # None until this process has written its status to the store
 
     @property
     def busy(self) -> bool:
@@ -11832,12 +11888,14 @@ class ConversationRows:
         )
 
     def save_status(self, conversation: Conversation) -> None:
-        """Write the state if it has changed, and else at most twice a minute."""
+        """Write the conversation's row if its state, reason or title has changed, or a new half minute has begun.
+
+        The latter keeps the row's time fresh while events arrive. No timer calls this, so a quiet row is not rewritten.
+        """
         state, why = conversation.status()
         title = conversation.root.info.title
         now = now_ms()
-        half_minute = now // 30000
-        row = (state, why, title, half_minute)
+        row = RecordedStatus(state, why, title, half_minute=now // 30000)
         if conversation.recorded == row:
             return
         columns = {
@@ -11847,7 +11905,7 @@ class ConversationRows:
             "major": self.host.major,
             "owner": self.host.owner,
         }
-        if conversation.recorded[:1] != (state,):
+        if not conversation.recorded or conversation.recorded.state != state:
             columns["since"] = now
         conversation.recorded = row
         self.save(conversation, **columns)
@@ -11886,21 +11944,31 @@ class Dispatcher:
         self.inbox: asyncio.Queue[Event | Callable[[], object]] = asyncio.Queue()
         self.closed: dict[str, bool] = {}  # recent requests, which a slow list may still show
         self.last_sweeping: Pending | None = None  # the last `always` or `reject`, which may answer others too
-        self.overtaken: set[str] | None = set()  # runs and requests that end while we catch up
+        # What ends while we catch up may still be in the host's answer, so it is noted, from the very first event.
+        self.is_catching_up = True
+        self.closed_meanwhile: set[str] = set()  # ids of requests and questions
+        self.ended_meanwhile: set[str] = set()  # ids of sessions whose run ended
 
     def receive(self, raw: Json, at: float) -> None:
         """Take one event as OpenCode sent it."""
 
         def translate() -> None:
             for event in self.project.host.receive(raw, at):
-                if self.overtaken is not None and event.kind in ("ended", "replied", "answered"):
-                    self.overtaken.add(event.id or event.session)
+                if self.is_catching_up and event.kind in ("ended", "replied", "answered"):
+                    if event.id:
+                        self.closed_meanwhile.add(event.id)
+                    else:
+                        self.ended_meanwhile.add(event.session)
                 self.inbox.put_nowait(event)
 
         contain(translate)
 
     async def run(self) -> None:
-        """Work through the inbox for ever. A function in it is called once all that came before it is done."""
+        """Work through the inbox in order, for ever.
+
+        A function in it is called once every earlier event has been dispatched. Panel events are the exception: each is
+        handled in a task of its own, which may still be running when later items have their turn.
+        """
         while True:
             item = await self.inbox.get()
             if not isinstance(item, Event):
@@ -12001,24 +12069,37 @@ class Dispatcher:
         for conversation in self.conversations.by_root.values():
             were_pending += conversation.pending_by_id.values()
             were_busy += [key for key, session in conversation.sessions.items() if session.busy]
-        overtaken = self.overtaken or set()
-        self.overtaken = overtaken  # `receive` adds to it while we wait
+        self.is_catching_up = True
+        closed_meanwhile = self.closed_meanwhile  # `receive` adds to both while we wait
+        ended_meanwhile = self.ended_meanwhile
         try:
-            found = await host.catch_up()
+            snapshot = await host.catch_up()
         finally:
-            self.overtaken = None
-        busy = {event.session for event in found if event.kind == "started"}
-        found += [each for each in self.conversations.recalled_pending(busy) if each.kind in host.unlisted]
-        events = [event for event in found if event.info or overtaken.isdisjoint((event.id, event.session))]
-        still_pending = {event.id for event in events if event.kind in ("asked", "question")}
-        still_busy = busy - overtaken
-        for pending in were_pending:
-            if pending.id not in still_pending:
-                events.append(Event("answered", pending.session, pending.id))
-        events += [Event("ended", session) for session in were_busy if session not in still_busy]
-        for event in events:
+            self.is_catching_up = False
+            self.closed_meanwhile = set()
+            self.ended_meanwhile = set()
+
+        # The host cannot list every kind of pending request, so our memory supplies the others.
+        busy_in_snapshot = {event.session for event in snapshot if event.kind == "started"}
+        recalled = self.conversations.recalled_pending(busy_in_snapshot)
+        snapshot += [event for event in recalled if event.kind in host.unlisted]
+
+        # Drop what ended while we waited. The description of a session holds either way.
+        still_true = [
+            event
+            for event in snapshot
+            if event.info or (event.id not in closed_meanwhile and event.session not in ended_meanwhile)
+        ]
+        pending_now = {event.id for event in still_true if event.kind in ("asked", "question")}
+        busy_now = busy_in_snapshot - ended_meanwhile
+
+        missed_ends = [
+            Event("answered", pending.session, pending.id) for pending in were_pending if pending.id not in pending_now
+        ]
+        missed_ends += [Event("ended", session) for session in were_busy if session not in busy_now]
+        for event in still_true + missed_ends:
             self.inbox.put_nowait(event)
-        self.remove_orphans([event.info for event in events if event.info])
+        self.remove_orphans([event.info for event in still_true if event.info])
 
     def remove_orphans(self, sessions: Iterable[SessionInfo]) -> None:
         """Remove the sessions for model calls that were left behind by a process of ours that was killed."""
@@ -18370,16 +18451,27 @@ SEATS = {"swe": "swe", "architect": "arch", "tester": "tester", "sre": "sre"}
 STAGES = (*SEATS.values(), "chair", "factcheck", "verify")
 
 
-def review_option(name: str, kind: OptionKind, default: Any, meaning: str, *rest: Any) -> Option:
+def review_option(
+    name: str,
+    kind: OptionKind,
+    default: Any,
+    meaning: str,
+    *,
+    allowed: tuple[Any, ...] = (),
+    project: ProjectAccess = "trust",
+    tighter: Tightening = "",
+) -> Option:
     """Declare review.NAME, with the variable that overrides it: diffMax has OPENCODE_REVIEW_DIFF_MAX."""
     snake_case = "".join(f"_{letter}" if letter.isupper() else letter for letter in name)
     variable = "OPENCODE_REVIEW_" + snake_case.upper()
-    return Option(f"review.{name}", kind, default, meaning, *rest)._replace(variable=variable)
+    return Option(f"review.{name}", kind, default, meaning, allowed, project, tighter, variable)
 
 
 REVIEW_OPTIONS = [
     *endpoint_options("review"),
-    review_option("seats", "list", ["swe", "architect"], "The committee's reviewers.", tuple(SEATS), "trust", "fewer"),
+    review_option(
+        "seats", "list", ["swe", "architect"], "The committee's reviewers.", allowed=tuple(SEATS), tighter="fewer"
+    ),
     review_option("model", "string", "", "One reviewer on this model, with no committee."),
     review_option("variant", "string", "", "That reviewer's variant."),
     review_option("agent", "string", "", "One reviewer, with the prompt and model of this agent of yours."),
@@ -18390,21 +18482,23 @@ REVIEW_OPTIONS = [
         for stage in STAGES
         for part in ("model", "variant")
     ),
-    review_option("rules", "boolean", True, "Send the checklists.", (), "trust", "higher"),
-    review_option("factcheck", "boolean", True, "Run the fact-check.", (), "trust", "lower"),
-    review_option("save", "boolean", True, "Save the run for `verify`.", (), "always"),
-    review_option("dryRun", "boolean", False, "Show the plan, and call no model.", (), "never"),
-    review_option("timeout", "number", 900, "Seconds for each stage.", (0.001, 86400), "trust", "lower"),
-    review_option("bundleBytes", "integer", 80000, "The most diff that one call sees.", (1000, UNLIMITED)),
-    review_option("diffMax", "integer", 1000000, "Refuse a larger diff.", (1, UNLIMITED), "trust", "lower"),
-    review_option("factcheckDiffMax", "integer", 200000, "Bytes of diff for the fact-check.", (1, UNLIMITED)),
-    review_option("verifyDiffMax", "integer", 200000, "Bytes of diff for `verify`.", (1, UNLIMITED)),
-    review_option("depDirs", "list", [], "Further folders that models may read.", (), "never"),
-    review_option("verifySource", "choice", "auto", "Where findings come from.", ("auto", "artifact", "gh", "file")),
-    review_option("verifyFindings", "string", "", "A file of findings.", (), "never"),
+    review_option("rules", "boolean", True, "Send the checklists.", tighter="higher"),
+    review_option("factcheck", "boolean", True, "Run the fact-check.", tighter="lower"),
+    review_option("save", "boolean", True, "Save the run for `verify`.", project="always"),
+    review_option("dryRun", "boolean", False, "Show the plan, and call no model.", project="never"),
+    review_option("timeout", "number", 900, "Seconds for each stage.", allowed=(0.001, 86400), tighter="lower"),
+    review_option("bundleBytes", "integer", 80000, "The most diff that one call sees.", allowed=(1000, UNLIMITED)),
+    review_option("diffMax", "integer", 1000000, "Refuse a larger diff.", allowed=(1, UNLIMITED), tighter="lower"),
+    review_option("factcheckDiffMax", "integer", 200000, "Bytes of diff for the fact-check.", allowed=(1, UNLIMITED)),
+    review_option("verifyDiffMax", "integer", 200000, "Bytes of diff for `verify`.", allowed=(1, UNLIMITED)),
+    review_option("depDirs", "list", [], "Further folders that models may read.", project="never"),
+    review_option(
+        "verifySource", "choice", "auto", "Where findings come from.", allowed=("auto", "artifact", "gh", "file")
+    ),
+    review_option("verifyFindings", "string", "", "A file of findings.", project="never"),
     review_option("verifySince", "string", "", "The commit that was reviewed."),
     review_option("verifyPr", "string", "", "The pull request whose comments hold the findings."),
-    review_option("verifyRun", "string", "", "A saved run other than the latest.", (), "never"),
+    review_option("verifyRun", "string", "", "A saved run other than the latest.", project="never"),
 ]
 
 
