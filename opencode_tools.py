@@ -18560,9 +18560,14 @@ def git_unquote(name: str) -> str:
     return unescaped.encode("utf-8", "surrogateescape").decode("utf-8", "surrogateescape")
 
 
+def utf8_size(text: str) -> int:
+    """Count the bytes of a text in UTF-8, without copying one that is ASCII. An undecodable byte counts as one."""
+    return len(text) if text.isascii() else len(text.encode("utf-8", "replace"))
+
+
 def parse_diff(diff: str) -> list[FileDiff]:
     """Split a diff in git's format into its files."""
-    if len(diff) > MAX_DIFF_BYTES:
+    if utf8_size(diff) > MAX_DIFF_BYTES:
         raise FormatProblem(f"the diff is larger than {MAX_DIFF_BYTES:,} bytes")
     files = []
     for section in ("\n" + diff.removesuffix("\n")).split("\ndiff --git ")[1:]:
@@ -18602,18 +18607,19 @@ def reason_to_skip(file: FileDiff, root: str) -> str:
 
 
 def split_file(file: FileDiff, limit: int) -> Iterator[FileDiff]:
-    """Split a file's diff into pieces of about `limit` characters, each under its header. A line is never cut."""
+    """Split a file's diff into pieces of about `limit` bytes, each under its header. A line is never cut."""
     header, mark, body = file.text.removesuffix("\n").partition("\n@@")
-    if len(file.text) <= limit or not mark:
+    if utf8_size(file.text) <= limit or not mark:
         yield file
         return
     lines: list[str] = []  # of the piece that is being filled
     size = 0
     number = 0  # of the next line in the new file
     for line in ("@@" + body).split("\n"):
+        line_size = utf8_size(line)
         hunk = HUNK.match(line)
         may_start_piece = hunk or (number and line[:1] in ("+", "-", " "))
-        if may_start_piece and len(lines) > 1 and size + len(line) > limit:
+        if may_start_piece and len(lines) > 1 and size + line_size > limit:
             yield file._replace(text="\n".join([header, *lines, ""]))
             lines = []
             size = 0
@@ -18624,7 +18630,7 @@ def split_file(file: FileDiff, limit: int) -> Iterator[FileDiff]:
         elif number and line[:1] in ("+", " "):
             number += 1
         lines.append(line)
-        size += len(line) + 1
+        size += line_size + 1
     yield file._replace(text="\n".join([header, *lines, ""]))
 
 
@@ -18648,16 +18654,17 @@ def in_related_order(files: Sequence[FileDiff]) -> list[FileDiff]:
 
 
 def bundles_of(files: Sequence[FileDiff], limit: int) -> list[list[FileDiff]]:
-    """Pack the files into bundles of about `limit` characters, each small enough for one call of a model."""
+    """Pack the files into bundles of about `limit` bytes, each small enough for one call of a model."""
     bundles: list[list[FileDiff]] = []
     size = 0
     for file in in_related_order(files):
         for piece in split_file(file, limit):
-            if not bundles or size + len(piece.text) > limit:
+            piece_size = utf8_size(piece.text)
+            if not bundles or size + piece_size > limit:
                 bundles.append([])
                 size = 0
             bundles[-1].append(piece)
-            size += len(piece.text)
+            size += piece_size
     return bundles
 
 
@@ -19867,7 +19874,9 @@ class Committee:
 
     def bundles(self) -> list[Bundle]:
         """Divide the diff, now that the models and so their context limits are known."""
-        guidance = len(self.briefing(self.files)) - len(diff_text(self.files)) if self.stages.context else 0
+        guidance = 0  # the bytes that a briefing holds beside the diff
+        if self.stages.context:
+            guidance = utf8_size(self.briefing(self.files)) - utf8_size(diff_text(self.files))
         self.parts = bundles_of(self.files, self.stages.diff_room("review.bundleBytes", guidance))
         total = len(self.parts)
         return [
