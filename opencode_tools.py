@@ -11018,6 +11018,7 @@ class Conversation:
         self.goal = False  # whether /goal is active, under which OpenCode carries on by itself
         self.goal_is_recalled = False  # whether we know that only from before a restart
         self.kept: Json = {}  # what tools want to find again after a restart
+        self.forgotten_until = 0.0  # what was kept before this time was lost with a damaged file
         self.todos: Sequence[Todo] | None = None  # None until we have read them
         self.turn_started = 0.0
         self.handling: dict[str, InHand | NeedsPerson] = {}  # what was last published of each pending request
@@ -11089,6 +11090,7 @@ class Conversation:
             "goal": self.goal,
             "steers": dict(self.steers),
             "pending": pending,
+            "forgottenUntil": self.forgotten_until,
             "kept": {name: value for name, value in self.kept.items() if value},
         }
         return {name: value for name, value in facts.items() if value}
@@ -11099,6 +11101,7 @@ class Conversation:
         self.goal = self.goal_is_recalled = memory.get("goal", False)
         self.steers.update(memory.get("steers", {}))
         self.kept = dict(memory.get("kept", {}))
+        self.forgotten_until = memory.get("forgottenUntil", 0.0)
 
     def apply(self, event: Event) -> list[Pending]:
         """Take in one event, and return the pending requests and questions that it closes."""
@@ -11244,6 +11247,8 @@ class Memory:
 
     def __init__(self) -> None:
         self.written: dict[str, Json] = {}  # what each recently used file holds, by its scope
+        self.damaged: set[str] = set()  # the scopes whose file was there, but could not be read
+        self.since = time.time()  # what happened before this is known only from the files
 
     @staticmethod
     def path(scope: str) -> str:
@@ -11256,6 +11261,8 @@ class Memory:
                 found = parse_file(self.path(scope), parse_json_object)
             except (OSError, Problem):
                 found = {}
+            if not found and os.path.lexists(self.path(scope)):  # we never write an empty one
+                self.damaged.add(scope)
             remember(self.written, scope, found, 2 * KEPT_CONVERSATIONS)
         return self.written[scope]
 
@@ -11304,6 +11311,8 @@ class Conversations:
         if is_root and os.path.realpath(info.directory) == os.path.realpath(self.host.directory):
             conversation = self.by_root[session] = Conversation(info)
             conversation.recall(self.memory.read(session))
+            if session in self.memory.damaged:
+                conversation.forgotten_until = self.memory.since
         if not conversation:
             if is_root or info.owner or info.parent in self.foreign:  # else the parent's look-up failed: try again
                 remember(self.foreign, session, True, KEPT_IDS)
@@ -13795,8 +13804,11 @@ def find_referral(assessment: Assessment, settings: Settings, conversation: Conv
         return Referral(Cause.YOUR_RULE, f"it matches `{never}` in neverAutoApprove")
     if conversation.root.interrupted:
         return Referral(Cause.STOPPED, "you interrupted the agent")
-    if assessment.pending.id in conversation.kept.get("referred", ()):
+    referred = [*conversation.kept.get("referred", ()), *read_choices(conversation.id).get("cancelled", ())]
+    if assessment.pending.id in referred:
         return Referral(Cause.STOPPED, "it was cancelled or rated Unsafe before")
+    if assessment.pending.asked < conversation.forgotten_until:
+        return Referral(Cause.STOPPED, "it was pending before a restart, and the record of that time is damaged")
     changed = assessment.stamps.changed()
     if changed:
         return Referral(Cause.CHANGED, f"{os.path.basename(changed)} has changed since it was reviewed")
@@ -13965,10 +13977,15 @@ class Reviewer(Tool[Assessments]):
         self.project.publish(conversation, need)
 
     def keep_referred(self, conversation: Conversation, assessment: Assessment) -> None:
-        """Record that the request is the person's, so that a restart of our process gives it no second chance."""
-        recent = conversation.kept.get("referred", ())[-50:]
-        conversation.kept["referred"] = [*recent, assessment.pending.id]
+        """Record that the request is the person's, so that a restart of our process gives it no second chance.
+
+        It goes among the choices, which `purge` leaves alone. The conversation keeps it too, in case that write fails.
+        """
+        request = assessment.pending.id
+        conversation.kept["referred"] = [*conversation.kept.get("referred", ())[-50:], request]
         self.project.conversations.keep(conversation)
+        with contextlib.suppress(OSError, Problem), changing_choices(conversation.id) as choices:
+            choices["cancelled"] = [*choices.get("cancelled", ())[-50:], request]
 
     def narrate(self, assessment: Assessment) -> None:
         if assessment.verdict:
