@@ -658,6 +658,10 @@ SECRET_PATHS = """
     etc/gshadow proc/*/environ
 """
 PUBLIC_FILE_NAMES = "*.example *.sample *.template *.dist *.pub .env.defaults"
+# What an editor, a merge or a person adds to the name of a copy, as in server.key.old or prod.env~.
+BACKUP_SUFFIX = regex(r"(?:\.(?:bak|backup|old|orig|save)\d{0,8}|~){1,4}$", re.I)
+# An SSH key that is named for its use, as in keys/id_work. Elsewhere such a name may be a program or a package.
+NAMED_KEY = regex(r"(?:^|/)(?:(?:\.?keys?|ssh)/id_[\w-]+|id_(?:github|gitlab|bitbucket))$", re.I)
 # All else in a folder named secrets is secret. These stay in view, as a package may have that name.
 SOURCE_FILE_NAMES = """
     *.py *.pyi *.go *.rs *.js *.jsx *.mjs *.cjs *.ts *.tsx *.vue *.svelte *.java *.kt *.scala *.cs *.c *.h *.cc *.cpp
@@ -681,7 +685,10 @@ def is_secret_name(path: str) -> bool:
         return True
     if path_pattern(PUBLIC_FILE_NAMES).match(name):
         return False
-    if path_pattern(SECRET_FILE_NAMES).match(name):
+    if path_pattern(SECRET_FILE_NAMES).match(name) or NAMED_KEY.search(path):
+        return True
+    original = BACKUP_SUFFIX.sub("", path)
+    if original != path and not BACKUP_SUFFIX.search(original) and is_secret_name(original):
         return True
     return "secrets" in folder.lower().split("/") and bool(name) and not path_pattern(SOURCE_FILE_NAMES).match(name)
 
@@ -17459,7 +17466,11 @@ RISKY_TASK = regex(
 )
 # A path with a hidden file or folder in it, or one that may configure OpenCode or the advisor.
 HIDDEN_OR_OURS = regex(r"(?:^|/)\.|opencode|WATCHDOG", re.I)
-SECRET_SUBJECT = regex(r"secret|credential", re.I)  # as in `kubectl get secret`
+# What only hints at a secret, as in `kubectl get secret`, `cat a.pem.2024` or `cat id_work`. That is too little to
+# withhold a file, but enough not to suggest a rule.
+SECRET_SUBJECT = regex(
+    r"secret|credential|id_(?:rsa|dsa|ecdsa|ed25519)|(?<![a-z])id_[a-z]|\.(?:env|pem|key|ssh|aws|netrc|npmrc)\b", re.I
+)
 # For the other permissions, a family is one site, as in https://docs.rs/, or one top folder, as in src/.
 FAMILY_START = {
     "webfetch": regex(r"https://[\w.-]+/"),
