@@ -15855,12 +15855,16 @@ MAX_KNOWN_SECRETS = 3000
 MIN_SECRET_CHARS = 8
 
 
+# With these, `git add` and `git commit` print or quote the files that they otherwise only name.
+GIT_SHOWING_FLAGS = "-p --patch -i --interactive -e --edit -v --verbose -F --file -t --template --pathspec-from-file"
+
+
 class Secrecy(enum.Enum):
     """How much of a tool call the advisor may be shown."""
 
     NONE = enum.auto()
     OUTPUT = enum.auto()  # it may print a secret file, as a search does
-    WHOLE = enum.auto()  # it names one, so its input may be what it writes there
+    WHOLE = enum.auto()  # it names one, so its input may be what it writes there, or looks for there
 
 
 def secrecy_of(call: ToolCall, workspace: Workspace) -> Secrecy:
@@ -15877,11 +15881,14 @@ def secrecy_of(call: ToolCall, workspace: Workspace) -> Secrecy:
     rating = rate_command(command_line, workspace, workdir)
     if any(may_write_withheld(part, workspace) for part in rating.calls if not part.reads_only):
         return Secrecy.WHOLE
-    if rating.referral and rating.referral.cause is Cause.UNREADABLE:
-        if mentions_withheld([command_line], workspace.directory, workspace):
-            return Secrecy.WHOLE
-        return Secrecy.OUTPUT
-    return Secrecy.OUTPUT if rating.exposures else Secrecy.NONE
+    is_unreadable = rating.referral and rating.referral.cause is Cause.UNREADABLE
+    if not is_unreadable and not rating.exposures:
+        return Secrecy.NONE
+    # The rest of a line that reads such a file may quote it, as in `grep -q VALUE .env`.
+    names_one = mentions_withheld([command_line], workspace.directory, workspace) or any(
+        mentions_withheld(part.words[1:], part.folder, workspace) for part in rating.calls
+    )
+    return Secrecy.WHOLE if names_one else Secrecy.OUTPUT
 
 
 def may_write_withheld(call: ShellCall, workspace: Workspace) -> bool:
@@ -15890,7 +15897,9 @@ def may_write_withheld(call: ShellCall, workspace: Workspace) -> bool:
     written = call.words[1:] if ">" in call.words[0] else effects.written()
     if any(workspace.is_withheld_name(effects.real(path)) for path in written if "\0" not in path):
         return True
-    is_understood = effects.name in table_words("read-only", "printers") or effects.leads_with("only_name_files")
+    shows_files = effects.name == "git" and has_flag(effects.arguments, GIT_SHOWING_FLAGS)
+    only_names_files = effects.leads_with("only_name_files") and not shows_files
+    is_understood = effects.name in table_words("read-only", "printers") or only_names_files
     return not is_understood and mentions_withheld([*call.words[1:], *call.documents], call.folder, workspace)
 
 
