@@ -93,6 +93,23 @@ def test_splitting_keeps_every_line_and_its_number(limit):
         assert all(pieces) and [line for piece in pieces for line in piece] == list(file.numbered())
 
 
+@pytest.mark.parametrize(("file_count", "line_count"), [(1, 20), (1, 200), (4, 4)])
+def test_bundles_are_measured_in_bytes(file_count, line_count):
+    diff = "".join(added(f"{n}.py", line_count) for n in range(file_count)).replace("line", "語" * 30)
+    bundles = tools.bundles_of(tools.parse_diff(diff), 1000)
+    texts = [tools.diff_text(bundle) for bundle in bundles]
+    assert max(len(text.encode()) for text in texts) <= 1000 + len(HEADER) + len("@@ -100 +100 @@ (continued)")
+    assert "".join(texts).count("語") == diff.count("語")
+
+
+def test_the_limit_of_a_diff_is_in_bytes(monkeypatch):
+    diff = SAMPLE.replace("total", "合計")
+    monkeypatch.setattr(tools, "MAX_DIFF_BYTES", len(diff.encode()))
+    assert tools.parse_diff(diff)
+    with pytest.raises(tools.FormatProblem, match="larger than"):
+        tools.parse_diff(diff + "\n")
+
+
 def test_a_diff_past_the_limit_is_refused(monkeypatch):
     monkeypatch.setattr(tools, "MAX_DIFF_BYTES", len(SAMPLE) - 1)
     with pytest.raises(tools.FormatProblem, match="larger than"):

@@ -24,8 +24,8 @@ class Greeter(tools.Tool):
         if event.kind == "prompt":
             self.greet(conversation)
 
-    async def on_control(self, conversation, action, argument, viewer):
-        if action in self.slash_commands:
+    async def on_control(self, conversation, control, argument, viewer):
+        if control in self.slash_commands:
             self.greet(conversation)
 
     def view(self, conversation):
