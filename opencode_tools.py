@@ -10943,6 +10943,7 @@ class Session:
         self.compacting = False
         self.interrupted = False  # its latest run was
         self.runs = 0  # that we have seen start
+        self.missed_start = False  # its backlog hints at a run that began before we did
         self.in_step = False  # a model call is under way
         self.finish = ""  # how this run's last step finished, in OpenCode's word, such as "stop" or "tool-calls"
         self.failure = ""  # that step's error
@@ -11075,11 +11076,12 @@ class Conversation:
             return "working", "a subagent works"
         if self.holds:
             return "working", "may be woken"
-        if not self.ending:
+        ending = self.root.ending() if self.root.failure else self.ending  # a prompt can fail before any run starts
+        if not ending:
             return "ended", self.user_stop or "finished"
-        if self.ending.outcome == "error":
-            return "ended", "error: " + one_line(redact(self.ending.text))
-        return "ended", self.ending.text or "finished"
+        if ending.outcome == "error":
+            return "ended", "error: " + one_line(redact(ending.text))
+        return "ended", ending.text or "finished"
 
     def close(self, pending_id: str) -> Pending:
         """Take a request or a question off the pending ones, and return it."""
@@ -11110,12 +11112,18 @@ class Conversation:
         self.kept = dict(memory.get("kept", {}))
         self.forgotten_until = memory.get("forgottenUntil", 0.0)
 
-    def apply(self, event: Event) -> list[Pending]:
-        """Take in one event, and return the pending requests and questions that it closes."""
+    def apply(self, event: Event, is_backlog: bool = False) -> list[Pending]:
+        """Take in one event, and return the pending requests and questions that it closes.
+
+        An event from before we had caught up, `is_backlog`, may belong to a run whose start we missed. Only that run's
+        next status proves it, as 1.x also reports the steps that it copies into a fork.
+        """
         session = self.sessions[event.session]
         kind = event.kind
-        if kind in ("stepped", "replied") and not session.runs:  # its run began before we did
-            self.change_run(session, Event("started", event.session))
+        if kind in ("stepped", "replied") and is_backlog and not session.runs:
+            session.missed_start = True
+        elif kind == "prompt":
+            session.missed_start = False
         if kind in ("step", "stepped", "retrying", "ended"):
             session.in_step = kind == "step"
         if kind in ("asked", "question"):
@@ -11191,6 +11199,11 @@ class Conversation:
     def change_run(self, session: Session, event: Event) -> list[Pending]:
         """Take in the start or the end of a run. An end closes what was pending in its session, and returns that."""
         is_root = session is self.root
+        if session.missed_start and event.kind in ("started", "ended"):  # keep what the backlog told of this run
+            session.missed_start = False
+            session.runs += 1
+            session.busy = True
+            self.turn_started = self.turn_started or event.at or time.time()
         if event.kind == "started":
             if not session.busy:
                 session.runs += 1
@@ -11962,6 +11975,7 @@ class Dispatcher:
         self.last_sweeping: Pending | None = None  # the last `always` or `reject`, which may answer others too
         # What ends while we catch up may still be in the host's answer, so it is noted, from the very first event.
         self.is_catching_up = True
+        self.caught_up_at = 0.0  # when we last finished that
         self.closed_meanwhile: set[str] = set()  # ids of requests and questions
         self.ended_meanwhile: set[str] = set()  # ids of sessions whose run ended
 
@@ -12018,14 +12032,16 @@ class Dispatcher:
         """
         if event.kind in ("asked", "question"):
             return event.id in conversation.pending_by_id or event.id in self.closed
-        is_idle = not conversation.sessions[event.session].busy and not conversation.pending_by_id
+        session = conversation.sessions[event.session]
+        is_idle = not (session.busy or session.missed_start or conversation.pending_by_id)
         return event.kind == "ended" and is_idle
 
     def dispatch(self, conversation: Conversation, event: Event) -> None:
         """Apply one event to its conversation, and tell the tools of it and of the requests that it closes."""
         if self.is_repeated(conversation, event):
             return
-        closed = conversation.apply(event)
+        is_backlog = self.is_catching_up or event.at <= self.caught_up_at
+        closed = conversation.apply(event, is_backlog)
         if event.kind == "replied" and not closed and event.id not in self.closed:
             remember(self.closed, event.id, True, KEPT_IDS)
             for tool in self.project.tools:
@@ -12092,6 +12108,7 @@ class Dispatcher:
             snapshot = await host.catch_up()
         finally:
             self.is_catching_up = False
+            self.caught_up_at = time.time()
             self.closed_meanwhile = set()
             self.ended_meanwhile = set()
 
