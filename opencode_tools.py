@@ -5207,6 +5207,10 @@ def found_by(arguments: Sequence[str]) -> list[str]:
     return [UnknownWord(root) for root in roots]
 
 
+# With these, `git add` and `git commit` print or quote the files that they otherwise only name.
+GIT_SHOWING_FLAGS = "-p --patch -i --interactive -e --edit -v --verbose -F --file -t --template --pathspec-from-file"
+
+
 class CommandEffects:
     """Looks for the few things that no model may approve, in one simple command run in one folder.
 
@@ -5447,6 +5451,11 @@ class CommandEffects:
         names = rule_table("danger")[kind].split(", ")
         return self.name in names or " ".join([self.name, *self.operands[:1]]) in names
 
+    def only_names_files(self) -> bool:
+        """Whether it prints nothing of the files that it is given, as with ls, or with git add without -p."""
+        shows_them = self.name == "git" and has_flag(self.arguments, GIT_SHOWING_FLAGS)
+        return self.leads_with("only_name_files") and not shows_them
+
     def replaces_unnamed_files(self) -> bool:
         """Whether it may change files that it does not name, as a checkout or an archive does."""
         only_names_a_branch = self.name == "git" and len(self.operands) == 2 and has_flag(self.arguments, "-b -c")
@@ -5489,7 +5498,7 @@ class FileUse:
     def exposure(self) -> Exposure | None:
         """Find a withheld file that the command names, or that it would reach by a search or through git."""
         effects = self.effects
-        if effects.leads_with("only_name_files"):
+        if effects.only_names_files():
             return None
         try:
             reached = itertools.chain(self.named_withheld(), self.searched(), self.in_git())
@@ -15872,10 +15881,6 @@ MAX_KNOWN_SECRETS = 3000
 MIN_SECRET_CHARS = 8
 
 
-# With these, `git add` and `git commit` print or quote the files that they otherwise only name.
-GIT_SHOWING_FLAGS = "-p --patch -i --interactive -e --edit -v --verbose -F --file -t --template --pathspec-from-file"
-
-
 class Secrecy(enum.Enum):
     """How much of a tool call the advisor may be shown."""
 
@@ -15914,9 +15919,7 @@ def may_write_withheld(call: ShellCall, workspace: Workspace) -> bool:
     written = call.words[1:] if ">" in call.words[0] else effects.written()
     if any(workspace.is_withheld_name(effects.real(path)) for path in written if "\0" not in path):
         return True
-    shows_files = effects.name == "git" and has_flag(effects.arguments, GIT_SHOWING_FLAGS)
-    only_names_files = effects.leads_with("only_name_files") and not shows_files
-    is_understood = effects.name in table_words("read-only", "printers") or only_names_files
+    is_understood = effects.name in table_words("read-only", "printers") or effects.only_names_files()
     return not is_understood and mentions_withheld([*call.words[1:], *call.documents], call.folder, workspace)
 
 
