@@ -10644,7 +10644,7 @@ def rule_out_providers(config: Json, choice: ModelChoice, major: int) -> None:
                 name for name in dig(config, "enabled_providers", default=enabled) if name in enabled
             ]
     lists = [each.data.get("disabled_providers") for each in choice.documents]
-    disabled = [name for listed in lists if isinstance(listed, list) for name in listed]
+    disabled = [name for listed in lists if isinstance(listed, list) for name in listed if isinstance(name, str)]
     if disabled:
         config["disabled_providers"] = disabled
 
