@@ -57,12 +57,29 @@ def test_the_output_of_whatever_may_print_a_secret_file_is_withheld(secrets):
         python -c "print(open('.env').read())"
         git show
         git log -p
+        git add -p .env
+        git commit --patch .env
+        git commit -F .env
         git show HEAD~1:old.pem
         cat app/appsettings.json
         grep -rh X app
     """
     assert [command for command in rows(commands) if shows_output(command)] == []
     assert not shows_output("cat db_password", workdir="secrets")
+
+
+def test_a_value_that_is_looked_for_in_a_secret_file_is_withheld(secrets):
+    commands = """
+        grep -q swordfish .env
+        grep -c A=swordfish kubeconfig
+        rg -l swordfish app/appsettings.json
+        sed -n /swordfish/p .env
+        cat .env | grep -q swordfish
+        grep -q swordfish < .env
+        test "$(cat .env)" = swordfish
+        cd secrets && grep -q swordfish db_password
+    """
+    assert [line for line in rows(commands) if "swordfish" in shown(ToolCall("1", "bash", {"command": line}))] == []
 
 
 def test_the_output_of_other_commands_is_shown(secrets):
@@ -72,6 +89,7 @@ def test_the_output_of_other_commands_is_shown(secrets):
         ls -la . secrets
         echo .env >> .gitignore
         git status
+        git add .env
         git log --oneline
         git diff
         git commit -m 'Ignore .env'
@@ -119,8 +137,8 @@ def test_a_line_in_a_secret_files_diff_is_not_taken_for_the_next_heading(inside)
     assert kept.endswith("b/b.py\n+if x:\n+    go()")
 
 
-def test_a_command_whose_output_is_withheld_is_still_redacted(inside):
-    text = shown(ToolCall("1", "bash", {"command": "cat .env; curl https://me:swordfish@example.com/"}))
+def test_a_command_whose_output_is_withheld_is_still_redacted(secrets):
+    text = shown(ToolCall("1", "bash", {"command": "grep -rh X .; curl https://me:swordfish@example.com/"}))
     assert "withheld" in text
     assert "swordfish" not in text
 

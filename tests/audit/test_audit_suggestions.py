@@ -198,6 +198,8 @@ def test_day_files_name_no_project_and_so_never_make_a_global_rule(inside, audit
         *(("bash", f"cat {name}") for name in ("'.pg'pass", ".env*", ".en?", "prod.tfvars", "~/.kube/config")),
         *(("bash", line) for line in ("grep x < .netrc", "git show HEAD:.env", "tool --file=.pgpass", "printenv")),
         *((permission, name) for permission in ("read", "edit") for name in ("kubeconfig", "deploy/prod.tfvars")),
+        *(("bash", f"cat {name}") for name in ("prod.env.bak", "tls/server.key.old", "a.pem.2024", "id_work")),
+        *(("read", name) for name in ("keys/id_github", "deploy/id_work", "tls/a.key.1")),
         ("external_directory", "/home/me/.aws/*"),
     ],
 )

@@ -343,6 +343,9 @@ def test_random_text_keeps_its_lines_and_never_hides_a_key():
         *((path, False) for path in "/p/.env.example /p/env.py /p/id_rsa.pub /p/secrets.py /p/keys.ts".split()),
         *((path, True) for path in "secrets/db_password /run/secrets/x /p/Secrets/prod/db.yaml .pgpass".split()),
         *((path, False) for path in "secrets/store.go secrets/__init__.py secrets/README.md my-secrets/x".split()),
+        *((path, True) for path in "prod.env.bak tls/a.key.old a.pem~ .netrc.orig a.key.bak.old".split()),
+        *((path, True) for path in "keys/id_work /p/ssh/id_deploy id_github keys/id_work.bak".split()),
+        *((path, False) for path in "a.py.bak secrets.py.orig keys/id_work.pub keys/id_map.py bin/id_gen ~".split()),
         *((path, False) for path in ("secrets/db.example", "", "cat", "--force")),
     ],
 )

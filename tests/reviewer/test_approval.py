@@ -287,6 +287,55 @@ def test_a_suspended_tui_holds_the_countdown_which_starts_again_when_it_is_back(
     assert (scene.passes(4), scene.host.approved) == (["approved"], ["a"])
 
 
+# After a restart
+
+
+def purge(sandbox):
+    assert sandbox.run("purge", "--yes").returncode == 0
+
+
+def damage(_sandbox, text=""):
+    with open(tools.Memory.path("root"), "w") as file:
+        file.write(text)
+
+
+def rated_unsafe(scene):
+    scene.judge.answer = verdict(False)
+    scene.ask("a", UNSETTLED)
+    scene.passes(2)
+
+
+@pytest.mark.parametrize("refer", [cancelled, rated_unsafe])
+@pytest.mark.parametrize("between", [lambda _: None, purge, damage], ids=["nothing", "purge", "damage"])
+def test_a_referred_request_stays_the_persons(inside, monkeypatch, refer, between):
+    with closing(Approving(inside, monkeypatch)) as scene:
+        refer(scene)
+    assert tools.read_choices("root")["cancelled"] == ["a"]
+    between(inside)
+    with closing(Approving(inside, monkeypatch)) as scene:
+        scene.ask("a", UNSETTLED)
+        assert scene.is_left_to_the_person()
+
+
+def test_a_cancel_that_the_first_release_recorded_is_heeded(scene):
+    tools.choose("root", cancelled=["a"])
+    scene.ask("a", UNSETTLED)
+    assert scene.is_left_to_the_person()
+
+
+@pytest.mark.parametrize("text", ["", "{broken", "[]"])
+def test_with_a_damaged_memory_only_new_requests_are_approved(inside, monkeypatch, text):
+    with closing(Approving(inside, monkeypatch)) as scene:
+        scene.count_down()
+    damage(inside, text)
+    for _restart in range(2):
+        with closing(Approving(inside, monkeypatch)) as scene:
+            scene.ask("a", SETTLED, at=0)
+            assert scene.is_left_to_the_person()
+            scene.ask("b", SETTLED)
+            assert scene.host.approved == ["b"]
+
+
 # The early hook
 
 

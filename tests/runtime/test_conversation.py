@@ -69,3 +69,26 @@ def test_a_subagent_is_found_after_one_failed_look_up_of_its_parent():
     child = SessionInfo("child", "root")
     assert tools.run_async(conversations.find("child", child)) is None
     assert tools.run_async(conversations.find("child", child)).id == "root"
+
+
+@pytest.mark.parametrize("is_backlog", [False, True])
+def test_the_steps_that_are_copied_into_a_fork_start_no_run(is_backlog):
+    conversation = after()
+    conversation.apply(Event("stepped", "root", text="stop"), is_backlog)
+    assert conversation.status() == ("ended", "finished")
+    assert conversation.root.missed_start == is_backlog
+
+
+def test_a_run_whose_start_we_missed_keeps_its_answer():
+    conversation = after()
+    for event in (Event("stepped", "root", text="stop"), Event("started", "root"), Event("ended", "root")):
+        conversation.apply(event, is_backlog=True)
+    assert (conversation.root.runs, conversation.ending) == (1, tools.Stopped("finished"))
+
+
+def test_a_prompt_that_fails_before_its_run_shows_as_an_error_until_the_next_run():
+    conversation = after(*ANSWERED, Event("ended", "root"), Event("failed", "root", text="No such agent"))
+    assert conversation.status() == ("ended", "error: No such agent")
+    for event in (*ANSWERED, Event("ended", "root")):
+        conversation.apply(event)
+    assert conversation.status() == ("ended", "finished")
