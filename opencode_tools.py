@@ -7175,7 +7175,7 @@ def too_long_to_wait(problem: ModelProblem) -> ModelProblem:
     return ModelProblem(
         kind,
         problem.cause,
-        f"That wait outlasts our deadline: try again in {duration(wait + 0.999)}, after {when}.",
+        f"The wait it asks for outlasts our deadline: try again in {duration(wait + 0.999)}, after {when}.",
         wait,
     )
 
@@ -7236,10 +7236,13 @@ class Chat:
         self.usage = Usage()
         self.context_tokens = 0  # in use after the last call
         self.retries = 0
+        self.last_failure = ""  # of the present call, while it is being retried
         self.deadline = float("inf")  # of the present question
 
     def charge(self, usage: Usage) -> None:
         """Count what one call took."""
+        if usage.input:
+            self.last_failure = ""
         self.usage = self.usage.plus(usage)
         self.context_tokens = usage.input + usage.output
 
@@ -7264,7 +7267,8 @@ class Chat:
         try:
             return await with_deadline(self.until_accepted(text, accept, corrections, preview), seconds)
         except asyncio.TimeoutError:
-            raise ModelProblem("timeout", f"{self.model} gave no answer within {seconds:g} s") from None
+            cause = f"{self.model} gave no answer within {seconds:g} s"
+            raise ModelProblem("timeout", "; ".join(filter(None, (cause, self.last_failure)))) from None
 
     async def until_accepted(
         self, text: str, accept: Callable[[str], T], corrections: int, preview: Preview | None
@@ -7275,7 +7279,8 @@ class Chat:
                 return accept(await self.send(text, preview))
             except FormatProblem as problem:
                 if not corrections:
-                    raise ModelProblem("format", f"{self.model} gave no usable answer: {problem}") from None
+                    cause = f"{self.model} gave no usable answer: {problem}"
+                    raise ModelProblem("format", cause, "If that goes on, name a more capable model.") from None
                 text = prompt("correction", problem=problem)
             except ModelProblem as problem:
                 if problem.kind != "limit" or not corrections:
@@ -7352,7 +7357,7 @@ def answer_object(text: str, key: str, shown: str = "") -> Json:
     if re.search(rf'"{key}"\s*:\s*(?:true|false|\[)', prose):  # that one may be the real answer
         raise FormatProblem("its JSON object is cut short, wrapped in another or not valid")
     if not own:
-        raise FormatProblem(f'it holds no JSON object of your own with the key "{key}"')
+        raise FormatProblem(f'it holds no JSON object with the key "{key}", quotations aside')
     if any(value != own[0] for value in own):
         raise FormatProblem("it holds several different JSON objects")
     return own[0]
@@ -7612,6 +7617,7 @@ class EndpointChat(Chat):
                     raise ModelProblem("truncated", f"{self.model} ran out of output tokens", remedy)
                 return completion
             except ModelProblem as problem:
+                self.last_failure = problem.cause
                 await asyncio.sleep(policy.next_wait(problem))
             self.count_retry(preview)
 
@@ -8865,6 +8871,9 @@ class ModelChoice:
         preferred = [model for model in usual if model.partition("/")[0] in declared] or usual
         with_a_key = [model for model in usual if not offers[model].keyless]
         cause = "you have chosen no model"
+        remedy = 'Set "model" in opencode.json, or choose one in the TUI.'
+        if not with_a_key:
+            remedy = f"Log in to a provider with `opencode auth login`. {remedy}"
         if self.has_project_plugins:
             cause += ", and a plugin of this repository's may choose one"
         elif preferred and preferred[0] in with_a_key:
@@ -8873,7 +8882,7 @@ class ModelChoice:
             return with_a_key[0]
         elif usual:
             cause += ", and we do not fall back to OpenCode's keyless provider, whose terms allow training on your code"
-        raise ModelProblem("unknown", cause, 'Set "model" in opencode.json, or choose one in the TUI.')
+        raise ModelProblem("unknown", cause, remedy)
 
 
 def model_name(value: object) -> str:
@@ -9594,14 +9603,16 @@ class HostOne(Host):
         yield Event("session", data["info"]["id"], info=self.read_session(data["info"]))
 
     def on_status(self, data: Json, session: str) -> Iterator[Event]:
-        """Of a failure that it retries, 1.x tells neither the status nor the code."""
+        """Of a failure that it retries, 1.x tells no status and no code, only the time of its next try."""
         status = data["status"]
-        if status["type"] == "retry":
-            code = str(dig(status, "action", "reason", default=""))
-            refusal = Refusal(str(status.get("message", "")), 0, code, seconds_until(status.get("next") or 0))
-            yield failure_event("retrying", session, refusal)
-        else:
+        if status["type"] != "retry":
             yield Event("ended" if status["type"] == "idle" else "started", session)
+            return
+        wait = seconds_until(status.get("next") or 0)
+        own_backoff = 1.3 * 2 ** min(status.get("attempt") or 1, 10)  # at most, with its jitter
+        providers_wait = wait if wait > own_backoff else 0
+        code = str(dig(status, "action", "reason", default=""))
+        yield failure_event("retrying", session, Refusal(str(status.get("message", "")), 0, code, providers_wait))
 
     def on_error(self, data: Json, session: str) -> Iterator[Event]:
         name, details = dig(data, "error", "name", default="an error"), dig(data, "error", "data", default={})
@@ -9950,12 +9961,12 @@ class HostTwo(Host):
             yield Event("prompt", session, data["inboxID"], dig(data, "item", "payload", "text", default=""))
 
     def on_failed(self, data: Json, session: str, kind: EventKind = "failed") -> Iterator[Event]:
-        """The time of the next try is capped at 15 minutes, so the provider's own wait counts too."""
         error = data.get("error") or {}
-        wait = max(seconds_until(data.get("at") or 0), (error.get("retryAfterMs") or 0) / 1000)
-        refusal = Refusal(
-            str(error.get("message") or "an error"), error.get("status") or 0, error.get("type") or "", wait
-        )
+        wait = (error.get("retryAfterMs") or 0) / 1000
+        status, code = error.get("status") or 0, error.get("type") or ""
+        if status == 429 and RATE_LIMIT_CODE.search(code):  # its own name for any 429, which tells nothing more
+            code = ""
+        refusal = Refusal(str(error.get("message") or "an error"), status, code, wait)
         yield failure_event(kind, session, refusal)
         if kind == "failed":
             yield Event("ended", session)
@@ -10425,6 +10436,7 @@ class HostChat(Chat):
             kind: ModelFailure = "quota" if problem.kind == "quota" else "provider"
             raise ModelProblem(kind, problem.cause, problem.remedy, problem.wait) from None
         self.retries += 1
+        self.last_failure = self.problem_for(event).cause
 
     def problem_for(self, event: Event) -> ModelProblem:
         cause = f"{self.model} failed: {one_line(redact(event.text)).rstrip('.')}"
@@ -10436,7 +10448,12 @@ class HostChat(Chat):
                 "Name a model of another provider, or log in with `opencode auth login`."
             )
             return ModelProblem("provider", cause, remedy)
-        return event.refusal.problem(cause)
+        remedy = ""
+        if event.refusal.status == 401:
+            remedy = f"Check the key of the provider {self.model.provider}, or run `opencode auth login`."
+        elif re.search(r"(?i)ECONN|(?:unable to|cannot) connect", event.text):
+            remedy = f"Check that the provider {self.model.provider} is running, and its baseURL in opencode.json."
+        return event.refusal.problem(cause, remedy)
 
 
 # ---- OpenCode's database ---------------------------------------------------------------------------------------------
@@ -21163,7 +21180,9 @@ def awaiting_trust() -> tuple[set[str], list[str]]:
             advisor_settings.for_subagent(agent, config.major)  # for the files that this makes it read
         choice = ModelChoice(settings.directory, config.major)
         files.update(document.path for document in choice.needing_trust)
-        waiting += [f"the provider {name}, for review and verify" for name in sorted(choice.untrusted_providers)]
+        waiting += [
+            f"the provider {name}, for every tool that calls a model" for name in sorted(choice.untrusted_providers)
+        ]
     return files | {*advisor_settings.project_files}, waiting + advisor_settings.waiting
 
 
@@ -21332,7 +21351,7 @@ class ModelCheck:
             answer = await chat.ask(prompt("model-check"), str, MODEL_CHECK_SECONDS, corrections=0)
             seconds = time.monotonic() - started
         except ModelProblem as problem:
-            return "failed", f"{chat.model}: {problem}"
+            return "failed", str(problem) if str(chat.model) in str(problem) else f"{chat.model}: {problem}"
         finally:
             await chat.forget()
         detail = f"{chat.model.id} at the provider {chat.model.provider} answered in {seconds:.1f} s; {chat.usage}"
