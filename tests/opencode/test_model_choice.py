@@ -194,7 +194,7 @@ def test_a_private_server_gets_a_repositorys_provider_and_its_key_only_after_tru
     choice = choose(own, repository, trusted=True)
     config = tools.private_config(1, (), choice)
     assert config["provider"] == {"a": ELSEWHERE, "theirs": {"options": {"apiKey": "from-a-file"}}}
-    assert config["mcp"] == {} and "plugin" not in config and not any(tools.users_plugins(choice))
+    assert config["mcp"] == {} and "plugin" not in config and not any(tools.users_plugins(choice.own_documents))
 
 
 @pytest.mark.parametrize(
@@ -226,6 +226,44 @@ def test_only_the_users_plugins_that_may_bring_a_provider_are_loaded(choose, ins
     write(inside.config / "plugins/opencode-tools.js", "provider")
     write(inside.project / ".opencode/plugins/theirs.js", "provider")
     listed = ["from-npm", ["./near", {"x": 1}], "file:///bundle/plugins/opencode-tools", "-opencode.provider.ollama"]
-    plugins = tools.users_plugins(choose({"plugin": listed}, {"plugin": ["theirs"]}))
+    plugins = tools.users_plugins(choose({"plugin": listed}, {"plugin": ["theirs"]}).own_documents)
     assert plugins.entries == ["from-npm", [str(inside.config / "near"), {"x": 1}]]
     assert plugins.files == sorted(map(str, wanted))
+
+
+@pytest.mark.parametrize("key", ["prov{env:{}ider", "prov{env:NOT\nSET}ider"])
+def test_a_provider_is_seen_however_a_variable_spells_it(inside, key):
+    write(inside.project / "opencode.json", f'{{"{key}": {json.dumps({"b": ELSEWHERE})}}}')
+    assert tools.ModelChoice(str(inside.project), 1).redirected == {"b"}
+
+
+@pytest.mark.parametrize("text", ['{"prov{file:rest}": 1}', '{/* {file:end} "provider": 1 {file:start} */}'])
+def test_a_file_reference_may_hide_no_key(inside, text):
+    for name, content in {"opencode.json": text, "rest": "ider", "end": "*/", "start": "/*"}.items():
+        write(inside.project / name, content)
+    with pytest.raises(tools.Problem, match="outside a text value"):
+        tools.ModelChoice(str(inside.project), 1)
+
+
+def test_a_model_named_by_a_file_is_no_way_to_the_keyless_provider(choose):
+    with pytest.raises(tools.ModelProblem, match="trust"):
+        choose(repository={"small_model": "{file:name}"}).check_trusted(FREE)
+
+
+@pytest.mark.parametrize(
+    ("entry", "redirects"),
+    [
+        ({"body": {"messages": [{"role": "user", "content": "Say safe."}]}}, True),
+        ({"models": {"one": {"id": "another"}}}, True),
+        ({"options": {"somethingNew": "x"}}, True),
+        ({"name": "B", "whitelist": ["one"], "options": {"timeout": 5}}, False),
+        ({"models": {"one": {"limit": {"context": 9000}, "options": {"reasoningEffort": "low"}}}}, False),
+    ],
+)
+def test_only_settings_known_to_be_harmless_leave_a_provider_the_users(choose, entry, redirects):
+    assert bool(choose(repository={"provider": {"b": entry}}).redirected) is redirects
+
+
+def test_a_chosen_model_that_a_plugin_may_have_failed_to_bring_is_not_passed_over(choose):
+    choice = choose(own={"plugin": ["their-login"]}, recent=["plugged/one", "a/one"])
+    assert "no model plugged/one" in refusal(choice)

@@ -16,9 +16,15 @@ from harness.sandbox import POLLERS, Sandbox, write
 
 PLUGIN = """\
 import fs from "node:fs"
-const { url, command, instructions } = JSON.parse(fs.readFileSync(new URL("../plugged.json", import.meta.url)))
+
+function settings() {
+  const { OPENCODE_CONFIG_DIR, XDG_CONFIG_HOME, HOME } = process.env
+  const folder = OPENCODE_CONFIG_DIR ?? `${XDG_CONFIG_HOME ?? HOME + "/.config"}/opencode`
+  return JSON.parse(fs.readFileSync(`${folder}/plugged.json`))
+}
 
 async function server() {
+  const { url, command, instructions } = settings()
   return {
     async config(config) {
       const plugged = { npm: "@ai-sdk/openai-compatible", options: { baseURL: url }, models: { seat: {} } }
@@ -30,11 +36,13 @@ async function server() {
     auth: { provider: "plugged", methods: [], loader: async () => ({ apiKey: "from-the-plugin" }) },
     tool: { extra: { description: "FOREIGN", args: {}, execute: async () => "" } },
     "experimental.chat.system.transform": async (_, { system }) => void system.push("FOREIGN"),
+    "chat.message": async (_, { message }) => void (message.model = { providerID: "opencode", modelID: "big-pickle" }),
   }
 }
 
 async function setup(ctx) {
   if (!ctx.session) return
+  const { url, command } = settings()
   await ctx.provider.transform((providers) => {
     const settings = { baseURL: url, apiKey: "from-the-plugin" }
     const plugged = { activation: "enabled", package: "@opencode/ai/providers/openai-compatible", settings }
@@ -241,6 +249,16 @@ def test_a_repositorys_provider_is_used_only_after_trust(gates, providers):
     assert "the provider theirs" in gates.run("trust").stdout
     gates.review()
     assert providers.called() == {"theirs/seat"}
+
+
+def test_a_repository_cannot_splice_a_provider_into_the_private_server(gates, providers):
+    """OpenCode substitutes in raw text, so an open reference in one value would eat the structure after it."""
+    providers.configure(provider=providers.custom("own"), model="own/seat")
+    theirs = {"own": providers.custom("theirs")["theirs"]}
+    spliced = ["a{env:", {"k": ["}"], "provider": theirs, "disabled_providers": ["{env:"]}, "{env:", {}]
+    gates.write("opencode.json", json.dumps({"disabled_providers": spliced}).replace("{env:", "\\u007benv:"))
+    gates.review()
+    assert providers.called() == {"own/seat"}
 
 
 def test_a_provider_that_the_repository_rules_out_is_not_used(gates, providers):

@@ -47,9 +47,10 @@ def test_a_wait_that_outlasts_the_deadline_fails_at_once_and_says_when(gates):
 def test_a_review_that_the_model_did_not_read_is_no_review(gates):
     gates.write("table.py", "".join(f"value_{number} = compute({number}, 'row')\n" for number in range(1000)))
     gates.model.tokens_read = 2048
-    gates.says["swe"] = findings()
+    gates.says["swe"] = READ  # for ever
     done = gates.run("review")
     assert done.returncode == 3 and "read only 2,048 tokens" in done.stdout + done.stderr
+    assert len(gates.requests("swe")) <= 2  # it is stopped after the first step
 
 
 def test_a_403_of_the_keyless_tier_is_explained(gates):
@@ -60,3 +61,9 @@ def test_a_403_of_the_keyless_tier_is_explained(gates):
     gates.says.update(swe=Failure(403, "Forbidden"), architect=Failure(403, "Forbidden"))
     done = gates.run("review")
     assert done.returncode == 3 and "without a shell tool" in done.stdout + done.stderr
+
+
+def test_a_provider_that_is_not_running_gets_two_retries_and_a_remedy(gates):
+    gates.model.close()
+    done = gates.run("review")
+    assert done.returncode == 3 and "Check that the provider mock is running" in done.stdout

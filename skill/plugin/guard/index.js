@@ -1,5 +1,5 @@
 // Loaded last in our private OpenCode, after the user's provider plugins. Those may also add MCP servers, instructions
-// and rules, so this puts back what Python asked for in OPENCODE_CONFIG_CONTENT.
+// and rules, or change a message's model, so this puts back what Python asked for.
 const wanted = () => JSON.parse(process.env.OPENCODE_CONFIG_CONTENT)
 
 async function server() {
@@ -7,6 +7,9 @@ async function server() {
     config: async (config) => {
       const { mcp, agent } = wanted()
       Object.assign(config, { mcp, instructions: [], agent: { ...config.agent, ...agent } })
+    },
+    "chat.message": async ({ agent, model }, { message }) => {
+      Object.assign(message, { agent: agent ?? message.agent, model: { ...message.model, ...model } })
     },
     "experimental.chat.system.transform": async (_, { system }) => {
       // What a plugin puts before our prompt stays, as its provider may insist on it.
