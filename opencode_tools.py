@@ -8037,16 +8037,22 @@ def config_sources(directory: str, major: int) -> Iterator[tuple[str, ConfigScop
 
 def substitute(text: str, folder: str, with_files: bool) -> str:
     """Resolve {env:NAME}, and then {file:PATH} where the values themselves are wanted, in the raw text."""
-    text = VARIABLE_REFERENCE.sub(lambda found: os.environ.get(found[1], ""), text)
 
     def content(found: re.Match[str]) -> str:
-        line_before = text[text.rfind("\n", 0, found.start()) + 1 : found.start()]
         path = os.path.join(folder, os.path.expanduser(found[1]))
-        if line_before.lstrip().startswith("//") or not os.path.isfile(path):
+        if not os.path.isfile(path):
+            return found[0]
+        line_start = found.string.rfind("\n", 0, found.start()) + 1
+        if found.string[line_start : found.start()].lstrip().startswith("//"):
             return found[0]
         return json.dumps(read_text(path).strip())[1:-1]  # escaped, as it stands inside a JSON string
 
-    return FILE_REFERENCE.sub(content, text) if with_files else text
+    def replace(pattern: Any, value: Callable[[re.Match[str]], str], within: str) -> str:
+        end = within.rfind("}") + 1  # nothing closes after this, and searching there would take quadratic time
+        return str(pattern.sub(value, within[:end])) + within[end:]
+
+    text = replace(VARIABLE_REFERENCE, lambda found: os.environ.get(found[1], ""), text)
+    return replace(FILE_REFERENCE, content, text) if with_files else text
 
 
 def literal_json(config: Json) -> str:
@@ -13768,10 +13774,9 @@ class Assessment:
         if shown:
             lines += markdown_lines(shown.report)
         if self.model and self.verdict:
-            source = str(self.model)
-            if self.usage.input:
-                source += f" · {self.usage}"
-            lines += text_lines(source, "muted")
+            lines += text_lines(str(self.model), "muted")
+            if self.usage.input:  # on a line of its own, or the sidebar would break it inside the price
+                lines += text_lines(str(self.usage), "muted")
         return lines
 
     def heading(self) -> list[Span]:
