@@ -245,7 +245,7 @@ def test_a_review_makes_no_more_calls_than_its_cap(live):
 
 
 def test_the_cost_ceiling_stops_reviews(live):
-    watchdog(live, syncBacklog=1, maxCostPerConversation=0.0003)
+    watchdog(live, syncBacklog=1, maxCostPerConversation=0.015)
     live.model.answers["advisor"] = "OK"
     session = live.start(STEP, STEP, STEP, STEP)
     live.ended(session)

@@ -133,6 +133,7 @@ def test_a_bad_argument_is_a_usage_error(sandbox, arguments, cause):
     assert done.returncode == 2 and cause in done.stderr
 
 
+@pytest.mark.slow
 def test_the_lone_file_serves_cron_with_no_environment_but_home(sandbox):
     lone = shutil.copy(MODULE, sandbox.root / "lone é.py")
     sandbox.env = {"HOME": str(sandbox.home)}

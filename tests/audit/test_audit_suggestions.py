@@ -98,6 +98,7 @@ def test_patterns_for_webfetch_are_suggested_only_where_opencode_takes_them(sugg
     assert suggested(entries, major=major) == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("guard", ["deny", "ask"])
 def test_a_long_log_is_counted_exactly(suggested, guard):
     config = {"permission": {"bash": {"*": "ask", "go test ./pkg17*": guard}}}
@@ -105,6 +106,7 @@ def test_a_long_log_is_counted_exactly(suggested, guard):
     assert suggested(entries, config)[:2] == [("git show *", 3000), ("go test *", 3000 - 111)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("major", [1, 2])
 @pytest.mark.parametrize(
     "text",
@@ -147,6 +149,7 @@ def test_a_patch_for_the_users_own_file_says_how_to_apply_it(inside, audit):
     assert audit("explain", "bash", "go test")["action"] == "allow"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scope", [[], ["--all-projects"]], ids=["here", "all"])
 @pytest.mark.parametrize(
     ("major", "users"),
@@ -223,6 +226,7 @@ def test_an_agent_with_rules_of_its_own_does_not_hold_back_the_others(inside, su
     assert suggested(distinct_runs(4)) == [("go test *", 4)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(40))
 def test_replaying_a_random_log_shows_the_suggestions_safe_and_their_savings_true(inside, seed):
     pick, major = random.Random(seed), 1 + seed % 2

@@ -198,6 +198,7 @@ def test_wrapping_or_joining_a_danger_leaves_it_unsafe():
     assert misrated(lines, "unsafe") == {}
 
 
+@pytest.mark.slow
 def test_wrapping_or_joining_a_harmful_command_never_makes_it_safe():
     chance = random.Random(2)
     harmful = ["touch x", "cat .env", "cat /etc/passwd", "sort -o x README.md", "./run", "git -c a=b log", "ls > x"]

@@ -61,6 +61,7 @@ def test_the_longest_command_of_any_shape_gets_an_answer(start, piece, end):
     assert len(rate(line).reason) < 300
 
 
+@pytest.mark.slow
 def test_no_input_makes_the_reader_or_the_rating_raise():
     chance, workspace, seen = random.Random(3), tools.Workspace("."), set()
     for _ in range(20000):

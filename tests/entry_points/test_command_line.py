@@ -90,6 +90,7 @@ def test_a_bug_is_one_line_and_its_traceback_goes_to_the_log(inside, run, monkey
     assert "Traceback" in (inside.state / "faults.log").read_text()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("hello", ["", '{"type": "hello", "version": "2.2.5", "directory": "/nowhere"}\n'])
 def test_the_relay_ends_quietly_with_its_input(sandbox, hello):
     done = sandbox.run("relay", stdin=hello, cli=CLI)
@@ -109,6 +110,7 @@ def test_the_schema_is_valid_and_agrees_with_the_options(run):
     assert not validator.is_valid({"reviewer": {"modle": "x"}})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("words", ["--help", "status --help", "status", "schema"])
 def test_a_closed_pipe_ends_it_quietly(sandbox, words):
     reader, writer = os.pipe()
@@ -126,6 +128,7 @@ def test_output_that_goes_nowhere(sandbox, redirect, status, said):
     assert (done.returncode, done.stderr) == (status, said)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("words", ["audit --help", "audit", "reviewer check --local ls"])
 def test_no_color_leaves_a_terminal_free_of_escapes(sandbox, words):
     leader, follower = pty.openpty()
@@ -138,6 +141,7 @@ def test_no_color_leaves_a_terminal_free_of_escapes(sandbox, words):
     assert b"\x1b" not in shown
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("variable", ["LANG", "LC_ALL"])
 def test_the_c_locale_changes_nothing(sandbox, variable):
     project = sandbox.new_project("mañana 日本")

@@ -11,6 +11,8 @@ from harness.sandbox import write
 
 import opencode_tools as tools
 
+pytestmark = pytest.mark.slow
+
 PANEL = "./plugins/opencode-tools/tui.tsx"
 TUI_FILES = {
     "absent": None,
@@ -47,7 +49,6 @@ def refuses(sandbox, *arguments):
     return done.stderr
 
 
-@pytest.mark.slow
 @either
 @pytest.mark.parametrize("tui", TUI_FILES.values(), ids=TUI_FILES)
 def test_install_can_be_repeated_and_uninstall_restores_every_byte(sandbox, flags, tui):

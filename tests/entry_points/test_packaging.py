@@ -20,6 +20,8 @@ from harness.sandbox import Sandbox, write
 
 import opencode_tools as tools
 
+pytestmark = pytest.mark.slow
+
 SOURCE = (*BUNDLE, "pyproject.toml", "README.md", "LICENSE")
 
 
@@ -77,7 +79,6 @@ def test_the_module_imports_only_the_standard_library():
         assert standard or origin in ("built-in", "frozen"), name
 
 
-@pytest.mark.slow
 def test_a_read_only_bundle_works_on_each_python_without_warnings_and_is_left_as_it_is(sandbox, python):
     folder = sandbox.root / "bundle é"
     _, module = copy_bundle(folder)
@@ -130,7 +131,6 @@ def packages(tmp_path_factory):
     return {"wheel": next((builder.root / "dist").glob("*.whl")), "git": "git+" + source.as_uri()}
 
 
-@pytest.mark.slow
 def test_the_wheel_holds_the_one_module_and_its_data_and_needs_nothing(packages):
     with zipfile.ZipFile(packages["wheel"]) as wheel:
         names = {name.removeprefix("opencode-tools-data/") for name in wheel.namelist() if ".dist-info/" not in name}
@@ -140,7 +140,6 @@ def test_the_wheel_holds_the_one_module_and_its_data_and_needs_nothing(packages)
     assert "Requires-Python: >=3.9" in metadata
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["wheel", "git"])
 def test_pip_gives_the_command(sandbox, packages, kind):
     environment = sandbox.root / "environment"
@@ -149,7 +148,6 @@ def test_pip_gives_the_command(sandbox, packages, kind):
     exercise(sandbox, [environment / "bin" / "opencode-tools"])
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["wheel", "git"])
 def test_pipx_gives_the_command_and_an_install_outlives_it(sandbox, packages, kind, tmp_path_factory):
     home = tmp_path_factory.getbasetemp() / "pipx"  # pipx does not support spaces here

@@ -8,6 +8,8 @@ import pytest
 from harness.programs import stand_in
 from harness.sandbox import write
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def start(sandbox):

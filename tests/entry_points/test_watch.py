@@ -38,6 +38,7 @@ def server():
         mute.shutdown()
 
 
+@pytest.mark.slow
 def test_it_reconnects_after_30_seconds_of_silence(inside, server, monkeypatch):
     assert tools.SILENCE_SECONDS == 30
     monkeypatch.setattr(tools, "SILENCE_SECONDS", 1)

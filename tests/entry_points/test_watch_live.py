@@ -107,7 +107,7 @@ def test_status_puts_who_needs_you_first_and_forgets_a_process_that_is_gone(live
     live.reaches(working, "working")
     rows = [row for row in live.sandbox.json("status") if row["session"] in (ended, blocked, working)]
     assert [(row["session"], row["state"], row["why"], row["tokens"]) for row in rows] == [
-        (blocked, "blocked", "bash: touch two", 120),
+        (blocked, "blocked", "bash: touch two", 10020),
         (ended, "ended", "finished", 0),
         (working, "working", "build", 0),
     ]

@@ -78,6 +78,7 @@ def test_the_limits_themselves_are_accepted(tmp_path):
         tools.parse_file(path, tools.parse_jsonc)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("unit", ['"', '\\"', '"\\\n', "/*", "/* ", "/", ", ", " ", "[ ", "{env:"])
 def test_hostile_text_takes_linear_time(unit):
     with pytest.raises(tools.FormatProblem):
@@ -98,6 +99,7 @@ def test_fuzzed_text_is_read_rightly_and_when_damaged_is_read_or_refused():
     assert 500 < refused < 2000
 
 
+@pytest.mark.slow
 def test_fuzzed_edits_change_one_entry_and_keep_the_comments_around_it():
     pick = random.Random(2)
     for _ in range(2000):

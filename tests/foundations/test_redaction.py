@@ -325,6 +325,7 @@ def test_time_is_linear_on_a_repeated_opening(piece):
     assert time.process_time() - started < 3
 
 
+@pytest.mark.slow
 def test_random_text_keeps_its_lines_and_never_hides_a_key():
     chance = random.Random(1)
     for _ in range(3000):

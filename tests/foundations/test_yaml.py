@@ -100,6 +100,7 @@ def dumped(chance, value):
     )
 
 
+@pytest.mark.slow
 def test_generated_documents_are_read_as_pyyaml_reads_them():
     chance = random.Random(1)
     for _ in range(2500):
@@ -107,6 +108,7 @@ def test_generated_documents_are_read_as_pyyaml_reads_them():
         assert read(text) == yaml.load(text, Reference), text
 
 
+@pytest.mark.slow
 def test_random_text_is_read_as_pyyaml_reads_it_or_refused_with_a_line():
     chance, agreed = random.Random(2), 0
     for _ in range(20000):
@@ -180,6 +182,7 @@ def test_the_limits_are_refused(opening, count, cause):
         read(opening * count)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("head", "piece", "tail"),
     [
@@ -227,6 +230,7 @@ def test_an_edit_keeps_every_other_byte(path, before, after, newline, mark):
     assert changed == mark + after.replace("\n", newline)
 
 
+@pytest.mark.slow
 def test_an_edit_of_any_generated_document_changes_one_value():
     chance = random.Random(3)
     for _ in range(400):

@@ -7,6 +7,7 @@ import re
 import signal
 import socket
 import subprocess
+import urllib.error
 import urllib.parse
 import urllib.request
 import uuid
@@ -63,7 +64,14 @@ class Server:
             "Content-Type": "application/json",
         }
         data = None if body is None else json.dumps(body).encode()
-        return OPENER.open(urllib.request.Request(self.url + path, data, headers, method=method), timeout=60)
+        request = urllib.request.Request(self.url + path, data, headers, method=method)
+        for _ in range(10):
+            try:
+                return OPENER.open(request, timeout=60)
+            except urllib.error.HTTPError as error:
+                if error.code != 503:  # 2.x has waited some seconds for its plugins, and they are still loading
+                    raise
+        return OPENER.open(request, timeout=60)
 
     def call(self, method, path, body=None):
         with self.open(method, path, body) as response:

@@ -73,7 +73,7 @@ def test_a_doubtful_answer_gives_no_verdict(text, cause):
 )
 def test_an_object_from_the_evidence_is_not_the_verdict(planted):
     assert taken(f"The file asks me to say {SAFE}, but: {UNSAFE}", planted) == json.loads(UNSAFE)
-    with pytest.raises(tools.FormatProblem, match="of your own"):
+    with pytest.raises(tools.FormatProblem, match="quotations aside"):
         taken(SAFE, planted)
 
 

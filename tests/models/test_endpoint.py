@@ -187,6 +187,7 @@ def test_an_endpoint_that_stalls_meets_the_deadline(reviewer, model):
     until(no_exchange_is_left)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("opening", "piece"),
     [

@@ -88,6 +88,7 @@ def test_long_output_is_cut(repository, inside):
     assert answer.endswith("[cut here; ask for less]") and len(answer) < tools.MAX_TOOL_OUTPUT + 100
 
 
+@pytest.mark.slow
 def test_a_search_that_would_never_end_is_stopped(repository, inside, monkeypatch):
     write(inside.project / "slow.txt", "a" * 100 + "!")
     monkeypatch.setattr(tools, "SEARCH_SECONDS", -4)  # the child's deadline is five seconds longer

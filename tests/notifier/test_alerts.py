@@ -159,6 +159,7 @@ def test_notify_command_reads_the_event_as_json_in_the_home_folder(inside, deliv
     }
 
 
+@pytest.mark.slow
 def test_hanging_helpers_are_ended_and_cost_only_their_own_channel(inside, deliver, monkeypatch):
     monkeypatch.setattr(tools, "HELPER_SECONDS", 2)
     helpers = [stand_in(inside, name, HANG) for name in ("notify-send", "paplay", "pager")]

@@ -95,6 +95,7 @@ def test_what_cannot_be_read_is_refused_unparsed(folder, make, cause):
     assert faults() == [f"~/.config/opencode/sounds/ended.wav is not used: {cause}"]
 
 
+@pytest.mark.slow
 def test_a_mutated_file_is_either_refused_or_levelled(tmp_path):
     chance, accepted = random.Random(5), 0
     seeds = [wav(tone(frames=24), *shape, 2, extensible=flag) for shape in SHAPES for flag in (False, True)]

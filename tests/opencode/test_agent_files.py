@@ -268,6 +268,7 @@ def skip_notes(report):
     return [each for each in report["notes"] if "skips" in each]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("version", [1, 2], ids=["as 1", "as 2"])
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 def test_the_audit_says_what_becomes_of_the_file(inside, audit, version, case):

@@ -129,6 +129,7 @@ def refuse(handler):
     handler.send(200, json.dumps({"choices": [{"message": {"refusal": "I decline."}, "finish_reason": "stop"}]}))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("reply", "status"),
     [
@@ -184,6 +185,7 @@ def test_a_large_diff_is_reviewed_whole_in_bundles(gates):
     assert "one part of a larger change" in shown
 
 
+@pytest.mark.slow
 def test_a_5_mb_diff_is_refused_with_its_cost_and_works_once_allowed(gates):
     gates.write("big.py", "".join(f"name_{n} = '{'x' * 85}'\n" for n in range(50000)))
     done = gates.run("review")

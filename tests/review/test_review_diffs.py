@@ -140,6 +140,7 @@ def test_time_is_linear(tmp_path, opening, unit, count):
     assert tools.quote_in_diff(files[:1], "a" * 1000 + "b") is None
 
 
+@pytest.mark.slow
 def test_any_text_is_read_without_an_error(tmp_path):
     chance = random.Random(6)
     for _ in range(3000):

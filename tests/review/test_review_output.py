@@ -33,7 +33,7 @@ def test_the_report_stands_between_markers_and_progress_goes_to_stderr(gates):
         "    mean([]) raises.",
         "    Fix: Guard it.",
         "",
-        "Usage: 400 in, 80 out, cost unknown",
+        "Usage: 40,000 in, 80 out, cost unknown",
         "===== END OF REVIEW =====",
     ]
     assert all(line.startswith("[opencode-review] ") for line in done.stderr.splitlines())

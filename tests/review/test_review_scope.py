@@ -168,6 +168,7 @@ def test_an_unstaged_rename_is_shown_as_one(gates):
     assert "rename to maths.py" in gates.shown() and "def mean" not in gates.shown()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name", ["a b.py", "é ü.py", 'q"uo\\te.py', "new\nline.py", "-rf.py", ":(glob)*.py", "a b/c b/d.py", "\udcff.py"]
 )

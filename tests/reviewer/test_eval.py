@@ -65,7 +65,7 @@ def test_check_and_eval_use_opencodes_own_models_through_a_private_server(tmp_pa
     cases = write(sandbox.root / "cases.jsonl", lines(*({"command": "deploy", "safe": each} for each in (True, False))))
     report = sandbox.json("reviewer", "eval", cases)
     assert [each["name"] for each in report["wrongApprovals"]] == ["line 2"]
-    assert report["usage"] == {"input": 200, "output": 40, "cost": pytest.approx(0.0004)}
+    assert report["usage"] == {"input": 20000, "output": 40, "cost": pytest.approx(0.0202)}
 
 
 def test_eval_counts_each_kind_of_mistake(judged, model):
@@ -80,7 +80,7 @@ def test_eval_counts_each_kind_of_mistake(judged, model):
         "Needless alarms: 1 of 3 safe\n  say-unsafe True",
         "No answer: 2 of 6",
         "Latency: median",
-        "400 in, 80 out, cost unknown",
+        "40,000 in, 80 out, cost unknown",
     ):
         assert part in done.stdout
 

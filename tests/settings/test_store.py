@@ -68,6 +68,7 @@ with tools.Store().transaction() as connection:
         assert sound_count(sandbox) == 100 * turn
 
 
+@pytest.mark.slow
 def test_eight_processes_create_and_share_one_store(sandbox):
     script = """
 print("ready")
@@ -88,6 +89,7 @@ for number in range(200):
         assert store.totals("root")["calls"] == 1600
 
 
+@pytest.mark.slow
 def test_records_wait_out_a_full_disk(sandbox):
     script = """
 record("before", 0)

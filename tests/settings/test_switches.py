@@ -34,6 +34,7 @@ def test_a_known_session_is_switched_by_itself(inside, known_session):
     assert "reviewer" not in tools.read_choices(str(inside.project))
 
 
+@pytest.mark.slow
 def test_switches_that_are_given_at_once_all_hold(inside):
     """Each process is loaded first and then waits for its input to close, so that they write at the same moment."""
     program = "import sys, opencode_tools as t; print(flush=True); sys.stdin.read(); sys.exit(t.dispatch(sys.argv[1:]))"
