@@ -18748,12 +18748,13 @@ def bundles_of(files: Sequence[FileDiff], limit: int) -> list[list[FileDiff]]:
 
 
 def diff_text(files: Iterable[FileDiff], limit: int = UNLIMITED) -> str:
-    """Join the files into one diff. If it has to be cut at `limit`, it ends with a notice that says so."""
+    """Join the files into one diff. If it has to be cut at `limit` bytes, it ends with a notice that says so."""
     text = "".join(file.text for file in files)
-    if len(text) <= limit:
+    if utf8_size(text) <= limit:
         return text
-    notice = prompt("diff-cut", characters=len(text) - limit)
-    return f"{text[:limit]}\n{notice}"
+    shown = text.encode("utf-8", "replace")[:limit].decode("utf-8", "ignore")
+    notice = prompt("diff-cut", characters=len(text) - len(shown))
+    return f"{shown}\n{notice}"
 
 
 # ---- The change under review -----------------------------------------------------------------------------------------
@@ -20459,7 +20460,7 @@ class Verification:
     def question(self) -> str:
         """Write the question about the findings and the fix, and add a note if the diff has to be cut."""
         limit = self.stages.diff_room("review.verifyDiffMax")
-        if sum(len(file.text) for file in self.fix.files) > limit:
+        if sum(utf8_size(file.text) for file in self.fix.files) > limit:
             is_narrowed = limit < self.settings["review.verifyDiffMax"]
             reason = "no more fits the model's context" if is_narrowed else "review.verifyDiffMax"
             self.notes.append(f"The model was shown only the first {limit:,} bytes of the diff ({reason}).")
