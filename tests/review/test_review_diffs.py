@@ -154,3 +154,9 @@ def test_any_text_is_read_without_an_error(tmp_path):
         )
         place = tools.quote_in_diff(files, chance.choice(PIECES))
         assert place is None or place[1] >= 1
+
+
+def test_a_diff_is_cut_by_its_bytes_and_between_characters():
+    files = tools.parse_diff("diff --git a/a.py b/a.py\n--- a/a.py\n+++ b/a.py\n@@ -0,0 +1 @@\n+" + "語" * 100 + "\n")
+    shown, _, notice = tools.diff_text(files, 150).rpartition("\n")
+    assert 147 < len(shown.encode()) <= 150 and shown.endswith("語") and "cut here" in notice
