@@ -18671,10 +18671,13 @@ def opening_of(file: FileDiff, root: str) -> str:
     return "\n".join(line[:1000] for line in shown[:5])
 
 
-def reason_to_skip(file: FileDiff, root: str) -> str:
+def reason_to_skip(file: FileDiff, root: str, read_rules: FileRules) -> str:
     """Say why this file's diff is not shown to a model, or return "" if it may be."""
     if is_secret_name(file.path) or is_secret_name(file.old_path):
         return "secret file"
+    guards = (read_rules.guard(os.path.join(read_rules.root, path)) for path in (file.path, file.old_path) if path)
+    if any(guard and not guard.blanket for guard in guards):
+        return "guarded by a read rule"
     if BINARY.search(file.text.partition("\n@@")[0]):
         return "binary"
     for reason, patterns in rule_table("review-skips")["skips"].items():
@@ -18978,8 +18981,9 @@ def parent_of(checkout: Checkout, commit: str) -> str:
 def reviewable(files: Iterable[FileDiff], root: str) -> tuple[list[FileDiff], list[Skipped]]:
     """Divide the files into those that a model may see, which are redacted, and those that are skipped."""
     shown, skipped = [], []
+    read_rules = repository_tools(root).workspace.read_rules
     for file in files:
-        reason = reason_to_skip(file, root)
+        reason = reason_to_skip(file, root, read_rules)
         if reason:
             skipped.append(Skipped(file.path, reason))
         else:
