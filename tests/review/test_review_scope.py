@@ -207,6 +207,17 @@ def test_a_committed_secret_stays_hidden_when_it_is_renamed(gates):
     assert gates.review("HEAD")["skipped"] == [{"path": "settings.txt", "reason": "secret file"}]
 
 
+def test_a_file_that_a_read_rule_guards_is_named_and_not_shown(gates):
+    write(gates.sandbox.config / "opencode.json", {"permission": {"read": {"appsettings.json": "deny"}}})
+    gates.plant_bug().write("appsettings.json", '{"customer": "PRIVATE"}\n')
+    assert gates.review()["skipped"] == [{"path": "appsettings.json", "reason": "guarded by a read rule"}]
+    assert "PRIVATE" not in gates.shown()
+    gates.write("stats.py", "def mean(values):\n    return 0\n")
+    gates.commit({"appsettings.json": '{"customer": "STILL PRIVATE"}\n'})
+    gates.verify()
+    assert "PRIVATE" not in gates.shown("verify")
+
+
 def test_files_that_become_folders_links_or_pipes(gates):
     gates.commit({"was_file": "x\n", "was_folder/inner.py": "y\n", "pipe": "z\n", "moved/outside.txt": "w\n"})
     for name in ("was_file", "stats.py", "pipe"):
