@@ -249,9 +249,10 @@ def test_the_log_says_who_answered_with_the_reviewer_off(live):
 def test_always_cascades(live):
     live.sandbox.run("reviewer", "off")
     session = live.start([shell("whoami -a"), shell("whoami -b")])
-    live.answer_as_human(live.wait(lambda: live.server.pending(session)[1:])[0], "always")
+    other, answered = live.wait(lambda: len(live.server.pending(session)) == 2 and live.server.pending(session))
+    live.answer_as_human(answered, "always")
     live.ended(session)
-    assert [row["by"] for row in live.log(session)] == ["human", "cascade"]
+    assert {row["id"]: row["by"] for row in live.log(session)} == {answered["id"]: "human", other["id"]: "cascade"}
 
 
 def test_a_program_that_answers_at_once_is_a_client(live):
