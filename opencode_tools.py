@@ -17607,9 +17607,8 @@ def names_a_secret_file(pattern: str) -> bool:
     unquoted = re.sub(r"[\"'\\]", "", pattern)
     words = re.findall(r"[\w.~/*+-]+", unquoted)
     # A star is tried as nothing and as a letter, so that both `.env*` and `.ssh/*` count.
-    return bool(SECRET_SUBJECT.search(pattern)) or any(
-        is_secret_name(word.replace("*", star)) for word in words for star in ("", "x")
-    )
+    spellings = {word.replace("*", star) for word in words for star in ("", "x")}
+    return bool(SECRET_SUBJECT.search(pattern)) or any(map(is_secret_name, spellings))
 
 
 def wildcard_objection(permission: str, pattern: str) -> str:
@@ -18012,12 +18011,20 @@ class RuleFinder:
         alike = itertools.takewhile(lambda text: text.startswith(start), texts[first:])
         return any(matches(pattern, text) for text in alike)
 
+    @functools.cached_property
+    def file_rules(self) -> list[FileRules]:
+        """The user's rules for reading and for editing, where they guard some file in particular."""
+        workspace = Workspace(self.directory, self.config.ruleset())
+        both = (workspace.read_rules, workspace.edit_rules)
+        return [rules for rules in both if not all(guard.blanket for guard in rules.guards)]
+
     def names_a_guarded_file(self, pattern: str) -> bool:
         """Allowing a command for good would get round the rules that guard a file which it names."""
-        workspace = Workspace(self.directory, self.config.ruleset())
-        paths = [os.path.normpath(os.path.join(self.root, word)) for word in PATH_PIECE.findall(pattern)[1:]]
-        rules = (each.guard(path) for each in (workspace.read_rules, workspace.edit_rules) for path in paths)
-        return any(rule and not rule.blanket for rule in rules)
+        words = PATH_PIECE.findall(pattern)[1:]
+        guards = (
+            rules.guard(os.path.normpath(os.path.join(self.root, word))) for rules in self.file_rules for word in words
+        )
+        return any(guard and not guard.blanket for guard in guards)
 
     def objection(self, permission: str, pattern: str) -> str:
         """Why this rule must not be suggested, wherever it would stand; nothing if it may be."""
