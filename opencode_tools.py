@@ -7383,6 +7383,10 @@ class Endpoint(NamedTuple):
     stream: bool = False
     max_tokens: int = 0
 
+    @property
+    def headers(self) -> dict[str, str]:
+        return {"Authorization": f"Bearer {self.key}"} if self.key else {}
+
 
 def configured_endpoint(settings: Settings, tool: str) -> Endpoint:
     """The endpoint in a tool's settings, with its key. Raise a ModelProblem if the key is unusable."""
@@ -7410,9 +7414,8 @@ async def endpoint_models(endpoint: Endpoint) -> dict[str, int]:
     """
 
     async def fetch() -> dict[str, int]:
-        headers = {"Authorization": f"Bearer {endpoint.key}"} if endpoint.key else {}
         base, _, query = endpoint.url.rpartition("/chat/completions")
-        async with HttpExchange("GET", f"{base}/models{query}", headers) as exchange:
+        async with HttpExchange("GET", f"{base}/models{query}", endpoint.headers) as exchange:
             listing = json.loads(await exchange.body())
         return {str(model["id"]): listed_context(model) for model in listing["data"]}
 
@@ -7655,11 +7658,10 @@ class EndpointChat(Chat):
     async def complete(self, preview: Preview | None) -> Completion:
         """Make one call, following redirects and adapting to what the endpoint does not take."""
         url, completion = self.endpoint.url, Completion(self.quote)
-        headers = {"Authorization": f"Bearer {self.endpoint.key}"} if self.endpoint.key else {}
         try:
             for _ in range(MAX_REDIRECTS):
                 body = self.body()
-                async with HttpExchange("POST", url, headers, body) as exchange:
+                async with HttpExchange("POST", url, self.endpoint.headers, body) as exchange:
                     if exchange.status < 300:
                         await self.receive(exchange, completion, preview)
                         return completion
@@ -8755,11 +8757,19 @@ def models_named_in(document: Document) -> list[str]:
     return [model_name(value) for value in values if value]
 
 
+def plugins_in(document: Document) -> list[Any]:
+    """The plugins that a file lists, under the key of either major."""
+    return [entry for key in ("plugin", "plugins") for entry in dig(document.data, key, default=())]
+
+
+def file_url(path: str) -> str:
+    return "file://" + url_parse.quote(os.fsencode(path))
+
+
 def brings_plugins(documents: Sequence[Document], directory: str, major: int) -> bool:
     """Whether a project has plugins of its own, which may bring providers that a private server lacks."""
     for document in documents:
-        listed = [entry for key in ("plugin", "plugins") for entry in dig(document.data, key, default=())]
-        if any(not str(entry).startswith("-") for entry in listed):  # a leading dash removes a plugin
+        if any(not str(entry).startswith("-") for entry in plugins_in(document)):  # a leading dash removes a plugin
             return True
     folders = [folder for folder in project_config_folders(directory, major) if folder != home()]
     return any(plugin_paths(folder + "/.opencode") for folder in folders)
@@ -8792,8 +8802,7 @@ class PrivatePlugins(NamedTuple):
 def users_plugins(own_documents: Sequence[Document]) -> PrivatePlugins:
     entries = []
     for document in own_documents:
-        listed = [entry for key in ("plugin", "plugins") for entry in dig(document.data, key, default=())]
-        entries += [anchored(entry, os.path.dirname(document.path)) for entry in listed]
+        entries += [anchored(entry, os.path.dirname(document.path)) for entry in plugins_in(document)]
     ours = re.compile(rf"/plugins/{NAME}\b|^-")  # a leading dash removes a plugin of OpenCode's own
     entries = [entry for entry in entries if not ours.search(str(dig(entry, "package") or entry))]
     folders = (os.environ.get("OPENCODE_CONFIG_DIR") or user_folder(), user_folder(), home() + "/.opencode")
@@ -10262,7 +10271,7 @@ def start_environment(base: str) -> dict[str, str]:
     plugin = f"{base}/plugins/{NAME}"
     variable = "OPENCODE_CONFIG_CONTENT"
     content = parse_file(variable, parse_json_object, os.environ.get(variable, ""))
-    content["plugin"] = [*listed_plugins(content, variable), "file://" + url_parse.quote(os.fsencode(plugin))]
+    content["plugin"] = [*listed_plugins(content, variable), file_url(plugin)]
     own = os.path.abspath(os.environ.get("OPENCODE_TUI_CONFIG", ""))
     tui = parse_file(own, parse_json_object) if os.path.isfile(own) else {}
     theirs = [anchored(entry, os.path.dirname(own)) for entry in listed_plugins(tui, own)]
@@ -10695,12 +10704,8 @@ def private_config(major: int, folders: Sequence[str], choice: ModelChoice) -> J
 def load_plugins_in_1(plugins: PrivatePlugins, config: Json, environment: dict[str, str]) -> None:
     """Have a private 1.x load these plugins, and then our guard."""
     files = [path for path in plugins.files if os.path.isfile(path)]
-
-    def url_of(path: str) -> str:
-        return "file://" + url_parse.quote(os.fsencode(path))
-
     first, last = (data_path("skill", "plugin", name, "index.js") for name in ("surroundings", "guard"))
-    config["plugin"] = [url_of(first), *plugins.entries, *map(url_of, files), url_of(last)]
+    config["plugin"] = [file_url(first), *plugins.entries, *map(file_url, files), file_url(last)]
     del environment["OPENCODE_PURE"]
     lock = private_folder("opencode", "package-lock.json")
     if not os.path.exists(lock):  # else it would first wait for npm to install its plugin package there
