@@ -458,6 +458,12 @@ def table_words(table: str, key: str) -> frozenset[str]:
 
 
 @functools.cache
+def table_phrases(table: str, key: str) -> frozenset[str]:
+    """Return the phrases of one entry of a rule table, which lists them with commas between."""
+    return frozenset(rule_table(table)[key].split(", "))
+
+
+@functools.cache
 def prompt_template(name: str) -> str:
     return read_text(data_path("prompts", name + ".md"))
 
@@ -529,6 +535,14 @@ def write_file(path: str, content: str | bytes, mode: int = 0o644) -> None:
     except OSError:
         os.unlink(draft)
         raise
+
+
+def names_in(folder: str) -> list[str]:
+    """Return the sorted names in a folder, or none if it cannot be read."""
+    try:
+        return sorted(os.listdir(folder))
+    except OSError:
+        return []
 
 
 def files_under(folder: str) -> list[str]:
@@ -2075,6 +2089,33 @@ def common_git_folder(git_dir: str) -> str:
     if os.path.exists(pointer):
         return os.path.join(git_dir, read_text(pointer).strip())
     return git_dir
+
+
+def main_worktree(root: str) -> str:
+    """Return the project that a linked worktree belongs to. Any other folder is its own project.
+
+    The project must name the worktree in its turn, or any folder could claim another's switches.
+    """
+    with contextlib.suppress(OSError, Problem):
+        git_dir = git_folder(root)
+        named = os.path.join(git_dir, read_text(git_dir + "/gitdir").strip())
+        common = os.path.realpath(common_git_folder(git_dir))
+        is_listed = os.path.dirname(os.path.realpath(git_dir)) == common + "/worktrees"
+        if is_listed and os.path.realpath(named) == root + "/.git":
+            return common.removesuffix("/.git")
+    return root
+
+
+def worktrees_of(root: str) -> list[str]:
+    """List the project that a folder belongs to, and then each of its linked worktrees."""
+    main = main_worktree(root)
+    folders = [main]
+    with contextlib.suppress(OSError, Problem):
+        listing = common_git_folder(git_folder(root)) + "/worktrees"
+        for name in names_in(listing):
+            named = os.path.join(listing, name, read_text(f"{listing}/{name}/gitdir").strip())
+            folders.append(os.path.dirname(os.path.realpath(named)))
+    return folders
 
 
 def is_git_folder(git_dir: str) -> bool:
@@ -3962,6 +4003,13 @@ class FolderScan(NamedTuple):
     unignored: list[str]  # patterns that make a search look at hidden files
 
 
+class ScanScope(NamedTuple):
+    """A folder to scan, and the folders in it that the search passes over."""
+
+    top: str
+    skipped: frozenset[str] = frozenset()
+
+
 class Repository(NamedTuple):
     """A git repository whose settings were proved to start no helper."""
 
@@ -4024,13 +4072,20 @@ def carries_credentials(text: str) -> bool:
     return bool(re.search(r"(?i)extraheader|https?://[^/@\s]{16,200}@|(?:pass|token)\w* = ", text))
 
 
+def is_known_helper(key: str, value: str) -> bool:
+    """Whether a setting that could name any program names none, git's own file monitor, or git-lfs."""
+    if key == "core.fsmonitor":
+        return value.lower() in ("true", "false")
+    return key.startswith("filter.lfs.") and bool(re.fullmatch(r"git-lfs [\w %-]+|true", value))
+
+
 def users_git_settings() -> list[tuple[str, str]]:
     """Return the git settings that hold in every repository. Raise Doubt if they start a helper."""
     own = (xdg("config", "git", "config"), home() + "/.gitconfig", os.environ.get("GIT_CONFIG_GLOBAL", ""))
     settings = [each for path in (*SYSTEM_GIT_SETTINGS, *own) for each in git_settings(path)]
     for key, value in settings:
-        is_lfs = key.startswith("filter.lfs.") and re.fullmatch(r"git-lfs [\w %-]+", value)
-        if listed_patterns("git_helpers").fullmatch(key) and value.lower() != "false" and not is_lfs:
+        is_set = value.lower() != "false"
+        if listed_patterns("git_helpers").fullmatch(key) and is_set and not is_known_helper(key, value):
             raise Doubt(f"your git configuration sets {key}, which runs a helper")
     if ("diff.submodule", "diff") in settings:
         raise Doubt("your git configuration makes a diff print the files of submodules")
@@ -4044,7 +4099,7 @@ def check_git_settings(top: str, git_dir: str) -> bool:
     is_submodule = "/.git/modules/" in os.path.normpath(git_dir)
     for key, value in own:
         is_own_tree = key == "core.worktree" and is_submodule and os.path.realpath(os.path.join(git_dir, value)) == top
-        if not listed_patterns("git_settings").fullmatch(key) and not is_own_tree:
+        if not listed_patterns("git_settings").fullmatch(key) and not is_own_tree and not is_known_helper(key, value):
             raise Doubt(f"the repository sets {key}, which may run a helper")
     settings = users_git_settings() + own
     hooks = [os.path.expanduser(value.strip('"')) for key, value in settings if key == "core.hookspath"]
@@ -4056,23 +4111,42 @@ def check_git_settings(top: str, git_dir: str) -> bool:
     return any(carries_credentials(f"{key} = {value}") for key, value in settings)
 
 
+def git_varint(data: bytes, position: int) -> tuple[int, int]:
+    """Read a number that git wrote seven bits to a byte, and return it with the position after it."""
+    number = -1
+    for end, byte in enumerate(data[position : position + 4], position + 1):
+        number = ((number + 1) << 7) | (byte & 0x7F)
+        if byte < 0x80:
+            return number, end
+    raise Doubt("git's index is damaged")
+
+
 def index_entries(path: str) -> Iterator[tuple[bool, str]]:
     """Each entry of git's index: whether it is a submodule, and its path."""
     if not os.path.exists(path):
         return
     data = read_bytes(path, 64 << 20)
     # The header is a signature, a version and the number of entries, in four bytes each.
-    if data[:8] not in (b"DIRC\0\0\0\2", b"DIRC\0\0\0\3"):
+    version = int.from_bytes(data[4:8], "big")
+    if data[:4] != b"DIRC" or version not in (2, 3, 4):
         raise Doubt("git's index is in a format that is not read here")
     position = 12
+    name = b""
     for _ in range(int.from_bytes(data[8:12], "big")):
         # An entry has its mode at byte 24 and its flags at 60. Then come perhaps two more bytes of flags, and the path.
         has_more_flags = int.from_bytes(data[position + 60 : position + 61], "big") & 0x40
         start = position + (64 if has_more_flags else 62)
-        end = data.index(b"\0", start)
-        is_submodule = data[position + 26] == 0xE0
-        yield is_submodule, os.fsdecode(data[start:end])
-        position += (end - position + 8) & ~7  # NULs pad each entry to a multiple of eight bytes
+        is_submodule = data[position + 26 : position + 27] == b"\xe0"
+        if version == 4:  # a path is told as so many bytes to drop from the one before, and what follows them
+            dropped, start = git_varint(data, start)
+            end = data.index(b"\0", start)
+            name = name[: len(name) - dropped] + data[start:end]
+            position = end + 1
+        else:
+            end = data.index(b"\0", start)
+            name = data[start:end]
+            position += (end - position + 8) & ~7  # NULs pad each entry to a multiple of eight bytes
+        yield is_submodule, os.fsdecode(name)
     if data[position : position + 4] == b"link":
         raise Doubt("git's index is split")
 
@@ -4278,8 +4352,9 @@ class Workspace:
         return found
 
     @cached_in_workspace
-    def tree(self, top: str) -> FolderScan:
+    def tree(self, scope: ScanScope) -> FolderScan:
         """Scan everything under a folder. Raise Exposure if it is too large, or holds the home folder."""
+        top = scope.top
         secrets = []
         ignore_files = [xdg("config", "git", "ignore")]
         ignore_files += [f"{each}/{name}" for each in ancestors(top) for name in IGNORE_FILES]
@@ -4299,7 +4374,7 @@ class Workspace:
                 elif not entry.is_dir():
                     if self.is_withheld(entry.path):
                         secrets.append(entry.path)
-                elif not entry.path.endswith("/.git/objects"):
+                elif not entry.path.endswith("/.git/objects") and entry.path not in scope.skipped:
                     folders.append(entry.path)
             if budget < 0 or inside(self.home, top):
                 raise Exposure(f"{tilde(top)} is too large to check for secret files")
@@ -4309,6 +4384,26 @@ class Workspace:
                 lines = tidy(read_text(path)).split("\n")
                 unignored += [line[1:].strip().rstrip("/") for line in lines if line.startswith("!")]
         return FolderScan(secrets, leaves, odd_names, unignored)
+
+    @cached_in_workspace
+    def ignored_folders(self, top: str) -> frozenset[str]:
+        """Return the folders under this one that rg passes over because git ignores them."""
+        repository = self.repository(top)
+        if not repository:
+            return frozenset()
+        listing = self.ask_git(GitQuestion(top, ("ls-files", "-z", "-oi", "--exclude-standard", "--directory"))) or ""
+        candidates = "\0".join(name for name in listing.split("\0") if name.endswith("/") and name[0] != ":")
+        if not candidates:
+            return frozenset()
+        # That list also has the folders in which each file is ignored by itself, and a glob could bring those back.
+        ignored = self.ask_git(
+            GitQuestion(top, ("check-ignore", "-z", "--stdin"), candidates.replace("/\0", "\0")[:-1])
+        )
+        folders = [os.path.normpath(f"{top}/{name}") for name in (ignored or "").split("\0") if name]
+        above = {parent for folder in folders for parent in ancestors(os.path.dirname(folder))}
+        if any(os.path.lexists(f"{parent}/{name}") for parent in above for name in (".ignore", ".rgignore")):
+            return frozenset()
+        return frozenset(folders)
 
     def glob(self, folder: str, pattern: str) -> list[str]:
         """Return at least what bash or zsh would match, without ever listing a folder outside the project."""
@@ -4343,6 +4438,11 @@ class Workspace:
     @cached_in_workspace
     def is_file(self, real: str) -> bool:
         return os.path.isfile(real)
+
+    @cached_in_workspace
+    def text_of(self, path: str) -> str:
+        """Return the text of a file, or "" if there is none."""
+        return tidy(read_bytes(path).decode("utf-8", "replace")) if os.path.isfile(path) else ""
 
     @cached_in_workspace
     def listing(self, real: str) -> list[str]:
@@ -4773,6 +4873,16 @@ def changed_names(output: str) -> Iterator[str]:
 # ---- Proving a command read-only -------------------------------------------------------------------------------------
 
 
+def asks_about_the_program(words: Sequence[str]) -> bool:
+    """Whether two words only ask a well-known program for its version or its help."""
+    program, argument = words
+    if type(program) is not str or type(argument) is not str:  # a subclass marks an uncertain word
+        return False
+    if argument in ("--version", "--help"):
+        return program in table_words("read-only", "known_programs")
+    return f"{program} {argument}" in table_phrases("read-only", "version_commands")
+
+
 class ReadOnlyProof:
     """Proves that one simple command, run in one folder, only reads what it may. Each method raises Doubt if not."""
 
@@ -4790,6 +4900,9 @@ class ReadOnlyProof:
 
     def command(self, words: Sequence[str]) -> str:
         """Prove that the command only reads, and return its name, such as `ls` or `git log`."""
+        if len(words) == 2 and asks_about_the_program(words):
+            self.check_installed(words[0])
+            return " ".join(words)
         table = rule_table("read-only")
         name = table["aliases"].get(words[0], words[0])
         special = {"echo": self.echo, "printf": self.printf, "test": self.test, "[": self.test, "find": self.find}
@@ -4818,6 +4931,16 @@ class ReadOnlyProof:
             words_in_name = name.count(" ") + 1
             self.from_table(syntax_of(name), words[words_in_name:])
         return cast(str, name)
+
+    def check_installed(self, program: str) -> None:
+        """Prove that a program is the one that the user installed, and not one that the project has it hand over to."""
+        self.workspace.program(f"{self.folder}/{program}")
+        for row in rule_table("read-only")["chosen_by_the_project"]:
+            if program not in row["programs"].split():
+                continue
+            for folder, name in itertools.product(ancestors(self.folder), row["files"].split()):
+                if re.search(row["text"], self.workspace.text_of(f"{folder}/{name}")):
+                    raise Doubt(f"{name} chooses which {program} runs")
 
     def from_table(self, syntax: Syntax, arguments: Sequence[str]) -> None:
         """Check a command's flags, and each of its operands, against its entry in rules/read-only.json."""
@@ -4859,7 +4982,8 @@ class ReadOnlyProof:
         top = self.path(operand, contents=True)
         if not top or "--files" in call.flags or not os.path.isdir(top):
             return
-        tree = self.workspace.tree(top)
+        skipped = self.skipped_by_rg(call, top) if name == "rg" else frozenset()
+        tree = self.workspace.tree(ScanScope(top, skipped))
         if follows_links and tree.leaves:
             raise Exposure(f"{name} would follow a link that may leave the project")
         for secret in tree.secrets:
@@ -4868,6 +4992,17 @@ class ReadOnlyProof:
                 continue
             if name != "grep" or grep_opens(call, f"{operand}/{relative}"):
                 raise self.workspace.exposure(secret)
+
+    def skipped_by_rg(self, call: Invocation, top: str) -> frozenset[str]:
+        """Return the ignored folders that this call of rg does not enter. A flag or a glob can send it there."""
+        if any(flag == "-u" or "ignore" in flag.removeprefix("--ignore-case") for flag in call.flags):
+            return frozenset()
+        try:
+            ignored = self.workspace.ignored_folders(top)
+        except Doubt:  # then everything is scanned
+            return frozenset()
+        globs = [each.strip().rstrip("/") for each in wanted_globs(call)]
+        return frozenset(path for path in ignored if not any(may_match(each, os.path.basename(path)) for each in globs))
 
     def echo(self, arguments: Sequence[str]) -> None:
         """Accept any arguments, as echo only prints them."""
@@ -4921,7 +5056,7 @@ class ReadOnlyProof:
         if prints_details or prints_early:
             raise Doubt("xargs would be given more than the names that find selects")
         for root in roots or ["."]:
-            tree = self.workspace.tree(self.path(root, contents=True))
+            tree = self.workspace.tree(ScanScope(self.path(root, contents=True)))
             for secret in tree.secrets:
                 if all(may_match(name, os.path.basename(secret)) for name in names):
                     raise self.workspace.exposure(secret)
@@ -5039,7 +5174,8 @@ class ReadOnlyProof:
         # Git has said that none of them differs. A secret file is still too costly to stake on that.
         for secret in secrets:
             name = os.path.relpath(secret, self.workspace.root)
-            if is_secret_name(name):
+            is_our_settings = os.path.basename(name).startswith(NAME + ".json")  # meant to be committed
+            if is_secret_name(name) and not is_our_settings:
                 raise Doubt(f"{syntax.name} may print the tracked secret file {one_line(name, 80)}")
 
 
@@ -5054,14 +5190,19 @@ def grep_opens(call: Invocation, path: str) -> bool:
     return any("/" in each or may_match(each, path) or may_match(each, os.path.basename(path)) for each in included)
 
 
+def wanted_globs(call: Invocation) -> list[str]:
+    """List the globs by which a call of rg asks for files, without those that leave files out."""
+    globs = [value for flag, value in call.values if flag in ("-g", "--glob", "--iglob") and value[:1] != "!"]
+    return [each.removeprefix("=") for each in globs]
+
+
 def rg_opens(call: Invocation, path: str, tree: FolderScan) -> bool:
     """Whether rg may open this file.
 
     It passes over a hidden name, unless a flag, a glob or an ignore file asks for it.
     """
     names = path.split("/")
-    globs = [value for flag, value in call.values if flag in ("-g", "--glob", "--iglob") and value[:1] != "!"]
-    globs = [each.removeprefix("=") for each in globs]
+    globs = wanted_globs(call)
     if globs and not any(each[:1] in "!#" or may_match(each.strip(), names[-1]) for each in globs):
         return False
     given = call.flags + [flag for flag, _ in call.values]
@@ -5102,7 +5243,305 @@ def may_match(pattern: str, name: str) -> bool:
     return bool(re.search(r"[\[{\\]", pattern)) or matches(pattern.rpartition("/")[2].lower(), name.lower())
 
 
+# ---- What git knows of a repository ----------------------------------------------------------------------------------
+
+
+GIT_STATE_SECONDS = 5
+MAX_SCANNED_CHARS = 4 << 20  # of a change that is searched for secrets
+PLAIN_PATCH = "-U0 --text --no-prefix --no-renames --no-ext-diff --no-textconv --submodule=short".split()
+PATCHED_NAME = regex(r"(?m)^diff --git .*\n(?:(?!\+\+\+ |diff --git ).*\n){0,6}\+\+\+ (.*)\n")  # a file's header
+PUSH_VALUE_FLAGS = ("-o", "--push-option", "--repo", "--receive-pack", "--exec")
+# The branches that a team shares, whatever the remote calls its default.
+SHARED_BRANCH = regex(r"main|master|trunk|dev|develop|development|staging|prod|production|stable|next|release.*")
+
+
+class FileStatus(NamedTuple):
+    """One line of `git status`. The two letters are git's, as in "M " or "??"."""
+
+    staged: str
+    unstaged: str
+    name: str  # from the top of the repository; that of an untracked repository ends in a slash
+
+    @property
+    def is_in_conflict(self) -> bool:
+        return "U" in (self.staged, self.unstaged) or self.staged + self.unstaged in ("AA", "DD")
+
+
+class GitState:
+    """What git knows of the repository around one folder, asked so that none of its helpers runs.
+
+    It remembers each answer, as its Workspace does. A question that git cannot answer raises Doubt.
+    """
+
+    def __init__(self, folder: str) -> None:
+        self.folder = folder
+        self.top = project_root(folder)
+        self.answers: dict[tuple[str, ...], str | None] = {}
+        if not os.path.isdir(folder) or not os.path.lexists(self.top + "/.git"):
+            raise Doubt(f"{one_line(tilde(folder), 80)} is not in a git repository")
+        self.settings: dict[str, list[str]] = defaultdict(list)  # each key's values, the strongest last
+        for entry in (self.run("config", "--list", "-z") or "").split("\0"):
+            key, has_value, value = entry.partition("\n")
+            self.settings[key].append(value if has_value else "true")
+        self.settings["core.hookspath"][-1:] = []  # that is our own override
+        filters = {key.rpartition(".")[0] for key in self.settings if key.startswith("filter.")}
+        if any("=" in name for name in filters):
+            raise Doubt("a filter of git's cannot be switched off")
+        off = ("clean=", "smudge=", "process=", "required=false")
+        self.overrides = [word for name in filters for setting in off for word in ("-c", f"{name}.{setting}")]
+
+    def run(self, *arguments: str, stdin: str = "") -> str | None:
+        """Return what git prints, or None if it refuses. It may use no protocol, so a partial clone fetches nothing."""
+        variables = {"GIT_LITERAL_PATHSPECS": "0", "GIT_ALLOW_PROTOCOL": "none"}
+        try:
+            return git(
+                self.folder, *arguments, stdin=os.fsencode(stdin), seconds=GIT_STATE_SECONDS, variables=variables
+            )
+        except TimeoutProblem:
+            raise Doubt("git took too long to answer") from None
+        except (Problem, OSError, ValueError):
+            return None
+
+    def attempt(self, *arguments: str, stdin: str = "") -> str | None:
+        """Like `run`, with the filters off and the answer remembered."""
+        key = (stdin, *arguments)
+        if key not in self.answers:
+            self.answers[key] = self.run(*self.overrides, *arguments, stdin=stdin)
+        return self.answers[key]
+
+    def ask(self, *arguments: str) -> str:
+        answer = self.attempt(*arguments)
+        if answer is None:
+            raise Doubt(f"git {arguments[0]} gave no answer")
+        return answer
+
+    def names(self, *arguments: str) -> list[str]:
+        """Ask a question that has -z among its arguments, and return the fields of the answer."""
+        return list(filter(None, self.ask(*arguments).split("\0")))
+
+    def setting(self, key: str) -> str:
+        return self.settings[key][-1] if self.settings.get(key) else ""
+
+    def is_set(self, key: str) -> bool:
+        return self.setting(key).lower() in ("true", "yes", "on", "1")
+
+    @property
+    def branch(self) -> str:
+        """The branch that is checked out, or "" if HEAD is detached."""
+        return (self.attempt("symbolic-ref", "-q", "HEAD") or "").removeprefix("refs/heads/")
+
+    def commit_of(self, revision: str) -> str:
+        """Return the id of the commit that a revision names, or "" if it names none."""
+        if revision.startswith("-"):
+            return ""
+        return self.attempt("rev-parse", "-q", "--verify", revision + "^{commit}") or ""
+
+    def status(self, pathspecs: Sequence[str] = ()) -> list[FileStatus]:
+        """List the files that differ from HEAD or are untracked. A submodule's own git is not started."""
+        flags = ("--porcelain", "-z", "-uall", "--no-renames", "--ignore-submodules=dirty")
+        return [FileStatus(line[0], line[1], line[3:]) for line in self.names("status", *flags, "--", *pathspecs)]
+
+    @property
+    def hooks_folder(self) -> str:
+        named = os.path.expanduser(self.setting("core.hookspath"))
+        return os.path.normpath(os.path.join(self.top, named or common_git_folder(git_folder(self.top)) + "/hooks"))
+
+    def hooks(self, names: Iterable[str]) -> list[str]:
+        """Return the paths of those of these hooks that git would run."""
+        paths = (f"{self.hooks_folder}/{name}" for name in names)
+        return [path for path in paths if os.path.isfile(path) and os.access(path, os.X_OK)]
+
+    def remote_branches_with(self, revision: str) -> list[str]:
+        """List the remote branches that held this commit when they were last fetched."""
+        listing = self.attempt("for-each-ref", "--format=%(refname:short)", "--contains", revision, "refs/remotes")
+        return (listing or "").split()
+
+    def patch(self, verb: str, *arguments: str) -> str:
+        """Return a change as `git diff` or `git log -p` prints it, in the form that `files_gaining_secrets` reads."""
+        return self.ask(verb, *PLAIN_PATCH, "--ignore-submodules=dirty", *arguments)
+
+
+@cached_in_workspace
+def git_state(_workspace: Workspace, folder: str) -> GitState:
+    return GitState(folder)
+
+
+def files_gaining_secrets(patch: str) -> list[str]:
+    """Name the files to which a patch adds something that looks like a secret."""
+    if len(patch) > MAX_SCANNED_CHARS:
+        raise Doubt("the change is too large to check for secrets")
+    _, *pieces = PATCHED_NAME.split(patch)
+    names = []
+    for name, hunks in zip(pieces[::2], pieces[1::2]):
+        added = "\n".join(line[1:] for line in hunks.split("\n") if line.startswith("+"))
+        if redact(added) != added:
+            names.append(name.rstrip("\t"))
+    return list(dict.fromkeys(names))
+
+
+def flag_values(words: Sequence[str]) -> dict[str, str]:
+    """Map each argument to the word after it, and the flag of each `--flag=value` to its value."""
+    values = dict(zip(words[1:], words[2:]))
+    for word in words:
+        if word.startswith("--") and "=" in word:
+            flag, _, value = word.partition("=")
+            values[flag] = value
+    return values
+
+
+def operands_of(arguments: Sequence[str], value_flags: Collection[str] = ()) -> list[str]:
+    """Return the words that are neither a flag nor the value of one of these flags. After `--`, all are operands."""
+    operands: list[str] = []
+    words = iter(arguments)
+    for word in words:
+        is_bundle = word[:1] == "-" and word[1:].isalpha()  # as in -am, whose last letter takes the value
+        if word == "--":
+            operands += words
+        elif word in value_flags or (is_bundle and "-" + word[-1] in value_flags):
+            next(words, "")
+        elif not word.startswith("-"):
+            operands.append(word)
+    return operands
+
+
+class RefUpdate(NamedTuple):
+    """One ref that a push would set on the remote."""
+
+    source: str  # a revision here; empty to delete the target
+    target: str  # in full, as in refs/heads/main
+    is_forced: bool = False  # by a + in its refspec
+
+
+class Push:
+    """Where a `git push` would go and what it would set there, worked out from git's settings with no network.
+
+    `branch` is the one that is checked out when it runs.
+    """
+
+    def __init__(self, state: GitState, arguments: Sequence[str], branch: str) -> None:
+        self.state = state
+        self.arguments = arguments
+        self.branch = branch
+        operands = operands_of(arguments, PUSH_VALUE_FLAGS)
+        self.refspecs = operands[1:]
+        keys = (f"branch.{branch}.pushremote", "remote.pushdefault", f"branch.{branch}.remote")
+        named = [*operands[:1], flag_values(["push", *arguments]).get("--repo", ""), *map(state.setting, keys)]
+        self.remote = next(filter(None, named), "origin")
+
+    def addresses(self) -> list[str]:
+        """Return each address that is pushed to, after pushurl, insteadOf and pushInsteadOf."""
+        listed = self.state.attempt("remote", "get-url", "--push", "--all", "--", self.remote)
+        if listed:
+            return listed.split("\n")
+        for ending in (".pushinsteadof", ".insteadof"):  # it was given as an address, to which these apply too
+            rewrites = [
+                (len(start), key[len("url.") : -len(ending)] + self.remote[len(start) :])
+                for key, starts in self.state.settings.items()
+                for start in starts
+                if key.startswith("url.") and key.endswith(ending) and self.remote.startswith(start)
+            ]
+            if rewrites:
+                return [max(rewrites)[1]]
+        return [self.remote]
+
+    @property
+    def mirrors(self) -> bool:
+        """Whether it makes the remote a copy of this repository, and so deletes what only the remote has."""
+        return "--mirror" in self.arguments or self.state.is_set(f"remote.{self.remote}.mirror")
+
+    def updates(self) -> list[RefUpdate]:
+        return [update for refspec in self.all_refspecs() for update in self.resolve(refspec)]
+
+    def all_refspecs(self) -> list[str]:
+        """Return the refspecs that were given, or else those that the flags or the settings stand for."""
+        if self.mirrors:
+            return ["+refs/*:refs/*"]
+        refspecs = [each for each in self.refspecs if each != "tag"]
+        if "--all" in self.arguments or "--branches" in self.arguments:
+            refspecs.append("refs/heads/*:refs/heads/*")
+        if "--tags" in self.arguments:
+            refspecs.append("refs/tags/*:refs/tags/*")
+        if refspecs:
+            return refspecs
+        by_default = ":" if self.state.setting("push.default") == "matching" else self.branch or "HEAD"
+        return self.state.settings.get(f"remote.{self.remote}.push") or [by_default]
+
+    def resolve(self, refspec: str) -> list[RefUpdate]:
+        """Turn one refspec into the refs that it sets."""
+        is_forced = refspec.startswith("+")
+        source, has_target, target = refspec.removeprefix("+").partition(":")
+        refs = self.state.ask("for-each-ref", "--format=%(refname)").split()
+        if has_target and not source and not target:  # every branch that the remote has too
+            shared = (ref for ref in refs if ref.startswith("refs/heads/") and self.last_seen(ref))
+            return [RefUpdate(ref, ref, is_forced) for ref in shared]
+        if "*" in source:
+            mapped = ((ref, mapped_ref(ref, source, target or source)) for ref in refs)
+            return [RefUpdate(ref, to, is_forced) for ref, to in mapped if to]
+        kind = "refs/tags/" if "refs/tags/" + source in refs else "refs/heads/"
+        if target:
+            return [RefUpdate(source, target if target.startswith("refs/") else kind + target, is_forced)]
+        if source in ("HEAD", "@"):
+            return [RefUpdate(source, "refs/heads/" + self.branch, is_forced)]
+        ref = source if source.startswith("refs/") else kind + source
+        return [self.by_settings(RefUpdate(source, ref, is_forced))]
+
+    def by_settings(self, update: RefUpdate) -> RefUpdate:
+        """Send a ref that was named with no target where remote.NAME.push or push.default says."""
+        for refspec in self.state.settings.get(f"remote.{self.remote}.push", ()):
+            source, _, target = refspec.removeprefix("+").partition(":")
+            to = mapped_ref(update.target, source, target)
+            if to:
+                return RefUpdate(update.source, to, update.is_forced or refspec.startswith("+"))
+        upstream = self.state.setting(f"branch.{update.target.removeprefix('refs/heads/')}.merge")
+        if upstream and self.state.setting("push.default") in ("upstream", "tracking"):
+            return update._replace(target=upstream)
+        return update
+
+    def last_seen(self, target: str) -> str:
+        """Return the commit that a branch of the remote had when it was last fetched, or "" if none is known."""
+        return self.state.commit_of(f"refs/remotes/{self.remote}/{target.removeprefix('refs/heads/')}")
+
+    def is_shared(self, target: str) -> bool:
+        """Whether a ref of the remote is its default branch, another that teams share, or no branch at all."""
+        name = target.removeprefix("refs/heads/")
+        default = self.state.attempt("symbolic-ref", "-q", f"refs/remotes/{self.remote}/HEAD") or ""
+        is_default = default == f"refs/remotes/{self.remote}/{name}"
+        return is_default or name in ("", target) or bool(SHARED_BRANCH.fullmatch(name))
+
+    def overwritten(self, update: RefUpdate) -> list[str]:
+        """List the remote's commits that forcing this update would drop, each as its author's address and subject."""
+        theirs = self.last_seen(update.target)
+        ours = self.state.commit_of(update.source)
+        if not theirs or not ours:
+            return []
+        dropped = self.state.ask("log", "--format=%ae %s", "--cherry-pick", "--right-only", f"{ours}...{theirs}", "--")
+        return dropped.splitlines()
+
+    def is_to_own_branches(self) -> bool:
+        """Whether it only sets branches that no team shares, and drops no commit of another author's."""
+        user = self.state.setting("user.email").lower()
+        for update in self.updates():
+            authors = {line.partition(" ")[0].lower() for line in self.overwritten(update)}
+            if not update.source or self.is_shared(update.target) or authors - {user}:
+                return False
+        return not self.mirrors
+
+
+def mapped_ref(ref: str, source: str, target: str) -> str:
+    """Return where the refspec `source:target` sends a ref, or "" if it does not take it."""
+    start, star, end = source.partition("*")
+    if not star:
+        is_taken = ref in (source, "refs/heads/" + source)
+        if is_taken and target and not target.startswith("refs/"):
+            return "refs/heads/" + target
+        return target if is_taken else ""
+    if not ref.startswith(start) or not ref.endswith(end):
+        return ""
+    return target.replace("*", ref[len(start) : len(ref) - len(end)])
+
+
 # ---- Dangerous commands ----------------------------------------------------------------------------------------------
+
 
 # These four tables are here and not in rules/, because the lone file's audit needs them.
 SHELLS = frozenset("sh bash zsh dash ksh ash fish".split())
@@ -5114,6 +5553,7 @@ WRAPPERS = (
     "env, time, timeout, gtimeout, nice, ionice, chrt, taskset, command, builtin, exec, stdbuf, unbuffer, xargs, "
     "parallel, sudo, doas, su, pkexec, runuser, nohup, setsid, watch, flock, strace, ltrace, script, caffeinate, "
     "busybox, chroot, unshare, noglob, nocorrect, coproc, repeat, chronic, systemd-run, nix-shell, xcrun, uvx, pipx, "
+    "rtk, "
     "direnv exec, mise exec, mise x, pnpm dlx, yarn dlx"
 ).split(", ")
 # These do so in the project's own environment, where a script's name stands for its interpreter too.
@@ -5125,6 +5565,8 @@ TEMPORARY_FOLDERS = ("/tmp", "/var/tmp", "/private/tmp")
 # Short flags in one word, such as -rf, or -i.bak with its suffix. Group 1 has the letters.
 FLAG_BUNDLE = regex(r"-[0-9]*([A-Za-z]+)(?:[.~]|\Z)")
 MAX_BUNDLED_FLAGS = 6  # more letters than this are a flag and its value, as in -bfeature
+MAX_LEADING_VALUES = 8  # of flags that stand before a program's verb
+LEASE_FLAG = "--force-with-lease"
 FIND_ACTIONS = ("-exec", "-execdir", "-ok", "-okdir")
 SECRET_VARIABLE = regex(r"\$\w{0,60}(?:SECRET|TOKEN|PASSWORD|API_?KEY|ACCESS_KEY|PRIVATE_KEY)\w*")
 BEFORE_A_PATH = regex(r"[@=<]")  # as in curl's name=@file
@@ -5179,10 +5621,12 @@ def has_flag(arguments: Sequence[str], flags: str) -> bool:
 
 @functools.cache
 def danger_rows() -> dict[str, list[Json]]:
-    """Group the dangerous commands of rules/danger.json by their program."""
+    """Group the dangerous commands of rules/danger.json by their program. Each row gains its `verbs`, as sets."""
     rows = defaultdict(list)
     for row in rule_table("danger")["commands"]:
-        rows[row["words"].split()[0]].append(row)
+        programs, *verbs = [word.split("|") for word in row["words"].split()]
+        for program in programs:
+            rows[program].append({**row, "verbs": list(map(frozenset, verbs))})
     return dict(rows)
 
 
@@ -5218,7 +5662,9 @@ class CommandEffects:
     verb, and the folder is where -C leads. A method that describes a danger returns "" if there is none.
     """
 
-    def __init__(self, workspace: Workspace, folder: str, words: Sequence[str]) -> None:
+    def __init__(self, workspace: Workspace, folder: str, words: Sequence[str], follows_a_switch: bool = False) -> None:
+        self.follows_a_switch = follows_a_switch  # an earlier command of the line may have checked out another branch
+        self.has_own_settings = False  # git is given settings or a repository on its command line
         self.workspace = workspace
         self.folder = folder
         self.name = program_name(words[0]) if words else ""
@@ -5228,6 +5674,8 @@ class CommandEffects:
             for option, value in zip(self.arguments[:start], self.arguments[1:]):
                 if option == "-C":
                     self.folder = self.real(value)
+                elif option.startswith(("-c", "--config-env", "--git-dir")):
+                    self.has_own_settings = True
             del self.arguments[:start]
         self.operands = [word for word in self.arguments if word and not word.startswith("-")]
 
@@ -5245,9 +5693,9 @@ class CommandEffects:
         except Doubt:
             return os.path.normpath(os.path.join(self.folder, path))
 
-    def reason(self) -> str:
-        """Describe the first danger in this command."""
-        found = self.from_table() or self.runs_us()
+    def reason(self, fed: Sequence[str] = ()) -> str:
+        """Describe the first danger in this command. `fed` is the text that it is given as its input."""
+        found = self.from_table(fed) or self.in_carried_command(fed) or self.runs_us()
         if self.name not in noteworthy_programs():
             return found
         for path in self.deleted():
@@ -5256,21 +5704,84 @@ class CommandEffects:
             found = found or self.writing(path)
         return found
 
-    def from_table(self) -> str:
-        """Describe the danger of the first row of rules/danger.json that fits this command."""
+    def from_table(self, fed: Sequence[str], is_carried: bool = False) -> str:
+        """Describe the danger of the first row of rules/danger.json that fits this command.
+
+        A word among another program's arguments may be anything, so there a program's name alone is not enough.
+        """
         for row in danger_rows().get(self.name, ()):
-            verbs = row["words"].split()[1:]
-            if self.operands[: len(verbs)] != verbs:
+            if is_carried and not row["verbs"] and "text" not in row:
                 continue
-            if has_flag(self.arguments, row.get("unless", "") + " --help"):
+            start = self.position_of(row["verbs"])
+            if start is None or has_flag(self.arguments, row.get("unless", "") + " --help"):
                 continue
-            operands = self.operands[len(verbs) :]
-            named = "operand" in row and any(re.fullmatch(row["operand"], each) for each in operands)
-            if verbs == ["checkout"] and not has_flag(self.arguments, "-b -B --orphan"):
-                named = named or len(operands) > 1 or any(map(self.is_surely_a_path, operands))
-            if named or "flags" not in row or has_flag(self.arguments, row["flags"]):
-                return f"{row['words']} {row['reason']}"
+            end = start + len(row["verbs"])
+            if self.fits(row, self.operands[end:], fed):
+                return " ".join([self.name, *self.operands[start:end], row["reason"]])
         return ""
+
+    def position_of(self, verbs: Sequence[frozenset[str]]) -> int | None:
+        """Find these verbs among the operands. Only what may be a flag's value can stand before them."""
+        before = [word for word, following in zip(["", *self.arguments], self.arguments) if following[:1] not in "-"]
+        for start in range(min(len(self.operands), MAX_LEADING_VALUES) + 1):
+            found = self.operands[start : start + len(verbs)]
+            if len(found) == len(verbs) and all(word in choices for word, choices in zip(found, verbs)):
+                return start
+            if start == len(before) or not before[start].startswith("-"):
+                break
+        return None
+
+    def fits(self, row: Json, operands: Sequence[str], fed: Sequence[str]) -> bool:
+        """Whether the flags, the `operands` after the verbs, and the text meet the conditions of a row."""
+        if "text" in row and not re.search(row["text"], " ".join([*self.arguments, *fed]), re.I | re.S):
+            return False
+        arguments = self.arguments
+        named = "operand" in row and any(re.fullmatch(row["operand"], each) for each in operands)
+        if row["words"] == "git checkout" and not has_flag(arguments, "-b -B --orphan"):
+            if self.only_takes_a_side(operands):
+                return False
+            named = named or len(operands) > 1 or any(map(self.is_surely_a_path, operands))
+        if row["words"] == "git push" and self.leases_own_branch():
+            arguments = [word for word in arguments if not word.startswith(LEASE_FLAG)]
+        if "flags" in row:
+            return named or has_flag(arguments, row["flags"])
+        return named or "operand" not in row
+
+    def in_carried_command(self, fed: Sequence[str]) -> str:
+        """Describe the danger of a command that stands among the arguments, as in `docker exec db dropdb shop`."""
+        if not self.among("carriers"):
+            return ""
+        starts = [at for at, word in enumerate(self.arguments) if program_name(word) in danger_rows()]
+        for start in starts[:MAX_LEADING_VALUES]:
+            found = CommandEffects(self.workspace, self.folder, self.arguments[start:]).from_table(fed, is_carried=True)
+            if found:
+                return found
+        return ""
+
+    def only_takes_a_side(self, paths: Sequence[str]) -> bool:
+        """Whether this is `git checkout --ours` or `--theirs`, and every changed file that it names is in conflict."""
+        if not has_flag(self.arguments, "--ours --theirs") or has_flag(self.arguments, "-f --force"):
+            return False
+        if any(isinstance(path, UnknownWord) for path in paths):
+            return False
+        try:
+            files = git_state(self.workspace, self.folder).status(paths)
+        except Doubt:
+            return False
+        return all(file.is_in_conflict or file.unstaged in " ?" for file in files)
+
+    def leases_own_branch(self) -> bool:
+        """Whether this push has --force-with-lease, and only sets the user's own branches. A model may judge that."""
+        if not any(word.startswith(LEASE_FLAG) for word in self.arguments):
+            return False
+        if self.has_own_settings or any(type(word) is not str for word in self.arguments):
+            return False
+        try:
+            state = git_state(self.workspace, self.folder)
+            branch = "" if self.follows_a_switch else state.branch
+            return Push(state, self.arguments[1:], branch).is_to_own_branches()
+        except Doubt:
+            return False
 
     def is_surely_a_path(self, word: str) -> bool:
         """Whether an operand of git checkout names files. A folder's bare name may as well be a branch's."""
@@ -5448,8 +5959,13 @@ class CommandEffects:
 
     def leads_with(self, kind: str) -> bool:
         """Whether the program, or the program with its first operand, is in a list of rules/danger.json."""
-        names = rule_table("danger")[kind].split(", ")
+        names = table_phrases("danger", kind)
         return self.name in names or " ".join([self.name, *self.operands[:1]]) in names
+
+    def switches_branch(self) -> bool:
+        """Whether another branch may be checked out afterwards. `git rebase BASE BRANCH` does that too."""
+        verb = " ".join([self.name, *self.operands[:1]])
+        return verb in ("git checkout", "git switch", "gh pr") or (verb == "git rebase" and len(self.operands) > 2)
 
     def only_names_files(self) -> bool:
         """Whether it prints nothing of the files that it is given, as with ls, or with git add without -p."""
@@ -5529,7 +6045,7 @@ class FileUse:
         if not folders and not names_files:
             folders = [effects.folder]
         for folder in folders:
-            yield from self.workspace.tree(folder).secrets
+            yield from self.workspace.tree(ScanScope(folder)).secrets
 
     def in_git(self) -> Iterator[str]:
         """Yield the withheld files that git tracks, if the command prints from git.
@@ -5685,6 +6201,7 @@ class ShellCall(NamedTuple):
     documents: Sequence[str] = ()  # the text that the line itself feeds to it
     input_files: Sequence[str] | None = ()  # the files that it is fed; None if it is fed something that we cannot see
     written_text: str | None = None  # for a redirection, all that the file will hold, if the line spells that out
+    is_remote: bool = False  # it runs on another machine, so the files here say nothing of it
 
 
 class Rating(NamedTuple):
@@ -5766,6 +6283,13 @@ class RatingNotes:
             self.doubts.append(str(doubt))
 
 
+def is_harmless_assignment(word: str) -> bool:
+    """Whether a word such as CI=true sets a variable to a value that makes no program run or print anything else."""
+    name, equals, value = word.partition("=")
+    shape = rule_table("read-only")["harmless_assignments"].get(name)
+    return bool(equals and shape and not isinstance(word, UnknownWord) and re.fullmatch(shape, value))
+
+
 class ShellState:
     """What the shell may be like at the present point of a line. The walker changes it as it follows the line."""
 
@@ -5819,8 +6343,7 @@ class ShellState:
     def prefix(self, name: str, value: str) -> None:
         """Check an assignment that holds for one command only, as in `LC_ALL=C sort`."""
         self.note_path(name, value)
-        shape = rule_table("read-only")["harmless_assignments"].get(name)
-        if shape is None or isinstance(value, UnknownWord) or not re.fullmatch(shape, value):
+        if not is_harmless_assignment(type(value)(f"{name}={value}")):
             self.notes.doubts.append(f"setting {one_line(name, 60)} may change what the command does")
 
     def change_folder(self, words: Sequence[str]) -> None:
@@ -5863,6 +6386,8 @@ SCRIPT_FOLDER = regex(
     rf"\$\(\s*(?:{DIRNAME_OF_SCRIPT}"
     rf'|cd (?:-- )?"?\$\(\s*{DIRNAME_OF_SCRIPT}\s*\)"?(?P<up>(?:/\.\.)*)"? (?:&&|;) pwd(?: -P)?)\s*\)'
 )
+MKTEMP = regex(r"(?:\$\(|`) *mktemp(?: [^;&|()`\n]*)?[)`]")
+MADE_BY_MKTEMP = "/tmp/(made by mktemp)…"
 
 
 def has_braces(bare: str, text: str) -> bool:
@@ -5955,6 +6480,8 @@ class WordExpander:
         here = self.state.here()
         if part.text in ("$(pwd)", "`pwd`"):
             return here
+        if MKTEMP.fullmatch(part.text):  # wherever it lies, it is new, and so as harmless to remove as any scratch file
+            return PrintableWord(MADE_BY_MKTEMP)
         own_folder = SCRIPT_FOLDER.fullmatch(part.text)
         if own_folder and "0" in self.state.variables:
             return os.path.normpath(os.path.dirname(self.state.variables["0"]) + (own_folder["up"] or ""))
@@ -6037,6 +6564,9 @@ class WordExpander:
 SHELL_COMMAND_FLAG = regex(r"-(?=[A-Za-z]*\Z).*c.*")
 # The flags by which a wrapper is given a whole line to run.
 LINE_FLAGS = ("-S", "-c", "--split-string", "--command", "--run")
+SSH_VALUE_FLAGS = frozenset(f"-{letter}" for letter in "BbcDEeFIiJLlmOopQRSWw")
+REMOTE_FOLDER = "/(another machine)"
+MAX_FED_ITEMS = 20
 
 
 class InnerCommands(NamedTuple):
@@ -6044,9 +6574,10 @@ class InnerCommands(NamedTuple):
 
     commands: list[Sequence[str]]
     lines: list[str]
+    is_remote: bool = False
 
 
-def guess_inner(name: str, words: Sequence[str], upstream: Sequence[str]) -> InnerCommands:
+def guess_inner(name: str, words: Sequence[str], upstream: Sequence[str], documents: Sequence[str]) -> InnerCommands:
     """Guess what this command runs in its turn. `upstream` is the command that is piped into it, if known."""
     if name in ("find", "fd"):
         return InnerCommands(commands_of_find(name, words), [])
@@ -6054,15 +6585,79 @@ def guess_inner(name: str, words: Sequence[str], upstream: Sequence[str]) -> Inn
         return InnerCommands([], lines_of_git(words))
     if name == "trap":
         return InnerCommands([], list(words[1:2]))
-    if isinstance(words[0], UnknownWord) and " " in words[0] and words[0][0] not in "$`":
+    if name == "ssh":
+        return InnerCommands([], lines_of_ssh(words, documents or echoed_by(upstream)), is_remote=True)
+    if isinstance(words[0], UnknownWord) and " " in words[0] and words[0][0] not in "$`/":
         return InnerCommands([], [" ".join(words)])
     if name not in WRAPPING_PROGRAMS:
         return InnerCommands([], [])
+    if name == "parallel":
+        return guess_parallel(words, fed_items(upstream, documents))
     guess = guess_wrapped(name, words)
-    if name == "xargs" and upstream and upstream[0] in ("find", "echo"):
-        fed = found_by(upstream[1:]) if upstream[0] == "find" else upstream[1:]
-        return InnerCommands([[*command, *fed] for command in guess.commands], guess.lines)
+    if name == "rtk" and guess.commands and guess.commands[0][0] in table_words("read-only", "rtk_runs_a_line"):
+        return InnerCommands([], [" ".join(guess.commands[0][1:])])
+    if name == "xargs":
+        items = [piece for item in fed_items(upstream, documents) for piece in split_item(item)]
+        marks = [word[2:] or following for word, following in zip(words, words[1:]) if word.startswith("-I")]
+        mark = marks[0] if marks else "{}"
+        return InnerCommands([each for inner in guess.commands for each in with_items(inner, mark, items)], guess.lines)
     return guess
+
+
+def echoed_by(upstream: Sequence[str]) -> Sequence[str]:
+    """Return the words that echo or printf pipes on. What any other command prints is not known."""
+    return upstream[1:] if upstream and upstream[0] in ("echo", "printf") else ()
+
+
+def fed_items(upstream: Sequence[str], documents: Sequence[str]) -> list[str]:
+    """Picture the lines that xargs or parallel reads, from the text that it is fed or the command before it."""
+    program, *arguments = upstream or [""]
+    if program == "find":
+        return found_by(arguments)
+    if program == "ls" and has_flag(arguments, "-d"):
+        return operands_of(arguments)
+    texts = [text.replace("\\n", "\n").replace("\\0", "\n") for text in documents or echoed_by(upstream)]
+    return [line for text in texts for line in text.split("\n") if line and "%" not in line]
+
+
+def split_item(item: str) -> list[str]:
+    """Split a line at its blanks, as xargs does. A picture of an unknown word stays whole."""
+    return [item] if isinstance(item, UnknownWord) else item.split()
+
+
+def with_items(command: Sequence[str], mark: str, items: Sequence[str]) -> list[Sequence[str]]:
+    """Return the commands that result when each item takes the place of the mark, or else all follow the command."""
+    if not items or not any(mark in word for word in command):
+        return [[*command, *items]]
+    return [[word.replace(mark, item) if mark in word else word for word in command] for item in items[:MAX_FED_ITEMS]]
+
+
+def guess_parallel(words: Sequence[str], fed: Sequence[str]) -> InnerCommands:
+    """Guess the lines that GNU parallel hands to a shell. With no command, each item is a line by itself."""
+    own = list(itertools.takewhile(lambda word: not word.startswith(":::"), words))
+    items = [word for word in words[len(own) :] if not word.startswith(":::")] or fed
+    commands = guess_wrapped("parallel", own).commands
+    if not commands:
+        return InnerCommands([], list(items[:MAX_FED_ITEMS]))
+    filled = [each for command in commands for each in with_items(command, "{}", list(map(shlex.quote, items)))]
+    return InnerCommands(commands, [" ".join(command) for command in filled])
+
+
+def lines_of_ssh(words: Sequence[str], fed: Sequence[str]) -> list[str]:
+    """Return the shell text that ssh runs on the other machine: its command, and its input if a shell reads that."""
+    rest = iter(words[1:])
+    has_host = False
+    for word in rest:
+        if word in SSH_VALUE_FLAGS:
+            next(rest, "")
+        elif not word.startswith("-") and has_host:
+            command = " ".join([word, *rest])
+            if fed and SHELLS.isdisjoint(command.split()):
+                return [f"{command} <<< {shlex.quote(' '.join(fed))}"]
+            return [command, *fed]
+        elif not word.startswith("-"):
+            has_host = True
+    return list(fed)
 
 
 def guess_wrapped(name: str, words: Sequence[str]) -> InnerCommands:
@@ -6420,6 +7015,7 @@ class CommandRater:
         self.readers: dict[str, None] = {}  # the commands that were proved read-only, in order
         self.allowed: dict[str, None] = {}  # the user's allow rules that were relied on, in order
         self.file_changing_command = ""  # the last command so far that may change the files that later ones read
+        self.has_switched = False  # whether a command so far may have checked out another branch
         self.guarded_operands = 0  # how many commands were handed a file under an edit rule
 
     def run(self, words: Sequence[str], documents: Sequence[str], source: str = "", wrapped: int = 0) -> None:
@@ -6485,6 +7081,9 @@ class CommandRater:
             self.state.change_folder(words)
             self.readers["cd"] = None
             return True
+        if words[0] == "export" and words[1:] and all(map(is_harmless_assignment, words[1:])):
+            self.readers["export"] = None
+            return True
         doubts_before = len(self.notes.doubts)
         if self.unwrap(words, documents, wrapped):
             return True
@@ -6499,6 +7098,8 @@ class CommandRater:
 
     def note_effects(self, words: Sequence[str]) -> None:
         """Apply what a doubted built-in does to the shell, so that a danger after it is still seen."""
+        if words[0] == "builtin" and len(words) > 1:
+            words = words[1:]
         if words[0] in ("cd", "pushd"):
             self.state.change_folder(words)
         elif words[0] in ("export", "declare", "local", "readonly"):
@@ -6534,7 +7135,8 @@ class CommandRater:
             return self.inner_shell(name, words, documents)
         if name == "command" and list(words[1:2]) in (["-v"], ["-V"]):
             return False
-        if name in rule_table("read-only")["wrappers"]:
+        is_passed_on = name == "rtk" and len(words) > 1 and words[1] in table_words("read-only", "rtk_passes_on")
+        if is_passed_on or name in rule_table("read-only")["wrappers"]:
             try:
                 inner = self.wrapped_words(words)
             except Exposure as exposure:
@@ -6546,14 +7148,25 @@ class CommandRater:
             else:
                 self.run(inner, documents, "", wrapped + 1)
                 return True
-        guess = guess_inner(name, words, self.state.upstream)
+        self.search_inner(name, guess_inner(name, words, self.state.upstream, documents), documents, wrapped)
+        return False
+
+    def search_inner(self, name: str, guess: InnerCommands, documents: Sequence[str], wrapped: int) -> None:
+        """Search for danger what the program `name` seems to run in its turn."""
         for command in guess.commands:
             self.search_for_danger(self.run, command, documents, "", wrapped + 1)
             if name in ("xargs", "parallel", "find", "fd"):
                 self.note_added_files(name, command)
         for line in guess.lines:
-            self.search_for_danger(self.walker.text, line)
-        return False
+            self.search_for_danger(self.follow_remote if guess.is_remote else self.walker.text, line)
+
+    def follow_remote(self, line: str) -> None:
+        """Follow a line that runs on another machine, where nothing is inside the project."""
+        calls = self.notes.calls
+        first = len(calls)
+        self.state.folders = {REMOTE_FOLDER}
+        self.walker.text(line)
+        calls[first:] = [call._replace(is_remote=True) for call in calls[first:]]
 
     def expose_unknown_files(self, programs: Sequence[str]) -> None:
         """Check programs whose files we cannot tell: one that prints files may print any in the folder."""
@@ -6588,6 +7201,10 @@ class CommandRater:
     def wrapped_words(self, words: Sequence[str]) -> list[str]:
         """Return the command inside a wrapper such as env or timeout. Raise Doubt if the wrapper may do more."""
         name = words[0]
+        if name == "rtk":  # it runs the command as given, and shortens its output
+            for folder in self.state.folders:
+                self.workspace.program(f"{folder}/{name}")
+            return list(words[1:])
         # Subclasses of str mark uncertain words (see UnknownWord). So only a plain str is known exactly, and
         # `type(word)(value)` keeps a piece of a word as uncertain as the whole.
         if name not in rule_table("read-only")["wrappers"] or type(name) is not str:
@@ -6604,8 +7221,8 @@ class CommandRater:
         for word in assignments:
             variable, _, value = word.partition("=")
             self.state.prefix(variable, type(word)(value))
-        if len(inner) == len(assignments):
-            raise Doubt(f"{name} is given no command")
+        if len(inner) == len(assignments) or inner[0] == "-":  # `env -` empties the environment, PATH included
+            raise Doubt(f"{name} is given no plain command")
         for folder in self.state.folders:
             self.workspace.program(f"{folder}/{name}")
             if name == "xargs" and self.state.fed:
@@ -6619,11 +7236,7 @@ class CommandRater:
         """
         plain_form = len(words) == 3 and words[0] in ("sh", "bash", "zsh") and words[1] in ("-c", "-lc", "-ec")
         if not plain_form or any(type(word) is not str for word in words) or words[2].startswith(("-", "+")):
-            upstream = self.state.upstream
-            echoed: Sequence[str] = ()
-            if upstream and upstream[0] in ("echo", "printf"):
-                echoed = upstream[1:]
-            for line in lines_of_shell(name, words, documents or echoed):
+            for line in lines_of_shell(name, words, documents or echoed_by(self.state.upstream)):
                 self.search_for_danger(self.walker.text, line)
             return False
         for folder in self.state.folders:
@@ -6657,9 +7270,11 @@ class CommandRater:
                     self.notes.expose(doubt)
                 else:
                     self.notes.doubts.append(str(doubt))
-                effects = CommandEffects(self.workspace, folder, words)
+                effects = CommandEffects(self.workspace, folder, words, self.has_switched)
+                self.has_switched |= effects.switches_branch()
                 flowing = self.state.flow.through(effects, words[0])
-                danger = effects.reason() or flowing
+                fed, _ = self.state.standard_input(documents)
+                danger = effects.reason(fed) or flowing
                 if danger:
                     self.notes.dangers.append(danger)
                 self.note_mentions(effects, words, documents)
@@ -12602,16 +13217,6 @@ def package_recipes(package: str, words: Sequence[str]) -> Iterator[str]:
             yield str(dig(scripts, prefix + name, default=""))
 
 
-def flag_values(words: Sequence[str]) -> dict[str, str]:
-    """Map each argument to the word after it, and the flag of each `--flag=value` to its value."""
-    values = dict(zip(words[1:], words[2:]))
-    for word in words:
-        if word.startswith("--") and "=" in word:
-            flag, _, value = word.partition("=")
-            values[flag] = value
-    return values
-
-
 def launched(folder: str, words: Sequence[str]) -> Sequence[str]:
     """Return the command that a launcher such as `uv run` starts, or that `python -m` stands for. Else it is empty."""
     name = program_name(words[0])
@@ -12959,7 +13564,7 @@ class ScriptTrail:
         """`beside` are the other calls of the agent's message, which run at the same time."""
         self.evidence = evidence
         self.workspace = evidence.workspace
-        self.steps = [Step((position,), call) for position, call in enumerate(rating.calls)]
+        self.steps = [Step((position,), call) for position, call in enumerate(rating.calls) if not call.is_remote]
         other_calls = (call for action in beside for call in calls_of(action))
         # The -1 sorts these before all of the action's own steps, as any of them may run first.
         self.other_steps = [Step((-1, position), call) for position, call in enumerate(other_calls)]
@@ -13002,7 +13607,9 @@ class ScriptTrail:
         file_rules = Ruleset(rule for rule in self.workspace.rules.rules if rule.permission in ("read", "edit"))
         rating = rate_command(script.text, Workspace(self.workspace.directory, file_rules), script.folder, script.path)
         self.path_folders += rating.path_folders
-        self.steps += [Step((*order, position), call) for position, call in enumerate(rating.calls)]
+        self.steps += [
+            Step((*order, position), call) for position, call in enumerate(rating.calls) if not call.is_remote
+        ]
         if rating.referral and rating.referral.cause is not Cause.UNREADABLE:  # the model can still read it
             self.evidence.refer(f"in a script that it runs, {rating.referral.text}", rating.referral.cause)
 
@@ -20892,14 +21499,6 @@ REPLACED_SKILLS = ("permission-audit", "opencode-review")
 TUI_NAMES = ("tui.json", "tui.jsonc")
 ASK_ADVICE = """No OpenCode rule is set to "ask", so the reviewer will see almost nothing. Put this in {}:
   "permission": {{"bash": "ask", "edit": "ask", "webfetch": "ask"}}"""
-
-
-def names_in(folder: str) -> list[str]:
-    """Return the sorted names in a folder, or none if it cannot be read."""
-    try:
-        return sorted(os.listdir(folder))
-    except OSError:
-        return []
 
 
 def replaced_tools(root: str) -> list[str]:
