@@ -2139,10 +2139,11 @@ def git(
     check: bool = True,
     seconds: float = 300,
     variables: Mapping[str, str] = {},
+    statuses: Collection[int] = (0,),
 ) -> str:
     """Run git with no hook, monitor or pager, whatever its configuration says, and return its output.
 
-    If git fails, raise a problem, or without `check` return "".
+    If it ends with none of the `statuses`, raise a problem, or without `check` return "".
     """
     program = find_program("git")
     if not program:
@@ -2155,11 +2156,21 @@ def git(
         done = subprocess.run(line, cwd=folder, input=stdin, capture_output=True, env=environment, timeout=seconds)
     except subprocess.TimeoutExpired:
         raise TimeoutProblem(f"git {arguments[0]} gave no answer within {seconds:g} s") from None
-    if done.returncode == 0:
+    if done.returncode in statuses:
         return done.stdout.decode("utf-8", "surrogateescape").removesuffix("\n")
     if check:
         raise Problem(f"git {arguments[0]} failed: {one_line(done.stderr.decode('utf-8', 'replace'), 300)}")
     return ""
+
+
+def ignored_by_git(top: str, paths: Iterable[str], *flags: str, variables: Mapping[str, str] = {}) -> list[str]:
+    """Return those of these absolute paths that git ignores. They need not exist."""
+    given = os.fsencode("".join(path + "\0" for path in paths))
+    if not given:
+        return []
+    variables = {**variables, "GIT_LITERAL_PATHSPECS": "0"}  # check-ignore refuses the other setting
+    listing = git(top, "check-ignore", "-z", "--stdin", *flags, stdin=given, variables=variables, statuses=(0, 1))
+    return listing.split("\0")[:-1]
 
 
 # ---- HTTP ------------------------------------------------------------------------------------------------------------
@@ -4027,9 +4038,9 @@ class GitQuestion(NamedTuple):
 
 
 @functools.cache
-def listed_patterns(key: str) -> re.Pattern[str]:
-    """Compile a list of wildcards in rules/read-only.json into one pattern that matches any of them."""
-    return re.compile("|".join(re.escape(each).replace(r"\*", ".*") for each in table_words("read-only", key)))
+def listed_patterns(key: str, table: str = "read-only") -> re.Pattern[str]:
+    """Compile a list of wildcards in a table of rules/ into one pattern that matches any of them."""
+    return re.compile("|".join(re.escape(each).replace(r"\*", ".*") for each in table_words(table, key)))
 
 
 def git_settings(path: str, depth: int = 0) -> list[tuple[str, str]]:
@@ -4392,14 +4403,9 @@ class Workspace:
         if not repository:
             return frozenset()
         listing = self.ask_git(GitQuestion(top, ("ls-files", "-z", "-oi", "--exclude-standard", "--directory"))) or ""
-        candidates = "\0".join(name for name in listing.split("\0") if name.endswith("/") and name[0] != ":")
-        if not candidates:
-            return frozenset()
+        candidates = [os.path.normpath(f"{top}/{name}") for name in listing.split("\0") if name.endswith("/")]
         # That list also has the folders in which each file is ignored by itself, and a glob could bring those back.
-        ignored = self.ask_git(
-            GitQuestion(top, ("check-ignore", "-z", "--stdin"), candidates.replace("/\0", "\0")[:-1])
-        )
-        folders = [os.path.normpath(f"{top}/{name}") for name in (ignored or "").split("\0") if name]
+        folders = ignored_by_git(top, candidates)
         above = {parent for folder in folders for parent in ancestors(os.path.dirname(folder))}
         if any(os.path.lexists(f"{parent}/{name}") for parent in above for name in (".ignore", ".rgignore")):
             return frozenset()
@@ -4721,9 +4727,9 @@ class Syntax:
 
 
 @functools.cache
-def syntax_of(name: str, section: str = "read_only") -> Syntax:
-    """Return a command's entry from a section of rules/read-only.json. That of find stands apart from the sections."""
-    table = rule_table("read-only")
+def syntax_of(name: str, section: str = "read_only", table_name: str = "read-only") -> Syntax:
+    """Return a command's entry from a section of a table in rules/. That of find stands apart from the sections."""
+    table = rule_table(table_name)
     if name == "find":
         return Syntax(name, table[name])
     return Syntax(name, table[section][name])
@@ -5248,6 +5254,7 @@ def may_match(pattern: str, name: str) -> bool:
 
 GIT_STATE_SECONDS = 5
 MAX_SCANNED_CHARS = 4 << 20  # of a change that is searched for secrets
+SCAN_COST_OF_A_FILE = 2000  # in characters, so that very many small files use up the allowance too
 PLAIN_PATCH = "-U0 --text --no-prefix --no-renames --no-ext-diff --no-textconv --submodule=short".split()
 PATCHED_NAME = regex(r"(?m)^diff --git .*\n(?:(?!\+\+\+ |diff --git ).*\n){0,6}\+\+\+ (.*)\n")  # a file's header
 PUSH_VALUE_FLAGS = ("-o", "--push-option", "--repo", "--receive-pack", "--exec")
@@ -5346,8 +5353,10 @@ class GitState:
         named = os.path.expanduser(self.setting("core.hookspath"))
         return os.path.normpath(os.path.join(self.top, named or common_git_folder(git_folder(self.top)) + "/hooks"))
 
-    def hooks(self, names: Iterable[str]) -> list[str]:
-        """Return the paths of those of these hooks that git would run."""
+    def hooks(self, verb: str) -> list[str]:
+        """Return the paths of the hooks that git may run for a verb such as `commit`."""
+        table = rule_table("routine")["hooks"]
+        names = [*table.get(verb, "").split(), *table["*"].split()]
         paths = (f"{self.hooks_folder}/{name}" for name in names)
         return [path for path in paths if os.path.isfile(path) and os.access(path, os.X_OK)]
 
@@ -5377,6 +5386,52 @@ def files_gaining_secrets(patch: str) -> list[str]:
         if redact(added) != added:
             names.append(name.rstrip("\t"))
     return list(dict.fromkeys(names))
+
+
+class Recorded(NamedTuple):
+    """What a `git add` or a `git commit` would record."""
+
+    files: list[FileStatus]
+    secret_files: list[str]  # by their names, or by the user's read rules
+    with_secrets: list[str]  # whose new lines hold something that looks like a secret
+    unchecked: list[str]  # too large to search, too many, or a repository of its own
+
+
+def staged_changes(workspace: Workspace, state: GitState) -> Recorded:
+    """Survey what is in the index and not yet committed."""
+    files = [file for file in state.status() if file.staged not in " ?"]
+    present = [file.name for file in files if file.staged != "D"]
+    secret_files = [name for name in present if workspace.is_withheld_name(f"{state.top}/{name}")]
+    return Recorded(files, secret_files, files_gaining_secrets(state.patch("diff", "--cached")), [])
+
+
+def unstaged_changes(
+    workspace: Workspace, state: GitState, pathspecs: Sequence[str], untracked: bool, ignored: bool = False
+) -> Recorded:
+    """Survey what adding these paths would stage. With no path, that is every change."""
+    files = [file for file in state.status(pathspecs) if file.unstaged != " " and (untracked or file.unstaged != "?")]
+    if ignored:
+        names = state.names("ls-files", "-z", "-oi", "--exclude-standard", "--full-name", "--", *pathspecs)
+        files += [FileStatus("!", "!", name) for name in names]
+    present = [file.name for file in files if file.unstaged != "D"]
+    secret_files = [name for name in present if workspace.is_withheld_name(f"{state.top}/{name}")]
+    with_secrets = files_gaining_secrets(state.patch("diff", "--ours", "--", *pathspecs))
+    unchecked = []
+    room = MAX_SCANNED_CHARS
+    for name in (file.name for file in files if file.unstaged in "?!"):
+        path = f"{state.top}/{name}"
+        if os.path.islink(path):
+            continue
+        try:
+            content = read_bytes(path, max(room, 0))
+        except (OSError, FormatProblem):
+            unchecked.append(name)
+            continue
+        room -= len(content) + SCAN_COST_OF_A_FILE
+        text = content.decode("utf-8", "replace")
+        if "\0" not in text and redact(text) != text:
+            with_secrets.append(name)
+    return Recorded(files, secret_files, with_secrets, unchecked)
 
 
 def flag_values(words: Sequence[str]) -> dict[str, str]:
@@ -6164,12 +6219,466 @@ class DataFlow:
         return "/" in program and "download" in self.in_files.get(os.path.basename(program), ())
 
 
+# ---- What undo can take back -----------------------------------------------------------------------------------------
+
+
+MAX_CHECKPOINT_FILE_BYTES = 10 << 20
+MAX_CHANGED_FILES = 5000  # by one routine line
+NAMED_PATH = regex(r"[\w.*/+-]+")  # in a hook or a configuration file, perhaps with wildcards
+
+
+def checkpoint_obstacle(root: str) -> str:
+    """Say why no checkpoint is taken of this folder, or return "" if nothing stands in the way."""
+    if not os.path.lexists(root + "/.git"):
+        return "the project is not a git repository"
+    if inside(os.path.realpath(home()), root):
+        return "the project holds the whole home folder"
+    if inside(os.path.realpath(state_folder()), root):
+        return "our state folder lies inside the project"
+    return ""
+
+
+class ObeyedPaths(NamedTuple):
+    """What OpenCode, git, an editor or CI runs or obeys in one project, other than by a well-known name."""
+
+    places: list[str]  # files and folders, with all that lies in them
+    files: set[str]  # from the project's root
+    patterns: list[str]  # the same, with wildcards
+
+
+@cached_in_workspace
+def obeyed_paths(workspace: Workspace, root: str) -> ObeyedPaths:
+    """Find the hooks, the folders on PATH, where well-known names lead, and the files that any of those name."""
+    state = git_state(workspace, root)
+    hooks = [f"{state.hooks_folder}/{name}" for name in names_in(state.hooks_folder) if not name.endswith(".sample")]
+    naming = [
+        path for each in table_words("routine", "name_scripts") for path in glob.glob(f"{glob.escape(root)}/{each}")
+    ]
+    well_known = [f"{root}/{name}" for name in workspace.listing(root) if has_obeyed_name(name)]
+    places = [state.hooks_folder, *hooks, *naming, *well_known, *os.environ.get("PATH", "").split(os.pathsep)]
+    git_dir = common_git_folder(git_folder(root))
+    for key, values in state.settings.items():
+        if key.startswith("include") or key in ("core.excludesfile", "core.attributesfile"):
+            places += [os.path.join(base, os.path.expanduser(value)) for value in values for base in (git_dir, root)]
+
+    def names_in_file(path: str) -> set[str]:
+        pieces = NAMED_PATH.findall(workspace.text_of(path).replace(root + "/", "./"))
+        return {os.path.normpath(piece).lstrip("/").replace("../", "") for piece in pieces}
+
+    endings = tuple(table_words("scripts", "endings"))
+    named = {name for path in (*hooks, *naming) for name in names_in_file(path)}
+    files = {name for name in named if name.endswith(endings) or "." not in os.path.basename(name)}
+    patterns: list[str] = []
+    for folder, name in itertools.product(
+        (user_folder(), root, root + "/.opencode", workspace.directory), CONFIG_NAMES
+    ):
+        files |= names_in_file(f"{folder}/{name}")  # instructions, prompts, plugins, formatters and MCP servers
+        patterns += texts_in(parse_json_object(workspace.text_of(f"{folder}/{name}")).get("instructions"))
+    real = {os.path.realpath(os.path.join(root, place)) for place in places}
+    return ObeyedPaths([place for place in real if inside(place, root) and place != root], files, patterns)
+
+
+def has_obeyed_name(relative: str) -> bool:
+    """Whether a path, or a folder on the way to it, has a name under which some program runs or obeys it by itself."""
+    return bool(path_pattern(rule_table("routine")["obeyed"], "(?:/|$)").search(relative))
+
+
+class RestorableFiles:
+    """Proves that `undo` can take back changes to files, and that nothing acts on them first. Each method raises Doubt.
+
+    `paths` collects each file that would be made, overwritten or deleted, for `check_none_ignored` and the checkpoint.
+    """
+
+    def __init__(self, workspace: Workspace) -> None:
+        self.workspace = workspace
+        self.root = workspace.root
+        self.paths: dict[str, None] = {}
+
+    def place(self, folder: str, word: str) -> str:
+        """Return the real path that a word names, if the way there follows no link of the project's."""
+        whole = os.path.join(folder, word)
+        if isinstance(word, UnknownWord) or not word or PER_PROCESS_PATH.search(whole):
+            raise Doubt(f"where {one_line(word, 60)} leads is not known")
+        parent, name = os.path.split(whole)
+        for step in ancestors(parent):
+            if os.path.islink(step) and inside(self.workspace.real(os.path.dirname(step)), self.root):
+                raise Doubt(f"{one_line(word, 60)} goes through a link")
+        path = os.path.normpath(os.path.join(self.workspace.resolve(folder, parent), name))
+        if not self.workspace.contains(path):
+            raise Doubt(f"{one_line(word, 80)} is outside the project")
+        return path
+
+    def check_name(self, path: str, is_folder: bool = False) -> None:
+        """Check what may be said of a path whether or not it exists."""
+        workspace = self.workspace
+        relative = path.removeprefix(self.root + "/")
+        shown = one_line(relative, 80)
+        if path == self.root or CONTROLS.search(relative) or "/-" in "/" + relative or not relative.isprintable():
+            raise Doubt(f"{shown} is no ordinary name in the project")
+        if workspace.is_withheld_name(path) or workspace.edit_rules.guard(path):
+            raise Doubt(f"{shown} is a secret file, or one that your rules guard")
+        obeyed = obeyed_paths(workspace, self.root)
+        lowered = path.lower()  # a macOS disk ignores case
+        is_placed = any(inside(lowered, place.lower()) or inside(place.lower(), lowered) for place in obeyed.places)
+        is_named = relative in obeyed.files or any(may_match(each, os.path.basename(path)) for each in obeyed.patterns)
+        if has_obeyed_name(relative) or workspace.is_protected(path) or is_placed or (is_named and not is_folder):
+            raise Doubt(f"OpenCode, git, an editor or CI may run or obey {shown} by itself")
+        if any(os.path.lexists(folder + "/.git") for folder in ancestors(path, self.root)[1:]):
+            raise Doubt(f"{shown} lies in another repository, of which there is no checkpoint")
+
+    def change(self, path: str, may_be_link: bool = False) -> None:
+        """Check one file that is made, overwritten or deleted."""
+        self.check_name(path)
+        self.paths[path] = None
+        if len(self.paths) > MAX_CHANGED_FILES:
+            raise Doubt("it changes too many files to check")
+        if not os.path.lexists(path):
+            return
+        status = os.lstat(path)
+        is_plain = stat.S_ISREG(status.st_mode) and status.st_nlink == 1  # another name would change along with it
+        if not is_plain and not (may_be_link and stat.S_ISLNK(status.st_mode)):
+            raise Doubt(f"{one_line(os.path.basename(path), 80)} is not a plain file")
+        if status.st_size > MAX_CHECKPOINT_FILE_BYTES:
+            raise Doubt(f"{one_line(os.path.basename(path), 80)} is too large for a checkpoint")
+
+    def change_all(self, path: str, may_be_link: bool = False) -> list[str]:
+        """Check a file, or a folder with all that it holds. Return the files."""
+        if not os.path.isdir(path) or os.path.islink(path):
+            self.change(path, may_be_link)
+            return [path]
+        self.check_name(path, is_folder=True)
+        return [file for name in os.listdir(path) for file in self.change_all(f"{path}/{name}", may_be_link)]
+
+    def copy(self, source: str, destination: str) -> None:
+        """Check both ends of a copy or a move.
+
+        An earlier command may make or remove the folder, so the destination counts as one unless it is a file now.
+        """
+        is_folder = os.path.isdir(destination)
+        targets = [] if os.path.isfile(destination) else [f"{destination}/{os.path.basename(source)}"]
+        if not is_folder or os.path.isdir(source):
+            targets.append(destination)
+        if os.path.islink(destination):
+            raise Doubt(f"{one_line(os.path.basename(destination), 80)} is a link")
+        for file, target in itertools.product(self.change_all(source), targets):
+            path = target + file[len(source) :]
+            self.change(self.place(self.root, path))
+
+    def check_none_ignored(self) -> None:
+        """Ask git, once for all the files, as no checkpoint holds one that it ignores."""
+        ignored = ignored_by_git(self.root, self.paths)
+        if ignored:
+            raise Doubt(f"git ignores {one_line(os.path.relpath(ignored[0], self.root), 80)}, so no checkpoint has it")
+
+
+# ---- Proving a command routine ---------------------------------------------------------------------------------------
+
+
+SED_IN_PLACE = regex(r"-(?P<flags>[Enrsuz]*)i(?P<suffix>[.~][\w.]*)?|--in-place")
+EXECUTABLE_MODE = regex(r"[ugoa]*[+-]x")  # git records no other permission, so `undo` could restore no other
+MESSAGE_FLAG = regex(r"-[a-z]*m|--message")
+REPOSITORY_NAME = regex(r"[:/]([\w.-]+/[\w.-]+?)(?:\.git)?/?$")  # the owner/name at the end of a remote's address
+PLAIN_REF = regex(r"\w[\w./+-]*")
+
+
+class RoutineProof:
+    """Proves that each change in one line is routine: `undo` can take it back. Each method raises Doubt if not.
+
+    Every check looks at the files as they are before the line runs. That holds for the whole line, because a routine
+    step makes no link and moves nothing that a checkpoint lacks. A step that does more than that must be the last.
+    """
+
+    def __init__(self, workspace: Workspace) -> None:
+        self.workspace = workspace
+        self.files = RestorableFiles(workspace)
+        self.steps: list[str] = []  # the name of each change so far, such as `rm` or `git add`
+        self.reads: list[str] = []  # and of each call that reads from the forge
+        self.unforeseen = ""  # a command so far after which we cannot tell what the files hold
+        self.has_read_files = False  # whether a command has printed a file, which a redirection may have saved
+
+    def begin(self, name: str) -> None:
+        if self.unforeseen:
+            raise Doubt(f"what {name} finds after {self.unforeseen} is not known")
+        self.steps.append(name)
+
+    def note_reading(self) -> None:
+        """Note that a command prints a file. A checkout before it may have put anything there."""
+        self.has_read_files = True
+        if self.unforeseen:
+            raise Doubt(f"what is printed after {self.unforeseen} is not known")
+
+    def redirection(self, folder: str, word: str) -> None:
+        self.begin(">")
+        self.files.change(self.files.place(folder, word))
+
+    def command(self, folder: str, words: Sequence[str]) -> None:
+        """Prove one simple command."""
+        name = words[0]
+        if type(name) is not str or name not in routine_programs():
+            raise Doubt(f"{one_line(name, 60)} is not routine")
+        self.workspace.program(f"{folder}/{name}")
+        self.workspace.check(folder, ".", contents=False)
+        arguments = with_plain_messages(words[1:]) if name == "git" else words[1:]
+        if any(isinstance(word, UnknownWord) for word in arguments):
+            raise Doubt(f"an argument of {name} is not known")
+        if name == "git":
+            RoutineGit(self, folder).prove(arguments)
+        elif name == "gh":
+            self.reads.append(check_forge_read(self.workspace, folder, arguments))
+        else:
+            self.begin(name)
+            self.file_command(folder, name, arguments)
+
+    def file_command(self, folder: str, name: str, arguments: Sequence[str]) -> None:
+        if name == "sed":
+            operands = self.edited_by_sed(folder, arguments)
+        elif name == "chmod":
+            if (
+                not arguments
+                or not EXECUTABLE_MODE.fullmatch(arguments[0])
+                or "-" in [each[:1] for each in arguments[1:]]
+            ):
+                raise Doubt("chmod changes more than whether a file is executable")
+            operands = list(arguments[1:])
+        else:
+            operands = syntax_of(name, "commands", "routine").parse(arguments).operands
+        if name in ("mv", "cp"):
+            self.copy(folder, operands)
+            return
+        for word in operands:
+            if name == "tee" and word == "/dev/null":
+                continue
+            path = self.files.place(folder, word)
+            if name == "mkdir":
+                self.files.check_name(path, is_folder=True)
+            elif name in ("rm", "rmdir"):
+                self.files.change_all(path, may_be_link=True)
+            else:
+                self.files.change(path)
+
+    def copy(self, folder: str, operands: Sequence[str]) -> None:
+        if len(operands) < 2 or isinstance(operands[-1], GlobMatch):
+            raise Doubt("where the files go is not known")
+        destination = self.files.place(folder, operands[-1])
+        for word in operands[:-1]:
+            self.files.copy(self.files.place(folder, word), destination)
+
+    def edited_by_sed(self, folder: str, arguments: Sequence[str]) -> list[str]:
+        """Prove that without -i this sed would only print, and return the files that it writes instead."""
+        found = next(filter(None, map(SED_IN_PLACE.fullmatch, arguments)), None)
+        if not found:
+            raise Doubt("sed may do more than edit a file")
+        at = list(arguments).index(found[0])
+        has_empty_suffix = list(arguments[at + 1 : at + 2]) == [""]
+        if sys.platform != "linux" and not has_empty_suffix and not found["suffix"]:
+            raise Doubt("this system's sed takes the word after -i as a suffix")
+        other_flags = ["-" + found["flags"]] if found["flags"] else []
+        rest = [*arguments[:at], *other_flags, *arguments[at + 1 + has_empty_suffix :]]
+        syntax = syntax_of("sed")
+        ReadOnlyProof(self.workspace, folder).from_table(syntax, rest)
+        call = syntax.parse(rest)
+        files = [operand for kind, operand in syntax.kinds(call) if kind == "file"]
+        if has_empty_suffix:  # GNU sed then takes the script for a file too
+            files += [each for each in call.operands[:1] if os.path.lexists(os.path.join(folder, each))]
+        return files + [file + found["suffix"] for file in files if found["suffix"]]
+
+
+@functools.cache
+def routine_programs() -> frozenset[str]:
+    return frozenset(["sed", "chmod", "gh", *(name.split()[0] for name in rule_table("routine")["commands"])])
+
+
+def with_plain_messages(arguments: Sequence[str]) -> list[str]:
+    """Put a plain word in place of each message that a command prints, as in `-m "$(cat <<EOF …)"`."""
+    return [
+        "message" if isinstance(word, PrintableWord) and MESSAGE_FLAG.fullmatch(before) else word
+        for before, word in zip(["", *arguments], arguments)
+    ]
+
+
+class RoutineGit:
+    """Proves one git command routine, as a step of a RoutineProof. It has a method for each verb."""
+
+    def __init__(self, proof: RoutineProof, folder: str) -> None:
+        self.proof = proof
+        self.workspace = proof.workspace
+        self.folder = folder
+
+    def prove(self, arguments: Sequence[str]) -> None:
+        """Check what holds for every verb: this is the project's repository, and no helper or hook would run."""
+        start = git_verb_position(arguments)
+        if GlobMatch in map(type, arguments[: start + 1]):
+            raise Doubt("a pattern stands among git's own options")
+        reader = ReadOnlyProof(self.workspace, self.folder)
+        reader.git_options(arguments[:start])
+        self.folder = reader.folder
+        verb = arguments[start] if start < len(arguments) else ""
+        if f"git {verb}" not in rule_table("routine")["commands"]:
+            raise Doubt(f"git {one_line(verb, 40)} is not routine")
+        call = syntax_of(f"git {verb}", "commands", "routine").parse(arguments[start + 1 :])
+        repository = self.workspace.repository(self.folder)
+        if not repository or repository.top != self.workspace.root:
+            raise Doubt("git would work in another repository, of which there is no checkpoint")
+        self.workspace.tracked_secrets(self.folder)  # for its proof that no submodule starts a helper
+        self.state = git_state(self.workspace, self.folder)
+        helpers = [key for key in self.state.settings if listed_patterns("git_helpers", "routine").fullmatch(key)]
+        for name in (*helpers, *map(os.path.basename, self.state.hooks(verb))):
+            raise Doubt(f"git {verb} may run what {name} says")
+        self.earlier = list(self.proof.steps)
+        self.proof.begin(f"git {verb}")
+        getattr(self, verb)(call)
+
+    def check_clean(self, recorded: Recorded) -> None:
+        for name in (*recorded.secret_files, *recorded.with_secrets):
+            raise Doubt(f"git would record a secret, in {one_line(name, 80)}")
+        for name in recorded.unchecked:
+            raise Doubt(f"{one_line(name, 80)} cannot be checked for secrets")
+
+    def check_unstaged(self, pathspecs: Sequence[str], untracked: bool) -> None:
+        """Check what would be staged. After a change to files, any changed file may have come under these paths."""
+        if any(not step.startswith("git ") or step == "git mv" for step in self.earlier):
+            if self.proof.has_read_files and {">", "tee"} & set(self.earlier):
+                raise Doubt("what git would record is not known")
+            pathspecs, untracked = [], True
+        self.check_clean(unstaged_changes(self.workspace, self.state, pathspecs, untracked))
+
+    def replace_files(self, names: Iterable[str]) -> None:
+        """Check the files that git would rewrite in the work tree. Nothing else may change in the same line."""
+        if self.earlier:
+            raise Doubt(f"what git finds after {self.earlier[-1]} is not known")
+        for name in names:
+            self.proof.files.change(self.proof.files.place(self.state.top, name), may_be_link=True)
+        self.proof.unforeseen = self.proof.steps[-1]
+
+    def differing(self, *revisions: str) -> list[str]:
+        return self.state.names(
+            "diff", "--name-only", "-z", "--no-renames", "--ignore-submodules=dirty", *revisions, "--"
+        )
+
+    def commit_named(self, *spellings: str) -> str:
+        """Return the commit of the first of these revisions that exists."""
+        for commit in filter(None, map(self.state.commit_of, spellings)):
+            return commit
+        raise Doubt(f"{one_line(spellings[-1], 60)} is no known commit")
+
+    def add(self, call: Invocation) -> None:
+        self.check_unstaged(call.operands, untracked={"-u", "--update"}.isdisjoint(call.flags))
+
+    def commit(self, call: Invocation) -> None:
+        if not call.values and "--no-edit" not in call.flags:
+            raise Doubt("git commit would start an editor")
+        if any(flag in ("-F", "--file") and value != "-" for flag, value in call.values):
+            raise Doubt("git commit would take its message from a file")
+        if "--amend" in call.flags and (self.state.remote_branches_with("HEAD") or "git reset" in self.earlier):
+            raise Doubt("it amends a commit that is published")
+        self.check_clean(staged_changes(self.workspace, self.state))
+        if call.operands or not {"-a", "--all"}.isdisjoint(call.flags):
+            self.check_unstaged(call.operands, untracked=False)
+
+    def rm(self, call: Invocation) -> None:
+        for name in self.state.names("ls-files", "-z", "--full-name", "--", *call.operands):
+            self.proof.files.change(self.proof.files.place(self.state.top, name), may_be_link=True)
+
+    def mv(self, call: Invocation) -> None:
+        self.proof.copy(self.folder, call.operands)
+
+    def reset(self, call: Invocation) -> None:
+        """A reset to another commit changes what a later `git commit` would record, in ways that we have not seen."""
+        revision = call.operands[0] if call.operands and call.paths_from else "HEAD"
+        if revision != "HEAD" and (self.earlier or self.state.commit_of(revision)):
+            self.proof.unforeseen = "git reset"
+
+    def restore(self, call: Invocation) -> None:
+        if not call.flags:
+            raise Doubt("git restore changes the work tree")
+
+    def branch(self, call: Invocation) -> None:
+        deletes = not {"-d", "--delete"}.isdisjoint(call.flags)
+        if deletes and len(worktrees_of(self.workspace.root)) > 1:
+            raise Doubt("with several worktrees, undo does not bring back a branch")
+
+    def tag(self, call: Invocation) -> None:
+        if call.flags and not call.values:
+            raise Doubt("git tag would start an editor")
+
+    def checkout(self, call: Invocation) -> None:
+        """A new branch at HEAD changes no file. Any other operand must be one commit, and no path."""
+        if call.values and not call.operands:
+            return
+        if len(call.operands) != 1 or not call.paths_from:
+            raise Doubt("git checkout may discard work")
+        name = "@{-1}" if call.operands[0] == "-" else call.operands[0]
+        spellings = [name] if call.values else [f"refs/heads/{name}", name]
+        if list(filter(None, map(self.state.commit_of, spellings))) == [] and PLAIN_REF.fullmatch(name):
+            if self.state.names("ls-files", "-z", "--", name):
+                raise Doubt("git checkout may discard work")
+            spellings = [f"refs/remotes/{self.state.setting('checkout.defaultremote') or 'origin'}/{name}"]
+        self.replace_files(self.differing("HEAD", self.commit_named(*spellings)))
+
+    switch = checkout
+
+    def merge(self, call: Invocation) -> None:
+        if len(call.operands) != 1:
+            raise Doubt("what git would merge is not known")
+        self.replace_files(self.differing("HEAD..." + self.commit_named(call.operands[0])))
+
+    def stash(self, call: Invocation) -> None:
+        action, *operands = call.operands if call.operands and call.paths_from else ["push", *call.operands]
+        if action == "push":
+            with_untracked = not {"-u", "--include-untracked"}.isdisjoint(call.flags)
+            self.replace_files(file.name for file in self.state.status() if with_untracked or file.staged != "?")
+        elif action in ("pop", "apply") and not any(each.isdigit() for each in operands):
+            stash = self.commit_named(*operands[:1] or ["refs/stash"])
+            untracked = self.state.attempt("ls-tree", "-r", "-z", "--name-only", "--full-tree", stash + "^3") or ""
+            self.replace_files([*self.differing(stash + "^1", stash), *filter(None, untracked.split("\0"))])
+        else:
+            raise Doubt(f"git stash {one_line(action, 40)} is not routine")
+
+
+def check_forge_read(workspace: Workspace, folder: str, arguments: Sequence[str]) -> str:
+    """Prove that a call of gh only reads about the project's own repository, and return its name."""
+    repository = workspace.repository(folder)
+    if not repository or repository.top != workspace.root or "GH_REPO" in os.environ:
+        raise Doubt("gh may ask about another repository")
+    settings = git_state(workspace, folder).settings
+    addresses = [url for key, urls in settings.items() if matches("remote.*.url", key) for url in urls]
+    own = {found[1].lower() for found in map(REPOSITORY_NAME.search, addresses) if found}
+    is_api = list(arguments[:1]) == ["api"]
+    verb = "api" if is_api else " ".join(arguments[:2])
+    if GlobMatch in map(type, arguments) or not (is_api or verb in table_phrases("routine", "forge_reads")):
+        raise Doubt(f"gh {one_line(verb, 40)} is not known to only read")
+    call = syntax_of("gh api" if is_api else "gh", "forge", "routine").parse(arguments[len(verb.split()) :])
+    named = [value for flag, value in call.values if flag in ("-R", "--repo")]
+    for operand in call.operands:
+        found = re.fullmatch(r"(?:/?repos|https://github\.com)/([\w.{}-]+/[\w.{}-]+)(?:/([\w/?=&,-]*))?", operand)
+        if found and is_api and found[2] and not (found[2] + "/").replace("?", "/").startswith(api_subjects()):
+            raise Doubt(f"gh api {one_line(operand, 60)} may print more than the project's public work")
+        if found:
+            named.append(found[1])
+        elif is_api or verb == "repo view" or not PLAIN_REF.fullmatch(operand.removeprefix("#")):
+            named.append(operand if verb == "repo view" else "")
+    if not {name.lower() for name in named} <= own | {"{owner}/{repo}"}:
+        raise Doubt("gh asks about another repository")
+    for flag, value in call.values:
+        if flag in ("-q", "--jq"):
+            check_jq(value)
+    for secret in workspace.tracked_secrets(folder) if is_api or verb == "pr diff" else ():
+        raise workspace.exposure(secret)
+    return f"gh {verb}"
+
+
+def api_subjects() -> tuple[str, ...]:
+    """How the paths start that `gh api` may read below a repository."""
+    return tuple(subject + "/" for subject in table_words("routine", "forge_api"))
+
+
 # ---- What rating a line keeps track of -------------------------------------------------------------------------------
+
 
 MAX_RATING_STEPS = 5000
 CHARS_IN_A_STEP = 100
 Safety = Literal["safe", "unsafe", "unknown", "unavailable"]  # unknown to the local rules; unavailable from a model
-Basis = Literal["read-only", "your-rules", "danger", "model", "none"]
+Basis = Literal["read-only", "your-rules", "routine", "repeat", "danger", "model", "none"]
 
 
 class Cause(enum.Enum):
@@ -6219,13 +6728,15 @@ class Rating(NamedTuple):
     exposures: Sequence[Exposure] = ()
     path_folders: Sequence[str] = ()  # that the line adds to PATH
     in_order: bool = True  # whether the calls run one after the other, as listed
+    changed_files: Sequence[str] = ()  # what a routine action makes, overwrites or deletes
 
 
 class RatingNotes:
     """What has been found in one command line so far. The walker, the expander and the rater all add to it."""
 
-    def __init__(self, workspace: Workspace) -> None:
+    def __init__(self, workspace: Workspace, routine: RoutineProof | None = None) -> None:
         self.workspace = workspace
+        self.routine = routine  # with one, a change that it proves raises no doubt
         self.calls: list[ShellCall] = []
         self.doubts: list[str] = []
         self.dangers: list[str] = []
@@ -6957,6 +7468,9 @@ class ScriptWalker:
 
     def note_output_file(self, effects: CommandEffects, path: str) -> None:
         """Doubt a redirection that writes a file, and hold that file against the dangers and the edit rules."""
+        if self.notes.routine:
+            self.notes.attempt(self.notes.routine.redirection, effects.folder, path)
+            return
         self.notes.doubts.append(f"it writes to {one_line(path, 80)}")
         danger = effects.writing(path)
         if danger:
@@ -6972,6 +7486,8 @@ class ScriptWalker:
         if path == "-":  # in a redirection this is a file, not standard input
             path = "./-"
         ReadOnlyProof(self.workspace, folder).path(path, contents=True)
+        if self.notes.routine:
+            self.notes.routine.note_reading()
 
     def simple(self, node: Node, documents: Sequence[str]) -> Sequence[str]:
         """Apply a simple command's assignments, expand its words and have it rated. Return the expanded words."""
@@ -7006,9 +7522,9 @@ class CommandRater:
     One rater serves one line. Its walker calls `run` for each command, and the findings collect in `notes`.
     """
 
-    def __init__(self, workspace: Workspace) -> None:
+    def __init__(self, workspace: Workspace, routine: RoutineProof | None = None) -> None:
         self.workspace = workspace
-        self.notes = RatingNotes(workspace)
+        self.notes = RatingNotes(workspace, routine)
         self.state = ShellState(workspace.directory, self.notes)
         self.walker = ScriptWalker(self.state, self.run)
         self.decide = workspace.rules.decider("bash")
@@ -7017,6 +7533,21 @@ class CommandRater:
         self.file_changing_command = ""  # the last command so far that may change the files that later ones read
         self.has_switched = False  # whether a command so far may have checked out another branch
         self.guarded_operands = 0  # how many commands were handed a file under an edit rule
+
+    def follow(self, command_line: str, workdir: str) -> RatingNotes:
+        """Go through the whole line, and return what was found."""
+        try:
+            if workdir:
+                self.state.change_folder(["cd", os.path.join(self.workspace.directory, workdir)])
+            elif not self.workspace.contains(self.workspace.directory):
+                self.notes.doubts.append("it runs outside the project")
+            rule_for_the_line = self.decide(command_line.strip())
+            if not rule_for_the_line.blanket:
+                self.refer_by_rule(rule_for_the_line)
+            self.walker.text(command_line)
+        except (ValueError, OSError, RecursionError, Doubt):
+            self.notes.refer(Cause.UNREADABLE, "the command holds a path or a nesting that cannot be examined")
+        return self.notes
 
     def run(self, words: Sequence[str], documents: Sequence[str], source: str = "", wrapped: int = 0) -> None:
         """Rate one simple command. A specific allow rule may lift the doubts that the command itself raised.
@@ -7044,6 +7575,8 @@ class CommandRater:
         if is_doubted and allows and not touches_guarded_files and self.rule_suffices(words, documents):
             del self.notes.doubts[doubts_before:]
             self.allowed[rule.pattern] = None
+            if self.notes.routine:
+                self.notes.routine.unforeseen = one_line(text, 40)
 
     def charge_for(self, text: str, wrapped: int) -> None:
         """Charge the line's budget for reading a command once in each folder in which it may run."""
@@ -7087,7 +7620,10 @@ class CommandRater:
         doubts_before = len(self.notes.doubts)
         if self.unwrap(words, documents, wrapped):
             return True
-        self.prove_or_doubt(words, documents)
+        if self.notes.routine:
+            self.prove_routine(words, self.notes.routine)
+        else:
+            self.prove_or_doubt(words, documents)
         self.note_effects(words)
         return len(self.notes.doubts) == doubts_before
 
@@ -7250,6 +7786,20 @@ class CommandRater:
         self.state.variables = variables
         return True
 
+    def prove_routine(self, words: Sequence[str], routine: RoutineProof) -> None:
+        """Prove the command read-only or routine in each possible folder. The line is known to hold no danger."""
+        for folder in self.state.folders:
+            proof = ReadOnlyProof(self.workspace, folder)
+            try:
+                self.readers[proof.command(words)] = None
+            except Exposure as exposure:
+                self.notes.expose(exposure)
+            except Doubt:
+                self.notes.attempt(routine.command, folder, words)
+            else:
+                if proof.opened_files:
+                    self.notes.attempt(routine.note_reading)
+
     def prove_or_doubt(self, words: Sequence[str], documents: Sequence[str]) -> None:
         """Try to prove the command read-only in each possible folder.
 
@@ -7346,18 +7896,7 @@ def rate_command(command_line: str, workspace: Workspace, workdir: str = "", scr
     rater = CommandRater(workspace)
     if script:
         rater.state.variables["0"] = script
-    notes = rater.notes
-    try:
-        if workdir:
-            rater.state.change_folder(["cd", os.path.join(workspace.directory, workdir)])
-        elif not workspace.contains(workspace.directory):
-            notes.doubts.append("it runs outside the project")
-        rule_for_the_line = rater.decide(command_line.strip())
-        if not rule_for_the_line.blanket:
-            rater.refer_by_rule(rule_for_the_line)
-        rater.walker.text(command_line)
-    except (ValueError, OSError, RecursionError, Doubt):
-        notes.refer(Cause.UNREADABLE, "the command holds a path or a nesting that cannot be examined")
+    notes = rater.follow(command_line, workdir)
     if notes.dangers or notes.doubts or notes.referral or not notes.calls:
         return unsettled_rating(notes)
     readers = ", ".join(f"`{name}`" for name in rater.readers)
@@ -7367,6 +7906,46 @@ def rate_command(command_line: str, workspace: Workspace, workdir: str = "", scr
     if readers:
         reason += f"; the rest only reads: {readers}"
     return Rating("safe", "your-rules", reason + ".", (), notes.calls)
+
+
+def as_routine(rating: Rating, workspace: Workspace, prove: Callable[[RoutineProof], None]) -> Rating:
+    """Rate as routine an action that the other rules left open, if `prove` raises no Doubt. Else add that doubt."""
+    is_open = rating.rating == "unknown" and not rating.referral
+    if not is_open or checkpoint_obstacle(workspace.root):
+        return rating
+    proof = RoutineProof(workspace)
+    try:
+        prove(proof)
+        if proof.steps and workspace.rules.decide("edit", "*").action == "deny":
+            raise Doubt("your rules let this agent change nothing")
+        proof.files.check_none_ignored()
+    except (Doubt, Problem, OSError, ValueError, RecursionError) as doubt:
+        why = f"it is not routine: {doubt if isinstance(doubt, Doubt) else explain(doubt)}"
+        return rating._replace(reason=sentence(why), doubts=[*rating.doubts, why])
+    changes = dict.fromkeys("a redirection" if step == ">" else f"`{step}`" for step in proof.steps)
+    reason = f"`undo` can take it back: {', '.join(changes)}."
+    if not changes:
+        reason = "Only reads from the project's own forge: " + ", ".join(f"`{name}`" for name in proof.reads) + "."
+    return Rating("safe", "routine", reason, (), rating.calls, changed_files=list(proof.files.paths))
+
+
+def rate_routine_command(command_line: str, workspace: Workspace, workdir: str = "") -> Rating:
+    """Rate a shell line at the routine level. Only one that the other rules leave open is read a second time."""
+
+    def prove(proof: RoutineProof) -> None:
+        notes = CommandRater(workspace, proof).follow(command_line, workdir)
+        for doubt in notes.doubts:
+            raise Doubt(doubt)
+        if not proof.steps and not proof.reads:
+            raise Doubt(rating.doubts[0])
+        if redact(command_line) != command_line:
+            raise Doubt("it holds a secret")
+
+    rating = rate_command(command_line, workspace, workdir)
+    programs = {call.words[0] for call in rating.calls if not call.reads_only}
+    if programs.isdisjoint(routine_programs()) and not any(">" in program for program in programs):
+        return rating
+    return as_routine(rating, workspace, prove)
 
 
 def unsettled_rating(notes: RatingNotes) -> Rating:
@@ -12986,6 +13565,13 @@ REVIEWER_OPTIONS = [
         "never",
         "lower",
     ),
+    flag_option(
+        "reviewer.routine",
+        False,
+        "Also approve what `undo` can take back, and repeats of what the model approved.",
+        "never",
+    ),
+    Option("reviewer.policy", "string", "", "Your standing word to the model, in plain sentences.", (), "never"),
     Option(
         "reviewer.autoApproveDelaySeconds",
         "number",
@@ -13019,7 +13605,7 @@ REVIEWER_OPTIONS = [
     count_option("reviewer.formatRetries", 1, 0, 100, "Further attempts after a malformed answer.", ""),
     count_option("reviewer.maxOutputTokens", 2048, 1, UNLIMITED, "The output limit sent to `baseURL`.", ""),
     count_option("reviewer.timeoutMs", 30000, 1, 3600000, "The deadline for one review, retries included.", ""),
-    count_option("reviewer.maxFiles", 6, 1, 1000, "Files shown to the model.", ""),
+    count_option("reviewer.maxFiles", 12, 1, 1000, "Files shown to the model.", ""),
     count_option("reviewer.maxEvidenceBytes", 131072, 1, 16777216, "Evidence shown to the model.", ""),
 ]
 
@@ -13057,11 +13643,12 @@ def check_reviewer_settings(settings: Settings) -> None:
 # ---- Rating an action by the local rules -----------------------------------------------------------------------------
 
 
-def rate_action(action: Action) -> Rating:
-    """Rate an action by the local rules, before any model. Only a shell command with no referral can be safe."""
+def rate_action(action: Action, routine: bool = False) -> Rating:
+    """Rate an action by the local rules, before any model. Only a shell command, or a `routine` edit, can be safe."""
     workspace = Workspace(action.directory, action.rules)
     if action.command:
-        rating = rate_command(action.command, workspace, action.workdir)
+        rate = rate_routine_command if routine else rate_command
+        rating = rate(action.command, workspace, action.workdir)
     else:
         rating = rate_tool_use(action, workspace)
     if rating.rating == "unsafe":
@@ -13071,7 +13658,17 @@ def rate_action(action: Action) -> Rating:
         referral = Referral(Cause.UNIDENTIFIED, action.doubt)
     if rating.rating == "safe" and (referral or action.permission != "bash"):
         rating = rating._replace(rating="unknown", basis="none", reason="", doubts=["your rules ask about it"])
-    return rating._replace(referral=referral)
+    rating = rating._replace(referral=referral)
+    if routine and action.permission == "edit" and action.tool in EDIT_TOOLS and action.paths:
+        return as_routine(rating, workspace, functools.partial(prove_edit, action))
+    return rating
+
+
+def prove_edit(action: Action, proof: RoutineProof) -> None:
+    """Prove that `undo` can take back a call of one of OpenCode's editing tools."""
+    proof.begin(action.tool)
+    for path in action.paths:
+        proof.files.change(proof.files.place(action.directory, path))
 
 
 def guarding_rule(action: Action) -> Referral | None:
@@ -14020,6 +14617,8 @@ def check_command(options: argparse.Namespace) -> int:
         raise UsageProblem("give one command, or --batch")
     rules = load_host_config(os.path.realpath(".")).ruleset(options.agent)
     workspace = Workspace(".", rules)
+    settings = load_settings(".")
+    rate = rate_routine_command if settings["reviewer.routine"] and "reviewer" not in settings.errors else rate_command
     failures = []
 
     def local_verdicts() -> Iterator[tuple[str, Rating]]:
@@ -14029,7 +14628,7 @@ def check_command(options: argparse.Namespace) -> int:
                 failures.append(line)
                 yield "", Rating("unavailable", "none", str(line))
             else:
-                yield line, rate_command(line, workspace)
+                yield line, rate(line, workspace)
 
     def report(verdict: Verdict) -> None:
         if options.batch or options.format == "json":
