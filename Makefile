@@ -3,6 +3,8 @@ VENV := .venv
 BIN := $(VENV)/bin
 FETCH := $(PYTHON) tests/harness/binaries.py
 MAJOR ?= 2
+# Without cached bytecode, each worker would compile the module and all the tests again.
+PYTEST := PYTHONDONTWRITEBYTECODE= $(BIN)/pytest
 
 .PHONY: run demo test quick lint bench sounds opencode
 
@@ -15,10 +17,10 @@ demo: ## The real TUI on a scripted model, with no account; MAJOR=1 for OpenCode
 	@$(PYTHON) tests/demo.py $(MAJOR)
 
 test: $(VENV)/ready opencode ## Every test, on both OpenCode majors
-	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
+	$(PYTEST) -n 3 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 quick: $(VENV)/ready ## The tests that need no OpenCode and are not marked slow
-	$(BIN)/pytest -n 2 --dist worksteal -m "not host and not slow" $(ARGS)
+	$(PYTEST) -n 3 --dist worksteal -m "not host and not slow" $(ARGS)
 
 lint: $(VENV)/ready
 	$(BIN)/ruff check .

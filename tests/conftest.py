@@ -1,9 +1,10 @@
+import gc
 import json
 import os
 import shutil
 
 import pytest
-from harness import binaries
+from harness import binaries, head_start
 from harness.faults import Faults
 from harness.gates import Gates
 from harness.live import Live
@@ -18,6 +19,21 @@ def need(*programs):
     missing = [program for program in programs if not shutil.which(program)]
     if missing:
         pytest.skip(f"needs {', '.join(missing)}")
+
+
+def pytest_configure():
+    Sandbox.head_start = head_start.give
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    """Files that start OpenCode go first, so that the short ones can keep every worker busy to the end."""
+    hosted = {item.path for item in items if item.get_closest_marker("host")}
+    items.sort(key=lambda item: item.path not in hosted)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection walks through all the tests
 
 
 def pytest_sessionfinish(session):
@@ -62,6 +78,12 @@ def major(request):
     if not binaries.location(request.param).exists():
         pytest.skip(f"needs OpenCode {request.param}.x, which `make test` fetches")
     return request.param
+
+
+@pytest.fixture
+def first_run(monkeypatch):
+    """OpenCode as just installed, with its own list of models. It acts on the sandboxes that are made after it."""
+    monkeypatch.setattr(Sandbox, "head_start", None)
 
 
 @pytest.fixture

@@ -45,6 +45,7 @@ def module_of(pid):
         return os.fsdecode(file.read().split(b"\0")[-3])
 
 
+@pytest.mark.usefixtures("first_run")
 def test_the_users_install_outlives_its_source_and_wins_over_a_projects(live):
     source = live.sandbox.root / "checkout"
     cli = copy_bundle(source)

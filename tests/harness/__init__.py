@@ -14,11 +14,12 @@ CACHED_CLI = [sys.executable, "-I", "-S", "-c", IMPORT_AND_RUN]
 
 def until(condition, timeout=30, what=None):
     """Return the condition's first true value, or fail with what was awaited."""
-    deadline = time.monotonic() + timeout
+    start = time.monotonic()
     while True:
         value = condition()
         if value:
             return value
-        if time.monotonic() > deadline:
+        waited = time.monotonic() - start
+        if waited > timeout:
             raise AssertionError(f"timed out: {what() if callable(what) else what or condition}")
-        time.sleep(0.02)
+        time.sleep(min(max(0.02, waited / 10), 0.1))  # asking often takes the processor from what is awaited

@@ -6,6 +6,7 @@ test of pipes, terminals or start-up passes `cli=CLI` instead. Run as a script, 
 
 import atexit
 import contextlib
+import gc
 import importlib
 import json
 import os
@@ -16,7 +17,7 @@ import tempfile
 from pathlib import Path
 
 STREAMS = ("stdin", "stdout", "stderr")
-PRELOADED = "argparse asyncio difflib glob hashlib http.client shlex shutil sqlite3 ssl urllib.request"
+PRELOADED = "argparse asyncio difflib encodings.idna glob hashlib http.client shlex shutil sqlite3 ssl urllib.request"
 TIMEOUT_SECONDS = 120
 IDLE = []  # warm processes
 
@@ -70,8 +71,11 @@ def serve():
     tools = importlib.import_module("opencode_tools")
     for name in PRELOADED.split():
         importlib.import_module(name)
-    tools.is_secret_name("a")  # compiles the largest patterns
+    for deferred in [each for each in vars(tools).values() if isinstance(each, tools.Deferred)]:
+        deferred._load()  # a pattern stays in the cache of `re`
+    tools.is_secret_name("a")
     tools.redact("a")
+    gc.freeze()  # or a collection in a fork would copy most of its memory
     with open(os.dup(0), "rb") as orders:
         for line in orders:
             child = os.fork()

@@ -24,6 +24,8 @@ defaultBranch = main
 [maintenance]
 auto = false
 """
+PROGRAMS = {name: path for name in ("rg", "git", "tmux") if (path := shutil.which(name))}
+PROGRAMS["python3"] = os.path.realpath(sys.executable)
 FOREIGN_PLUGIN = Path(__file__).with_name("foreign.js")
 
 
@@ -48,6 +50,8 @@ def empty_repository():
 class Sandbox:
     """Given a major, it has that OpenCode, with a foreign plugin loaded, and any fault in it fails the test."""
 
+    head_start = None  # what conftest.py does to each one with an OpenCode; the demo and the benchmarks go without
+
     def __init__(self, root, major=None):
         self.root = Path(root).resolve()
         self.major = major
@@ -57,14 +61,12 @@ class Sandbox:
         self.bin = self.root / "bin"
         self.config.mkdir(parents=True)
         self.bin.mkdir()
-        (self.bin / "python3").symlink_to(os.path.realpath(sys.executable))
         if major:
             (self.bin / "opencode").symlink_to(binaries.location(major))
             write(self.config / "plugins" / FOREIGN_PLUGIN.name, FOREIGN_PLUGIN.read_text())
             self.faults = Faults(self.home)
-        for program in ("rg", "git", "tmux"):
-            if shutil.which(program):
-                (self.bin / program).symlink_to(shutil.which(program))
+        for name, path in PROGRAMS.items():
+            (self.bin / name).symlink_to(path)
         self.env = {
             "HOME": str(self.home),
             "PATH": f"{self.bin}:/usr/bin:/bin",
@@ -79,10 +81,12 @@ class Sandbox:
         }
         write(self.home / ".gitconfig", GIT_CONFIG)
         self.project = self.new_project("project")
+        if major and self.head_start:
+            self.head_start()
 
     def new_project(self, name):
         project = self.root / name
-        for folder in ("hooks", "info", "objects/info", "objects/pack", "refs/heads", "refs/tags"):
+        for folder in ("hooks", "info", "objects", "refs"):
             (project / ".git" / folder).mkdir(parents=True)
         for file, content in empty_repository().items():
             (project / ".git" / file).write_bytes(content)

@@ -48,6 +48,12 @@ class Terminal:
         self.shows(text)
         self.press("Enter")
 
+    def takes_keys(self):
+        """Wait until an empty field has the focus. Keys are lost for a moment after a dialog opens or closes."""
+        until(lambda: self.run("send-keys", "-l", "%%") or "%%" in self.screen(), what=self.screen)
+        self.press("C-u")
+        self.hides("%%")
+
     def click(self, text):
         row, line = next((row, line) for row, line in enumerate(self.screen().split("\n"), 1) if text in line)
         place = f"{line.index(text) + 2};{row}"

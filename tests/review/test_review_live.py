@@ -34,6 +34,7 @@ def history(gates):
         return dump, database.execute("SELECT worktree FROM project").fetchall()
 
 
+@pytest.mark.usefixtures("first_run")
 def test_a_review_and_its_verification_run_on_the_default_model_and_leave_no_history(gates):
     done = gates.sandbox.run("review", env={"OPENCODE_SERVER_USERNAME": "someone", "OPENCODE_PASSWORD": "theirs"})
     assert done.returncode == 0, done.stderr
@@ -100,6 +101,7 @@ def test_no_mcp_server_instruction_or_plugin_without_a_provider_is_used(gates):
     assert list(marks.iterdir()) == [] and "FOREIGN" not in json.dumps(gates.model.requests)
 
 
+@pytest.mark.usefixtures("first_run")
 def test_a_login_that_opencode_stored_is_used(gates):
     config = json.loads((gates.sandbox.config / "opencode.json").read_text())
     del config["provider"]["mock"]["options"]["apiKey"]

@@ -53,6 +53,7 @@ def test_a_review_that_the_model_did_not_read_is_no_review(gates):
     assert len(gates.requests("swe")) <= 2  # it is stopped after the first step
 
 
+@pytest.mark.usefixtures("first_run")
 def test_a_403_of_the_keyless_tier_is_explained(gates):
     config = json.loads((gates.sandbox.config / "opencode.json").read_text())
     at_the_scripted_model = {"opencode": config["provider"]["mock"]}

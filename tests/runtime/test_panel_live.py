@@ -224,12 +224,14 @@ def test_history_and_statistics(desk):
     terminal.click("Newer →")
     terminal.shows("bash: touch newer")
     desk.dismiss("Report history")
+    terminal.takes_keys()
     terminal.enter("/reviewer-stats")
     terminal.shows("Settled locally")
     lifetime = terminal.screen(colours=True)
     terminal.press("Tab")
     until(lambda: terminal.screen(colours=True) != lifetime)
     desk.dismiss("Statistics")
+    terminal.takes_keys()
     assert len(desk.model.requests) == calls
 
 
@@ -247,6 +249,8 @@ def test_switches_cost_no_model_call_and_are_remembered(desk):
     until(lambda: desk.sandbox.json("status")[0]["state"] == "blocked")
     assert not desk.model.calls("judge")
     terminal.press("C-p")
+    terminal.shows("Suggested")
+    terminal.takes_keys()
     terminal.enter("Reviewer: Enable")
     terminal.shows("Approving in ")
     terminal.press("C-y")
@@ -267,6 +271,7 @@ def test_the_advisor_is_set_up_from_the_prompt_and_shows_a_card(desk):
     terminal.enter("/advisor inbox")
     terminal.shows("default, nit (card): A name is misspelt.")
     desk.dismiss("Advisor: inbox")
+    terminal.takes_keys()
     terminal.enter("/advisor")
     terminal.shows("The advisor is off")
     assert len(desk.model.calls("agent")) == 1
