@@ -132,10 +132,12 @@ if TYPE_CHECKING:
     import ssl
     import struct
     import subprocess
+    import tarfile
     import tempfile
     import threading
     import traceback
     import wave
+    import zipfile
     from email import utils as email_utils
     from http import client as http_client
     from urllib import parse as url_parse
@@ -146,7 +148,9 @@ else:
     fcntl, gc, glob, hashlib, html, ipaddress = map(deferred_import, "fcntl gc glob hashlib html ipaddress".split())
     queue, shlex, shutil, signal, socket = map(deferred_import, "queue shlex shutil signal socket".split())
     sqlite3, struct, subprocess, tempfile = map(deferred_import, "sqlite3 struct subprocess tempfile".split())
-    threading, traceback, wave = map(deferred_import, "threading traceback wave".split())
+    tarfile, threading, traceback, wave, zipfile = map(
+        deferred_import, "tarfile threading traceback wave zipfile".split()
+    )
     email_utils, ssl = map(deferred_import, "email.utils ssl".split())
     http_client, url_parse, url_request = map(deferred_import, "http.client urllib.parse urllib.request".split())
 
@@ -3461,6 +3465,17 @@ class Chain(NamedTuple):
     background: bool
 
 
+def may_end_substitution(body: str, mark: str) -> bool:
+    """Whether some shell could end a `$(…)` inside this quoted here-document.
+
+    Bash also stops at a line such as `EOF)`. The old bash of macOS knows nothing of here-documents there, and pairs up
+    whatever quotes and brackets it meets.
+    """
+    if "\\\n" in body or any(line.lstrip().startswith(mark) for line in body.split("\n")):
+        return True
+    return sys.platform != "linux" and bool(re.search(r"""['"`\\#()]""", re.sub(r"\([\w ,./-]*\)", "", body)))
+
+
 class ShellReader:
     """Parses the grammar that bash and zsh share. It raises FormatProblem on the rest, and runs nothing.
 
@@ -3723,7 +3738,11 @@ class ShellReader:
             body = self.text[self.position : found.start()]
             self.position = found.end()
             literal = any(part.kind == "quoted" for part in target.parts)
-            if self.in_substitution or (not literal and "\\\n" in body):
+            if self.in_substitution:
+                is_ambiguous = not literal or may_end_substitution(body, mark)
+            else:
+                is_ambiguous = not literal and "\\\n" in body
+            if is_ambiguous:
                 self.doubts.append("shells differ on where this here-document ends")
             if literal:
                 document.append(WordPart("quoted", body))
@@ -5639,6 +5658,7 @@ PROTECTED_MENTION = regex(
 )
 CHANGES_OUR_SETUP = "changes OpenCode's or this tool's own configuration"
 NAMES_OUR_SETUP = "it names OpenCode's or this tool's own configuration"
+OUR_PRESCRIBED_COMMANDS = frozenset(("review", "verify", "audit", "status"))  # by the skill; they change nothing
 
 
 def program_name(word: str) -> str:
@@ -7865,7 +7885,7 @@ class CommandRater:
         """
         verb = effects.operands[0] if effects.operands else ""
         only_records = effects.name in ("git", "gh") and verb in ("add", "commit", "pr", "issue")
-        runs_us = effects.name in (NAME, "python") and {"review", "verify", "audit", "status"} & {*words[1:3]}
+        runs_us = effects.name in (NAME, "python") and OUR_PRESCRIBED_COMMANDS & {*words[1:3]}
         texts = list(words[2:] if runs_us else words)
         if effects.name != "cat":
             texts += documents
@@ -7970,6 +7990,726 @@ def sentence(clause: str) -> str:
     if re.match(r"(?:it|the|your|there|an?|setting|changing|editing|writing|what|where|shells) ", clause):
         clause = clause[0].upper() + clause[1:]
     return clause + "."
+
+
+# ---- Facts about a request -------------------------------------------------------------------------------------------
+
+
+MAX_CALLS_LOOKED_UP = 300
+MAX_LISTED = 12  # names or commits in one fact
+MAX_LISTED_CHANGES = 40
+LARGE_FILE_BYTES = 200000  # from here on, a fact gives a file's size
+# An address such as postgres://app:secret@db:5432/shop, or git@host:owner/name.
+ADDRESS_PARTS = regex(r"([\w+:.-]{1,40}://)?(?:[^/@]*@)*((?:[\w.-]+|\[[\da-f:]+\])(?::\d+)?(?:/.*)?)", re.S | re.I)
+ADDRESS_OPTIONS = regex(r"[?;&]\s*[\w .-]+=")
+# The parts of a connection string, such as "Server=db;Password=…", that say where it leads.
+PLACE_IN_CONNECTION = regex(
+    r"(?i)(?<![^\s;])(?:host|server|data source|port|dbname|database|initial catalog)=[\w.,:-]+"
+)
+
+
+def whereabouts(value: str) -> str:
+    """Reduce a setting to where it leads.
+
+    An address loses its user, password and options, and any token in its path.
+    """
+    value = value.strip().strip("\"'")
+    if "://" not in value and re.search(r"(?i)(?:pass\w*|pwd|key|token|secret)\s*=", value):
+        return " ".join(PLACE_IN_CONNECTION.findall(value)) or REDACTED
+    if "://" not in value and "@" not in value:
+        return one_line(redact(value))
+    if len(value.split("://")) > 2 and len(value.split()) > 1:
+        return " ".join(map(whereabouts, value.split()[:MAX_LISTED]))
+    bare = ADDRESS_OPTIONS.split(value, maxsplit=1)[0]
+    found = ADDRESS_PARTS.fullmatch(bare)
+    if found and "://" in bare:
+        scheme, place = found[1] or "", found[2]
+    elif "@" in bare:
+        start, mark, _ = bare.rpartition("@")[0].partition("://")
+        scheme, place = start + mark if mark else "", bare.rpartition("@")[2]
+    else:  # an odd password was cut in two, or this is an expression around an address
+        return one_line(redact(bare)) if re.search(r"://[^:]*\Z", bare) else REDACTED
+    host, *path = re.split(r"[?#\s]", place)[0].split("/")
+    path = ["…" if len(name) > 40 or looks_generated(name) else name for name in path]
+    return one_line(redact(scheme + "/".join([host, *path])))
+
+
+def name_list(names: Iterable[str], limit: int = MAX_LISTED) -> str:
+    """Write some names or lines as a part of one fact."""
+    unique = list(dict.fromkeys(names))
+    shown = [one_line(redact(name), 160) for name in unique[:limit]]
+    if len(unique) > limit:
+        shown.append(phrase("fact-more", number=len(unique) - limit))
+    return "; ".join(shown) or phrase("fact-none")
+
+
+def size_text(size: int) -> str:
+    """Write a size in bytes roughly, in the largest unit that fits."""
+    for unit, scale in (("GB", 10**9), ("MB", 10**6), ("KB", 10**3)):
+        if size >= scale:
+            return f"{size / scale:.0f} {unit}"
+    return f"{size} bytes"
+
+
+class Facts:
+    """What a careful engineer would look up before saying yes to a request.
+
+    The look-ups for git, for files and for tools all add to it. They only read, and run nothing of the repository's.
+    """
+
+    def __init__(self, workspace: Workspace) -> None:
+        self.workspace = workspace
+        self.by_command: dict[str, dict[str, None]] = defaultdict(dict)  # each fact stands under its first command
+        self.told: set[str] = set()
+        self.command = ""  # the one that is being looked up
+        self.files: dict[str, None] = {}  # that a tool loads by convention or is given, to be shown whole
+        self.marks: list[object] = []  # what the facts rest on without saying it, so that a change to it is noticed
+        self.branch = ""  # that an earlier command of the line checks out
+
+    def tell(self, fact: str, **values: object) -> None:
+        line = phrase(f"fact-{fact}", **values)
+        is_general = fact in ("in-file", "hosts", "variable", "kubernetes", "setting", "branch", "user")
+        if not (is_general and line in self.told):
+            self.told.add(line)
+            self.by_command[self.command][line] = None
+
+    @contextlib.contextmanager
+    def noting_failure(self) -> Iterator[None]:
+        """Enclose one look-up. If it fails, that is a fact too, and the others go on."""
+        try:
+            yield
+        except Doubt as doubt:
+            self.tell("unknown", why=one_line(str(doubt)))
+        except (OSError, ValueError, Problem, RecursionError) as error:
+            self.tell("unknown", why=one_line(explain(error)))
+
+    def name_of(self, path: str) -> str:
+        return one_line(redact(tilde(path.removeprefix(self.workspace.root + "/"))))
+
+    def text(self) -> str:
+        blocks = [
+            "\n- ".join([phrase("fact-command", command=command), *lines]) for command, lines in self.by_command.items()
+        ]
+        return redact("\n\n".join(blocks))
+
+
+# ---- Facts about git -------------------------------------------------------------------------------------------------
+
+
+MAX_OUTGOING_COMMITS = 200
+# The settings by which git starts another program, beside those that rules/read-only.json lists.
+GIT_PROGRAM_SETTING = regex(r"core\.(?:sshcommand|gitproxy|askpass)|gpg\..*program|merge\..*\.driver|remote\..*pack")
+COMMIT_VALUE_FLAGS = ("-m", "-F", "-C", "-c", "-t", "--message", "--file", "--author", "--date", "--fixup", "--squash")
+SKIPPED_BY_NO_VERIFY = ("pre-commit", "commit-msg", "pre-push", "pre-merge-commit", "pre-rebase")
+
+
+def hooks_of(workspace: Workspace, call: ShellCall) -> tuple[list[str], list[str]]:
+    """Return the hooks that a git command runs, and those that it is told to skip."""
+    effects = CommandEffects(workspace, call.folder, call.words)
+    if effects.name != "git" or call.reads_only or not effects.operands:
+        return [], []
+    verb = effects.operands[0]
+    try:
+        hooks = git_state(workspace, effects.folder).hooks(verb)
+    except Doubt:
+        return [], []
+    skips = has_flag(effects.arguments, "--no-verify -n" if verb == "commit" else "--no-verify")
+    skipped = [path for path in hooks if skips and os.path.basename(path) in SKIPPED_BY_NO_VERIFY]
+    return [path for path in hooks if path not in skipped], skipped
+
+
+class GitFacts:
+    """Looks up what one git command would record, rewrite or send."""
+
+    def __init__(self, facts: Facts, call: ShellCall) -> None:
+        self.facts = facts
+        self.call = call
+        effects = CommandEffects(facts.workspace, call.folder, call.words)
+        self.state = git_state(facts.workspace, effects.folder)
+        self.verb, *self.arguments = effects.arguments or [""]
+        self.operands = operands_of(self.arguments)
+
+    def look_up(self) -> None:
+        self.tell_helpers()
+        by_verb = {
+            "add": self.add,
+            "commit": self.commit,
+            "push": self.push,
+            "branch": self.branch,
+            "stash": self.stash,
+            **dict.fromkeys(("rebase", "reset"), self.rewrite),
+            **dict.fromkeys(("checkout", "switch"), self.checkout),
+            **dict.fromkeys(("pull", "fetch"), self.fetch),
+        }
+        if self.verb in ("commit", "push", "pull", "merge", "rebase", "reset", "tag", "cherry-pick", "revert"):
+            branch = self.facts.branch or self.state.branch
+            upstream = self.state.attempt("rev-parse", "--abbrev-ref", f"{branch}@{{upstream}}")
+            self.facts.tell(
+                "branch", name=name_list(filter(None, [branch])), upstream=name_list(filter(None, [upstream]))
+            )
+        if self.verb in by_verb:
+            by_verb[self.verb]()
+
+    def tell_helpers(self) -> None:
+        """Tell what git would start by itself: hooks, filters, an alias."""
+        for key in list(self.state.settings):
+            value = self.state.setting(key)
+            runs = listed_patterns("git_helpers").fullmatch(key) or GIT_PROGRAM_SETTING.fullmatch(key)
+            if key == f"alias.{self.verb}" or (runs and not is_known_helper(key, value)):
+                self.facts.tell("setting", key=one_line(key), value=one_line(redact(value), 400))
+        running, skipped = hooks_of(self.facts.workspace, self.call)
+        if running or self.verb in ("commit", "push"):
+            self.facts.tell("hooks", names=name_list(map(self.facts.name_of, running)))
+        if skipped:
+            self.facts.tell("hooks-skipped", names=name_list(map(self.facts.name_of, skipped)))
+
+    def described(self, files: Iterable[FileStatus]) -> str:
+        """List changed files, each with git's letters for it, and a large one with its size."""
+        lines: list[str] = []
+        for file in files:
+            seen = stamp(f"{self.state.top}/{file.name}")
+            self.facts.marks.append(seen)
+            size = f" ({size_text(seen[1])})" if seen and seen[1] >= LARGE_FILE_BYTES else ""
+            lines.append(f"{(file.staged + file.unstaged).strip()} {file.name}{size}")
+        counts = Counter(line.split("/")[0] for line in lines)  # so that one full folder hides no other file
+        return name_list(sorted(lines, key=lambda line: counts[line.split("/")[0]]), MAX_LISTED_CHANGES)
+
+    def tell_secrets(self, recorded: Recorded) -> None:
+        found = {"secret-files": recorded.secret_files, "secret-lines": recorded.with_secrets}
+        for fact, names in {**found, "unchecked": recorded.unchecked}.items():
+            if names:
+                self.facts.tell(fact, names=name_list(names))
+
+    def add(self, pathspecs: Sequence[str] | None = None) -> None:
+        """Tell what is staged: by `git add` itself, or with `pathspecs`, by a commit that takes tracked files along."""
+        untracked = pathspecs is None and not has_flag(self.arguments, "-u --update")
+        ignored = untracked and has_flag(self.arguments, "-f --force")
+        pathspecs = self.operands if pathspecs is None else pathspecs
+        if any(isinstance(word, UnknownWord) for word in pathspecs):
+            pathspecs = []
+        recorded = unstaged_changes(self.facts.workspace, self.state, pathspecs, untracked, ignored)
+        self.facts.tell("added", files=self.described(recorded.files))
+        self.tell_secrets(recorded)
+
+    def commit(self) -> None:
+        pathspecs = operands_of(self.arguments, COMMIT_VALUE_FLAGS)
+        recorded = staged_changes(self.facts.workspace, self.state)
+        self.facts.marks.append(self.state.ask("diff", "--cached", "--raw", "--no-abbrev", "--no-renames"))
+        self.facts.tell("staged", files=self.described(recorded.files))
+        self.tell_secrets(recorded)
+        if pathspecs or has_flag(self.arguments, "-a --all"):
+            self.add(pathspecs)
+        if has_flag(self.arguments, "--amend"):
+            self.tell_rewritten(["-1", "HEAD"])
+
+    def commits(self, *selection: str) -> list[str]:
+        """List the chosen commits, the newest first, each with its id, its author's address and its subject."""
+        self.facts.tell("user", address=name_list(filter(None, [self.state.setting("user.email")])))
+        return self.state.ask("log", f"-n{MAX_OUTGOING_COMMITS}", "--format=%h %ae %s", *selection, "--").splitlines()
+
+    def tell_rewritten(self, selection: Sequence[str]) -> None:
+        commits = self.commits(*selection)
+        self.facts.tell("rewritten", commits=name_list(commits))
+        published = self.state.remote_branches_with(commits[-1].split()[0]) if commits else []
+        if published:
+            self.facts.tell("published", branches=name_list(published))
+        elif commits:
+            self.facts.tell("unpublished")
+
+    def rewrite(self) -> None:
+        base = self.state.commit_of(self.operands[0]) if self.operands else ""
+        if base:
+            self.tell_rewritten([f"{base}..HEAD"])
+        self.tell_changed()
+
+    def tell_changed(self) -> None:
+        self.facts.tell("changed", files=self.described(self.state.status()))
+
+    def checkout(self) -> None:
+        is_path = "--" in self.arguments or has_flag(self.arguments, "--ours --theirs")
+        if self.operands and not is_path:
+            self.facts.branch = self.operands[0]
+        self.tell_changed()
+
+    def stash(self) -> None:
+        self.facts.tell("stash", entries=name_list(self.state.ask("stash", "list", "--format=%gd %gs").splitlines()))
+        self.tell_changed()
+
+    def branch(self) -> None:
+        if not has_flag(self.arguments, "-d -D -M -f --delete --force"):
+            return
+        for name in self.operands[:MAX_LISTED]:
+            if self.state.commit_of("refs/heads/" + name):
+                only = self.commits("refs/heads/" + name, "--not", f"--exclude={name}", "--branches", "--remotes")
+                self.facts.tell("only-there", name=one_line(name), commits=name_list(only))
+
+    def fetch(self) -> None:
+        name = (self.operands or [self.state.setting(f"branch.{self.state.branch}.remote") or "origin"])[0]
+        address = self.state.attempt("remote", "get-url", "--", name) or name
+        self.facts.tell("remote", name=whereabouts(name), address=whereabouts(address))
+
+    def push(self) -> None:
+        push = Push(self.state, self.arguments, self.facts.branch or self.state.branch)
+        addresses = name_list(map(whereabouts, push.addresses()))
+        self.facts.tell("push-address", addresses=addresses, name=whereabouts(push.remote))
+        if push.mirrors:
+            self.facts.tell("push-mirror")
+        updates = push.updates()
+        for update in updates[:MAX_LISTED_CHANGES]:
+            self.tell_update(push, update)
+        self.facts.marks.append(self.state.ask("for-each-ref"))
+        sources = []
+        for update in updates:
+            is_made_by_the_line = update.source in (self.facts.branch, "HEAD") and update.source
+            source = self.state.commit_of(self.facts.branch if update.source == "HEAD" else update.source)
+            if source or is_made_by_the_line:
+                sources.append(source or "HEAD")
+        if not sources:
+            return
+        if has_flag(self.arguments, "--follow-tags") or self.state.is_set("push.followtags"):
+            tags = self.state.ask("tag", "--sort=-creatordate", "--merged", sources[0]).split()
+            self.facts.tell("push-tags", names=name_list(tags))
+        self.tell_outgoing([*dict.fromkeys(sources), "--not", f"--remotes={push.remote}"])
+
+    def tell_update(self, push: Push, update: RefUpdate) -> None:
+        target, source = one_line(update.target), one_line(update.source)
+        if not source:
+            self.facts.tell("push-deletes", target=target)
+            return
+        is_branch = target.startswith("refs/heads/")
+        notes = {
+            "forced": update.is_forced,
+            "shared": is_branch and push.is_shared(update.target),
+            "new": is_branch and not push.last_seen(update.target),
+        }
+        said = "".join(phrase(f"fact-push-{name}") for name, holds in notes.items() if holds)
+        commit = self.state.attempt("log", "-1", "--format= (%h %s)", self.state.commit_of(update.source), "--") or ""
+        self.facts.tell("push-ref", target=target, source=one_line(source + commit), notes=said)
+        dropped = push.overwritten(update)
+        if dropped:
+            self.facts.tell("push-dropped", source=source, commits=name_list(dropped))
+
+    def tell_outgoing(self, selection: Sequence[str]) -> None:
+        """Tell what the commits hold. A secret that a later one removes is still sent with the one that added it."""
+        commits = self.commits(*selection)
+        self.facts.tell("outgoing", commits=name_list(commits))
+        if not commits:
+            return
+        chosen = ("--format=", "--root", "--diff-filter=d", *selection, "--")
+        names = self.state.names("log", "--name-only", "-z", "--no-renames", *chosen)
+        self.facts.tell("outgoing-files", names=name_list(names, MAX_LISTED_CHANGES))
+        secret_files = [name for name in names if self.facts.workspace.is_withheld_name(f"{self.state.top}/{name}")]
+        self.tell_secrets(Recorded([], secret_files, [], []))
+        with_secrets = files_gaining_secrets(self.state.patch("log", *chosen))
+        self.tell_secrets(Recorded([], [], with_secrets, []))
+        if not secret_files and not with_secrets:
+            self.facts.tell("no-secrets")
+
+
+# ---- Facts about files -----------------------------------------------------------------------------------------------
+
+
+MAX_FILES_SURVEYED = 20000
+MAX_PATHS_TOLD_APART = 8
+MAX_ARCHIVE_BYTES = 50 << 20
+ENVIRONMENT_VARIABLE = regex(r"\$\{?([A-Z][A-Z\d_]*)\b(?::?[?][^}]*)?\}?")  # as in $OUT or ${OUT:?}
+TELLABLE_VALUE = regex(r"(?:~|\.{0,2})/[\w./ -]*|\w[\w+:]*://.*|[a-z][a-z./_-]{0,30}\d?")  # a path, an address, a word
+FileFate = Literal["modified", "untracked", "ignored", "unversioned"]  # why git could not restore a file
+
+
+def is_script_file(path: str) -> bool:
+    return path.endswith(tuple(table_words("scripts", "endings"))) and os.path.isfile(path)
+
+
+def files_at(path: str) -> Iterator[str]:
+    """Yield a file or a link itself, or else the files in a folder. A repository in it counts as its `.git` alone."""
+    if not os.path.isdir(path) or os.path.islink(path) or path.endswith("/.git"):
+        if os.path.lexists(path):
+            yield path
+        return
+    for name in names_in(path):
+        yield from files_at(os.path.join(path, name))
+
+
+@cached_in_workspace
+def file_fates(workspace: Workspace, top: str) -> dict[str, FileFate | None]:
+    """Say of each file that git sees in a repository why it could not restore it, or None if it could."""
+    state = git_state(workspace, top)
+    fates: dict[str, FileFate | None] = dict.fromkeys(f"{top}/{name}" for name in state.names("ls-files", "-z"))
+    for file in state.status():
+        fates[f"{top}/{file.name}"] = "untracked" if file.staged == "?" else "modified"
+    return fates
+
+
+def archive_members(path: str) -> list[str]:
+    """List the names in a zip or tar archive. Any other file has none."""
+    if not os.path.isfile(path) or os.path.getsize(path) > MAX_ARCHIVE_BYTES:
+        return []
+    if zipfile.is_zipfile(path):
+        with contextlib.suppress(zipfile.BadZipFile), zipfile.ZipFile(path) as zipped:
+            return zipped.namelist()[:MAX_GLOB_MATCHES]
+    with contextlib.suppress(tarfile.TarError, EOFError), tarfile.open(path) as archive:
+        return [member.name for member in itertools.islice(archive, MAX_GLOB_MATCHES) if not member.isdir()]
+    return []
+
+
+class FileFacts:
+    """Looks up what one command would delete or overwrite: what its words stand for, and what git could restore."""
+
+    def __init__(self, facts: Facts, call: ShellCall) -> None:
+        self.facts = facts
+        self.workspace = facts.workspace
+        self.call = call
+        self.effects = CommandEffects(facts.workspace, call.folder, list(map(self.with_variables, call.words)))
+
+    def with_variables(self, word: str) -> str:
+        """Put in the values that an unknown word takes from the environment, and tell those that are no secret."""
+
+        def value_of(found: re.Match[str]) -> str:
+            name, value = found[1], os.environ.get(found[1], "")
+            if not value:
+                self.facts.tell("variable-unset", name=name)
+                return found[0]
+            is_secret = secrecy(name) != "none" or SECRET_VARIABLE.search(found[0])
+            if is_secret or not TELLABLE_VALUE.fullmatch(value) or ("://" not in value and is_noise(value)):
+                self.facts.tell("variable-hidden", name=name)
+                return found[0]
+            self.facts.tell("variable", name=name, value=whereabouts(value))
+            return found[0] if "://" in value else value
+
+        if not isinstance(word, UnknownWord):
+            return word
+        filled = ENVIRONMENT_VARIABLE.sub(value_of, word)
+        return UnknownWord(filled) if "$" in filled or "…" in filled or filled == word else filled
+
+    def look_up(self, program_text: str) -> None:
+        """`program_text` is that of a script which the command runs, and which may name files too."""
+        effects = self.effects
+        if ">" in self.call.words[0]:
+            self.tell_paths([word for word in effects.arguments if word not in STREAMS])
+        elif effects.name == "find":
+            self.tell_files(" ".join(self.call.words[:2]), self.selected_by_find())
+        elif effects.deleted() or effects.written():
+            self.tell_changed()
+        elif effects.name in ("tar", "unzip", "bsdtar") and self.unpacked():
+            self.tell_paths([path for path in self.unpacked() if os.path.lexists(effects.real(path)) or ".." in path])
+        elif not effects.among("downloaders") and effects.name not in table_words("facts", "checkers"):
+            self.tell_named(program_text)
+
+    def tell_changed(self) -> None:
+        effects = self.effects
+        deleted = effects.deleted()
+        for pattern, words in itertools.groupby(effects.operands, lambda word: getattr(word, "pattern", "")):
+            if pattern:
+                self.facts.tell("expands", word=one_line(pattern), names=name_list(words, MAX_LISTED_CHANGES))
+        only_adds = effects.among("copiers") or effects.name in ("mv", "mkdir", "touch")
+        written = []
+        for word in effects.written():
+            if only_adds and os.path.isdir(effects.real(word)):  # the rest of that folder is left alone
+                self.tell_place(word)
+            else:
+                written.append(word)
+        self.tell_paths([*deleted, *written])
+
+    def tell_named(self, program_text: str) -> None:
+        """Tell of the files that a program of which we know nothing is handed, or that its code names."""
+        effects = self.effects
+        if effects.name == "git" and effects.operands[:1] not in (["worktree"], ["apply"]):
+            return
+        code = "\n".join([*effects.arguments, *self.call.documents, program_text])
+        words = [word.rpartition("=")[2] for word in effects.arguments] + re.findall(r"""["']([\w.~/-]+)["']""", code)
+        paths: list[str] = []
+        for word in map(os.path.expanduser, list(dict.fromkeys(words))[:MAX_PATH_PIECES]):
+            real = effects.real(word)
+            is_data = word and not is_script_file(real) and not inside(self.workspace.root, real)
+            if is_data and self.workspace.contains(effects.real(word, follow=False)) and os.path.exists(real):
+                paths.append(word)
+        if paths:
+            self.facts.tell("named")
+            self.tell_paths(paths)
+
+    def selected_by_find(self) -> list[str]:
+        """List the files under find's roots that its -name tests let through. Other tests are not applied."""
+        arguments = self.effects.arguments
+        names = [value for flag, value in zip(arguments, arguments[1:]) if flag in ("-name", "-iname")]
+        is_negated = not {"!", "-not", "-prune"}.isdisjoint(arguments)
+        selected = []
+        for root in find_roots([word for word in arguments if word not in ("-H", "-L", "-P")]) or ["."]:
+            top = self.tell_place(root)
+            for path in itertools.islice(files_at(top), MAX_FILES_SURVEYED):
+                parts = path[len(top) :].split("/")
+                if is_negated or not names or any(may_match(name, part) for name in names for part in parts):
+                    selected.append(path)
+        return selected
+
+    def unpacked(self) -> list[str]:
+        """List the paths that unpacking an archive would write."""
+        effects = self.effects
+        mode = effects.arguments[0] if effects.arguments else ""
+        if effects.name != "unzip" and "x" not in mode:
+            return []
+        given = flag_values([effects.name, *effects.arguments])
+        folder = given.get("-C") or given.get("--directory") or given.get("-d") or "."
+        return [os.path.join(folder, name) for word in effects.operands for name in archive_members(effects.real(word))]
+
+    def tell_place(self, word: str) -> str:
+        """Tell where a word leads, if that is not where it seems to. Return what the command would act on."""
+        effects = self.effects
+        real = effects.real(word)
+        as_written = os.path.normpath(os.path.join(effects.folder, word))
+        name, target = self.facts.name_of(as_written), self.facts.name_of(real)
+        if effects.name in ("rm", "unlink") and os.path.islink(os.path.join(effects.folder, word)):
+            self.facts.tell("link-only", name=name, target=target)
+            return effects.real(word, follow=False)
+        if real != as_written:
+            self.facts.tell("link", name=name, target=target)
+        if not inside(real, self.workspace.root):
+            self.facts.tell("outside", name=target)
+        return real
+
+    def tell_paths(self, words: Sequence[str]) -> None:
+        places: list[str] = []
+        for word in dict.fromkeys(words):
+            if type(word) is str and "*" in word:  # a variable has been put in, or it is the pattern itself
+                places += map(self.tell_place, glob.glob(word if word[0] == "/" else f"{self.effects.folder}/{word}"))
+            elif not isinstance(word, UnknownWord):
+                places.append(self.tell_place(word))
+        places = list(dict.fromkeys(places))
+        groups = [[place] for place in places] if len(places) <= MAX_PATHS_TOLD_APART else [places]
+        for group in groups:
+            files = itertools.chain.from_iterable(map(files_at, group))
+            name = name_list(map(self.facts.name_of, group), 3)
+            self.tell_files(name, list(itertools.islice(files, MAX_FILES_SURVEYED)))
+
+    def fate_of(self, path: str) -> FileFate | None:
+        top = self.workspace.root
+        if not inside(path, top) or not os.path.lexists(top + "/.git"):
+            return "unversioned"
+        return file_fates(self.workspace, top).get(path, "ignored")
+
+    def tell_files(self, name: str, files: Sequence[str]) -> None:
+        """Tell which of these files git could not restore. Work comes first, then the kinds of file that are rare."""
+        lost = {path: fate for path, fate in zip(files, map(self.fate_of, files)) if fate}
+        amount = counted(len(files), "file") + ("+" if len(files) == MAX_FILES_SURVEYED else "")
+        if not lost:
+            self.facts.tell("restorable" if files else "absent", name=name, files=amount)
+            return
+        endings = Counter(os.path.splitext(path)[1] for path in lost)
+        lines: list[str] = []
+        for path in sorted(lost, key=lambda path: (lost[path] == "ignored", endings[os.path.splitext(path)[1]])):
+            if path.endswith("/.git"):
+                self.facts.tell("repository", name=self.facts.name_of(os.path.dirname(path)))
+            elif len(lines) < MAX_LISTED:
+                size = size_text(os.lstat(path).st_size)
+                lines.append(f"{self.facts.name_of(path)} ({phrase(f'fact-{lost[path]}')}, {size})")
+        self.facts.tell("unrestorable", name=name, files=amount, lost=f"{len(lost):,}", names=name_list(lines))
+
+
+# ---- Facts about tools -----------------------------------------------------------------------------------------------
+
+
+MAX_SETTINGS_TOLD = 25  # from one file
+NEWEST_SHOWN = 3
+# `key = value`, `key: value` or `key value`, perhaps quoted or exported. The groups are the indent, key and value.
+SETTING_LINE = regex(r"""(\s*)(?:export |- )?["']?([^\s="']+?)["']?(?:\s*=|:(?=[\s"']|$)|\s)\s*(.*)""")
+ADDRESS_HOST = regex(r"""\b(?:https?|ssh|git)://(?:[^/\s"']*@)?([\w.-]+)""")
+
+
+def settings_in(path: str, text: str) -> Iterator[tuple[str, str, str]]:
+    """Yield the section, the key and the value of each setting in a file of any common format."""
+    if path.endswith((".json", ".tfstate")):
+        data = parse_jsonc(text)
+        for keys in filter(None, key_paths(data)):
+            value = functools.reduce(lambda inner, key: inner[int(key) if type(inner) is list else key], keys, data)
+            yield ".".join(keys[:-1]), keys[-1], str(value)
+        return
+    section = ""
+    parents: list[tuple[int, str]] = []  # the keys that a line is indented under, each with its own indent
+    for line in text.split("\n"):
+        found = SETTING_LINE.fullmatch(line[:2000])
+        if line.strip().startswith("["):
+            section = line.strip().strip("[]")
+        elif found and not found[2].startswith(("#", ";")):
+            parents = [parent for parent in parents if parent[0] < len(found[1])]
+            value = re.sub(r"\s+#.*|,\s*$", "", found[3])
+            if value and value[0] not in "{&":
+                yield ".".join(filter(None, [section, *(key for _, key in parents)])), found[2], value
+            else:
+                parents.append((len(found[1]), found[2]))
+
+
+def is_any_of(patterns: str, name: str) -> bool:
+    return any(matches(pattern, name.lower()) for pattern in patterns.lower().split())
+
+
+class ToolFacts:
+    """Looks up, by rules/facts.json, where one command's tool is pointed and which files it loads."""
+
+    def __init__(self, facts: Facts, call: ShellCall) -> None:
+        self.facts = facts
+        self.workspace = facts.workspace
+        self.call = call
+        self.given = flag_values(call.words)
+        chosen = [word.partition("=")[2] for word in call.words if word.startswith("-chdir=")]
+        chosen += [self.given[flag] for flag in table_words("scripts", "folder_flags") if flag in self.given]
+        self.folder = os.path.normpath(os.path.join(call.folder, *chosen[:1]))
+
+    def look_up(self) -> None:
+        table = rule_table("facts")
+        name, *arguments = (program_name(self.call.words[0]), *self.call.words[1:])
+        given = {*arguments, *map(os.path.basename, arguments)}
+        topics = []
+        for row in table["tools"]:
+            if name in row["programs"].split() and ("verbs" not in row or not given.isdisjoint(row["verbs"].split())):
+                topics += row["topics"].split()
+        for topic in dict.fromkeys(topics):
+            self.tell_topic(table["topics"][topic])
+            self.note_files(table["topics"][topic])
+        if "kubernetes" in topics:
+            self.tell_kubernetes()
+
+    def found(self, patterns: str) -> list[str]:
+        """Return the existing files that the table's patterns stand for, but none that the user's read rules guard."""
+        paths: list[str] = []
+        above = ancestors(self.folder, self.workspace.root)[::-1] if inside(self.folder, self.workspace.root) else []
+        for pattern in patterns.split():
+            if pattern.startswith("$"):
+                paths += os.environ.get(pattern[1:], "").split(os.pathsep)
+            elif pattern.startswith("~/"):
+                paths += sorted(glob.glob(glob.escape(home()) + pattern[1:]))
+            elif pattern.startswith("**/"):
+                paths += self.anywhere(pattern[3:])
+            else:
+                folders = above[:1] if "*" in pattern else above
+                paths += [path for folder in folders for path in sorted(glob.glob(f"{glob.escape(folder)}/{pattern}"))]
+        files = filter(os.path.isfile, dict.fromkeys(paths))
+        return [path for path in files if not self.workspace.read_rules.guard(os.path.realpath(path))]
+
+    def anywhere(self, pattern: str) -> list[str]:
+        """Find files at any depth under the command's folder, among those that git does not ignore."""
+        with contextlib.suppress(Doubt):
+            names = git_state(self.workspace, self.folder).names("ls-files", "-z", "-co", "--exclude-standard")
+            return [f"{self.folder}/{name}" for name in sorted(names) if path_pattern(pattern).search(name)]
+        return []
+
+    def tell_topic(self, topic: Json) -> None:
+        for name, value in sorted(os.environ.items()):
+            if value and is_any_of(topic.get("variables", ""), name):
+                self.facts.tell("variable", name=name, value=whereabouts(value))
+        for entry in topic.get("settings", ()):
+            for path in self.found(entry["files"]):
+                with contextlib.suppress(FormatProblem):
+                    self.tell_settings(path, entry["keys"])
+        for path in self.found(topic.get("values", "")):
+            if not is_secret_file(path, self.workspace.root):
+                value = whereabouts(self.workspace.text_of(path).strip().partition("\n")[0])
+                self.facts.tell("in-file", file=self.facts.name_of(path), values=value)
+        for path in self.found(topic.get("hosts", "")):
+            counts = Counter(ADDRESS_HOST.findall(self.workspace.text_of(path)))
+            if counts:
+                self.facts.tell(
+                    "hosts", file=self.facts.name_of(path), hosts=name_list(sorted(counts, key=counts.__getitem__))
+                )
+
+    def tell_settings(self, path: str, keys: str) -> None:
+        values = []
+        for section, key, value in settings_in(path, self.workspace.text_of(path)):
+            if is_any_of(keys, key):
+                label = f"[{whereabouts(section)}] " if section else ""
+                values.append(f"{label}{key} = {whereabouts(value)}")
+        if values:
+            self.facts.tell("in-file", file=self.facts.name_of(path), values=name_list(values, MAX_SETTINGS_TOLD))
+
+    def note_files(self, topic: Json) -> None:
+        """Note the files to show whole: first those that the command is given, then those that it loads by itself."""
+        words = self.call.words
+        flags = topic.get("file_flags", "").split()
+        named = [value for flag, value in zip(words, words[1:]) if flag in flags]
+        named += [word.partition("=")[2] for word in words if "=" in word and word.partition("=")[0] in flags]
+        endings = tuple(topic.get("endings", "").split())
+        named += [word for word in (*words[1:], *(self.call.input_files or ())) if word.endswith(endings)]
+        paths: list[str] = []
+        for word in named:
+            path = os.path.normpath(os.path.join(self.call.folder, word.removeprefix("file://")))
+            if self.workspace.contains(path) and path != self.workspace.root:
+                paths += itertools.islice(files_at(path), MAX_LISTED)
+        migrations = self.found(topic.get("newest", ""))
+        if migrations:
+            with contextlib.suppress(Doubt):
+                paths += filter(file_fates(self.workspace, self.workspace.root).get, migrations)
+        paths += [*migrations[-NEWEST_SHOWN:], *self.found(topic.get("files", ""))]
+        in_project = (path for path in paths if self.workspace.contains(os.path.realpath(path)))
+        self.facts.files.update(dict.fromkeys(in_project))
+
+    def tell_kubernetes(self) -> None:
+        """Follow the context in force to its cluster. The rest of a kubeconfig is credentials, and is not touched."""
+        named = self.given.get("--kubeconfig")
+        paths = [os.path.join(self.call.folder, named)] if named else self.found("$KUBECONFIG")
+        try:
+            configs = [
+                parse_yaml_mapping(self.workspace.text_of(path)) for path in paths or self.found("~/.kube/config")
+            ]
+        except FormatProblem:
+            raise Doubt("the kubeconfig cannot be read") from None
+
+        def entry(kind: str, name: object) -> Any:
+            entries = (each for config in configs for each in dig(config, kind + "s", default=()))
+            return next((dig(each, kind) for each in entries if dig(each, "name") == name), None)
+
+        chosen = [self.given.get("--context"), self.given.get("--kube-context")]
+        context = next(filter(None, [*chosen, *(config.get("current-context") for config in configs)]), None)
+        if not context:
+            raise Doubt("no Kubernetes context is set")
+        cluster = dig(entry("context", context), "cluster", default="?")
+        self.facts.tell(
+            "kubernetes",
+            context=one_line(str(context)),
+            cluster=one_line(str(cluster)),
+            server=whereabouts(str(dig(entry("cluster", cluster), "server", default="?"))),
+            namespace=one_line(str(dig(entry("context", context), "namespace", default="default"))),
+        )
+
+
+def runs_this_tool(call: ShellCall) -> bool:
+    """Whether a command runs one of the commands that our skill prescribes, in the very code that is running now."""
+    program, *arguments = call.words
+    if program_name(program) == "python" and "/" not in program and arguments:
+        program, *arguments = arguments
+    elif program != NAME and "/" not in program:
+        return False
+    if not arguments or arguments[0] not in OUR_PRESCRIBED_COMMANDS or isinstance(program, UnknownWord):
+        return False
+    if program == NAME:
+        return True
+    with contextlib.suppress(OSError, Problem):
+        return read_bytes(os.path.join(call.folder, program)) == read_bytes(MODULE)
+    return False
+
+
+def gather_facts(workspace: Workspace, calls: Sequence[ShellCall], programs: Mapping[int, str]) -> Facts:
+    """Look up the facts for each command that changes anything.
+
+    `programs` has the script that a call runs, by place.
+    """
+    facts = Facts(workspace)
+    acts_on_found_files = any(word.endswith("/…") for call in calls for word in call.words)
+    for position, call in enumerate(calls[:MAX_CALLS_LOOKED_UP]):
+        name = program_name(call.words[0])
+        deletes_by_find = name == "find" and (acts_on_found_files or "-delete" in call.words)
+        if not deletes_by_find and (call.reads_only or name == "find"):
+            continue
+        facts.command = one_line(redact(" ".join(call.words)), 80)
+        if runs_this_tool(call):
+            facts.tell("ours")
+            continue
+        if name == "git":
+            with facts.noting_failure():
+                GitFacts(facts, call).look_up()
+        with facts.noting_failure():
+            FileFacts(facts, call).look_up(programs.get(position, ""))
+        with facts.noting_failure():
+            ToolFacts(facts, call).look_up()
+    return facts
 
 
 # ======================================================================================================================
@@ -13762,11 +14502,33 @@ MAKE_VARIABLE = regex(r"^(?:export +)?(\w+) *[:?]?= *(.*)$", re.M)
 # A line such as "-include local.mk". The groups are the dash, which makes the files optional, and their names.
 MAKE_INCLUDE = regex(r"^(-?)include +([\w./ -]+)$", re.M)
 MAX_MAKE_VALUE = 500  # characters of a variable's value, so that expanding a makefile cannot make it huge
+HUSKY_STUB = regex(r'#!/usr/bin/env sh\n\. "(?:\$\(dirname "\$0"\)|\$\{0%/\*\})/h"\n?')
 
 
 def recipe_files(program: str) -> list[str]:
     """List the files in which a program such as make or npm looks for recipes, in order. Others have none."""
     return str(rule_table("scripts")["runners"].get(program, "")).split()
+
+
+def launched(folder: str, words: Sequence[str]) -> Sequence[str]:
+    """Return the command that a launcher such as `uv run` starts, or that `python -m` stands for. Else it is empty."""
+    name = program_name(words[0])
+    if name == "python" and words[1:2] and words[1] == "-m":
+        return words[2:]
+    length = 1 if name in LAUNCHERS else 2
+    if " ".join([name, *words[1:length]]) in LAUNCHERS:
+        rest = list(itertools.dropwhile(lambda word: word.startswith("-"), words[length:]))
+        scripts = [at for at, word in enumerate(rest) if word.endswith(".py")]
+        if scripts and not recipe_files(rest[0]):  # as in `uv run x.py`
+            return ["python", *rest[scripts[0] :]]
+        return rest
+    if name in SHELLS or name in INTERPRETERS or name in WRAPPING_PROGRAMS:
+        return ()
+    for at, word in enumerate(words[1:], 1):  # a launcher that we do not know, as in `xvfb-run python x.py`
+        is_interpreter = word != "." and program_name(word) in SHELLS | INTERPRETERS
+        if is_interpreter and any(is_script_file(os.path.join(folder, each)) for each in words[at + 1 :]):
+            return words[at:]
+    return ()
 
 
 def make_recipes(makefile: str, targets: Sequence[str]) -> Iterator[str]:
@@ -13814,27 +14576,6 @@ def package_recipes(package: str, words: Sequence[str]) -> Iterator[str]:
             yield str(dig(scripts, prefix + name, default=""))
 
 
-def launched(folder: str, words: Sequence[str]) -> Sequence[str]:
-    """Return the command that a launcher such as `uv run` starts, or that `python -m` stands for. Else it is empty."""
-    name = program_name(words[0])
-    if name == "python" and words[1:2] and words[1] == "-m":
-        return words[2:]
-    length = 1 if name in LAUNCHERS else 2
-    if " ".join([name, *words[1:length]]) in LAUNCHERS:
-        rest = list(itertools.dropwhile(lambda word: word.startswith("-"), words[length:]))
-        scripts = [at for at, word in enumerate(rest) if word.endswith(".py")]
-        if scripts and not recipe_files(rest[0]):  # as in `uv run x.py`
-            return ["python", *rest[scripts[0] :]]
-        return rest
-    if name in SHELLS or name in INTERPRETERS or name in WRAPPING_PROGRAMS:
-        return ()
-    for at, word in enumerate(words[1:], 1):  # a launcher that we do not know, as in `xvfb-run python x.py`
-        is_interpreter = word != "." and program_name(word) in SHELLS | INTERPRETERS
-        if is_interpreter and any(is_script_file(os.path.join(folder, each)) for each in words[at + 1 :]):
-            return words[at:]
-    return ()
-
-
 def inline_code(words: Sequence[str]) -> str | None:
     """Return the program that an interpreter or a shell is given on its command line, as with `python -c`."""
     name = program_name(words[0])
@@ -13850,10 +14591,6 @@ def inline_code(words: Sequence[str]) -> str | None:
         if word == "-m" or word.endswith(tuple(table_words("scripts", "endings"))):  # the rest is the script's own
             return None
     return None
-
-
-def is_script_file(path: str) -> bool:
-    return path.endswith(tuple(table_words("scripts", "endings"))) and os.path.isfile(path)
 
 
 def scripts_named_in(text: str, folder: str) -> list[str]:
@@ -13971,6 +14708,54 @@ def build_inputs(folder: str, words: Sequence[str]) -> list[str]:
 # ---- Evidence for the model ------------------------------------------------------------------------------------------
 
 Omission = Literal["missing", "secret", "guarded", "many", "large", "binary"]  # why something is not shown
+MAX_FACTS_BYTES = 24000
+MAX_LIMITS_CHARS = 8000  # of AGENTS.md
+RECENT_MESSAGES = 6
+MESSAGE_SEPARATOR = "\n\n---\n\n"
+# How far the user's recent messages and the older ones are shortened, at each attempt to make them fit.
+MESSAGE_LENGTHS = ((4000, 1500), (4000, 300), (600, 300))
+# Words by which people set or lift a limit, in the languages that we know them in.
+LIMIT_WORD = regex(
+    r"\b(?:no|not|never|only|without|unless|until|avoid|except|must|always|dont|stop|leave|keep|ask|allowed|may now"
+    r"|forbid\w*|off.limits|nicht|nie\w*|kein\w*|nur|ohne|ne|pas|jamais|sans|nunca|sin|sem|não|solo|non|mai|niet|nooit"
+    r"|не|нельзя|никогда|только|без)\b|n['’]t\b|不|别|禁止|勿|只|ない|ません|だけ|마세요|말고|금지",
+    re.I,
+)
+
+
+def shortened(text: str, limit: int) -> str:
+    """Leave out the middle of a long text, but keep the sentences there that may set a limit."""
+    if len(text) <= limit:
+        return text
+    start, end = limit // 2, len(text) - limit // 2
+    sentences = re.finditer(r"(?:[^\n.!?。]|[.!?](?=\S))+.?", text)
+    cut = (each[0] for each in sentences if each.end() > start and each.start() < end)
+    limits = list(dict.fromkeys(one_line(each, 400) for each in cut if LIMIT_WORD.search(each)))
+    if not limits:
+        return head_and_tail(text, limit)
+    middle = phrase("from-the-middle", sentences=head_and_tail(" ".join(limits), MAX_LIMITS_CHARS))
+    return min(text, f"{head_and_tail(text, limit)}\n{middle}", key=len)
+
+
+def fitting_messages(said: Sequence[str], room: int) -> tuple[list[str], list[str]]:
+    """Shorten the user's messages to fit so many bytes. Return those that are kept, and those that had to go.
+
+    The old ones that set no limit go first, and the newest goes last.
+    """
+    redacted = list(map(redact, said))
+    first_recent = len(said) - RECENT_MESSAGES
+    for recent, older in MESSAGE_LENGTHS:
+        texts = [shortened(text, older if at < first_recent else recent) for at, text in enumerate(redacted)]
+        sizes = [len(text.encode("utf-8", "replace")) + len(MESSAGE_SEPARATOR) for text in texts]
+        excess = sum(sizes) - room
+        if excess <= 0:
+            return texts, []
+    dropped = set()
+    for at in sorted(range(len(texts)), key=lambda at: at == len(texts) - 1 or bool(LIMIT_WORD.search(texts[at]))):
+        if excess > 0:
+            dropped.add(at)
+            excess -= sizes[at]
+    return [text for at, text in enumerate(texts) if at not in dropped], [texts[at] for at in dropped]
 
 
 class Evidence:
@@ -14001,9 +14786,24 @@ class Evidence:
         self.texts: dict[str, str] = {}  # each file's text by its path; empty if it could not be shown
         self.referral = rating.referral
         self.add_request()
+        if not self.add("policy", redact(settings["reviewer.policy"])):
+            self.refer("the model was not shown your policy")
+        reserved = min(self.room // 4, MAX_FACTS_BYTES)  # no file or message may crowd out the facts
+        self.room -= reserved
         self.add_said(said)
+        self.add_limits()
         self.add_changes()
-        self.calls = ScriptTrail(self, rating, beside).follow()
+        trail = ScriptTrail(self, rating, beside)
+        try:
+            self.calls = trail.follow()
+        except Doubt as doubt:
+            raise Problem(str(doubt)) from None
+        self.room += reserved
+        facts = self.add_facts(trail)
+        trail.add_related()
+        self.programs = list(trail.programs)  # the text of each script that is not shell
+        # The layout and the local rules' doubts are left out of this, as ordinary work changes them.
+        self.fingerprint = digest(repr((self.sections, self.omitted, self.stamps, self.referral, facts.marks)))
         if not self.add("project", self.layout()):
             self.leave_out(phrase("omitted-project"), "large")
         if not self.add("check", redact("\n".join(rating.doubts))):
@@ -14053,12 +14853,41 @@ class Evidence:
         self.omitted.append(f"{what} ({reason})")
 
     def add_said(self, said: Sequence[str]) -> None:
-        """Add what the user said, and drop the oldest messages until the rest fits."""
-        recent = [head_and_tail(redact(message), 4000) for message in said]
-        while recent and not self.add("user", "\n\n---\n\n".join(recent)):
-            del recent[0]
-        if len(recent) < len(said):
-            self.leave_out(phrase("omitted-user", messages=counted(len(said) - len(recent), "message")), "large")
+        """Add what the user said in the whole conversation, as a limit holds however early it was set."""
+        kept, dropped = fitting_messages(said, self.room * 2 // 3)
+        self.add("user", MESSAGE_SEPARATOR.join(kept))
+        if dropped:
+            self.leave_out(phrase("omitted-user", messages=counted(len(dropped), "message")), "large")
+        if any(map(LIMIT_WORD.search, dropped)):
+            self.refer("the model was not shown a message in which you may have set a limit")
+
+    def add_limits(self) -> None:
+        """Add the project's instructions to agents, from the file that OpenCode itself would read."""
+        paths = [f"{self.workspace.root}/{name}" for name in ("AGENTS.md", "CLAUDE.md")]
+        path = next(filter(self.stamps.exists, paths), "")
+        real = os.path.realpath(path)
+        if not path or not self.workspace.contains(real) or self.workspace.is_withheld_name(real):
+            return
+        name = os.path.basename(path)
+        try:
+            text = shortened(redact(self.workspace.text_of(real)), min(MAX_LIMITS_CHARS, self.room // 4))
+        except Doubt:
+            self.leave_out(name, "binary")
+            return
+        if not self.add("limits", text, name):
+            self.leave_out(name, "large")
+
+    def add_facts(self, trail: ScriptTrail) -> Facts:
+        """Look up and add the facts, and then the files that they point to."""
+        calls = self.calls or calls_of(self.action)
+        programs = {trail.steps.index(step): text for text, step in trail.programs.items()}
+        facts = gather_facts(self.workspace, calls, programs)
+        if not self.add("facts", facts.text()):
+            self.leave_out(phrase("omitted-facts"), "large")
+            self.refer("the model was not shown the facts")
+        for path in facts.files:
+            self.add_file(path, essential=False, is_run=False)
+        return facts
 
     def add_changes(self) -> None:
         """Add the diff of an edit, and stamp the files that it changes."""
@@ -14077,24 +14906,25 @@ class Evidence:
         """Return a file's name as it is shown: redacted, and relative to the project if it lies there."""
         return one_line(redact(path.removeprefix(self.workspace.root + "/")))
 
-    def add_file(self, path: str, essential: bool = True) -> str:
+    def add_file(self, path: str, essential: bool = True, is_run: bool = True) -> str:
         """Show a file once, and return its text, or "" if it cannot be shown.
 
-        An `essential` file is one that would run, so without it the request is left to the person.
+        An `essential` file is one that would run, so without it the request is left to the person. So it is if
+        a file that `is_run` holds a secret. A tool's configuration may hold one, and is then shown redacted.
         """
         path = os.path.normpath(path)
         if path in self.texts:
             return self.texts[path]
         self.texts[path] = ""
         name = self.name_of(path)
-        why = self.show_file(path, name)
+        why = self.show_file(path, name, is_run)
         if why:
             self.leave_out(name, why)
         if why and essential:
             self.refer(f"the model was not shown {name}, which it would run")
         return self.texts[path]
 
-    def show_file(self, path: str, name: str) -> Omission | None:
+    def show_file(self, path: str, name: str, is_run: bool) -> Omission | None:
         """Add a file's text, or return why it cannot be shown."""
         if not self.stamps.exists(path):
             return "missing"
@@ -14112,7 +14942,8 @@ class Evidence:
             return "binary"
         if "\0" in text:
             return "binary"
-        if not self.add("file", self.shown(text, redact(text)), name):
+        redacted = redact(text)
+        if not self.add("file", self.shown(text, redacted) if is_run else redacted, name):
             return "large"
         self.files_left -= 1
         self.texts[path] = text
@@ -14169,6 +15000,7 @@ class ScriptTrail:
         self.in_order = rating.in_order
         self.needs: list[tuple[str, Step]] = []  # each file that decides what a step does, present or not
         self.related: list[tuple[str, Step]] = []  # files that help, which are shown after those that run
+        self.run_hooks: set[tuple[int, ...]] = set()  # the order of each step that runs git's hooks
         self.programs: dict[str, Step] = {}  # the text of each script that is not shell
 
     def follow(self) -> list[ShellCall]:
@@ -14185,18 +15017,42 @@ class ScriptTrail:
             if inner:
                 self.steps.append(Step((*step.order, 0), step.call._replace(words=inner)))
             self.related += [(path, step) for path in build_inputs(folder, words)]
-            scripts = [*self.recipes_run(step), *self.scripts_run(step)]
+            scripts = [*self.recipes_run(step), *self.scripts_run(step), *self.hooks_run(step)]
             for position, script in enumerate(scripts):
                 if script.text.strip() and len(self.steps) <= MAX_CALLS_FOLLOWED:
                     self.read_script((*step.order, position), script)
         if len(self.steps) > MAX_CALLS_FOLLOWED:
             self.evidence.refer("it runs more commands than can be followed")
+        return [step.call for step in self.steps]
+
+    def add_related(self) -> None:
+        """Show the files that help, in the room that is left, and check that the line changes none that it needs."""
         for path, step in self.related:
             if os.path.isfile(path):
                 self.needs.append((os.path.normpath(path), step))
-                self.evidence.add_file(path, essential=False)
+                self.evidence.add_file(path, essential=False, is_run=not self.is_in_hook(step))
         self.check_unchanged()
-        return [step.call for step in self.steps]
+
+    def is_in_hook(self, step: Step) -> bool:
+        return any(step.order[: len(order)] == order for order in self.run_hooks)
+
+    def hooks_run(self, step: Step) -> Iterator[ShellScript]:
+        """Show the hooks that a git command runs, with what their manager would run, and yield those in shell."""
+        for hook in hooks_of(self.workspace, step.call)[0]:
+            top = project_root(step.call.folder)
+            self.run_hooks.add(step.order)
+            folder, name = os.path.split(hook)
+            if folder.endswith("/.husky/_") and HUSKY_STUB.fullmatch(self.workspace.text_of(hook)):
+                self.related.append((folder + "/h", step))
+                hook = f"{os.path.dirname(folder)}/{name}"  # the stub only runs this, if it is there
+                if not self.evidence.stamps.exists(hook):
+                    continue
+            yield from self.script_run(step, top, hook, is_shell="/.husky/" in hook)
+            for manager, names in rule_table("scripts")["hook_managers"].items():
+                if manager in self.evidence.texts.get(hook, ""):
+                    for path in (f"{top}/{name}" for name in names.split()):
+                        self.related.append((path, step))
+                        self.related += [(each, step) for each in scripts_named_in(self.workspace.text_of(path), top)]
 
     def read_script(self, order: tuple[int, ...], script: ShellScript) -> None:
         """Add the commands of a script to those that are followed."""
@@ -14406,7 +15262,10 @@ class ScriptTrail:
         """Show the scripts that one command would run, and return those that are in shell."""
         folder = step.call.folder
         is_shell = program_name(step.call.words[0]) in (*SHELLS, "source", ".")
-        for source in self.sources_of(step):
+        for source in () if runs_this_tool(step.call) else self.sources_of(step):
+            # A hook's manager finds its own program through variables and optional files. The user installed that.
+            if self.is_in_hook(step) and not os.path.exists(os.path.join(folder, source)):
+                continue
             if isinstance(source, UnknownWord):
                 self.evidence.refer(f"it runs {one_line(redact(source), 60)}, which the model could not be shown")
                 continue
