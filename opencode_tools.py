@@ -13,7 +13,8 @@ with its job, its main types and what must stay true.
 
     Foundations         errors, text, files, secrets, file formats, processes, git and HTTP
     Settings and store  options, trust, switches, SQLite and its migrations
-    Commands            permission rules, the shell reader and the local rating of a command
+    Commands            permission rules, the shell reader, the local rating of a command, and the facts about it
+    Containment         checkpoints, and `undo`
     Models              one way to call a model, one retry policy, and the repository tools
     OpenCode            all that knows a major: configuration, database, adapters, the private server
     Runtime             conversations, the dispatcher, steering and the panel
@@ -1209,6 +1210,24 @@ def progress(text: str) -> None:
     print(plain(redact(text)), file=sys.stderr, flush=True)
 
 
+def is_interactive() -> bool:
+    return bool(sys.stdin) and sys.stdin.isatty()
+
+
+def ask_user(question: str, default: str = "") -> str:
+    """Put a question on the terminal, and return the answer, or the default for an empty one."""
+    print(plain(question), end=" ", flush=True)
+    answer = sys.stdin.readline()
+    if not answer:  # Ctrl-D
+        raise KeyboardInterrupt
+    return answer.strip() or default
+
+
+def is_confirmed(question: str) -> bool:
+    """Ask a question to which only a yes, typed on a terminal, agrees."""
+    return is_interactive() and ask_user(f"{question} [y/N]").lower() in ("y", "yes")
+
+
 def discard_output() -> None:
     """Send standard output nowhere. Once its reader has gone, even the flush at exit would fail."""
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
@@ -2065,6 +2084,7 @@ INERT_GIT_SETTINGS = (
     "diff.autoRefreshIndex=false diff.relative=false log.showSignature=false color.ui=false"
 ).split()
 GIT_HEAD = regex(r"ref: refs/|[0-9a-f]{40}")  # how a valid HEAD file starts: with a branch or a commit
+OFFLINE_GIT = {"GIT_ALLOW_PROTOCOL": "none"}  # so that a partial clone fetches nothing that it lacks
 
 
 def project_root(directory: str) -> str:
@@ -2167,9 +2187,13 @@ def git(
     return ""
 
 
+def nul_separated(names: Iterable[str]) -> bytes:
+    return os.fsencode("".join(name + "\0" for name in names))
+
+
 def ignored_by_git(top: str, paths: Iterable[str], *flags: str, variables: Mapping[str, str] = {}) -> list[str]:
     """Return those of these absolute paths that git ignores. They need not exist."""
-    given = os.fsencode("".join(path + "\0" for path in paths))
+    given = nul_separated(paths)
     if not given:
         return []
     variables = {**variables, "GIT_LITERAL_PATHSPECS": "0"}  # check-ignore refuses the other setting
@@ -3113,6 +3137,12 @@ def storable(value: object) -> object:
 RECORD_NOUNS = {"requests": "request", "reports": "report", "conversations": "conversation", "advice": "advisor record"}
 
 
+def unused_checkpoint_stores(before: int) -> list[str]:
+    """List the folders with the checkpoints of the projects in which none has been taken since a time."""
+    folders = [state_folder("checkpoints", name) for name in names_in(state_folder("checkpoints"))]
+    return [folder for folder in folders if os.path.getmtime(folder) * 1000 < before]
+
+
 def delete_records(connection: sqlite3.Connection, before: int) -> None:
     """Delete the records from before a time, and work out the running sums again from the requests that remain.
 
@@ -3158,12 +3188,13 @@ def purge_command(options: argparse.Namespace) -> int:
         extent = "and the usage totals"
     else:
         extent = f"from before {iso_time(options.before)[:16]} UTC"
+    copies = unused_checkpoint_stores(options.before)
     print(f"This deletes {', '.join(amounts)}, {extent}, in all projects.")
-    if sys.stdin and sys.stdin.isatty() and not options.yes:
-        print("Delete them? [y/N] ", end="", flush=True)
-        if sys.stdin.readline().strip().lower() not in ("y", "yes"):
-            print("Nothing was deleted.")
-            return 1
+    if copies:
+        print(f"It also deletes the checkpoints of {counted(len(copies), 'project')}.")
+    if is_interactive() and not options.yes and not is_confirmed("Delete them?"):
+        print("Nothing was deleted.")
+        return 1
     sys.stdout.flush()
     with store.transaction() as connection:
         delete_records(connection, options.before)
@@ -3174,6 +3205,8 @@ def purge_command(options: argparse.Namespace) -> int:
         with contextlib.suppress(FileNotFoundError):
             if os.path.getmtime(path) * 1000 < options.before:
                 os.unlink(path)
+    for folder in copies:
+        shutil.rmtree(folder)
     print("Deleted.")
     return 0
 
@@ -5318,7 +5351,7 @@ class GitState:
 
     def run(self, *arguments: str, stdin: str = "") -> str | None:
         """Return what git prints, or None if it refuses. It may use no protocol, so a partial clone fetches nothing."""
-        variables = {"GIT_LITERAL_PATHSPECS": "0", "GIT_ALLOW_PROTOCOL": "none"}
+        variables = {"GIT_LITERAL_PATHSPECS": "0", **OFFLINE_GIT}
         try:
             return git(
                 self.folder, *arguments, stdin=os.fsencode(stdin), seconds=GIT_STATE_SECONDS, variables=variables
@@ -5636,11 +5669,13 @@ LAUNCHERS = (
 ).split(", ")
 WRAPPING_PROGRAMS = frozenset(each.split()[0] for each in (*WRAPPERS, *LAUNCHERS))
 TEMPORARY_FOLDERS = ("/tmp", "/var/tmp", "/private/tmp")
+REMOTE_FOLDER = "/(another machine)"
 # Short flags in one word, such as -rf, or -i.bak with its suffix. Group 1 has the letters.
 FLAG_BUNDLE = regex(r"-[0-9]*([A-Za-z]+)(?:[.~]|\Z)")
 MAX_BUNDLED_FLAGS = 6  # more letters than this are a flag and its value, as in -bfeature
 MAX_LEADING_VALUES = 8  # of flags that stand before a program's verb
 LEASE_FLAG = "--force-with-lease"
+ONLY_NAME_PROGRAMS = ("which", "type", "man", "grep", "echo", "pytest")  # a program's name after these is only a word
 FIND_ACTIONS = ("-exec", "-execdir", "-ok", "-okdir")
 SECRET_VARIABLE = regex(r"\$\w{0,60}(?:SECRET|TOKEN|PASSWORD|API_?KEY|ACCESS_KEY|PRIVATE_KEY)\w*")
 BEFORE_A_PATH = regex(r"[@=<]")  # as in curl's name=@file
@@ -5667,6 +5702,7 @@ def program_name(word: str) -> str:
     A macOS disk ignores case, so RM is rm.
     """
     name = word.rpartition("/")[2].lstrip("=").lower()
+    name = name.partition("@")[0] or name  # as in `npx prisma@latest`
     if name.startswith("python"):
         return "python"
     if name.startswith("mkfs."):
@@ -5826,7 +5862,8 @@ class CommandEffects:
         """Describe the danger of a command that stands among the arguments, as in `docker exec db dropdb shop`."""
         if not self.among("carriers"):
             return ""
-        starts = [at for at, word in enumerate(self.arguments) if program_name(word) in danger_rows()]
+        own = itertools.takewhile(lambda word: word not in ONLY_NAME_PROGRAMS, self.arguments)
+        starts = [at for at, word in enumerate(own) if program_name(word) in danger_rows()]
         for start in starts[:MAX_LEADING_VALUES]:
             found = CommandEffects(self.workspace, self.folder, self.arguments[start:]).from_table(fed, is_carried=True)
             if found:
@@ -5927,6 +5964,8 @@ class CommandEffects:
         root = workspace.root.lower()
         if emptied.lower() in (root, root + "/.git", root + "/.git/objects", root + "/.git/refs"):
             return f"{self.name} wipes the project or its history"
+        if real.startswith(REMOTE_FOLDER + "/") and emptied == real and "/." not in real:
+            return ""  # something in the folder where a command on another machine starts
         is_neighbour = path.startswith("..") and workspace.contains(self.folder)
         if not workspace.contains(real) and (is_neighbour or not self.is_scratch(real)):
             return f"{self.name} wipes {one_line(tilde(real).removesuffix('/…'), 80)}, outside the project"
@@ -7096,7 +7135,6 @@ SHELL_COMMAND_FLAG = regex(r"-(?=[A-Za-z]*\Z).*c.*")
 # The flags by which a wrapper is given a whole line to run.
 LINE_FLAGS = ("-S", "-c", "--split-string", "--command", "--run")
 SSH_VALUE_FLAGS = frozenset(f"-{letter}" for letter in "BbcDEeFIiJLlmOopQRSWw")
-REMOTE_FOLDER = "/(another machine)"
 MAX_FED_ITEMS = 20
 
 
@@ -7118,6 +7156,9 @@ def guess_inner(name: str, words: Sequence[str], upstream: Sequence[str], docume
         return InnerCommands([], list(words[1:2]))
     if name == "ssh":
         return InnerCommands([], lines_of_ssh(words, documents or echoed_by(upstream)), is_remote=True)
+    carried = carried_lines(words) if name in table_words("danger", "carriers") else []
+    if carried and name not in WRAPPING_PROGRAMS:
+        return InnerCommands([], carried, is_remote=name not in INTERPRETERS and name not in ("dotenv", "doppler"))
     if isinstance(words[0], UnknownWord) and " " in words[0] and words[0][0] not in "$`/":
         return InnerCommands([], [" ".join(words)])
     if name not in WRAPPING_PROGRAMS:
@@ -7133,6 +7174,15 @@ def guess_inner(name: str, words: Sequence[str], upstream: Sequence[str], docume
         mark = marks[0] if marks else "{}"
         return InnerCommands([each for inner in guess.commands for each in with_items(inner, mark, items)], guess.lines)
     return guess
+
+
+def carried_lines(words: Sequence[str]) -> list[str]:
+    """Return the shell text among a program's arguments, as in `docker exec db sh -c TEXT` or `fly ssh -C TEXT`."""
+    triples = zip(words, words[1:], words[2:])
+    lines = [text for shell, flag, text in triples if program_name(shell) in SHELLS and SHELL_COMMAND_FLAG.match(flag)]
+    if "ssh" in words:
+        lines += [text for flag, text in zip(words, words[1:]) if flag in ("-C", "--command")]
+    return lines
 
 
 def echoed_by(upstream: Sequence[str]) -> Sequence[str]:
@@ -8710,6 +8760,799 @@ def gather_facts(workspace: Workspace, calls: Sequence[ShellCall], programs: Map
         with facts.noting_failure():
             ToolFacts(facts, call).look_up()
     return facts
+
+
+# ======================================================================================================================
+# Part: Containment
+#
+# Lets the user take back what the agent did. `Checkpoints` keeps those of one work tree in our state folder. A
+# `Checkpoint` names the files, of which `WorkTreeCopy` holds the bytes, and git's index, HEAD and refs, whose objects
+# `HistoryMirror` holds. `UndoPlan` works out what going back to one would change, and `carry_out` does it.
+#
+# What must stay true: taking a checkpoint changes nothing that git shows, and runs nothing of the repository's; no
+# untracked secret file is copied; `undo` first takes a checkpoint, and removes or overwrites only what that holds.
+# ======================================================================================================================
+
+
+# ---- Copying the work tree and the history ---------------------------------------------------------------------------
+
+MAX_CHECKPOINT_STORE_BYTES = 1 << 30  # for one work tree
+CHECKPOINT_SECONDS = 120
+SETTLED_SECONDS = 2  # a folder that changed more recently than this may change again with the same time on it
+COPY_SETTINGS = """[core]
+repositoryformatversion = 0
+filemode = true
+symlinks = true
+sparseCheckout = false
+compression = 1
+[gc]
+auto = 0
+"""
+EXACT_BYTES = "* -text -eol -ident -filter -working-tree-encoding\n"  # outranks every .gitattributes
+
+
+def link_or_copy(source: str, target: str) -> None:
+    """Give a file a second name, which costs no space, or copy it where that cannot be done."""
+    os.makedirs(os.path.dirname(target), exist_ok=True)
+    try:
+        os.link(source, target)
+    except FileExistsError:
+        return
+    except OSError:
+        shutil.copyfile(source, target + ".draft")
+        os.replace(target + ".draft", target)
+
+
+def is_reached_directly(path: str) -> bool:
+    """Whether no link lies on the way to a path."""
+    folder = os.path.dirname(path)
+    return os.path.realpath(folder) == folder
+
+
+class WorkTreeCopy:
+    """A git repository of our own that has the project as its work tree, and holds the exact bytes of its files.
+
+    It shares nothing with the project's repository, so it outlives that, and no filter or line ending is applied.
+    """
+
+    def __init__(self, root: str, folder: str) -> None:
+        self.root = root
+        self.folder = folder
+
+    def git(self, *arguments: str, stdin: bytes = b"", variables: Mapping[str, str] = {}) -> str:
+        variables = {"GIT_DIR": self.folder, "GIT_WORK_TREE": self.root, **variables}
+        return git(self.root, *arguments, stdin=stdin, seconds=CHECKPOINT_SECONDS, variables=variables)
+
+    def names(self, *arguments: str) -> list[str]:
+        return self.git(*arguments).split("\0")[:-1]
+
+    def prepare(self, common: str) -> None:
+        """Make the repository if need be, and have it ignore what the project's own settings do."""
+        if not os.path.exists(self.folder + "/HEAD"):
+            for name in ("objects", "refs"):
+                os.makedirs(f"{self.folder}/{name}", exist_ok=True)
+            write_file(self.folder + "/config", COPY_SETTINGS)
+            write_file(self.folder + "/info/attributes", EXACT_BYTES)
+            write_file(self.folder + "/HEAD", "ref: refs/heads/unused\n")
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(self.folder + "/index.lock")  # it is from a process that was killed, as we hold the store's lock
+        if not common:
+            return
+        sources = [common + "/info/exclude"]
+        with contextlib.suppress(Doubt):
+            named = [value for key, value in git_settings(common + "/config") if key == "core.excludesfile"]
+            sources[:0] = [os.path.join(self.root, os.path.expanduser(value.strip('"'))) for value in named[-1:]]
+        patterns = b"\n".join(read_bytes(path) for path in sources if os.path.isfile(path))
+        own = self.folder + "/info/exclude"
+        if not os.path.exists(own) or read_bytes(own) != patterns:
+            write_file(own, patterns)
+
+    def update(self, also: Sequence[str], has_repository: bool) -> list[str]:
+        """Take in the files that have changed, and `also` these. Return the ones that are left out."""
+        changed = self.names("diff-files", "-z", "--name-only")
+        candidates = dict.fromkeys([*changed, *self.names("ls-files", "-z", "-o", "--exclude-standard"), *also])
+        secrets = {name for name in candidates if is_secret_name(name)}
+        if secrets and has_repository:
+            secrets -= set(git(self.root, "ls-files", "-z", "--", *sorted(secrets)[:MAX_GLOB_MATCHES]).split("\0"))
+        is_direct = functools.cache(lambda folder: is_reached_directly(os.path.join(self.root, folder, "x")))
+        sizes = {
+            name: self.size_of(name) for name in candidates if name not in secrets and is_direct(os.path.dirname(name))
+        }
+        kept = {name: size for name, size in sizes.items() if size is not None}
+        if sum(kept.values()) > MAX_CHECKPOINT_STORE_BYTES // 2:
+            raise Problem(f"the project's files are larger than {size_text(MAX_CHECKPOINT_STORE_BYTES // 2)}")
+        dropped = [name for name in changed if name not in kept]
+        if dropped:
+            self.git("update-index", "-z", "--force-remove", "--stdin", stdin=nul_separated(dropped))
+        if kept:
+            self.git("update-index", "-z", "--add", "--remove", "--replace", "--stdin", stdin=nul_separated(kept))
+        return [name for name in candidates if name not in kept and self.is_left_out(name)]
+
+    def size_of(self, name: str) -> int | None:
+        """Return the size of a file or a link that we can hold, and None for anything else."""
+        path = f"{self.root}/{name}"
+        try:
+            status = os.lstat(path)
+        except OSError:
+            return None
+        is_readable_file = stat.S_ISREG(status.st_mode) and os.access(path, os.R_OK)
+        if stat.S_ISLNK(status.st_mode) or (is_readable_file and status.st_size <= MAX_CHECKPOINT_FILE_BYTES):
+            return status.st_size
+        return None
+
+    def is_left_out(self, name: str) -> bool:
+        """Whether something that we do not hold is there: a file, or a repository, whose name ends in a slash."""
+        path = f"{self.root}/{name}"
+        return name.endswith("/") or (os.path.isfile(path) and is_reached_directly(path))
+
+    def differences(self, old: str, new: str) -> dict[str, str]:
+        """Compare two trees, and give each name git's letter for its change: A, D, M, or T for one of type."""
+        fields = self.names("diff-tree", "-r", "-z", "--name-status", "--no-renames", old, new)
+        return dict(zip(fields[1::2], fields[::2]))
+
+    def write_out(self, tree: str, names: Iterable[str], folder: str) -> None:
+        """Write some files of a tree under a folder, in the place of whatever is there."""
+        with tempfile.TemporaryDirectory() as scratch:
+            index = {"GIT_INDEX_FILE": scratch + "/index"}
+            self.git("read-tree", tree, variables=index)
+            place = {**index, "GIT_WORK_TREE": folder}
+            self.git("checkout-index", "-f", "-z", "--stdin", stdin=nul_separated(names), variables=place)
+
+    def ignored_then(self, tree: str, names: Sequence[str]) -> set[str]:
+        """Return those of these files that the .gitignore files of a tree leave out."""
+        rules = [name for name in self.names("ls-tree", "-r", "-z", "--name-only", tree) if name.endswith(".gitignore")]
+        with tempfile.TemporaryDirectory() as scratch:
+            top = os.path.realpath(scratch)
+            self.write_out(tree, rules, top)
+            variables = {"GIT_DIR": self.folder, "GIT_WORK_TREE": top}
+            ignored = ignored_by_git(top, [f"{top}/{name}" for name in names], "--no-index", variables=variables)
+        return {path[len(top) + 1 :] for path in ignored}
+
+    def keep_only(self, trees: Iterable[str]) -> None:
+        """Pack what these trees and the index need, and delete the rest."""
+        shutil.rmtree(self.folder + "/refs/kept", ignore_errors=True)
+        for tree in set(trees):
+            write_file(f"{self.folder}/refs/kept/{tree}", tree + "\n")
+        self.git("-c", "repack.writeBitmaps=false", "repack", "-a", "-d", "-q", "-n")
+        self.git("prune", "--expire=now")
+
+
+class HistoryMirror:
+    """Second names for the files of a repository's objects, so that its history outlives `.git` and `git gc`.
+
+    Git never changes such a file. One that the repository has dropped moves to a folder named for the first checkpoint
+    that no longer needs it, and goes when the older ones have gone.
+    """
+
+    def __init__(self, folder: str) -> None:
+        self.current = folder + "/objects"
+        self.retired = folder + "/retired"
+
+    def update(self, objects: str, seen: Json, number: int) -> None:
+        """Bring the mirror up to date. `seen` has the time of each folder at the last update, and is changed."""
+        names = [name for name in names_in(objects) if name == "pack" or len(name) == 2]
+        if stamp(objects) and os.stat(objects).st_dev != os.stat(os.path.dirname(self.current)).st_dev:
+            packs = sum(stamp(f"{objects}/pack/{name}")[1] for name in names_in(objects + "/pack"))
+            if packs > MAX_CHECKPOINT_STORE_BYTES // 4:  # it would have to be copied
+                return
+        for name in {*names, *seen}:
+            changed_at = dig(stamp(f"{objects}/{name}"), 2, default=0)
+            if seen.get(name) == changed_at:
+                continue
+            present = {file for file in names_in(f"{objects}/{name}") if not file.startswith(("tmp", ".", "multi"))}
+            mirrored = set(names_in(f"{self.current}/{name}"))
+            for file in present - mirrored:
+                with contextlib.suppress(FileNotFoundError):  # git is packing it just now
+                    link_or_copy(f"{objects}/{name}/{file}", f"{self.current}/{name}/{file}")
+            for file in mirrored - present:
+                os.renames(f"{self.current}/{name}/{file}", f"{self.retired}/{number}/{name}/{file}")
+            seen[name] = changed_at if time.time() - changed_at / 1e9 > SETTLED_SECONDS else -1
+
+    def give_back(self, objects: str) -> None:
+        """Put every object that we hold into a repository."""
+        for base in (self.current, *(f"{self.retired}/{name}" for name in names_in(self.retired))):
+            for path in files_under(base):
+                link_or_copy(path, objects + path[len(base) :])
+
+    def forget_before(self, number: int) -> None:
+        for name in names_in(self.retired):
+            if int(name) <= number:
+                shutil.rmtree(f"{self.retired}/{name}")
+
+
+# ---- Checkpoints -----------------------------------------------------------------------------------------------------
+
+KEPT_CHECKPOINT_SECONDS = 30 * SECONDS_IN["d"]
+MAX_LOOSE_OBJECTS = 2000
+# What a work tree's git folder holds of an unfinished merge, rebase or the like.
+OPERATION_FILES = (
+    "MERGE_HEAD MERGE_MSG MERGE_MODE SQUASH_MSG CHERRY_PICK_HEAD REVERT_HEAD REBASE_HEAD rebase-merge rebase-apply "
+    "sequencer"
+).split()
+# Why a checkpoint was taken: before the first change after a message, before a routine change, when the agent
+# stopped, or before an undo.
+Occasion = Literal["message", "change", "stop", "undo"]
+
+
+class ProjectState(NamedTuple):
+    """How a work tree and its repository stand at one moment."""
+
+    tree: str  # the files, in the WorkTreeCopy
+    left_out: list[str]  # secret or too large, or a repository of its own
+    head: str  # a ref, or a commit if detached; empty if there is no repository
+    refs: dict[str, str]
+    stash: list[str]  # each entry's commit and message, the newest first
+    has_other_worktrees: bool
+
+
+class Checkpoint(NamedTuple):
+    """A recorded state. A folder of its own holds this record, git's index, and any unfinished operation."""
+
+    number: int
+    at: int  # in milliseconds
+    occasion: Occasion
+    session: str
+    label: str  # the message or the request that it came before, redacted
+    state: ProjectState
+    moved: list[str]  # for an undo, the refs that it then moved
+
+
+def copy_entry(source: str, target: str) -> None:
+    """Copy a file or a folder, if it is there."""
+    if os.path.isdir(source):
+        shutil.copytree(source, target, symlinks=True)
+    elif os.path.isfile(source):
+        os.makedirs(os.path.dirname(target), exist_ok=True)
+        shutil.copyfile(source, target)
+
+
+class Checkpoints:
+    """The checkpoints of one work tree. Processes take turns, so whoever takes or restores one holds `turn`."""
+
+    def __init__(self, root: str) -> None:
+        self.root = root
+        self.folder = state_folder("checkpoints", digest(root)[:32])
+        self.copy = WorkTreeCopy(root, self.folder + "/files")
+        self.mirror = HistoryMirror(self.folder)
+
+    def turn(self) -> contextlib.AbstractContextManager[None]:
+        for folder in (state_folder(), state_folder("checkpoints"), self.folder):
+            os.makedirs(folder, mode=0o700, exist_ok=True)
+        return taking_turns(self.folder + "/lock")
+
+    def git_dir(self) -> str:
+        """Return git's folder for this work tree, or "" if that is lost."""
+        with contextlib.suppress(OSError, Problem):
+            git_dir = git_folder(self.root)
+            if is_git_folder(git_dir):
+                return git_dir
+        return ""
+
+    def folder_of(self, number: int) -> str:
+        return f"{self.folder}/taken/{number}"
+
+    def numbers(self) -> list[int]:
+        return sorted(int(name) for name in names_in(self.folder + "/taken") if name.isdigit())
+
+    def get(self, number: int) -> Checkpoint:
+        record = parse_file(self.folder_of(number) + "/checkpoint.json", parse_json_object)
+        return Checkpoint(**{**record, "state": ProjectState(**record["state"])})
+
+    def all(self) -> list[Checkpoint]:
+        """Return the checkpoints, the oldest first. One that cannot be read must not hide the others."""
+        found = []
+        for number in self.numbers():
+            with contextlib.suppress(OSError, Problem, KeyError, TypeError):
+                found.append(self.get(number))
+        return found
+
+    def survey(self) -> ProjectState:
+        """Copy what has changed, and say how things stand, without recording a checkpoint."""
+        git_dir = self.git_dir()
+        common = common_git_folder(git_dir) if git_dir else ""
+        self.copy.prepare(common)
+        try:
+            notes = parse_file(self.folder + "/notes.json", parse_json_object)  # of the last survey, to save work
+        except (OSError, Problem):
+            notes = {}
+        index = list(stamp(git_dir + "/index")[:3])  # without the time that our own link to it changes
+        if git_dir and index != notes.get("index"):
+            notes["trackedIgnored"] = git(self.root, "ls-files", "-z", "-ci", "--exclude-standard").split("\0")[:-1]
+            notes["index"] = index
+        left_out = self.copy.update(notes.get("trackedIgnored", ()), bool(git_dir))
+        if list(stamp(self.copy.folder + "/index")) != notes.get("ownIndex"):
+            notes["tree"] = self.copy.git("write-tree")
+            notes["ownIndex"] = list(stamp(self.copy.folder + "/index"))
+        state = ProjectState(notes["tree"], left_out, "", {}, [], False)
+        if git_dir:
+            state = self.with_refs(state)
+            self.mirror.update(common + "/objects", notes.setdefault("objects", {}), max(self.numbers(), default=0) + 1)
+        write_file(self.folder + "/notes.json", json.dumps(notes), 0o600)
+        return state
+
+    def with_refs(self, state: ProjectState) -> ProjectState:
+        refs, head = {}, ""
+        for line in git(self.root, "for-each-ref", "--format=%(HEAD)%(objectname) %(refname) %(symref)").splitlines():
+            commit, name, symbolic = line[1:].split(" ")
+            if not symbolic:
+                refs[name] = commit
+            if line[0] == "*":
+                head = name
+        head = head or git(self.root, "symbolic-ref", "-q", "HEAD", check=False) or git(self.root, "rev-parse", "HEAD")
+        stash = []
+        if refs.pop("refs/stash", ""):
+            stash = git(self.root, "log", "-g", "--format=%H %gs", "refs/stash", "--").splitlines()
+        return state._replace(head=head, refs=refs, stash=stash, has_other_worktrees=len(worktrees_of(self.root)) > 1)
+
+    def record(
+        self, state: ProjectState, occasion: Occasion, session: str = "", label: str = "", moved: Sequence[str] = ()
+    ) -> Checkpoint:
+        """Make a checkpoint of what `survey` has just found. Its folder gets its name last, so none is ever partial."""
+        number = max(self.numbers(), default=0) + 1
+        checkpoint = Checkpoint(number, now_ms(), occasion, session, one_line(redact(label), 100), state, list(moved))
+        draft = self.folder + "/draft"
+        shutil.rmtree(draft, ignore_errors=True)
+        git_dir = self.git_dir()
+        for name in names_in(git_dir) if git_dir else ():
+            if name == "index" or name.startswith("sharedindex."):  # git replaces these, and never changes them
+                link_or_copy(f"{git_dir}/{name}", f"{draft}/{name}")
+            elif name in OPERATION_FILES:
+                copy_entry(f"{git_dir}/{name}", f"{draft}/{name}")
+        if git_dir and occasion != "change":
+            self.keep_for_rebuilding(common_git_folder(git_dir))
+        write_file(draft + "/checkpoint.json", json.dumps({**checkpoint._asdict(), "state": state._asdict()}), 0o600)
+        os.makedirs(self.folder + "/taken", exist_ok=True)
+        os.rename(draft, self.folder_of(number))
+        return checkpoint
+
+    def keep_for_rebuilding(self, common: str) -> None:
+        """Keep what a lost `.git` needs besides its objects and refs, but no settings that hold a credential."""
+        sources = {
+            name: f"{common}/{name}" for name in ("config", "shallow", "info/exclude", "objects/info/alternates")
+        }
+        for name, source in {**sources, "pointer": self.root + "/.git"}.items():
+            kept = f"{self.folder}/rebuild/{name}"
+            content = read_bytes(source) if os.path.isfile(source) else None
+            if content is None or carries_credentials(content.decode("utf-8", "replace")):
+                with contextlib.suppress(FileNotFoundError):
+                    os.unlink(kept)
+            elif not os.path.exists(kept) or read_bytes(kept) != content:
+                write_file(kept, content, 0o600)
+
+    def take(self, occasion: Occasion, session: str = "", label: str = "", holding: Sequence[str] = ()) -> Checkpoint:
+        """Take a checkpoint, and prove that it has each of the files `holding` that exists.
+
+        Before a routine change, the last one serves if nothing has changed since.
+        """
+        obstacle = checkpoint_obstacle(self.root)
+        if obstacle or not self.git_dir():
+            raise Problem(obstacle or "the project's repository is damaged")
+        with self.turn():
+            state = self.survey()
+            self.check_holds(holding)
+            last = max(self.numbers(), default=0)
+            if occasion == "change" and last:
+                same_index = stamp(self.folder_of(last) + "/index")[:3] == stamp(self.git_dir() + "/index")[:3]
+                checkpoint = self.get(last)
+                if same_index and checkpoint.state == state:
+                    return checkpoint
+            return self.record(state, occasion, session, label)
+
+    def check_holds(self, paths: Sequence[str]) -> None:
+        names = {path.removeprefix(self.root + "/") for path in paths if os.path.lexists(path)}
+        few = sorted(names) if len(names) < MAX_LISTED else ()  # else the whole list is quicker
+        for name in names - set(self.copy.names("ls-files", "-z", "--", *few)) if names else ():
+            raise Problem(f"no checkpoint holds {one_line(name, 80)}")
+
+    def warm_up(self) -> None:
+        """Make the first copy of the files, which is the slow one, ahead of need."""
+        if not os.path.exists(self.folder + "/notes.json") and not checkpoint_obstacle(self.root):
+            with self.turn():
+                self.survey()
+
+    def own_bytes(self) -> int:
+        """Count the space that deleting this store would free. A file that the repository shares costs nothing."""
+        files = [os.lstat(path) for path in files_under(self.folder)]
+        names = Counter(file.st_ino for file in files)
+        return sum(
+            {file.st_ino: file.st_blocks * 512 for file in files if names[file.st_ino] == file.st_nlink}.values()
+        )
+
+    def prune(self) -> None:
+        """Delete what is past its age, and then the oldest until the store is within its size.
+
+        The checkpoint before the latest message, and the last two, always stay.
+        """
+        with self.turn():
+            checkpoints = self.all()
+            latest_message = [each for each in checkpoints if each.occasion == "message"][-1:]
+            spare = [each for each in checkpoints[:-2] if each not in latest_message]
+            going = [each for each in spare if now_ms() - each.at > KEPT_CHECKPOINT_SECONDS * 1000]
+            loose = len(names_in(self.copy.folder + "/objects/17")) * 256  # one of 256 folders, as git estimates it
+            if going or loose > MAX_LOOSE_OBJECTS:
+                self.delete(going)
+            spare = spare[len(going) :]
+            while spare and self.own_bytes() > MAX_CHECKPOINT_STORE_BYTES:
+                half = (len(spare) + 1) // 2
+                self.delete(spare[:half])
+                spare = spare[half:]
+
+    def delete(self, checkpoints: Iterable[Checkpoint]) -> None:
+        for checkpoint in checkpoints:
+            shutil.rmtree(self.folder_of(checkpoint.number))
+        self.mirror.forget_before(min(self.numbers(), default=0))
+        self.copy.keep_only(each.state.tree for each in self.all())
+
+
+# ---- Undo ------------------------------------------------------------------------------------------------------------
+
+UNDO_MESSAGE = f"{NAME} undo"  # in git's reflog
+MAX_UNDO_LINES = 40  # for the files
+OCCASION_TEXTS: dict[Occasion, str] = {
+    "message": "before the agent acted on",
+    "change": "before",
+    "stop": "when the agent stopped",
+    "undo": "before an undo",
+}
+
+
+class RefChange(NamedTuple):
+    """How one ref differs from a checkpoint. An empty id means that the ref does not exist."""
+
+    name: str
+    then: str
+    now: str
+
+    def __str__(self) -> str:
+        kinds = {"refs/heads/": "branch ", "refs/tags/": "tag ", "refs/remotes/": "remote branch "}
+        prefix = next(filter(self.name.startswith, kinds), "")
+        return kinds.get(prefix, "") + self.name[len(prefix) :]
+
+
+class RefOwnership:
+    """Tells which refs this work tree has moved since a checkpoint, as the others share them with it."""
+
+    def __init__(self, root: str, target: Checkpoint, now: ProjectState, later: Sequence[Checkpoint]) -> None:
+        self.root = root
+        self.target = target
+        self.is_alone = not any(
+            state.has_other_worktrees for state in (target.state, now, *(each.state for each in later))
+        )
+        self.moved_by_undo = {name for each in (target, *later) for name in each.moved}
+        listing = git(root, "worktree", "list", "--porcelain", check=False) if now.head else ""
+        self.elsewhere = set(re.findall(r"(?m)^branch (.*)", listing)) - {now.head}  # checked out in other work trees
+        self.visited = {target.state.head, now.head}  # the branches that were checked out here
+        self.made_here = set(target.state.refs.values())  # the commits that a branch of ours may be at
+        for commit, at, message in self.reflog("HEAD") if now.head else ():
+            if at < target.at // 1000:
+                break
+            switch = re.fullmatch(r"checkout: moving from (\S+) to (\S+)", message)
+            if switch:
+                self.visited.update("refs/heads/" + name for name in switch.groups())
+            else:
+                self.made_here.add(commit)
+
+    def reflog(self, ref: str) -> Iterator[tuple[str, int, str]]:
+        """Yield the commit, the time and the message of each entry, the newest first."""
+        listing = git(self.root, "log", "-g", "--date=unix", "--format=%H %gd %gs", ref, "--", check=False)
+        for commit, at, message in re.findall(r"(?m)^(\w+) \S*@\{(\d+)\} (.*)", listing):
+            yield commit, int(at), message
+
+    def is_ours(self, change: RefChange) -> bool:
+        if change.name in self.elsewhere or not change.name.startswith(("refs/heads/", "refs/tags/")):
+            return False
+        moves = list(itertools.takewhile(lambda entry: entry[0] != change.then, self.reflog(change.name)))
+        if any(message == "push" for _, _, message in moves):  # from another repository into this one
+            return False
+        if self.is_alone:
+            return True
+        commits = {commit for commit, _, message in moves if message != UNDO_MESSAGE}
+        was_here = change.name in self.visited or change.name in self.moved_by_undo
+        is_logged = bool(moves) or not change.now
+        return was_here and is_logged and commits <= self.made_here
+
+
+class UndoPlan:
+    """What going back to a checkpoint would change, and what it would leave as it is."""
+
+    def __init__(self, checkpoints: Checkpoints, target: Checkpoint, now: ProjectState) -> None:
+        self.checkpoints = checkpoints
+        self.target = target
+        self.now = now
+        self.later = [each for each in checkpoints.all() if each.number > target.number]
+        self.left: list[str] = []  # what stays as it is, each with the reason
+        self.plan_files()
+        then = target.state
+        self.rebuilds = bool(then.head) and not now.head  # the repository is lost
+        self.lacks_objects = bool(then.head) and (self.rebuilds or self.finds_objects_missing())
+        self.refs: list[RefChange] = []
+        self.head = now.head
+        self.stash = [entry for entry in then.stash if entry not in now.stash]  # to put back
+        self.resets_index = bool(then.head) and (self.rebuilds or self.index_differs())
+        if then.head:
+            self.plan_refs()
+
+    def plan_files(self) -> None:
+        """Sort the changed files. One that seems new may only have been left out of the checkpoint, and then stays."""
+        copy, then = self.checkpoints.copy, self.target.state
+        changes = copy.differences(then.tree, self.now.tree)
+        added = [name for name, letter in changes.items() if letter == "A"]
+        ignored = copy.ignored_then(then.tree, added) if added else set()
+        unseen = {name for name in added if name in ignored or any(inside(name, each) for each in then.left_out)}
+        self.written = [name for name, letter in changes.items() if letter != "A"]
+        self.missing = {name for name, letter in changes.items() if letter == "D"}
+        self.removed = [name for name in added if name not in unseen]
+        removed = set(self.removed)
+        obstacles = (self.obstacle_to(name, removed) for name in self.missing)
+        self.set_aside = sorted(set(filter(None, obstacles)))
+        if unseen:
+            self.left.append(f"{name_list(sorted(unseen), 5)} (ignored or left out at the time of the checkpoint)")
+        if self.now.left_out:
+            self.left.append(f"{name_list(self.now.left_out, 5)} (secret, too large, or a repository of its own)")
+        for name in then.left_out:
+            if not os.path.lexists(f"{self.checkpoints.root}/{name}"):
+                self.left.append(f"{name} (it is gone, and no checkpoint holds it)")
+
+    def obstacle_to(self, name: str, removed: Collection[str]) -> str:
+        """Name what stands where a missing file belongs, if no checkpoint holds all of that."""
+        root = self.checkpoints.root
+        for path in ancestors(f"{root}/{name}", root)[1:]:
+            relative = path[len(root) + 1 :]
+            is_on_the_way = relative != name and os.path.isdir(path) and not os.path.islink(path)
+            if not is_on_the_way:
+                is_held = all(file[len(root) + 1 :] in removed for file in files_at(path))
+                return "" if is_held else relative
+        return ""
+
+    def staged(self, index: str) -> str:
+        """List what an index holds, without the times by which equal ones differ."""
+        return git(self.checkpoints.root, "ls-files", "-z", "--stage", variables={"GIT_INDEX_FILE": index}, check=False)
+
+    def index_differs(self) -> bool:
+        folders = (self.checkpoints.folder_of(self.target.number), self.checkpoints.git_dir())
+        saved, present = ((self.staged(each + "/index"), {*names_in(each)} & {*OPERATION_FILES}) for each in folders)
+        return saved != present
+
+    def finds_objects_missing(self) -> bool:
+        then = self.target.state
+        staged = self.staged(self.checkpoints.folder_of(self.target.number) + "/index").split("\0")[:-1]
+        wanted = {entry.split()[1] for entry in staged if not entry.startswith("160000")}  # which is a submodule
+        wanted.update(then.refs.values(), (entry.split()[0] for entry in then.stash))
+        if not then.head.startswith("refs/"):
+            wanted.add(then.head)
+        questions = "".join(name + "\n" for name in wanted).encode()
+        answers = git(self.checkpoints.root, "cat-file", "--batch-check", stdin=questions, variables=OFFLINE_GIT)
+        return " missing" in answers
+
+    def plan_refs(self) -> None:
+        then, now = self.target.state, self.now
+        owners = RefOwnership(self.checkpoints.root, self.target, now, self.later)
+        stuck = set(owners.elsewhere)
+        for name in sorted({*then.refs, *now.refs}):
+            change = RefChange(name, then.refs.get(name, ""), now.refs.get(name, ""))
+            if change.then == change.now:
+                continue
+            if (self.lacks_objects and not change.now) or owners.is_ours(change):
+                self.refs.append(change)
+                continue
+            stuck.add(name)
+            why = "undo takes back no push or fetch" if name.startswith("refs/remotes/") else "not moved from here"
+            self.left.append(f"{change}, then {change.then[:8] or 'absent'}, now {change.now[:8] or 'gone'} ({why})")
+        self.head = then.refs.get(then.head, then.head) if then.head in stuck else then.head
+        self.left += [f"the stash entry {entry[:8]}{entry[40:]}" for entry in now.stash if entry not in then.stash]
+
+    @property
+    def is_empty(self) -> bool:
+        changes = (self.written, self.removed, self.refs, self.stash, self.resets_index, self.head != self.now.head)
+        return not any(changes)
+
+    def users_changes(self) -> set[str]:
+        """Return the files that changed while no agent was at work, which is the user's own doing."""
+        since = [self.target, *self.later]
+        next_trees = [*(each.state.tree for each in self.later), self.now.tree]
+        copy = self.checkpoints.copy
+        idle = [(each.state.tree, tree) for each, tree in zip(since, next_trees) if each.occasion == "stop"]
+        return {name for old, new in idle for name in copy.differences(old, new)}
+
+    def lines(self) -> list[str]:
+        """Describe the plan. The user's own later work comes first, so that a long list cannot hide it."""
+        users = self.users_changes()
+        verbs = {name: "bring back" if name in self.missing else "restore" for name in self.written}
+        verbs.update(dict.fromkeys(self.removed, "remove"))
+        names = sorted(verbs, key=lambda name: (name not in users, name))
+        note = "  (changed after the agent stopped: your own work?)"
+        rows = [(verbs[name], name + (note if name in users else "")) for name in names[:MAX_UNDO_LINES]]
+        if len(names) > MAX_UNDO_LINES:
+            rows.append(("and", counted(len(names) - MAX_UNDO_LINES, "more file")))
+        rows += [("set aside", f"{name}, as {name}.bak, since no checkpoint holds it") for name in self.set_aside]
+        if self.rebuilds:
+            rows.append(("bring back", "the repository, .git, with its history"))
+        else:
+            rows += map(self.ref_row, self.refs)
+        if self.head != self.now.head and not self.rebuilds:
+            rows.append(("check out", self.head.removeprefix("refs/heads/")))
+        if self.resets_index and not self.rebuilds:
+            rows.append(("restore", "what was staged, and any merge or rebase under way"))
+        rows += [("bring back", f"the stash entry {entry[:8]}{entry[40:]}") for entry in self.stash]
+        rows += [("leave", text) for text in self.left[:MAX_LISTED]]
+        if len(self.left) > MAX_LISTED:
+            rows.append(("leave", f"{len(self.left) - MAX_LISTED:,} more"))
+        return [f"  {verb:<10}  {one_line(text, 300)}" for verb, text in rows]
+
+    def ref_row(self, change: RefChange) -> tuple[str, str]:
+        if not change.now:
+            return "bring back", f"{change}, at {change.then[:8]}"
+        others = [change.then] if change.then else sorted(set(self.target.state.refs.values()))
+        excluded = "".join(f"^{commit}\n" for commit in others).encode()
+        arguments = ("log", "--format=%h %s", "--ignore-missing", "--stdin", change.now, "--")
+        dropped = git(self.checkpoints.root, *arguments, stdin=excluded, check=False).splitlines()
+        dropping = f", dropping {name_list(dropped, 5)}" if dropped else ""
+        return (
+            ("move", f"{change} to {change.then[:8]}{dropping}") if change.then else ("remove", f"{change}{dropping}")
+        )
+
+
+def restore_files(plan: UndoPlan) -> None:
+    """Remove the files that are new, with the folders that this empties, and write the others as they were."""
+    root = plan.checkpoints.root
+    for name in plan.set_aside:
+        endings = (f".bak{number or ''}" for number in itertools.count())
+        os.rename(
+            f"{root}/{name}",
+            next(path for path in (f"{root}/{name}{each}" for each in endings) if not os.path.lexists(path)),
+        )
+    for name in plan.removed:
+        with contextlib.suppress(FileNotFoundError):  # it was in a folder that is set aside
+            os.unlink(f"{root}/{name}")
+        with contextlib.suppress(OSError):
+            for folder in reversed(ancestors(os.path.dirname(f"{root}/{name}"), root)[1:]):
+                os.rmdir(folder)
+    paths = [f"{root}/{name}" for name in plan.written]
+    modes = {path: os.lstat(path).st_mode for path in paths if os.path.isfile(path) and not os.path.islink(path)}
+    plan.checkpoints.copy.write_out(plan.target.state.tree, plan.written, root)
+    for path, mode in modes.items():  # git knows only the executable bit, and a private file must stay private
+        if not os.path.islink(path):
+            os.chmod(path, os.stat(path).st_mode & (mode | (mode & 0o444) >> 2) | mode & 0o666)
+
+
+def rebuild_repository(checkpoints: Checkpoints, state: ProjectState) -> None:
+    """Make a lost `.git` again, still without its objects and refs. In a linked worktree it is only a pointer."""
+    root, kept = checkpoints.root, checkpoints.folder + "/rebuild"
+    if os.path.exists(kept + "/pointer") and not os.path.lexists(root + "/.git"):
+        shutil.copyfile(kept + "/pointer", root + "/.git")
+    if checkpoints.git_dir():
+        return
+    if os.path.isfile(root + "/.git"):
+        raise Problem("the files are restored, but this worktree's repository is lost", "Run `undo` in the main one.")
+    is_long = any(len(commit) > 40 for commit in state.refs.values())
+    git(root, "init", "-q", "--template=", *(["--object-format=sha256"] if is_long else []))
+    for path in files_under(kept):
+        if "refstorage" not in read_bytes(path).decode("utf-8", "replace").lower():  # that needs another layout
+            write_file(root + "/.git" + path[len(kept) :], read_bytes(path))
+
+
+def restore_repository(plan: UndoPlan) -> None:
+    """Put back the refs, HEAD, the stash, the index and any unfinished operation."""
+    checkpoints, root = plan.checkpoints, plan.checkpoints.root
+    git_dir = checkpoints.git_dir()
+    if plan.lacks_objects:
+        checkpoints.mirror.give_back(common_git_folder(git_dir) + "/objects")
+    deletions = [f"delete {change.name} {change.now}\n" for change in plan.refs if not change.then]
+    updates = [
+        f"update {change.name} {change.then} {change.now}".rstrip() + "\n" for change in plan.refs if change.then
+    ]
+    for commands in filter(None, (deletions, updates)):  # apart, as a branch a/b may take the place of a branch a
+        git(root, "update-ref", "-m", UNDO_MESSAGE, "--no-deref", "--stdin", stdin=os.fsencode("".join(commands)))
+    if plan.head != plan.now.head:
+        verb = ("symbolic-ref",) if plan.head.startswith("refs/") else ("update-ref", "--no-deref")
+        git(root, *verb, "-m", UNDO_MESSAGE, "HEAD", plan.head)
+    for commit, _, message in (entry.partition(" ") for entry in reversed(plan.stash)):
+        git(root, "update-ref", "--create-reflog", "-m", message, "refs/stash", commit)
+    if not plan.resets_index:
+        return
+    saved = checkpoints.folder_of(plan.target.number)
+    for name in ("index", *OPERATION_FILES):
+        shutil.rmtree(f"{git_dir}/{name}", ignore_errors=True)
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(f"{git_dir}/{name}")
+    for name in set(names_in(saved)) - {"checkpoint.json"}:
+        if not os.path.exists(f"{git_dir}/{name}"):
+            copy_entry(f"{saved}/{name}", f"{git_dir}/{name}")
+            if name == "index":  # git trusts the times of the files that are older than its index
+                shutil.copystat(f"{saved}/index", f"{git_dir}/index")
+
+
+def carry_out(plan: UndoPlan) -> Checkpoint:
+    """Go back as planned, and return the checkpoint that takes this back."""
+    checkpoints = plan.checkpoints
+    lock = checkpoints.git_dir() + "/index.lock"
+    if plan.now.head and os.path.exists(lock):
+        raise Problem(f"git is at work, as {tilde(lock)} exists", "Nothing was changed.")
+    before = checkpoints.record(plan.now, "undo", plan.target.session, moved=[change.name for change in plan.refs])
+    try:
+        restore_files(plan)
+        if plan.rebuilds:
+            rebuild_repository(checkpoints, plan.target.state)
+            plan = UndoPlan(checkpoints, plan.target, checkpoints.survey())
+        if plan.target.state.head:
+            restore_repository(plan)
+    except (OSError, Problem) as error:
+        raise Problem(
+            f"undo stopped halfway: {explain(error)}", f"Checkpoint {before.number} has what was there."
+        ) from None
+    return before
+
+
+def checkpoints_here(session: str | None) -> Checkpoints:
+    """Find the checkpoints of a conversation's project, or of the one that we are in, even if its `.git` is gone."""
+    folders = ancestors(
+        os.path.realpath("."), project_root(".") if os.path.lexists(project_root(".") + "/.git") else "/"
+    )
+    if session:
+        folders += [folder for (folder,) in Store().rows("SELECT project FROM conversations WHERE root = ?", session)]
+    for checkpoints in map(Checkpoints, reversed(folders)):
+        if checkpoints.numbers():
+            return checkpoints
+    why = checkpoint_obstacle(project_root(".")) or "one is taken when an attached agent first changes something"
+    raise Problem(f"there is no checkpoint of {tilde(project_root('.'))}: {why}")
+
+
+def usual_target(checkpoints: Sequence[Checkpoint]) -> Checkpoint:
+    """Choose where a plain `undo` goes: to before the last undo, or the last message that led to a change."""
+    outcome: dict[str, Checkpoint] = {}  # for each conversation, the last checkpoint of the turn that we are in
+    for checkpoint in reversed(checkpoints):
+        if checkpoint.occasion == "undo":
+            return checkpoint
+        last = outcome.setdefault(checkpoint.session, checkpoint)
+        if checkpoint.occasion == "message":
+            if last.occasion != "stop" or last.state != checkpoint.state:
+                return checkpoint
+            del outcome[checkpoint.session]
+    messages = [each for each in checkpoints if each.occasion == "message"]
+    return (messages or checkpoints)[-1]
+
+
+def checkpoint_text(checkpoint: Checkpoint) -> str:
+    label = f": {checkpoint.label}" if checkpoint.label else ""
+    return f"{duration((now_ms() - checkpoint.at) / 1000)} ago, {OCCASION_TEXTS[checkpoint.occasion]}{label}"
+
+
+@command(
+    "undo",
+    "undo --list",
+    SESSION,
+    switch("--list", "list the checkpoints, and change nothing"),
+    argument("--to", "go back to this checkpoint, instead of the one before your last message", type=int, metavar="N"),
+    switch("--yes", "do not ask first"),
+)
+def undo_command(options: argparse.Namespace) -> int:
+    """Put the project back as it was at a checkpoint. It shows what will change, and can itself be undone."""
+    checkpoints = checkpoints_here(options.session)
+    known = [each for each in checkpoints.all() if options.session in (None, each.session)]
+    chosen = [each for each in known if options.to in (None, each.number)]
+    if not chosen:
+        raise UsageProblem("there is no such checkpoint", "`undo --list` shows them.")
+    if options.list:
+        print(plain(columns([(each.number, each.session, checkpoint_text(each)) for each in reversed(known)])))
+        return 0
+    target = chosen[0] if options.to else usual_target(known)
+    with checkpoints.turn():
+        plan = UndoPlan(checkpoints, target, checkpoints.survey())
+    heading = f"checkpoint {target.number} ({checkpoint_text(target)})"
+    if plan.is_empty:
+        print(plain("\n".join([f"{tilde(checkpoints.root)} is already as it was at {heading}.", *plan.lines()])))
+        return 0
+    print(plain("\n".join([f"Going back to {heading} in {tilde(checkpoints.root)} will:", *plan.lines()])))
+    print("Ignored files stay as they are. What is there now is kept as a new checkpoint, your own work included.")
+    if not options.yes and not is_confirmed("Go back?"):
+        print("Nothing was changed." if is_interactive() else "Nothing was changed. Add --yes to go back.")
+        return 1
+    with checkpoints.turn():
+        if checkpoints.survey() != plan.now:
+            raise Problem("the project has changed meanwhile, so nothing was undone", "Stop the agent, and try again.")
+        before = carry_out(UndoPlan(checkpoints, target, plan.now))
+    print(f"Done. `{invocation()} undo --to {before.number}` takes this back.")
+    return 0
 
 
 # ======================================================================================================================
@@ -23618,7 +24461,8 @@ def schema_command(_options: argparse.Namespace) -> None:
     print(json.dumps(schema, indent=2))
 
 
-GENERAL_COMMANDS = "start install uninstall watch doctor status trust purge".split()  # listed before the tools'
+# Listed before the tools'.
+GENERAL_COMMANDS = "setup start install uninstall watch doctor status undo trust purge".split()
 
 
 def command_groups() -> list[str]:
