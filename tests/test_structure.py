@@ -13,7 +13,7 @@ import opencode_tools as tools
 SOURCE = MODULE.read_text(encoding="utf-8")
 TREE = ast.parse(SOURCE)
 
-SHARED = ["Foundations", "Settings and store", "Commands", "Models", "OpenCode", "Runtime"]
+SHARED = ["Foundations", "Settings and store", "Commands", "Containment", "Models", "OpenCode", "Runtime"]
 TOOLS = ["Reviewer", "Todo", "Notifier", "Advisor", "Audit", "Review"]
 MAY_USE = {
     **{part: SHARED[: at + 1] for at, part in enumerate(SHARED)},
