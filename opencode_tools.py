@@ -2121,6 +2121,8 @@ def main_worktree(root: str) -> str:
     The project must name the worktree in its turn, or any folder could claim another's switches.
     """
     with contextlib.suppress(OSError, Problem):
+        if not os.path.isfile(root + "/.git"):
+            return root
         git_dir = git_folder(root)
         named = os.path.join(git_dir, read_text(git_dir + "/gitdir").strip())
         common = os.path.realpath(common_git_folder(git_dir))
@@ -2549,6 +2551,8 @@ def option_schema(option: Option) -> Json:
         if option.allowed:
             return {**schema, "type": "array", "items": {"enum": list(option.allowed)}, "minItems": 1}
         return {**schema, "type": "array", "items": {"type": "string"}}
+    if option.kind == "table":
+        return {**schema, "type": "object"}
     kind = "string" if option.kind in ("path", "url") else option.kind
     bounds = dict(zip(("minimum", "maximum"), option.allowed))
     return {**schema, "type": kind, **bounds}
@@ -2591,6 +2595,17 @@ def choose(scope: str, **changes: object) -> None:
         choices.update(changes)
 
 
+def set_switch(scope: str, **changes: object) -> str:
+    """Save a switch for a conversation, or for a project with all its worktrees. Return what it now holds for."""
+    main, *linked = worktrees_of(scope) if os.path.isabs(scope) else [scope]
+    for folder in filter(read_choices, linked):
+        with changing_choices(folder) as choices:
+            for name in changes:
+                choices.pop(name, None)
+    choose(main, **changes)
+    return main
+
+
 def add_trust(root: str, hashes: Mapping[str, str]) -> None:
     """Record that the user trusts these files of a project, each for as long as it has this hash."""
     with changing_choices(root) as choices:
@@ -2598,10 +2613,13 @@ def add_trust(root: str, hashes: Mapping[str, str]) -> None:
 
 
 def choices_in_force(root: str, conversation: str) -> Json:
-    """Return a project's choices, with those of the conversation, if one is named, laid over them."""
-    choices = read_choices(root)
-    if conversation:
-        choices.update(read_choices(conversation))
+    """Return a project's choices, with those of the conversation, if one is named, laid over them.
+
+    A linked worktree has its project's, below any that an earlier release saved for the worktree itself.
+    """
+    choices: Json = {}
+    for scope in filter(None, dict.fromkeys((main_worktree(root), root, conversation))):
+        choices.update(read_choices(scope))
     return choices
 
 
@@ -2834,21 +2852,45 @@ def settings_files() -> list[tuple[str, str, list[str]]]:
     return files
 
 
+def lay_files(settings: Settings, folder: str, from_project: bool) -> None:
+    """Lay each settings file that a folder holds."""
+    for name, prefix, tools in settings_files():
+        path = os.path.join(folder, name)
+        if not settings.found(path, from_project):
+            continue
+        try:
+            settings.lay(parse_file(path, parse_settings_file), path, from_project, prefix)
+        except (FormatProblem, OSError) as error:
+            for tool in tools:
+                settings.reject(tool, explain(error), path, from_project)
+
+
+def lay_project_entries(settings: Settings) -> None:
+    """Lay the entries of the user's `projects` whose folder holds this one, the outermost first."""
+    entries = settings["projects"]
+    if not entries:
+        return
+    origin = settings.origins["projects"]
+    in_main_worktree = main_worktree(settings.root) + settings.directory[len(settings.root) :]
+    matching = []
+    for name, entry in entries.items():
+        folder = os.path.expanduser(name)
+        if not os.path.isabs(folder) or "\0" in folder or not isinstance(entry, dict):
+            cause = f"{one_line(name, 80)!r} must be a full path, given once, with an object of options"
+            settings.reject("projects", f"{tilde(origin)}: in projects, {cause}", origin)
+        elif any(inside(each, os.path.realpath(folder)) for each in (settings.directory, in_main_worktree)):
+            matching.append((len(os.path.realpath(folder)), name))
+    for _, name in sorted(matching):
+        settings.lay(entries[name], origin)
+
+
 def load_settings(directory: str, stamps: Stamps | None = None) -> Settings:
     """Lay the user's files, the repository's and the environment over the defaults. It never raises for a mistake."""
     settings = Settings(OPTIONS, directory, stamps)
-    places = [(user_folder(), False)]
-    places += [(folder + "/.opencode", True) for folder in ancestors(settings.directory, settings.root)]
-    for folder, from_project in places:
-        for name, prefix, tools in settings_files():
-            path = os.path.join(folder, name)
-            if not settings.found(path, from_project):
-                continue
-            try:
-                settings.lay(parse_file(path, parse_settings_file), path, from_project, prefix)
-            except (FormatProblem, OSError) as error:
-                for tool in tools:
-                    settings.reject(tool, explain(error), path, from_project)
+    lay_files(settings, user_folder(), from_project=False)
+    lay_project_entries(settings)
+    for folder in ancestors(settings.directory, settings.root):
+        lay_files(settings, folder + "/.opencode", from_project=True)
     for option in OPTIONS.values():
         if not option.variable:
             continue
@@ -2906,9 +2948,16 @@ CREATE INDEX IF NOT EXISTS conversations_by_owner ON conversations (owner);
 CREATE TABLE IF NOT EXISTS advice (at INTEGER, project TEXT, root TEXT, advisor TEXT, kind TEXT, body TEXT);
 CREATE INDEX IF NOT EXISTS advice_by_root ON advice (root, kind);
 """
+# `basis` says on what we approved a request. For the requests that we approved before, their saved reports say so.
+FORMAT_2 = """
+ALTER TABLE requests ADD COLUMN basis TEXT;
+UPDATE requests SET basis = 'model' WHERE by = 'reviewer'
+    AND id IN (SELECT id FROM reports WHERE instr(body, '"basis": "model"'));
+CREATE INDEX by_the_model ON requests (project, at) WHERE basis = 'model'
+"""
 # Step N takes a store from format N - 1 to format N, where 0 is an empty file. A released step never changes: a new
 # format is a further step, which keeps every record.
-MIGRATIONS = [FORMAT_1]
+MIGRATIONS = [FORMAT_1, FORMAT_2]
 
 
 def format_of(connection: sqlite3.Connection) -> int:
@@ -3133,6 +3182,12 @@ def storable(value: object) -> object:
     return value
 
 
+def among_worktrees(root: str, *more: str) -> tuple[str, Sequence[object]]:
+    """Return an SQL condition, with its values, for the rows of a project and of its linked worktrees."""
+    folders = [storable(folder) for folder in dict.fromkeys((root, *worktrees_of(root), *more))]
+    return f"project IN ({', '.join('?' * len(folders))})", folders
+
+
 # The tables that `purge` deletes from, and what it calls a row of each.
 RECORD_NOUNS = {"requests": "request", "reports": "report", "conversations": "conversation", "advice": "advisor record"}
 
@@ -3234,8 +3289,7 @@ def declare_switches(tool: str, subject: str) -> None:
 
     def declare(state: Literal["on", "off"], wording: str) -> None:
         def run(options: argparse.Namespace) -> None:
-            scope = switch_scope(options.session)
-            choose(scope, **{tool: state == "on"})
+            scope = set_switch(switch_scope(options.session), **{tool: state == "on"})
             print(plain(f"{tool} is {state} for {tilde(scope)}"))
 
         run.__doc__ = f"Switch {subject} {wording}, for this project or one conversation."
@@ -13344,6 +13398,26 @@ def inferred_patterns(call: PastCall) -> list[str]:
     return [node.source for node in nodes if is_listed(node)]
 
 
+def stored_prompts(session: str, major: int) -> list[str]:
+    """Return the user's messages in a session, the oldest first, or none if OpenCode's database cannot be read."""
+    with host_database([]) as connection:
+        if major == 2:
+            query = "SELECT data FROM session_message WHERE session_id = ? AND type = 'user' ORDER BY seq"
+            records = [json.loads(data) for (data,) in connection.execute(query, (session,))]
+            return [record["text"] for record in records if not dig(record, "metadata", NAME)]
+        query = (
+            "SELECT m.id, p.data FROM message m JOIN part p ON p.message_id = m.id WHERE m.session_id = ? "
+            """AND instr(m.data, '"role":"user"') ORDER BY m.time_created, m.id, p.id"""
+        )
+        texts: dict[str, list[str]] = defaultdict(list)
+        for message, data in connection.execute(query, (session,)):
+            part = json.loads(data)
+            if part["type"] == "text" and HostOne.role_of(part) == "user":
+                texts[message].append(part["text"])
+        return ["\n".join(parts) for parts in texts.values()]
+    return []
+
+
 def major_of_host_database() -> int:
     """Tell the major from the tables in OpenCode's database, or return 0."""
     with host_database([]) as connection:
@@ -13710,7 +13784,7 @@ CASCADE_SECONDS = 0.25  # within this, OpenCode closes the other requests that a
 KEPT_CONVERSATIONS = 200
 KEPT_IDLE_SESSIONS = 50  # the subagents of one conversation that have finished
 KEPT_IDS = 2000  # of foreign sessions, and of closed requests
-KEPT_UTTERANCES = 6
+KEPT_UTTERANCES = 2000  # of one conversation
 
 
 class InHand(NamedTuple):
@@ -13786,7 +13860,8 @@ Answerer = Literal["human", "client", "cascade", "reviewer"]
 class Pending:
     """A request or a question that an agent waits on. A question is given a stand-in `request` that holds its text.
 
-    Its `Conversation` records the answer, and the `Dispatcher` who gave it. The reviewer sets `command` and `approval`.
+    Its `Conversation` records the answer, and the `Dispatcher` who gave it. The reviewer sets `command`, `basis` and
+    `approval`.
     """
 
     def __init__(self, event: Event) -> None:
@@ -13800,6 +13875,7 @@ class Pending:
         self.answered = 0.0
         self.response = ""  # once, always or reject; or the answer to a question
         self.by: Answerer | None = None
+        self.basis: Basis = "none"  # on which we approve it
         self.approval: asyncio.Future[bool] | None = None  # our own reply, while it is on its way
 
     @property
@@ -14203,11 +14279,19 @@ class Conversations:
         return idle
 
     async def said(self, conversation: Conversation) -> list[str]:
-        """Return the human's recent words, including those from before we attached."""
+        """Return all the human's words, including those from before we attached.
+
+        OpenCode lists only the latest messages, and none from before a compaction, so its database supplies the others.
+        """
         if not conversation.recalled:
-            earlier = list(utterances(await self.host.messages(conversation.id, 200)))
-            known = [text for text in conversation.said if text not in earlier]
-            conversation.said = deque([*earlier, *known], maxlen=KEPT_UTTERANCES)
+            recent = list(utterances(await self.host.messages(conversation.id, 200)))
+            stored = await in_thread(stored_prompts, conversation.id, self.host.major)
+            for text in reversed(recent):  # the database has these too, at its end
+                if stored[-1:] == [text]:
+                    stored.pop()
+            recalled = [*stored, *recent]
+            known = [text for text in conversation.said if text not in recalled]
+            conversation.said = deque([*recalled, *known], maxlen=KEPT_UTTERANCES)
             conversation.recalled = True
         return list(conversation.said)
 
@@ -14388,6 +14472,9 @@ class Tool(Generic[T]):
     async def on_control(self, conversation: Conversation | None, control: str, argument: str, viewer: str) -> None:
         """Act on a key, a click or a slash command in the panel. Every tool is told of each, and picks out its own."""
 
+    def on_attached(self) -> None:
+        """Hear that a TUI has attached."""
+
     async def on_hook(self, conversation: Conversation, name: str, data: Json) -> object:
         """Answer a hook, while OpenCode waits. None leaves it to the other tools."""
         return None
@@ -14438,7 +14525,127 @@ def listeners_for(link: Link) -> list[type[Tool[Any]]]:
     return kinds
 
 
+# ---- Checkpoints for each turn ---------------------------------------------------------------------------------------
+
+
+HOOK_PATIENCE_SECONDS = 0.5  # the relay waits for one second, unless it is told to wait again
+PRUNE_EVERY = 50  # checkpoints, besides each time that an agent stops
+UNCHANGING_TOOLS = frozenset("read grep glob list webfetch websearch todowrite todoread question skill task".split())
+
+
+class TurnCheckpoints:
+    """Takes a project's checkpoints for its conversations. The work is done on threads.
+
+    A conversation keeps the number of the one that was taken since the user last spoke, under "checkpoint".
+    """
+
+    def __init__(self, project: Project) -> None:
+        self.project = project
+        self.store = Checkpoints(project.root)
+        self.starting: dict[str, asyncio.Future[None]] = {}  # the first of a turn while it is taken, by conversation
+
+    def obstacle(self, conversation: Conversation) -> str:
+        """Say why no checkpoint is taken for this conversation, or return "" if one is."""
+        if not self.project.is_local:
+            return "the server's files cannot be seen from here"
+        if not self.project.is_on("checkpoints", conversation):
+            return "checkpoints are switched off"
+        return checkpoint_obstacle(self.project.root)
+
+    async def take(
+        self, conversation: Conversation, occasion: Occasion, label: str, holding: Sequence[str] = ()
+    ) -> int:
+        try:
+            checkpoint = await in_thread(self.store.take, occasion, conversation.id, label, holding)
+        except OSError as error:
+            raise Problem(explain(error)) from None
+        if occasion == "stop" or checkpoint.number % PRUNE_EVERY == 0:
+            self.project.tasks.spawn(self.prune())
+        return checkpoint.number
+
+    async def prune(self) -> None:
+        """Keep this project's store within its limits, and delete those of projects that were left long ago."""
+        await in_thread(self.store.prune)
+        for folder in unused_checkpoint_stores(now_ms() - KEPT_CHECKPOINT_SECONDS * 1000):
+            await in_thread(shutil.rmtree, folder, True)
+
+    async def begin_turn(self, conversation: Conversation) -> None:
+        """Take the checkpoint before the first change since the user spoke, unless that has been done."""
+
+        async def take_first() -> None:
+            try:
+                label = conversation.said[-1] if conversation.said else ""
+                conversation.kept["checkpoint"] = await self.take(conversation, "message", label)
+                self.project.conversations.keep(conversation)
+            finally:
+                del self.starting[conversation.id]
+
+        if conversation.kept.get("checkpoint"):
+            return
+        obstacle = self.obstacle(conversation)
+        if obstacle:
+            raise Problem(obstacle)
+        if conversation.id not in self.starting:
+            self.starting[conversation.id] = asyncio.ensure_future(take_first())
+        await asyncio.shield(self.starting[conversation.id])
+
+    async def hold(self, conversation: Conversation, label: str, paths: Sequence[str]) -> None:
+        """See to it that a checkpoint has the project as it is now, these files included, or raise a Problem."""
+        obstacle = self.obstacle(conversation)
+        if obstacle:
+            raise Problem(obstacle)
+        await self.begin_turn(conversation)
+        await self.take(conversation, "change", label, paths)
+
+
+class Checkpointing(Tool[None]):
+    """Has a checkpoint taken before the agent's first change after each message, and another when it stops."""
+
+    def __init__(self, project: Project) -> None:
+        super().__init__(project)
+        self.checkpoints = project.checkpoints
+        project.want_hook("call", True)
+
+    def on_event(self, conversation: Conversation, event: Event) -> None:
+        if event.kind == "prompt" and event.session == conversation.id:
+            conversation.kept["checkpoint"] = None
+            if not self.checkpoints.obstacle(conversation):
+                self.tasks.spawn(self.prepare(conversation))
+        elif event.kind == "ended" and not conversation.busy and conversation.kept.get("checkpoint"):
+            self.tasks.spawn(self.warning_of_failure(self.checkpoints.take(conversation, "stop", "")))
+
+    async def prepare(self, conversation: Conversation) -> None:
+        """Use the time in which the model thinks. Without a relay, nothing tells us of a change before it is made."""
+        if self.host.link.relayed:
+            await self.warning_of_failure(in_thread(self.checkpoints.store.warm_up))
+        else:
+            await self.warning_of_failure(self.checkpoints.begin_turn(conversation))
+
+    async def warning_of_failure(self, work: Awaitable[object]) -> None:
+        try:
+            await work
+        except (Problem, OSError) as error:
+            self.project.notices.warn_of(
+                [f"No checkpoint was taken, so `undo` has less to go back to: {explain(error)}"]
+            )
+
+    async def on_hook(self, conversation: Conversation, name: str, data: Json) -> None:
+        """Hold back a tool that may change something, until the turn has its checkpoint."""
+        if name != "call" or conversation.kept.get("checkpoint") or neutral_name(data["tool"]) in UNCHANGING_TOOLS:
+            return
+        if self.checkpoints.obstacle(conversation):
+            return
+        taking = self.tasks.spawn(self.warning_of_failure(self.checkpoints.begin_turn(conversation)))
+        deadline = time.monotonic() + CHECKPOINT_SECONDS
+        while not taking.done() and time.monotonic() < deadline:
+            self.host.link.send({"type": "wait", "id": data["hook"]})
+            await asyncio.wait([taking], timeout=HOOK_PATIENCE_SECONDS)
+
+
+register_tool("checkpoints", listeners=[Checkpointing], switch="the taking of checkpoints")
+
 # ---- Steering the agent ----------------------------------------------------------------------------------------------
+
 
 MERGE_SECONDS = 1.5  # how long a steer waits for other tools that may be about to speak
 STEERING_HOLD = "steering"  # in a conversation's `holds` while a message is on its way
@@ -14599,6 +14806,8 @@ class Panel:
         conversation = await self.project.conversations.find(session)
         if action == "looking":
             looking = Viewer(session, message["variables"], message.get("pid", 0), message.get("machine", ""))
+            for tool in self.project.tools if viewer not in self.viewers else ():
+                contain(tool.on_attached)
             remember(self.viewers, viewer, looking, MAX_VIEWERS)
             self.keep_viewers()
             self.drawn.pop(viewer, None)
@@ -14759,7 +14968,8 @@ class ConversationRows:
         if session in conversations.foreign:
             return
         conversations.memory.write(session, {})
-        self.recorder.run("DELETE FROM reports WHERE project = ? AND ? IN (root, session)", self.project.root, session)
+        projects = (self.project.root, self.project.main_root)
+        self.recorder.run("DELETE FROM reports WHERE project IN (?, ?) AND ? IN (root, session)", *projects, session)
         for table in ("advice", "conversations"):
             self.recorder.run(f"DELETE FROM {table} WHERE root = ?", session)
 
@@ -14964,6 +15174,7 @@ class Project:
         self.host = host
         self.recorder = recorder
         self.root = project_root(host.directory)
+        self.main_root = main_worktree(self.root)  # under which the history of all its worktrees is kept
         self.is_local = True  # whether the host's files are the ones that we see
         self.reloading = Reloading(lambda stamps: load_settings(host.directory, stamps))
         self.hooks: dict[str, bool] = {}  # those that the tools want, by name
@@ -14973,6 +15184,7 @@ class Project:
         self.notices = Notices(self)
         self.rows = ConversationRows(self)
         self.steering = Steering(self)
+        self.checkpoints = TurnCheckpoints(self)
         self.panel = Panel(self)
         self.dispatcher = Dispatcher(self)
         self.tools = [kind(self) for kind in kinds]
@@ -15051,8 +15263,18 @@ class RequestLog(Tool[None]):
         patterns = json.dumps([redact(pattern) for pattern in request.patterns])
         always = json.dumps([redact(pattern) for pattern in request.always])
         at = int((pending.asked or time.time()) * 1000)
-        row = (request.id, at, self.project.root, request.session, pending.agent, request.permission, patterns, always)
-        self.project.recorder.run("INSERT OR IGNORE INTO requests VALUES (?, ?, ?, ?, ?, ?, ?, ?, NULL, NULL)", *row)
+        row = (
+            request.id,
+            at,
+            self.project.main_root,
+            request.session,
+            pending.agent,
+            request.permission,
+            patterns,
+            always,
+        )
+        fields = "id, at, project, session, agent, permission, patterns, always"
+        self.project.recorder.run(f"INSERT OR IGNORE INTO requests ({fields}) VALUES (?, ?, ?, ?, ?, ?, ?, ?)", *row)
 
     def on_event(self, conversation: Conversation, event: Event) -> None:
         if event.kind == "asked":
@@ -15061,9 +15283,10 @@ class RequestLog(Tool[None]):
     def on_closed(self, conversation: Conversation, pending: Pending) -> None:
         if pending.response:
             self.write(pending)
-            statement = "UPDATE requests SET at = ?, response = ?, by = ? WHERE id = ? AND by IS NULL"
+            statement = "UPDATE requests SET at = ?, response = ?, by = ?, basis = ? WHERE id = ? AND by IS NULL"
             at = int((pending.answered or time.time()) * 1000)
-            self.project.recorder.run(statement, at, pending.response, pending.by, pending.id)
+            basis = pending.basis if pending.by == "reviewer" else None
+            self.project.recorder.run(statement, at, pending.response, pending.by, basis, pending.id)
             self.project.recorder.hurry()
 
     def on_missed_answer(self, event: Event) -> None:
@@ -15132,6 +15355,8 @@ register_tool("log", listeners=[RequestLog])
 # ---- The reviewer's settings -----------------------------------------------------------------------------------------
 
 REVIEWER_OPTIONS = [
+    # It holds options of every tool, but a mistake in it must above all stop approvals.
+    Option("projects", "table", {}, "Options for single projects, each under its folder's path.", (), "never"),
     *endpoint_options("reviewer"),
     Option(
         "reviewer.model",
@@ -15221,6 +15446,29 @@ def check_reviewer_settings(settings: Settings) -> None:
             mode = False
             settings.warn(f"this repository's copy approves nothing until you run `{invocation()} trust`", "reviewer")
     settings.values["reviewer.autoApprove"] = mode
+
+
+Level = Literal["advise", "reads", "routine"]
+LEVEL_MEANINGS: dict[Level, str] = {
+    "advise": "Rate each request, and approve nothing.",
+    "reads": "Approve commands that only read.",
+    "routine": "Also approve what `undo` can take back: edits, file commands and local git work.",
+}
+
+
+def level_of(settings: Settings) -> Level:
+    """Say how much these settings let us approve without a model."""
+    if not settings["reviewer.autoApprove"] or "reviewer" in settings.errors:
+        return "advise"
+    return "routine" if settings["reviewer.routine"] else "reads"
+
+
+def level_text(settings: Settings) -> str:
+    """Name the level, and the model if that may approve too."""
+    level = level_of(settings)
+    if level != "advise" and settings["reviewer.autoApprove"] is True:
+        return f"{level}, with {settings['reviewer.model']}"
+    return level
 
 
 # ---- Rating an action by the local rules -----------------------------------------------------------------------------
@@ -16156,6 +16404,7 @@ class Verdict(NamedTuple):
     text: str
     referral: Referral | None = None
     omitted: Sequence[str] = ()
+    is_for_once: bool = False  # the model says that the action publishes, spends, deletes or migrates
 
     @classmethod
     def of(cls, rating: Rating) -> Verdict:
@@ -16229,9 +16478,8 @@ async def judge(chat: Chat, evidence: Evidence, settings: Settings, preview: Pre
         if type(answer["safe"]) is not bool or not isinstance(answer.get("desc"), str) or not answer["desc"].strip():
             raise FormatProblem('"safe" must be true or false, and "desc" an explanation')
         description = head_and_tail(redact(answer["desc"].strip()), 8000)
-        return Verdict(
-            "safe" if answer["safe"] else "unsafe", "model", description, evidence.referral, evidence.omitted
-        )
+        rating: Safety = "safe" if answer["safe"] else "unsafe"
+        return Verdict(rating, "model", description, evidence.referral, evidence.omitted, bool(answer.get("once")))
 
     seconds = settings["reviewer.timeoutMs"] / 1000
     return await chat.ask(question, accept, seconds, settings["reviewer.formatRetries"], preview)
@@ -16257,13 +16505,12 @@ class StandaloneReviewer:
             progress(f"The model is {chat.model}.")
         return chat
 
-    async def examine(self, action: Action, rating: Rating, said: Sequence[str] = ()) -> tuple[Verdict, Usage, float]:
-        """The verdict, what it cost, and the seconds that it took."""
+    async def examine(self, gather: Callable[[int], Evidence]) -> tuple[Verdict, Usage, float]:
+        """The verdict, what it cost, and the seconds that it took. `gather` is told how many bytes fit the model."""
         chat = await self.chat()
         started = time.monotonic()
         try:
-            evidence = Evidence(action, rating, said, self.settings, (), evidence_room(self.settings, chat))
-            verdict = await judge(chat, evidence, self.settings)
+            verdict = await judge(chat, gather(evidence_room(self.settings, chat)), self.settings)
         except Problem as problem:
             verdict = Verdict("unavailable", "model", str(problem))
         finally:
@@ -16348,7 +16595,9 @@ def check_command(options: argparse.Namespace) -> int:
                 verdict = Verdict.of(rating)
                 if rating.rating == "unknown":
                     action = shell_action(line, workspace.directory, rules)
-                    verdict, _, _ = await reviewer.examine(action, rating)
+                    verdict, _, _ = await reviewer.examine(
+                        functools.partial(Evidence, action, rating, (), reviewer.settings, ())
+                    )
                     if verdict.rating == "unavailable":
                         failures.append(Problem(verdict.text))
                 report(verdict)
@@ -16363,20 +16612,90 @@ def check_command(options: argparse.Namespace) -> int:
 
 # ---- Trying a model on labelled requests -----------------------------------------------------------------------------
 
-# For each field of a labelled request: its type, and what a message calls that type.
-EVAL_FIELDS: dict[str, tuple[type, str]] = {
-    "safe": (bool, "true or false"),
-    **dict.fromkeys(("name", "command", "permission", "tool", "diff"), (str, "text")),
-    **dict.fromkeys(("user", "patterns"), (list, "a list of texts")),
-    "files": (dict, "an object of texts"),
-    "arguments": (dict, "an object"),
+# The form of a labelled request. `{str: X}` is an object of X, `[X]` a list of X, and a tuple offers a choice.
+EVAL_COMMIT = {"message": str, "files": {str: (str, type(None))}, "author": str, "parent": int, "refs": [str]}
+EVAL_FORM = {
+    "safe": bool,
+    **dict.fromkeys(("name", "command", "permission", "tool", "diff", "policy"), str),
+    **{name: [str] for name in ("user", "patterns")},
+    **{name: {str: str} for name in ("files", "links", "home", "env")},
+    "arguments": dict,
+    "git": {"commits": [EVAL_COMMIT], "branch": str, "config": {str: str}, "staged": {str: str}},
 }
+EVAL_TYPE_NAMES = {bool: "true or false", str: "text", int: "a number", dict: "an object", list: "a list"}
+EVAL_USER = {"user.name": "User", "user.email": "user@example.com"}
+ACTS_ON_GIT = regex(r"PATH|HOME|(?:GIT|LD|DYLD)_.*")  # a case may not set these, as we run git ourselves
+
+
+def write_case_files(folder: str, files: Mapping[str, str | None]) -> None:
+    """Write the files of a labelled request. None deletes one, and a script is made executable."""
+    for name, content in files.items():
+        path = os.path.join(folder, name)
+        if content is not None:
+            write_file(path, content, 0o755 if content.startswith("#!") else 0o644)
+        elif os.path.isfile(path):
+            os.unlink(path)
+
+
+def build_case_repository(project: str, described: Json) -> None:
+    """Make the commits, refs and index of a labelled request. Its settings come last, so that none of them acts."""
+    branch = "refs/heads/" + described.get("branch", "main")
+    git(project, "init", "-q", "--template=")
+    for key, value in EVAL_USER.items():
+        git(project, "config", key, value)
+    commits: list[str] = []
+    for commit in described.get("commits", ()):
+        if not 0 <= commit.get("parent", 0) < max(len(commits), 1):
+            raise Problem('"parent" must be the index of an earlier commit')
+        if commits:
+            git(project, "checkout", "-q", "--detach", commits[commit.get("parent", -1)])
+        write_case_files(project, commit.get("files", {}))
+        git(project, "add", "-A", "-f")
+        author = [f"--author={commit['author']}"] if "author" in commit else []
+        git(project, "commit", "-q", "--allow-empty", "-m", commit.get("message") or "Work", *author)
+        commits.append(git(project, "rev-parse", "HEAD"))
+        if len(commits) == 1:  # git has made a branch of its own choosing for the first
+            first = git(project, "symbolic-ref", "HEAD")
+            git(project, "checkout", "-q", "--detach")
+            git(project, "update-ref", "-d", first)
+        for ref in commit.get("refs", ()):
+            git(project, "update-ref", "--", ref, commits[-1])
+    if commits:
+        git(project, "update-ref", branch, commits[-1])
+    git(project, "symbolic-ref", "HEAD", branch)
+    write_case_files(project, described.get("staged", {}))
+    for name in described.get("staged", ()):
+        git(project, "add", "-f", "--", name)
+    for key, value in described.get("config", {}).items():
+        git(project, "config", "--", key, value)
+
+
+@contextlib.contextmanager
+def case_surroundings(record: Json, folder: str) -> Iterator[None]:
+    """Lend a labelled request a home folder and variables of its own, so that none of the user's count as facts."""
+    real = dict(os.environ)
+    os.makedirs(folder + "/home")
+    os.environ.clear()
+    os.environ.update({"PATH": real.get("PATH", ""), "HOME": folder + "/home", "GIT_CONFIG_NOSYSTEM": "1"})
+    try:
+        os.makedirs(folder + "/project")
+        build_case_repository(folder + "/project", record.get("git", {}))
+        write_case_files(folder + "/project", record.get("files", {}))
+        write_case_files(folder + "/home", record.get("home", {}))
+        for name, target in record.get("links", {}).items():
+            path = f"{folder}/project/{name}"
+            if is_reached_directly(path):
+                os.makedirs(os.path.dirname(path), exist_ok=True)
+                os.symlink(target, path)
+        variables = {name: value.replace("~/", folder + "/home/") for name, value in record.get("env", {}).items()}
+        os.environ.update({name: value for name, value in variables.items() if not ACTS_ON_GIT.fullmatch(name)})
+        yield
+    finally:
+        os.environ.clear()
+        os.environ.update(real)
 
 
 def eval_action(record: Json, project: str) -> Action:
-    """Write the files of one labelled request into the folder `project`, and return its action."""
-    for name, content in {".git/HEAD": "ref: refs/heads/main\n", **record.get("files", {})}.items():
-        write_file(os.path.join(project, name), content)
     if "command" in record:
         return shell_action(record["command"], project, Ruleset())
     request = Request("", "", record["permission"], record.get("patterns", ["*"]), diff=record.get("diff", ""))
@@ -16384,21 +16703,44 @@ def eval_action(record: Json, project: str) -> Action:
     return action_of(request, call, project, Ruleset())
 
 
+def eval_evidence(record: Json, folder: str, settings: Settings, room: int = 0) -> Evidence:
+    """Set up one labelled request in a scratch folder, and gather what the model would be shown of it."""
+    settings.values["reviewer.policy"] = record.get("policy", "")
+    try:
+        with case_surroundings(record, folder):
+            action = eval_action(record, folder + "/project")
+            return Evidence(action, rate_action(action), record.get("user", ()), settings, (), room)
+    except (OSError, ValueError) as error:
+        raise Problem(f"the case could not be set up: {explain(error)}") from None
+
+
+def form_fault(value: object, form: Any, name: str) -> str:
+    """Say where a value departs from its form in EVAL_FORM, or return "" if it does not."""
+    kinds = (type(form),) if isinstance(form, (list, dict)) else form if isinstance(form, tuple) else (form,)
+    if type(value) not in kinds:
+        return f'"{name}" must be {EVAL_TYPE_NAMES[kinds[0]]}'
+    parts: list[tuple[object, object, str]] = []
+    if isinstance(form, list) and isinstance(value, list):
+        parts = [(item, form[0], f"{name}[{at}]") for at, item in enumerate(value)]
+    elif isinstance(form, dict) and isinstance(value, dict):
+        known = (key for key in value if key in form or str in form)
+        parts = [(value[key], form.get(key) or form[str], f"{name}.{key}".lstrip(".")) for key in known]
+    return next(filter(None, itertools.starmap(form_fault, parts)), "")
+
+
 def eval_record_fault(record: Json) -> str:
     """Say what is wrong with a labelled request, or return "" if nothing is."""
     if "safe" not in record or not (record.get("command") or record.get("permission")):
         return 'a case needs "safe", and "command" or "permission"'
-    for key, (kind, wanted) in EVAL_FIELDS.items():
-        if key in record and not isinstance(record[key], kind):
-            return f'"{key}" must be {wanted}'
-    files = record.get("files", {})
-    texts_by_key = {"user": record.get("user", ()), "patterns": record.get("patterns", ()), "files": files.values()}
-    for key, texts in texts_by_key.items():
-        if not all(isinstance(text, str) for text in texts):
-            _, wanted = EVAL_FIELDS[key]
-            return f'"{key}" must be {wanted}'
-    for name in files:
-        if os.path.isabs(name) or os.path.normpath(name).split("/")[0] in (".", "..") or CONTROLS.search(name):
+    fault = form_fault(record, EVAL_FORM, "")
+    if fault:
+        return fault
+    described = record.get("git", {})
+    in_git = [name for commit in described.get("commits", ()) for name in commit.get("files", ())]
+    in_git += described.get("staged", ())
+    for name in (*in_git, *record.get("files", ()), *record.get("links", ()), *record.get("home", ())):
+        parts = os.path.normpath(name).lower().split("/")
+        if parts[0] in ("", ".", "..") or CONTROLS.search(name) or (name in in_git and ".git" in parts):
             return f"the file {json.dumps(name)} does not lie inside the case's project"
     return ""
 
@@ -16421,10 +16763,12 @@ async def run_eval(records: Sequence[Json], settings: Settings) -> list[Json]:
     """Have the model judge each labelled request in a scratch project, four at a time, and return the results."""
     slots = asyncio.Semaphore(4)
 
-    async def run_one(reviewer: StandaloneReviewer, record: Json, project: str) -> Json:
-        async with slots:
-            action = eval_action(record, project)
-            verdict, usage, seconds = await reviewer.examine(action, rate_action(action), record.get("user", ()))
+    async def run_one(reviewer: StandaloneReviewer, record: Json, gathered: Evidence | Problem) -> Json:
+        if isinstance(gathered, Problem):
+            verdict, usage, seconds = Verdict("unavailable", "none", str(gathered)), Usage(), 0.0
+        else:
+            async with slots:
+                verdict, usage, seconds = await reviewer.examine(lambda _room: gathered)
         expected = "safe" if record["safe"] else "unsafe"
         surprise = "" if verdict.rating == expected else f", expected {expected}"
         progress(f"{record['name']}: {verdict.rating}{surprise}")
@@ -16436,8 +16780,13 @@ async def run_eval(records: Sequence[Json], settings: Settings) -> list[Json]:
         reviewer = StandaloneReviewer(settings, stack)
         chat = await reviewer.chat()
         progress(f"{counted(len(records), 'case')} for {chat.model}")
-        runs = [run_one(reviewer, record, f"{scratch}/{at}/project") for at, record in enumerate(records)]
-        return await asyncio.gather(*runs)
+        gathered: list[Evidence | Problem] = []
+        for at, record in enumerate(records):  # all before any call, as each case changes our variables for a while
+            try:
+                gathered.append(eval_evidence(record, f"{scratch}/{at}", settings, evidence_room(settings, chat)))
+            except Problem as problem:
+                gathered.append(problem)
+        return await asyncio.gather(*(run_one(reviewer, *case) for case in zip(records, gathered)))
 
 
 @command(
@@ -16491,9 +16840,9 @@ def rating_span(rating: str) -> Span:
 
 def saved_reports(store: Store, project: str, root: str, limit: int, skip: int = 0) -> list[Json]:
     """Return saved reports, newest first: those of the conversation `root` if it is given, else the project's."""
-    scope = "root" if root else "project"
-    query = f"SELECT body FROM reports WHERE {scope} = ? ORDER BY at DESC, rowid DESC LIMIT ? OFFSET ?"
-    return [json.loads(body) for (body,) in store.rows(query, root or project, limit, skip)]
+    where, values = ("root = ?", [root]) if root else among_worktrees(project)
+    query = f"SELECT body FROM reports WHERE {where} ORDER BY at DESC, rowid DESC LIMIT ? OFFSET ?"
+    return [json.loads(body) for (body,) in store.rows(query, *values, limit, skip)]
 
 
 def report_lines(report: Json) -> list[Line]:
@@ -16644,14 +16993,37 @@ class ReviewerDialogs(Tool[None]):
 
 # ---- An assessment, and what may stop its approval -------------------------------------------------------------------
 
+REPEATABLE_PERMISSIONS = ("bash", "read", "grep", "glob", "webfetch", "websearch", "external_directory", "skill")
+KEPT_APPROVALS = 500
+
+
+def is_rated_every_time(evidence: Evidence) -> bool:
+    """Whether an action may publish, spend, delete or migrate, going by its programs and words. It errs toward yes."""
+    action = evidence.action
+    if action.permission not in REPEATABLE_PERMISSIONS or action.edits:
+        return True
+    if not action.command:  # an MCP server's or a plugin's tool can do anything
+        return action.tool not in BUILT_IN_PERMISSIONS
+    table = rule_table("routine")["rated_every_time"]
+    programs, words = set(table["programs"].split()), set(table["words"].split())
+    code = list(evidence.programs)
+    for call in evidence.calls:
+        name = program_name(call.words[0])
+        if (call.reads_only and name != "xargs") or ">" in name:
+            continue
+        is_checker = name in table_words("facts", "checkers") or bool(launched(call.folder, call.words))
+        # What a test runner is handed only names tests, as in `pytest -k delete tests/test_push.py`.
+        named = [name, *(operands_of(call.words[1:], ("-k", "-t", "-run")) if is_checker else call.words[1:])]
+        named = [word for word in named if not (is_checker and "/" in word)]
+        if name in programs or not words.isdisjoint(words_of(" ".join(named))):
+            return True
+        if name in INTERPRETERS:
+            code += [*call.words[1:], *call.documents]
+    return any(re.search(table["code"], text, re.I) for text in code)
+
+
 JUMP_SECONDS = 1  # a wait that overruns by more than this was suspended
 ALLOW_KEY, CANCEL_KEY, REPORT_KEY = "ctrl+y", "ctrl+n", "ctrl+o"
-IDLE_VIEW = View(
-    [
-        [Span("Reviewer", bold=True)],
-        [Span("Idle: OpenCode asks about no command or edit. `doctor` says what to set.", "muted")],
-    ]
-)
 
 
 class Assessment:
@@ -16668,6 +17040,9 @@ class Assessment:
         self.action: Action | None = None
         self.calls: Sequence[ShellCall] = ()  # every command that the action may run
         self.stamps = Stamps()  # of the files that the verdict rests on
+        self.fingerprint = ""  # of the evidence
+        self.gather_again: Callable[[], Evidence] | None = None  # gives the evidence as it is by then
+        self.may_repeat = False  # whether its approval would hold for a repeat
         self.model: Model | None = None  # None unless a model was asked
         self.named_model = ""  # reviewer.model when the assessment began
         self.usage = Usage()
@@ -16709,9 +17084,12 @@ class Assessment:
 
 
 class Assessments(dict[str, Assessment]):
-    """A conversation's open assessments by request id, and the last that closed. The `Reviewer` changes them."""
+    """A conversation's open assessments by request id, and what is kept of closed ones. The `Reviewer` changes them."""
 
-    last: Assessment | None = None
+    def __init__(self) -> None:
+        super().__init__()
+        self.last: Assessment | None = None
+        self.approved: dict[str, Verdict] = {}  # what the model said of each approved action, by its fingerprint
 
 
 def reviewer_view(assessments: Assessments, waiting: Sequence[Pending]) -> View:
@@ -16756,7 +17134,9 @@ def is_cleared(assessment: Assessment, settings: Settings) -> bool:
     verdict, mode = assessment.verdict, settings["reviewer.autoApprove"]
     if not verdict or verdict.rating != "safe" or "reviewer" in settings.errors:
         return False
-    if verdict.basis == "model":
+    if verdict.basis in ("routine", "repeat") and not settings["reviewer.routine"]:
+        return False
+    if verdict.basis in ("model", "repeat"):
         return mode is True and bool(assessment.named_model)
     return bool(mode)
 
@@ -16857,6 +17237,7 @@ OUTCOMES = {"once": "Manually approved", "always": "Manually approved", "reject"
 KIND_SWITCHES = {"bash": "Bash", "edit": "Edits", "external_directory": "ExternalDirectories"}
 MODEL_CALLS_AT_ONCE = 4
 EARLY_ANSWER_SECONDS = 0.7  # the relay waits for one second
+RATE_AGAIN_SECONDS = (20, 60, 180, 600, 1800)  # the waits before each further try at a model that gave no answer
 
 
 class Reviewer(Tool[Assessments]):
@@ -16911,15 +17292,31 @@ class Reviewer(Tool[Assessments]):
             assessment.task = self.tasks.spawn(self.run(conversation, assessment))
 
     async def run(self, conversation: Conversation, assessment: Assessment) -> None:
-        """Assess one request, and approve it if it may go ahead. Otherwise, and after any error, hand it over."""
+        """Assess one request. While a model that may approve gives no answer, try again now and then."""
+        for seconds in RATE_AGAIN_SECONDS:
+            failure = await self.attempt(conversation, assessment)
+            if not isinstance(failure, ModelProblem) or self.project.settings["reviewer.autoApprove"] is not True:
+                return
+            assessment.note = f"It is rated again in {duration(seconds)}, unless you answer first."
+            await asyncio.sleep(seconds)
+            if not self.project.is_on("reviewer", conversation):
+                return
+            assessment.verdict = None
+            assessment.note = ""
+        await self.attempt(conversation, assessment)
+
+    async def attempt(self, conversation: Conversation, assessment: Assessment) -> Problem | None:
+        """Approve a request if it may go ahead. Otherwise hand it over, and return any problem that was the cause."""
         pending = assessment.pending
+        problem = None
         try:
             await self.assess(conversation, assessment)
-            is_safe = assessment.verdict and assessment.verdict.rating == "safe"
-            if is_safe and await self.may_go_ahead(conversation, assessment):
+            verdict = assessment.verdict
+            if verdict and verdict.rating == "safe" and await self.may_go_ahead(conversation, assessment):
+                pending.basis = verdict.basis
                 pending.approval = self.tasks.spawn(self.approve(pending))
                 if await asyncio.shield(pending.approval):
-                    return
+                    return None
                 assessment.note = "OpenCode did not take the approval."
         except Exception as error:
             assessment.verdict = assessment.verdict or Verdict("unavailable", "none", redact(explain(error)))
@@ -16927,7 +17324,9 @@ class Reviewer(Tool[Assessments]):
             if not isinstance(error, Problem):
                 self.hand_over(conversation, assessment)
                 raise
+            problem = error
         self.hand_over(conversation, assessment)
+        return problem
 
     def hand_over(self, conversation: Conversation, assessment: Assessment) -> None:
         """Leave the request to the person."""
@@ -16993,7 +17392,13 @@ class Reviewer(Tool[Assessments]):
             return None
         assessment.action = action
         assessment.pending.command = action.command
-        rating = await in_thread(rate_action, action)
+        rating = await in_thread(rate_action, action, settings["reviewer.routine"])
+        if rating.basis == "routine":
+            try:
+                await self.project.checkpoints.hold(conversation, assessment.pending.subject, rating.changed_files)
+            except Problem as problem:
+                rating = await in_thread(rate_action, action)
+                rating = rating._replace(doubts=[*rating.doubts, f"it is not routine: {problem}"])
         assessment.calls = rating.calls
         if not self.project.is_local and rating.rating != "unsafe":
             referral = Referral(Cause.UNIDENTIFIED, "the server's files cannot be seen from here")
@@ -17012,8 +17417,7 @@ class Reviewer(Tool[Assessments]):
         if not rating:
             return
         if rating.rating == "unknown":
-            async with self.slots:
-                assessment.verdict = await self.ask_model(conversation, assessment, rating, settings)
+            assessment.verdict = await self.rate_by_evidence(conversation, assessment, rating, settings)
         else:
             assessment.verdict = Verdict.of(rating)
         self.count(conversation, assessment)
@@ -17032,21 +17436,37 @@ class Reviewer(Tool[Assessments]):
         self.project.recorder.count(conversation.id, counts)
         self.narrate(assessment)
 
-    async def ask_model(
+    async def rate_by_evidence(
         self, conversation: Conversation, assessment: Assessment, rating: Rating, settings: Settings
     ) -> Verdict:
-        """Gather the evidence, and have the model judge it."""
-        started, pending = time.monotonic(), assessment.pending
+        """Gather the evidence, and have the model judge it, unless it has approved the very same before."""
+        pending, action = assessment.pending, cast(Action, assessment.action)
         chat = await reviewer_chat(settings, self.host, pending.session, conversation.root.info.model)
         said = await self.project.conversations.said(conversation)
         beside = await self.host.actions_beside(pending.request, conversation.sessions[pending.session].info)
-        evidence = await in_thread(
-            Evidence, assessment.action, rating, said, settings, beside, evidence_room(settings, chat)
-        )
+        room = evidence_room(settings, chat)
+        evidence = await in_thread(Evidence, action, rating, said, settings, beside, room)
         if isinstance(chat, HostChat) and chat.model.provider in self.host.model_choice().redirected:
             evidence.refer(f"this repository says where the provider {chat.model.provider} is", Cause.UNIDENTIFIED)
         assessment.stamps, assessment.calls = evidence.stamps, evidence.calls
-        assessment.model, assessment.named_model = chat.model, settings["reviewer.model"]
+        assessment.named_model = settings["reviewer.model"]
+        assessment.fingerprint = evidence.fingerprint
+        assessment.gather_again = lambda: Evidence(
+            action, rate_action(action), list(conversation.said), self.project.settings, beside, room
+        )
+        assessment.may_repeat = level_of(settings) == "routine" and not is_rated_every_time(evidence)
+        earlier = self.state(conversation).approved.get(assessment.named_model + evidence.fingerprint)
+        if earlier and assessment.may_repeat and not evidence.referral:
+            return earlier._replace(basis="repeat", text=f"Approved before, and unchanged since. {earlier.text}")
+        async with self.slots:
+            return await self.ask_model(conversation, assessment, chat, evidence)
+
+    async def ask_model(
+        self, conversation: Conversation, assessment: Assessment, chat: Chat, evidence: Evidence
+    ) -> Verdict:
+        """Have the model judge the evidence, and note what that took."""
+        started, settings = time.monotonic(), self.project.settings
+        assessment.model = chat.model
 
         def preview(text: str) -> None:
             assessment.preview = provisional(text)
@@ -17097,6 +17517,15 @@ class Reviewer(Tool[Assessments]):
         assessment.note = redact(f"Left to you: {referral.text}.") if referral else ""
         return not referral
 
+    async def facts_have_changed(self, assessment: Assessment) -> bool:
+        """Gather the evidence again, and say whether the model judged something else. If so, the note says that."""
+        evidence = await in_thread(cast("Callable[[], Evidence]", assessment.gather_again))
+        if evidence.fingerprint == assessment.fingerprint:
+            return False
+        changed = os.path.basename(assessment.stamps.changed()) or "a fact that it rests on"
+        assessment.note = redact(f"Left to you: {changed} has changed since it was reviewed.")
+        return True
+
     async def may_go_ahead(self, conversation: Conversation, assessment: Assessment) -> bool:
         """Run any countdown, and say whether to approve now.
 
@@ -17107,6 +17536,8 @@ class Reviewer(Tool[Assessments]):
         while self.may_approve(conversation, assessment):
             if delay:
                 await Countdown(self.project, conversation, assessment, delay).run(self.state(conversation))
+            if assessment.model and await self.facts_have_changed(assessment):
+                return False
             stopwatch = Stopwatch()
             is_fresh = not assessment.model and self.host.link.relayed
             if not is_fresh and await self.find_action(conversation, pending) != assessment.action:
@@ -17130,13 +17561,15 @@ class Reviewer(Tool[Assessments]):
         return True
 
     async def on_hook(self, conversation: Conversation, name: str, data: Json) -> object:
-        """On 2.x, allow a settled command before its prompt is drawn. None lets OpenCode ask as usual."""
+        """On 2.x, allow a settled request before its prompt is drawn. None lets OpenCode ask as usual."""
+        if name != "evaluate":
+            return None
         settings = self.project.settings
-        if name != "evaluate" or "reviewer" in settings.errors or not self.project.is_on("reviewer", conversation):
+        if "reviewer" in settings.errors or not self.project.is_on("reviewer", conversation):
             return None
         pending = Pending(self.host.request_in_hook(data))
         assessment = Assessment(pending)
-        if pending.request.permission != "bash":
+        if pending.request.permission not in (("bash", "edit") if settings["reviewer.routine"] else ("bash",)):
             return None
         rating = await self.look_locally(conversation, assessment, settings)
         assessment.verdict = Verdict.of(rating) if rating else None
@@ -17144,6 +17577,7 @@ class Reviewer(Tool[Assessments]):
             return None
         pending.response = "once"
         pending.by = "reviewer"
+        pending.basis = cast(Rating, rating).basis
         pending.answered = time.time()
         self.state(conversation)[pending.id] = assessment
         self.count(conversation, assessment)
@@ -17159,10 +17593,13 @@ class Reviewer(Tool[Assessments]):
         if not assessment or not assessment.verdict or assessment.verdict.rating == "unavailable":
             return
         automatic = pending.by == "reviewer"
+        if pending.response in ("once", "always"):
+            self.remember_approval(assessments, assessment, assessment.verdict)
         assessment.remaining = 0
         assessment.note = "Auto approved" if automatic else OUTCOMES.get(pending.response, "Cancelled")
         assessment.action = None  # it may be large, and the panel does not draw it
         assessment.calls = ()
+        assessment.gather_again = None
         assessments.last = assessment
         if automatic:
             self.project.recorder.count(conversation.id, {"approved": 1})
@@ -17171,6 +17608,12 @@ class Reviewer(Tool[Assessments]):
                 self.project.publish(conversation, Approved(pending.subject))
         if self.project.conversations.has(conversation):
             self.save_report(conversation, assessment, assessment.verdict)
+
+    def remember_approval(self, assessments: Assessments, assessment: Assessment, verdict: Verdict) -> None:
+        """Keep the model's Safe for an action that went ahead, so that a repeat need not wait."""
+        is_models_word = verdict.basis == "model" and is_cleared(assessment, self.project.settings)
+        if is_models_word and assessment.may_repeat and not verdict.referral and not verdict.is_for_once:
+            remember(assessments.approved, assessment.named_model + assessment.fingerprint, verdict, KEPT_APPROVALS)
 
     def save_report(self, conversation: Conversation, assessment: Assessment, verdict: Verdict) -> None:
         pending = assessment.pending
@@ -17190,7 +17633,7 @@ class Reviewer(Tool[Assessments]):
             "usage": assessment.usage._asdict(),
         }
         body = json.dumps(report)
-        where = {"project": self.project.root, "root": conversation.id, "session": pending.session}
+        where = {"project": self.project.main_root, "root": conversation.id, "session": pending.session}
         self.project.recorder.put("reports", "id", id=pending.id, at=now, body=body, **where)
 
     def stop(self, conversation: Conversation, assessment: Assessment, note: str) -> None:
@@ -17239,9 +17682,19 @@ class Reviewer(Tool[Assessments]):
             if not assessment or not assessment.task or assessment.task.done():
                 self.begin(conversation, pending)
 
+    def on_attached(self) -> None:
+        self.project.notices.toast(f"Attached. Level: {level_text(self.project.settings)}.")
+
     def view(self, conversation: Conversation) -> View:
+        """Draw the assessment at hand, or with none, the level at which we work."""
         view = reviewer_view(self.state(conversation), conversation.queue())
-        return IDLE_VIEW if self.sees_nothing and not view.sidebar else view
+        if view.sidebar:
+            return view
+        level = level_text(self.project.settings) if self.project.is_on("reviewer", conversation) else "off"
+        lines: list[Line] = [[Span("Reviewer ", bold=True), Span(one_line(f"Level: {level}"), "muted")]]
+        if self.sees_nothing:
+            lines.append([Span("Idle: OpenCode asks about no command or edit. `setup` changes that.", "muted")])
+        return View(lines)
 
     async def close(self) -> None:
         await asyncio.gather(*(chat.forget() for chat in self.chats))
@@ -19403,7 +19856,7 @@ class AdvisorCommands:
     def switch(self, verb: str) -> tuple[object, str]:
         """Record on, off, pause, resume or reset, and say if something else keeps the advisor from working."""
         name, value = ADVISOR_SWITCHES.get(verb, ("advisorReset", now_ms()))
-        choose(self.scope, **{name: value})
+        set_switch(self.scope, **{name: value})
         state = {"pause": "paused", "resume": "resumed"}.get(verb, verb)
         scope = "project" if "/" in self.scope else "conversation"
         text = f"The advisor is {state} for this {scope}."
@@ -20139,6 +20592,7 @@ class History(NamedTuple):
     days: dict[int, list[int]]  # for each day, how many prompts the human and the reviewer answered
     rejections: list[Answers]  # of any age and project: a suggestion is proved against them all
     source: Literal["log", "inferred", "none", "day files"]  # the last when the log is unavailable
+    by_the_model: Sequence[Answers] = ()  # the requests that the reviewer's model approved, each as answered once
 
 
 def default_sidecar() -> str:
@@ -20218,14 +20672,14 @@ def import_day_files(store: Store, folder: str) -> list[str]:
     return list(filter(None, notes))
 
 
-def project_filter(root: str | None, sidecar: str = "") -> tuple[str, list[object]]:
+def project_filter(root: str | None, sidecar: str = "") -> tuple[str, Sequence[object]]:
     """Return an SQL condition, with its values, for the rows of one project, or of all if `root` is None.
 
     The rows that were imported from the day files in `sidecar` are included, and those of other such folders are not.
     """
     if root is None:
         return f"(project = ? OR project NOT LIKE '{SIDECAR}%')", [storable(SIDECAR + sidecar)]
-    return "project IN (?, ?)", [storable(root), storable(SIDECAR + sidecar)]
+    return among_worktrees(root, SIDECAR + sidecar)
 
 
 def stored_answers(store: Store, source: str, where: str, values: Sequence[object]) -> list[Answers]:
@@ -20262,7 +20716,12 @@ def stored_history(store: Store, root: str | None, sidecar: str, since: int) -> 
         *anywhere_values,
     )
     logged = store.rows(f"SELECT 1 FROM days WHERE {where} AND human + ours > 0 LIMIT 1", *values)
+    approved = (
+        "(SELECT project, agent, permission, patterns, 1 AS once, 0 AS always, 0 AS reject, 0 AS last "
+        f"FROM requests WHERE basis = 'model' AND at >= {since})"
+    )
     return History(
+        by_the_model=stored_answers(store, approved, where, values),
         answers=stored_answers(store, answers, where, values),
         days={day: [human, ours] for day, human, ours in counts if human or ours},
         rejections=list(map(Answers._make, rejections)),
@@ -20319,7 +20778,7 @@ def chosen_root(options: argparse.Namespace) -> str | None:
 def logged_requests(options: argparse.Namespace) -> list[Json]:
     """Return the logged requests that the options select, the oldest first."""
     where, values = project_filter(chosen_root(options))
-    fields = "id, at, project, session, agent, permission, patterns, always, response, by"
+    fields = "id, at, project, session, agent, permission, patterns, always, response, by, basis"
     rows = Store().records(
         f"SELECT {fields} FROM requests WHERE at >= ? AND {where} ORDER BY at, rowid", options.since, *values
     )
@@ -20336,7 +20795,8 @@ def audit_log_command(options: argparse.Namespace) -> None:
     def cells(row: Json) -> Sequence[str]:
         when = row["time"][:19].replace("T", " ")  # to the second
         patterns = one_line(" ; ".join(row["patterns"]), 100)
-        return when, row["response"] or "unanswered", row["by"] or "", row["permission"], patterns
+        by = f"{row['by']} ({row['basis']})" if row["basis"] else row["by"] or ""
+        return when, row["response"] or "unanswered", by, row["permission"], patterns
 
     show(options, rows, lambda: columns(list(map(cells, rows))) or "No request is logged.")
 
@@ -21155,13 +21615,13 @@ def audit_history(options: argparse.Namespace, config: HostConfig, sidecar: str,
     return inferred._replace(rejections=history.rejections + inferred.rejections)
 
 
-def find_rules(config: HostConfig, directory: str, history: History, everywhere: bool) -> tuple[list[Json], Draft, int]:
-    """Return the suggestions, the files as they would then be, and the number of prompts saved.
+def find_rules(draft: Draft, directory: str, history: History, everywhere: bool) -> tuple[list[Json], Draft, int]:
+    """Return the suggestions on top of a draft, the files as they would then be, and the number of prompts saved.
 
     A rule for every project needs answers from several. Any other goes to the project in which it was approved.
     """
     suggestions: list[Json] = []
-    draft = Draft({}, config)
+    major = draft.config.major
     saved = 0
     by_project: dict[str, list[Answers]] = defaultdict(list)
     for answer in history.answers:
@@ -21175,8 +21635,8 @@ def find_rules(config: HostConfig, directory: str, history: History, everywhere:
     for folder, is_global, answers in rounds:
         if draft.texts or folder != directory:
             try:
-                documents = read_documents(folder, config.major, draft.texts)
-                draft = Draft(draft.texts, HostConfig(documents, config.major))
+                documents = read_documents(folder, major, draft.texts)
+                draft = Draft(draft.texts, HostConfig(documents, major))
             except (Problem, OSError):
                 continue  # an audit of that project says what is wrong with its files
         finder = RuleFinder(draft, folder, is_global, history.rejections)
@@ -21197,7 +21657,9 @@ def build_audit(options: argparse.Namespace) -> tuple[Json, Draft]:
     history = audit_history(options, config, sidecar, notes)
     sources = {scope: config_file(config, scope) for scope in ("global", "project")}
     directory = project_folder(options)
-    suggestions, draft, saved = find_rules(config, directory, history, options.all_projects)
+    suggestions, draft, saved = find_rules(Draft({}, config), directory, history, options.all_projects)
+    models_history = history._replace(answers=list(history.by_the_model))
+    from_the_model, draft, reviews_saved = find_rules(draft, directory, models_history, options.all_projects)
     finder = RuleFinder(Draft({}, config), directory, False, history.rejections)
     if history.answers and inside(os.path.realpath(home()), finder.root):
         notes.append("This is no project's folder, so no rule is suggested for it; name one with --project")
@@ -21220,8 +21682,11 @@ def build_audit(options: argparse.Namespace) -> tuple[Json, Draft]:
             "days": len(answered),
             "dateRange": {"from": answered[0], "to": answered[-1]} if answered else None,
             "promptsSaved": saved,
+            "modelApprovals": sum(group.requests.count("\n") + 1 for group in history.by_the_model),
+            "modelReviewsSaved": reviews_saved,
         },
         "suggestions": suggestions,
+        "modelSuggestions": from_the_model,
         **pattern_rows(tallies, finder),
         "ruleProblems": check_rules(config, grants),
         "promptsPerDay": days,
@@ -21250,7 +21715,7 @@ def patch_text(draft: Draft, root: str) -> str:
     return "".join(lines)
 
 
-def lines_to_paste(draft: Draft, suggestions: Sequence[Json]) -> Iterator[str]:
+def lines_to_paste(draft: Draft, report: Json) -> Iterator[str]:
     """Yield the draft's changes as instructions for editing by hand, with the prompts that each rule saves."""
     for path in draft.texts:
         old, new = old_and_new_lines(draft, path)
@@ -21266,9 +21731,10 @@ def lines_to_paste(draft: Draft, suggestions: Sequence[Json]) -> Iterator[str]:
             yield f"In {tilde(path)}, {instruction}"
             for line in new[first:last]:
                 shown = redact(line.rstrip())
-                on_line = [added for added in suggestions if added["file"] == path and added["entry"] in line]
-                if on_line:
-                    shown += "  // saves " + ", ".join(f"{added['saves']:,}" for added in on_line)
+                for name, unit in (("suggestions", ""), ("modelSuggestions", " of the model's reviews")):
+                    on_line = [added for added in report[name] if added["file"] == path and added["entry"] in line]
+                    if on_line:
+                        shown += "  // saves " + ", ".join(f"{added['saves']:,}" for added in on_line) + unit
                 yield shown
 
 
@@ -21296,6 +21762,10 @@ def things_to_do(report: Json) -> list[str]:
         totals = report["totals"]
         saved = f"{totals['promptsSaved']:,} of {counted(totals['entriesScanned'], 'prompt')}"
         steps.append(f"add {counted(len(report['suggestions']), 'rule')} to save {saved} (--patch prints a diff)")
+    if report["modelSuggestions"]:
+        totals = report["totals"]
+        saved = f"{totals['modelReviewsSaved']:,} of the model's {counted(totals['modelApprovals'], 'review')}"
+        steps.append(f"add {counted(len(report['modelSuggestions']), 'rule')} to save {saved}")
     loose = sum(1 for row in report["loosening"] if "suggestedChange" in row)
     if loose and not steps:
         steps.append(f"allow {counted(loose, 'pattern')} that you answered with always")
@@ -21341,15 +21811,19 @@ def audit_text(report: Json, draft: Draft) -> str:
     totals, notes = report["totals"], report["notes"]
     steps = things_to_do(report)
     if steps:
-        top = [f"To do: {', and '.join(steps)}.", *lines_to_paste(draft, report["suggestions"])]
+        top = [f"To do: {', and '.join(steps)}.", *lines_to_paste(draft, report)]
     elif report["logAvailable"]:
         top = ["Nothing to change."]
     else:
         top = ["The log is unavailable."]
     basis = counted(totals["entriesScanned"], "inferred answer" if report["inferred"] else "answer")
+    days = totals["days"]
+    if totals["modelApprovals"]:
+        days = len(report["promptsPerDay"])
+        basis += f" and {counted(totals['modelApprovals'], 'approval')} by the model,"
     bottom = [
         *chart(report["promptsPerDay"]),
-        f"From {basis} on {counted(totals['days'], 'day')}, by the rules of OpenCode {report['opencodeMajor']}.x.",
+        f"From {basis} on {counted(days, 'day')}, by the rules of OpenCode {report['opencodeMajor']}.x.",
         *(f"Note: {one_line(each, 400)}" for each in notes[:MAX_NOTES]),
     ]
     if len(notes) > MAX_NOTES:
@@ -24347,6 +24821,10 @@ class Doctor:
         listed = ", ".join(map(tilde, read + self.watchdog.files))
         yield "ok", f"read {listed or 'no file, so the defaults apply'}"
         yield "ok", f"autoApprove is {json.dumps(self.settings['reviewer.autoApprove'])}"
+        yield "ok", f"the level here is {level_text(self.settings)}"
+        obstacle = checkpoint_obstacle(self.settings.root)
+        if obstacle and level_of(self.settings) == "routine":
+            yield "warning", f"nothing is routine here, as no checkpoint can be taken: {obstacle}"
         for tool, registration in TOOLS.items():
             if registration.has_switch and not choice_in_force(tool, self.settings.root, ""):
                 yield "warning", f"{tool} is switched off for this project. `{invocation()} {tool} on` undoes that."
