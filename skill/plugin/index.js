@@ -210,6 +210,12 @@ class Relay {
     })
   }
 
+  // The call waits for Python's answer, so that a checkpoint can come before it.
+  async beginCall(call) {
+    this.calls.begin(call)
+    if (!this.own.has(call.session)) await this.ask("call", { session: call.session, tool: call.tool })
+  }
+
   async tool(tool, args, { sessionID }) {
     return (await this.ask("tool", { session: sessionID, tool, arguments: args }, TOOL_MS)) ?? "unavailable"
   }
@@ -272,8 +278,8 @@ async function server(input) {
   return {
     event: async ({ event }) => void (event.properties?.command?.startsWith?.(PANEL + '{"to":"panel"') || relay.event(event)),
     dispose: async () => (release(), relay.stop()),
-    "tool.execute.before": async ({ tool, sessionID, callID }, { args }) =>
-      relay.calls.begin({ session: sessionID, id: callID, tool, input: () => args }),
+    "tool.execute.before": ({ tool, sessionID, callID }, { args }) =>
+      relay.beginCall({ session: sessionID, id: callID, tool, input: () => args }),
     "tool.execute.after": async ({ args }) => relay.calls.end((call) => call.input() === args),
     config: async (config) => {
       config.agent ??= {}
@@ -359,7 +365,7 @@ async function setup(ctx) {
       }
     }),
     ctx.tool.hook("execute.before", (call) =>
-      relay.calls.begin({ session: call.sessionID, message: call.messageID, id: call.id, tool: call.tool, input: () => call.input }),
+      relay.beginCall({ session: call.sessionID, message: call.messageID, id: call.id, tool: call.tool, input: () => call.input }),
     ),
     ctx.tool.hook("execute.after", ({ sessionID, id, tool }) =>
       relay.calls.end((call) => call.session === sessionID && call.id === id && call.tool === tool),
