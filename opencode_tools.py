@@ -1460,6 +1460,39 @@ def json_insert(text: str, path: Sequence[str | int], key: str | None, value: ob
     return f"{head},{tail}{newline}{indent}{entry}{rest}"
 
 
+def json_prepend(text: str, path: Sequence[str | int], key: str | None, value: object) -> str:
+    """Add an entry in front of the others of the object or array at `path`."""
+    strict = strict_json(text)
+    members = json_members(strict, json_locate(strict, path).value)
+    if not members:
+        return json_insert(text, path, key, value)
+    start = members[0].start
+    indent = indentation(text, start)
+    gap = " " if indent is None else line_ending(text) + indent
+    return f"{text[:start]}{json_spell(text, key, value, None)},{gap}{text[start:]}"
+
+
+def existing_depth(data: Json, path: Sequence[str]) -> int:
+    """Count how many of the keys on a path exist already."""
+    for depth, key in enumerate(path):
+        if not isinstance(data, dict):
+            raise FormatProblem(f"{'.'.join(path[:depth])} must be an object")
+        if key not in data:
+            return depth
+        data = data[key]
+    return len(path)
+
+
+def json_put(text: str, path: Sequence[str], value: object) -> str:
+    """Set the value at `path`, and make the objects on the way to it that are missing."""
+    depth = existing_depth(parse_json_object(text), path)
+    if depth == len(path):
+        return json_replace(text, path, value)
+    for key in reversed(path[depth + 1 :]):
+        value = {key: value}
+    return json_insert(text, path[:depth], path[depth], value)
+
+
 def json_remove(text: str, path: Sequence[str | int]) -> str:
     """Take out the entry at `path`, its comma, and its line if nothing else stands there."""
     strict = strict_json(text)
@@ -11324,9 +11357,9 @@ def agent_of(rule: Rule) -> str:
     return str(rule.place[1]) if rule.place and rule.place[0] in AGENT_SECTIONS else ""
 
 
-def list_entry(permission: str, pattern: str) -> Json:
-    """Write a rule that allows a pattern, in the syntax of 2.x."""
-    return {"action": NAMES_IN_2.get(permission, permission), "resource": pattern, "effect": "allow"}
+def list_entry(permission: str, pattern: str, effect: str = "allow") -> Json:
+    """Write a rule in the syntax of 2.x."""
+    return {"action": NAMES_IN_2.get(permission, permission), "resource": pattern, "effect": effect}
 
 
 def rule_block(rule: Rule | None) -> tuple[Any, ...]:
@@ -11384,6 +11417,188 @@ def key_that_allows(permission: str, pattern: str, after: Rule) -> str:
     else:
         key = f"permission.{permission}[{json.dumps(pattern)}]"
     return ".".join((*block, key))
+
+
+# ---- Making OpenCode ask ---------------------------------------------------------------------------------------------
+
+
+ASKED_PERMISSIONS = ("bash", "edit", "webfetch")
+PROBE = "x"  # stands for a command, a path or an address that no rule names
+
+
+class RuleEdit(NamedTuple):
+    """One change to a configuration file, in a form that can be taken back."""
+
+    keys: list[str]  # that lead to the value; for a rule in the syntax of 2.x, to the list that gains it
+    value: Any
+    where: Literal["put", "first", "in list"] = "put"  # a key that is put goes last, unless it is there already
+    position: int = 0  # in a list
+    old: Any = None  # what it replaced
+    depth: int = 0  # how many of the keys existed before
+
+
+def apply_edit(text: str, edit: RuleEdit) -> tuple[str, RuleEdit]:
+    """Return the new text, and the edit with what is needed to take it back."""
+    data = parse_json_object(text)
+    done = edit._replace(depth=existing_depth(data, edit.keys))
+    if edit.where == "first":
+        return json_prepend(text, edit.keys[:-1], edit.keys[-1], edit.value), done
+    if edit.where == "put":
+        return json_put(text, edit.keys, edit.value), done._replace(old=dig(data, *edit.keys))
+    if done.depth < len(edit.keys):
+        return json_put(text, edit.keys, [edit.value]), done
+    if edit.position:
+        return json_insert(text, edit.keys, None, edit.value, edit.position - 1), done
+    return json_prepend(text, edit.keys, None, edit.value), done
+
+
+def revert_edit(text: str, edit: RuleEdit) -> str | None:
+    """Take an edit back, with the objects that it made if they are empty again. None means that it has been changed."""
+    present = dig(parse_json_object(text), *edit.keys)
+    if edit.where == "in list" and isinstance(present, list) and edit.value in present:
+        text = json_remove(text, (*edit.keys, present.index(edit.value)))
+    elif present != edit.value:
+        return None
+    elif edit.old is not None:
+        return json_replace(text, edit.keys, edit.old)
+    else:
+        text = json_remove(text, edit.keys)
+    for length in range(len(edit.keys), edit.depth, -1):
+        if dig(parse_json_object(text), *edit.keys[:length]) in ({}, []):
+            text = json_remove(text, edit.keys[:length])
+    return text
+
+
+def restated(rules: Ruleset, permission: str) -> dict[str, str]:
+    """Write the rules that decide a permission as one map of patterns, from the last catch-all on."""
+    patterns: dict[str, str] = {}
+    for rule in rules.about(permission):
+        if rule.pattern == "*":
+            patterns.clear()
+        pattern = tilde(rule.pattern) if permission == "edit" else rule.pattern
+        patterns.pop(pattern, None)
+        patterns[pattern] = rule.action
+    return patterns
+
+
+class AskRules:
+    """Drafts the edits to one file by which OpenCode asks about all that its catch-all rules allow.
+
+    The last rule that matches wins, so an `ask` in the wrong place overrides a denial, even OpenCode's own of edits in
+    plan mode. Each way of writing it is therefore tried on the draft, and kept only if it loosens nothing.
+    """
+
+    def __init__(self, directory: str, major: int, for_project: bool) -> None:
+        self.major = major
+        self.folders = [directory] if for_project else ["", directory]  # the rules are proved as seen from these
+        config = HostConfig(read_documents(self.folders[0], major), major)
+        root = project_root(directory)
+        in_project = [each for each in config.documents if each.scope == "project" and inside(each.path, root)]
+        if for_project:
+            self.path = strongest_file(in_project) or f"{root}/{CONFIG_NAMES[0]}"
+        else:
+            self.path = config_file(config, "global") or user_folder(CONFIG_NAMES[0])
+        self.before = read_text(self.path) if os.path.exists(self.path) else None
+        self.text = self.before or "{}\n"
+        self.edits: list[list[RuleEdit]] = []  # for each permission that was added; they go or stay together
+        self.refused: list[str] = []  # the permissions for which no way could be proved
+        for permission in ASKED_PERMISSIONS:
+            if self.config(self.text).ruleset().decide(permission, PROBE).action == "allow" and not self.add(
+                permission
+            ):
+                self.refused.append(permission)
+        if self.before is None:  # a new file has no layout to keep
+            self.text = json.dumps(json.loads(self.text), indent=2) + "\n"
+
+    def config(self, text: str, folder: str | None = None) -> HostConfig:
+        directory = self.folders[0] if folder is None else folder
+        return HostConfig(read_documents(directory, self.major, {self.path: text}), self.major)
+
+    def add(self, permission: str) -> bool:
+        for edits in self.ways(permission):
+            with contextlib.suppress(FormatProblem, ValueError, IndexError):  # {env:…} can hide a file's structure
+                text, done = self.applied(self.text, edits)
+                loosened = self.loosened(permission, text, self.folders[0])
+                for agent in () if "build" in loosened else loosened:  # the others have stricter rules built in
+                    text, more = self.applied(text, self.for_agent(agent, permission, text))
+                    done += more
+                if self.is_proved(permission, text):
+                    self.text = text
+                    self.edits.append(done)
+                    return True
+        return False
+
+    @staticmethod
+    def applied(text: str, edits: Iterable[RuleEdit]) -> tuple[str, list[RuleEdit]]:
+        done = []
+        for edit in edits:
+            text, record = apply_edit(text, edit)
+            done.append(record)
+        return text, done
+
+    def ways(self, permission: str) -> Iterator[list[RuleEdit]]:
+        """Yield the ways to make OpenCode ask, the smallest first. The last ones say the user's other rules again."""
+        data = parse_json_object(self.text)
+        whole = {**restated(self.config(self.text).ruleset(), permission), "*": "ask"}
+        if isinstance(data.get("permissions"), list):
+            for patterns, position in itertools.product(({"*": "ask"}, whole), range(len(data["permissions"]) + 1)):
+                yield self.as_list(["permissions"], permission, patterns, position)
+            return
+        rules = data.get("permission")
+        if isinstance(rules, str):
+            yield [RuleEdit(["permission"], {"*": rules, permission: "ask"})]
+            return
+        name = NAMES_IN_2[permission] if dig(rules, NAMES_IN_2.get(permission, "")) else permission
+        keys = ["permission", name]
+        if isinstance(dig(rules, name), dict):
+            yield [RuleEdit([*keys, "*"], "ask", "put" if "*" in dig(rules, name) else "first")]
+        else:
+            yield [RuleEdit(keys, "ask")]
+        if rules and name not in rules:
+            yield [RuleEdit(keys, "ask", "first")]
+        yield [RuleEdit(keys, whole)]
+
+    @staticmethod
+    def as_list(keys: list[str], permission: str, patterns: Mapping[str, str], start: int) -> list[RuleEdit]:
+        entries = [list_entry(permission, pattern, action) for pattern, action in patterns.items()]
+        return [RuleEdit(keys, entry, "in list", position) for position, entry in enumerate(entries, start)]
+
+    def for_agent(self, agent: str, permission: str, text: str) -> list[RuleEdit]:
+        """Return the edits that say again, for one agent, what held for it before."""
+        patterns = restated(self.config(self.text).ruleset(agent), permission)
+        data = parse_json_object(text)
+        if dig(data, "agents", agent) is not None:
+            keys = ["agents", agent, "permissions"]
+            return self.as_list(keys, permission, patterns, len(dig(data, *keys, default=())))
+        value = patterns["*"] if list(patterns) == ["*"] else patterns
+        return [RuleEdit(["agent", agent, "permission", permission], value)]
+
+    def decisions(self, permission: str, text: str, folder: str) -> Iterator[tuple[str, Rule, Rule]]:
+        """Yield, for each agent and an example of each rule, the rule that decides it before and after."""
+        old, new = self.config(self.text, folder), self.config(text, folder)
+        for agent in old.agent_names():
+            before, after = old.ruleset(agent), new.ruleset(agent)
+            patterns = {rule.pattern for rule in (*before.about(permission), *after.about(permission))}
+            for example in {PROBE, *(pattern.replace("*", filler) for pattern in patterns for filler in (PROBE, ""))}:
+                yield agent, before.decide(permission, example), after.decide(permission, example)
+
+    def loosened(self, permission: str, text: str, folder: str) -> list[str]:
+        """List the agents for which this draft allows more than before, or asks where the user had singled it out."""
+        agents = set()
+        for agent, before, after in self.decisions(permission, text, folder):
+            is_laxer = EFFECTS.index(after.action) < EFFECTS.index(before.action)
+            if is_laxer or (before.singles_out and before.file and not after.singles_out):
+                agents.add(agent)
+        return sorted(agents)
+
+    def is_proved(self, permission: str, text: str) -> bool:
+        """Whether a draft makes OpenCode ask, loosens nothing, and keeps what the user allowed by name."""
+        if self.config(text).ruleset().decide(permission, PROBE).action != "ask":
+            return False
+        if any(self.loosened(permission, text, folder) for folder in self.folders):
+            return False
+        own = (each for each in self.decisions(permission, text, self.folders[0]) if each[1].file)
+        return all(before.blanket or before.action == after.action for _, before, after in own)
 
 
 # ---- What a host tells us --------------------------------------------------------------------------------------------
@@ -23940,8 +24155,9 @@ register_tool("review", ToolSettings(REVIEW_OPTIONS))
 # Part: Entry points
 #
 # The ways in. The relay plugin starts `relay`, which serves one project as a `RelayedProject`; `watch` serves a whole
-# `WatchedServer` over HTTP. `install` and `start` attach us to OpenCode, and the `Doctor` checks the result. `main`
-# finds the subcommand among those declared with `@command`, and turns a `Problem` into a message and an exit status.
+# `WatchedServer` over HTTP. `install` and `start` attach us to OpenCode, the `Doctor` checks the result, and `setup`
+# leads through both. `main` finds the subcommand among those declared with `@command`, and turns a `Problem` into a
+# message and an exit status.
 #
 # What must stay true: these learn of the tools from `register_tool`, and keep no list of their own; a file of the
 # user's changes only on request; if our process dies, OpenCode carries on with its own prompts.
@@ -24272,8 +24488,7 @@ def watch_command(options: argparse.Namespace) -> None:
 REPLACED_PLUGINS = ("opencode-reviewer", "opencode-permission-log", "opencode-todo-reminder", "opencode-advisor")
 REPLACED_SKILLS = ("permission-audit", "opencode-review")
 TUI_NAMES = ("tui.json", "tui.jsonc")
-ASK_ADVICE = """No OpenCode rule is set to "ask", so the reviewer will see almost nothing. Put this in {}:
-  "permission": {{"bash": "ask", "edit": "ask", "webfetch": "ask"}}"""
+ASK_ADVICE = 'No OpenCode rule is set to "ask", so the reviewer will see almost nothing. `{} setup` adds the rules.'
 
 
 def replaced_tools(root: str) -> list[str]:
@@ -24296,6 +24511,12 @@ def replaced_tools(root: str) -> list[str]:
     ]
 
 
+def users_settings_file() -> str:
+    """Return the file into which the user's settings are written: the stronger of the two, if that exists."""
+    commented = user_folder(NAME + ".jsonc")
+    return commented if os.path.exists(commented) else user_folder(NAME + ".json")
+
+
 def import_reviewer_options() -> list[str]:
     """Copy the options of the opencode-reviewer plugin into the user's settings, and return what to tell the user.
 
@@ -24306,8 +24527,7 @@ def import_reviewer_options() -> list[str]:
         for name, given in plugin_entries(user_folder(tui)).items():
             if REPLACED_PLUGINS[0] in name:
                 old.update(given)
-    commented = user_folder(NAME + ".jsonc")
-    path = commented if os.path.exists(commented) else user_folder(NAME + ".json")
+    path = users_settings_file()
     existed = os.path.exists(path)
     text = read_text(path) if existed else ""
     taken = []
@@ -24343,11 +24563,10 @@ def ask_advice(directory: str, major: int = 0) -> list[str]:
     for agent in ("", *config.agents):
         if any(rule.action == "ask" for rule in config.written(agent)):
             return []
-    path = config_file(config, "global") or user_folder(CONFIG_NAMES[0])
-    return [ASK_ADVICE.format(tilde(path))]
+    return [ASK_ADVICE.format(invocation())]
 
 
-# ---- Set-up ----------------------------------------------------------------------------------------------------------
+# ---- Installing ------------------------------------------------------------------------------------------------------
 
 PANEL_ENTRY = f"./plugins/{NAME}/tui.tsx"
 MANIFEST = f"{NAME}/installed.json"
@@ -24500,32 +24719,99 @@ def with_panel(text: str) -> str:
     return json_insert(text, ("plugin",), None, PANEL_ENTRY)
 
 
-@command("install", "install", PROJECT_INSTALL)
-def install_command(options: argparse.Namespace) -> None:
-    """Attach to OpenCode for good. It can be repeated, and needs this checkout no longer."""
-    installation = Installation(options.project)
+def install(in_project: bool) -> list[str]:
+    """Install our files, and return what to tell the user."""
+    installation = Installation(in_project)
     installation.install()
     lines = [f"Installed in {tilde(installation.base)}. Start `opencode` as usual, or restart it if it is running."]
-    if options.project:
+    if in_project:
         lines.append(f"Each user runs `python3 .opencode/{NAME}/opencode_tools.py trust` before it approves anything.")
     elif not installation.manifest:  # later, it would bring back what the user has deleted
         try:
             lines += import_reviewer_options()
         except (Problem, OSError) as error:
             lines.append(f"No options of opencode-reviewer were imported: {explain(error)}")
-    print(plain("\n".join([*lines, *replaced_tools(project_root(".")), *ask_advice(".")])))
+    return lines
 
 
-@command("uninstall", "uninstall", PROJECT_INSTALL)
+@command("install", "install", PROJECT_INSTALL)
+def install_command(options: argparse.Namespace) -> None:
+    """Attach to OpenCode for good. It can be repeated, and needs this checkout no longer."""
+    print(plain("\n".join([*install(options.project), *replaced_tools(project_root(".")), *ask_advice(".")])))
+
+
+class FileChange(NamedTuple):
+    """A new text for one of the user's files, which they see before it is written."""
+
+    path: str
+    before: str | None  # None if there is no such file
+    after: str
+
+    def diff(self) -> str:
+        """Show the changed lines. Those around them may hold a key, so all is redacted."""
+        old, new = (redact(tidy(text or "")).splitlines() for text in (self.before, self.after))
+        _, _, *lines = difflib.unified_diff(old, new, n=1, lineterm="") if old != new else ("", "")
+        heading = f"In {tilde(self.path)}:" if self.before is not None else f"A new file, {tilde(self.path)}:"
+        return "\n".join([heading, *("  " + line for line in lines if not line.startswith("@@"))])
+
+    def write(self, mode: int = 0o644) -> None:
+        if (read_text(self.path) if os.path.exists(self.path) else None) != self.before:
+            raise Problem(f"{tilde(self.path)} has changed meanwhile", "Run this again.")
+        write_file(self.path, self.after, mode)
+
+
+def added_rules_file() -> str:
+    """Return the file that lists the rules which `setup` added, and the files which it made for them."""
+    return state_folder("added-rules.json")
+
+
+def added_rules() -> Json:
+    return parse_file(added_rules_file(), parse_json_object) if os.path.exists(added_rules_file()) else {}
+
+
+def without_added_rules(path: str, record: Json) -> FileChange:
+    """Take out of a file each group of our edits that is still as we wrote it."""
+    before = text = read_text(path)
+    for group in reversed(record["edits"]):
+        draft: str | None = text
+        for fields in reversed(group):
+            draft = draft and parse_file(path, functools.partial(revert_edit, edit=RuleEdit(**fields)), draft)
+        text = draft or text
+    return FileChange(path, before, text)
+
+
+def offer_to_remove_rules(is_agreed: bool) -> None:
+    """With us gone, the `ask` rules that `setup` added would only bring prompts."""
+    records = added_rules()
+    changes = [without_added_rules(path, record) for path, record in records.items() if os.path.exists(path)]
+    changes = [change for change in changes if change.after != change.before]
+    if not changes:
+        return
+    print(plain("\n".join(["`setup` made OpenCode ask. This would undo that:", *(each.diff() for each in changes)])))
+    if not is_agreed and not is_confirmed("Take these rules out?"):
+        print("The rules stay. `uninstall --yes` takes them out.")
+        return
+    for change in changes:
+        change.write()
+        is_empty = set(parse_json_object(change.after)) <= {"$schema"} and strict_json(change.after) == change.after
+        if records[change.path]["isOurs"] and is_empty:
+            os.unlink(change.path)
+    os.unlink(added_rules_file())
+    print("The rules are taken out.")
+
+
+@command("uninstall", "uninstall", PROJECT_INSTALL, switch("--yes", "also take out the rules that `setup` added"))
 def uninstall_command(options: argparse.Namespace) -> None:
     """Detach from OpenCode. Your settings and stored records stay."""
     installation = Installation(options.project)
     place = tilde(installation.base)
-    if not installation.manifest:
+    if installation.manifest:
+        installation.uninstall()
+        print(plain(f"Uninstalled from {place}. Your settings, and the records in {tilde(state_folder())}, are kept."))
+    else:
         print(plain(f"Nothing is installed in {place}."))
-        return
-    installation.uninstall()
-    print(plain(f"Uninstalled from {place}. Your settings, and the records in {tilde(state_folder())}, are kept."))
+    if not options.project:
+        offer_to_remove_rules(options.yes)
 
 
 def private_bundle() -> str:
@@ -24900,6 +25186,17 @@ class Doctor:
                 yield "failed", f"notifyCommand: {command_words[0]} was not found. Give a program, then its arguments."
 
 
+def show_checks(options: argparse.Namespace, checks: Sequence[DoctorFinding]) -> int:
+    """Print the doctor's findings, and return the exit status."""
+    lines = []
+    for check in checks:
+        line = f"{check.status:<8} {check.part:<14} {check.detail}"
+        lines.append(line.replace("\n", "\n" + " " * 24))  # further lines stay in the column of the detail
+    failed = any(check.status == "failed" for check in checks)
+    show(options, {"ok": not failed, "checks": [check._asdict() for check in checks]}, lambda: "\n".join(lines))
+    return 1 if failed else 0
+
+
 @command(
     "doctor",
     "doctor --models",
@@ -24908,14 +25205,135 @@ class Doctor:
 )
 def doctor_command(options: argparse.Namespace) -> int:
     """Check every part, and say how to mend it."""
-    checks = Doctor(options.models).examine()
-    lines = []
-    for check in checks:
-        line = f"{check.status:<8} {check.part:<14} {check.detail}"
-        lines.append(line.replace("\n", "\n" + " " * 24))  # further lines stay in the column of the detail
-    failed = any(check.status == "failed" for check in checks)
-    show(options, {"ok": not failed, "checks": [check._asdict() for check in checks]}, lambda: "\n".join(lines))
-    return 1 if failed else 0
+    return show_checks(options, Doctor(options.models).examine())
+
+
+# ---- The guided set-up -----------------------------------------------------------------------------------------------
+
+
+ROUTINE_WARNING = (
+    "At the routine level, the agent's edits are approved unread. Once a test command is approved, it runs whatever "
+    "code the agent has written since, with all your rights."
+)
+
+
+class SetupChoices(NamedTuple):
+    """What the user wants of `setup`."""
+
+    level: Level
+    model: str  # that may approve; empty for none
+    is_for_here: bool
+
+
+def ask_for_level(default: Level) -> Level:
+    levels = list(LEVEL_MEANINGS)
+    print("How much may be approved without you?")
+    print(columns([(f"  {number}", level, LEVEL_MEANINGS[level]) for number, level in enumerate(levels, 1)]))
+    by_answer = {str(answer): level for number, level in enumerate(levels, 1) for answer in (number, level)}
+    while (answer := ask_user(f"Level [{default}]:", default).lower()) not in by_answer:
+        print(f"Answer with one of {', '.join(levels)}.")
+    return by_answer[answer]
+
+
+def setup_choices(options: argparse.Namespace, settings: Settings, root: str) -> SetupChoices:
+    """Take the choices from the flags, and ask for the others on a terminal. The present settings are the defaults."""
+    has_chosen = "reviewer.autoApprove" in settings.origins
+    level: Level = options.level or (level_of(settings) if has_chosen else "reads")
+    approving_model = settings["reviewer.model"] if settings["reviewer.autoApprove"] is True else ""
+    model = approving_model if options.model is None else options.model.strip()
+    is_for_here = options.here
+    if is_interactive() and not options.yes:
+        if not options.level:
+            level = ask_for_level(level)
+        if options.model is None and level != "advise":
+            print("A model can judge the rest, and approve what it finds safe after a countdown.")
+            print("It is sent each request, your messages and the files involved. `opencode models` lists the names.")
+            model = ask_user(f"Model, as provider/model, or none [{model or 'none'}]:", model)
+        if not options.level and not options.here and not checkpoint_obstacle(root):
+            is_for_here = is_confirmed(f"Only for {tilde(main_worktree(root))}, and not for every project?")
+    if model.lower() in ("none", "no", "n"):
+        model = ""
+    if model and "/" not in model and not settings["reviewer.baseURL"]:
+        raise UsageProblem(
+            f"the model {one_line(model, 60)!r} is not of the form provider/model", "Nothing was changed."
+        )
+    if is_for_here and inside(os.path.realpath(home()), root):
+        raise UsageProblem("--here needs a project's folder, and this one holds your whole home")
+    return SetupChoices(level, model, is_for_here)
+
+
+def settings_change(choices: SetupChoices, root: str) -> FileChange:
+    """Draft the user's own settings file with these choices in it."""
+    path = users_settings_file()
+    before = read_text(path) if os.path.exists(path) else None
+    text = before or ""
+    data = parse_file(path, parse_json_object, text)
+    place = ["reviewer"]
+    if choices.is_for_here:
+        project = main_worktree(root)
+        names = (
+            name for name in dig(data, "projects", default=()) if os.path.realpath(os.path.expanduser(name)) == project
+        )
+        place = ["projects", next(names, tilde(project)), "reviewer"]
+    values: Json = {"autoApprove": True if choices.model else "rules", "routine": choices.level == "routine"}
+    if choices.level == "advise":
+        values["autoApprove"] = False
+    if choices.model:
+        values["model"] = choices.model
+    if dig(data, *place) is None:
+        text = parse_file(path, functools.partial(json_put, path=place, value=values), text)
+    for key, value in values.items():
+        text = parse_file(path, functools.partial(json_put, path=[*place, key], value=value), text)
+    return FileChange(path, before, text)
+
+
+def how_to_call() -> str:
+    if shutil.which(NAME):
+        return f"The command is `{NAME}`."
+    module = shlex.quote(user_folder(NAME, "opencode_tools.py"))
+    return (
+        f'To call the command as `{NAME}`, put this in your shell\'s start-up file:\n  alias {NAME}="python3 {module}"'
+    )
+
+
+@command(
+    "setup",
+    "setup --level routine --model anthropic/claude-haiku-4-5",
+    argument("--level", "how much may be approved without a model", choices=list(LEVEL_MEANINGS)),
+    argument("--model", "the model that may approve the rest, as provider/model, or none", metavar="M"),
+    switch("--here", "only for this project"),
+    switch("--yes", "ask nothing; the level is then the present one, or else reads"),
+)
+def setup_command(options: argparse.Namespace) -> int:
+    """Go from nothing to useful in one step: install, make OpenCode ask, choose a level, and check it all."""
+    major = host_class(opencode_version(find_opencode())).major
+    root = project_root(".")
+    present = load_settings("." if options.here else "/").require("reviewer")  # from "/", no project's count
+    choices = setup_choices(options, present, root)
+    rules = AskRules(os.path.realpath("."), major, choices.is_for_here)
+    ours = settings_change(choices, root)
+    changes = {ours: 0o600} if ours.after != ours.before else {}  # each with the mode of a new file
+    if rules.edits:
+        changes[FileChange(rules.path, rules.before, rules.text)] = 0o644
+    lines = [f"This installs {NAME} in {tilde(user_folder())}.", *(change.diff() for change in changes)]
+    for permission in rules.refused:
+        lines.append(f"No rule is added for {permission}, as it would override one of yours. Set it to ask yourself.")
+    if choices.level == "routine":
+        lines.append(ROUTINE_WARNING)
+    print(plain("\n\n".join(lines)) + "\n")
+    if not options.yes and not is_confirmed("Go ahead?"):
+        print("Nothing was changed." if is_interactive() else "Nothing was changed. Add --yes to go ahead.")
+        return 1
+    records = added_rules()
+
+    for change, mode in changes.items():
+        change.write(mode)
+    if rules.edits:
+        record = records.setdefault(rules.path, {"isOurs": rules.before is None, "edits": []})
+        record["edits"] += [[edit._asdict() for edit in group] for group in rules.edits]
+        write_file(added_rules_file(), json.dumps(records), 0o600)
+    print(plain("\n".join([*install(in_project=False), how_to_call(), ""])), flush=True)
+    return show_checks(argparse.Namespace(format="text"), Doctor().examine())
 
 
 # ---- The command line ------------------------------------------------------------------------------------------------
