@@ -3,14 +3,16 @@ VENV := .venv
 BIN := $(VENV)/bin
 FETCH := $(PYTHON) tests/harness/binaries.py
 MAJOR ?= 2
+PROJECT ?= .
 # Without cached bytecode, each worker would compile the module and all the tests again.
 PYTEST := PYTHONDONTWRITEBYTECODE= $(BIN)/pytest
 
 .PHONY: run demo test quick lint bench sounds opencode
 
-run: ## Open OpenCode with everything attached; ARGS go to OpenCode
+run: ## Open OpenCode with everything attached, in the folder PROJECT; ARGS go to OpenCode
 	@command -v opencode >/dev/null || { program=$$($(FETCH) $(MAJOR)) && PATH="$${program%/*}:$$PATH"; } && \
-	$(PYTHON) opencode_tools.py start -- $(ARGS)
+	cd "$(subst ~/,$(HOME)/,$(PROJECT))" && \
+	$(PYTHON) "$(CURDIR)/opencode_tools.py" start -- $(ARGS)
 
 demo: ## The real TUI on a scripted model, with no account; MAJOR=1 for OpenCode 1.x
 	@$(FETCH) $(MAJOR) >/dev/null
