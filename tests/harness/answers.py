@@ -39,6 +39,6 @@ def log(sandbox, entries, by="human", agent="build", project=None):
             at, patterns = tools.parse_time(each["timestamp"]), json.dumps(each["patterns"])
             where = (uuid.uuid4().hex, at, str(project or sandbox.project), each["sessionID"], agent)
             connection.execute(
-                "INSERT INTO requests VALUES (?, ?, ?, ?, ?, ?, ?, '[]', ?, ?)",
+                "INSERT INTO requests VALUES (?, ?, ?, ?, ?, ?, ?, '[]', ?, ?, NULL)",
                 (*where, each["permission"], patterns, each["response"], by),
             )
