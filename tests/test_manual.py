@@ -4,6 +4,7 @@ import json
 import os
 import re
 import shlex
+import sys
 
 import pytest
 from conftest import need
@@ -22,6 +23,10 @@ ANSWERS = {
     '"from"': {"findings": [{**FINDING, "status": "confirmed", "from": ["swe-1", "architect-1"]}]},
     "": {"findings": [FINDING]},
 }
+TAKE_CHECKPOINT = (
+    "import os, sys; sys.path.insert(0, sys.argv[1]); import opencode_tools as tools; "
+    "tools.Checkpoints(os.getcwd()).take('message')"
+)
 
 
 def blocks(page, language):
@@ -50,6 +55,8 @@ def test_each_command_of_a_page_runs(page, tmp_path, model):
     )
     write(sandbox.bin / "opencode-tools", f'#!/bin/sh\nexec {shlex.join(CLI)} "$@"\n').chmod(0o755)
     sandbox.commit({"a.py": "x = 1\n"})
+    if page.name == "undo.md":
+        assert sandbox.run("-c", TAKE_CHECKPOINT, str(ROOT), cli=[sys.executable]).returncode == 0
     write(sandbox.project / "a.py", "x = 2\n")
     for block in blocks(page, "sh"):
         for line in filter(None, block.replace("\\\n", "").split("\n")):
@@ -76,13 +83,29 @@ def test_links_lead_somewhere_and_examples_are_valid(page, inside):
     for target in re.findall(r"\]\((?!https?:|#)([^)#]+)", re.sub(r"(?ms)^```.*?^```", "", page.read_text())):
         assert os.path.exists(page.parent / target), target
     for block in blocks(page, "jsonc?"):
-        if re.match(r'\{\s*(?://.*\s*)*"(?:reviewer|todo|review|notif\w+)":', block):
+        if re.match(r'\{\s*(?://.*\s*)*"(?:projects|reviewer|todo|review|notif\w+)":', block):
             write(inside.config / "opencode-tools.jsonc", block)
             settings = tools.load_settings(".")
             assert (settings.errors, [each for each in settings.warnings if "unknown" in each]) == ({}, [])
     for block in blocks(page, "yaml"):
         write(inside.config / "WATCHDOG.yml", block)
         assert [each for each in tools.AdvisorSettings(".").warnings if "imported" not in each] == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_name_headings_that_exist(page):
+    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#([^)]+)\)", page.read_text()):
+        headings = re.findall(r"(?m)^#+ (.*)", (page.parent / (target or page.name)).read_text())
+        assert anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings], target
+
+
+def test_the_example_cases_for_eval_can_be_built(tmp_path, inside):
+    lines = [line for block in blocks(ROOT / "docs/reviewer.md", "json") for line in block.splitlines()]
+    cases = [json.loads(line) for line in lines if line.startswith('{"name"')]
+    assert cases
+    for case in cases:
+        assert tools.eval_record_fault(case) == ""
+        assert tools.eval_evidence(case, str(tmp_path / case["name"]), tools.load_settings(".")).referral is None
 
 
 def test_the_readme_lists_every_page():
