@@ -5514,6 +5514,17 @@ def git_state(_workspace: Workspace, folder: str) -> GitState:
     return GitState(folder)
 
 
+def with_first_secret(name: str, text: str) -> list[str]:
+    """If a file's text holds a secret, return its name and what leads up to the first one, as that shows its kind."""
+    redacted = redact(text)
+    if redacted == text:
+        return []
+    if is_secret_name(name):
+        return [name]
+    lead = redacted.partition(REDACTED)[0].rpartition("\n")[2]
+    return [f"{name} ({lead[-50:].strip()}{REDACTED})"]
+
+
 def files_gaining_secrets(patch: str) -> list[str]:
     """Name the files to which a patch adds something that looks like a secret."""
     if len(patch) > MAX_SCANNED_CHARS:
@@ -5522,8 +5533,7 @@ def files_gaining_secrets(patch: str) -> list[str]:
     names = []
     for name, hunks in zip(pieces[::2], pieces[1::2]):
         added = "\n".join(line[1:] for line in hunks.split("\n") if line.startswith("+"))
-        if redact(added) != added:
-            names.append(name.rstrip("\t"))
+        names += with_first_secret(name.rstrip("\t"), added)
     return list(dict.fromkeys(names))
 
 
@@ -5568,8 +5578,8 @@ def unstaged_changes(
             continue
         room -= len(content) + SCAN_COST_OF_A_FILE
         text = content.decode("utf-8", "replace")
-        if "\0" not in text and redact(text) != text:
-            with_secrets.append(name)
+        if "\0" not in text:
+            with_secrets += with_first_secret(name, text)
     return Recorded(files, secret_files, with_secrets, unchecked)
 
 
@@ -8201,6 +8211,7 @@ class Facts:
         self.command = ""  # the one that is being looked up
         self.files: dict[str, None] = {}  # that a tool loads by convention or is given, to be shown whole
         self.marks: list[object] = []  # what the facts rest on without saying it, so that a change to it is noticed
+        self.has_committed = False  # whether an earlier command of the line makes a commit
         self.branch = ""  # that an earlier command of the line checks out
 
     def tell(self, fact: str, **values: object) -> None:
@@ -8274,6 +8285,7 @@ class GitFacts:
             "push": self.push,
             "branch": self.branch,
             "stash": self.stash,
+            **dict.fromkeys(("restore", "clean", "merge", "cherry-pick", "revert"), self.tell_changed),
             **dict.fromkeys(("rebase", "reset"), self.rewrite),
             **dict.fromkeys(("checkout", "switch"), self.checkout),
             **dict.fromkeys(("pull", "fetch"), self.fetch),
@@ -8292,7 +8304,7 @@ class GitFacts:
         for key in list(self.state.settings):
             value = self.state.setting(key)
             runs = listed_patterns("git_helpers").fullmatch(key) or GIT_PROGRAM_SETTING.fullmatch(key)
-            if key == f"alias.{self.verb}" or (runs and not is_known_helper(key, value)):
+            if key == f"alias.{self.verb}" or (runs and value != "false" and not is_known_helper(key, value)):
                 self.facts.tell("setting", key=one_line(key), value=one_line(redact(value), 400))
         running, skipped = hooks_of(self.facts.workspace, self.call)
         if running or self.verb in ("commit", "push"):
@@ -8329,6 +8341,7 @@ class GitFacts:
         self.tell_secrets(recorded)
 
     def commit(self) -> None:
+        self.facts.has_committed = True
         pathspecs = operands_of(self.arguments, COMMIT_VALUE_FLAGS)
         recorded = staged_changes(self.facts.workspace, self.state)
         self.facts.marks.append(self.state.ask("diff", "--cached", "--raw", "--no-abbrev", "--no-renames"))
@@ -8389,6 +8402,8 @@ class GitFacts:
         push = Push(self.state, self.arguments, self.facts.branch or self.state.branch)
         addresses = name_list(map(whereabouts, push.addresses()))
         self.facts.tell("push-address", addresses=addresses, name=whereabouts(push.remote))
+        if self.facts.has_committed:
+            self.facts.tell("push-also")
         if push.mirrors:
             self.facts.tell("push-mirror")
         updates = push.updates()
@@ -8450,7 +8465,8 @@ MAX_FILES_SURVEYED = 20000
 MAX_PATHS_TOLD_APART = 8
 MAX_ARCHIVE_BYTES = 50 << 20
 ENVIRONMENT_VARIABLE = regex(r"\$\{?([A-Z][A-Z\d_]*)\b(?::?[?][^}]*)?\}?")  # as in $OUT or ${OUT:?}
-TELLABLE_VALUE = regex(r"(?:~|\.{0,2})/[\w./ -]*|\w[\w+:]*://.*|[a-z][a-z./_-]{0,30}\d?")  # a path, an address, a word
+# A path, an address, or a plain word such as staging.
+TELLABLE_VALUE = regex(r"(?:~|\.{0,2})/[\w./ -]*|\w[\w+:]*://.*|\.?[a-z][a-z./_-]{0,60}\d?")
 FileFate = Literal["modified", "untracked", "ignored", "unversioned"]  # why git could not restore a file
 
 
@@ -8517,7 +8533,7 @@ class FileFacts:
         if not isinstance(word, UnknownWord):
             return word
         filled = ENVIRONMENT_VARIABLE.sub(value_of, word)
-        return UnknownWord(filled) if "$" in filled or "…" in filled or filled == word else filled
+        return UnknownWord(filled) if "$" in filled or "…" in filled or "`" in filled else str(filled)
 
     def look_up(self, program_text: str) -> None:
         """`program_text` is that of a script which the command runs, and which may name files too."""
@@ -8558,7 +8574,12 @@ class FileFacts:
         paths: list[str] = []
         for word in map(os.path.expanduser, list(dict.fromkeys(words))[:MAX_PATH_PIECES]):
             real = effects.real(word)
-            is_data = word and not is_script_file(real) and not inside(self.workspace.root, real)
+            is_data = (
+                word
+                and real not in self.facts.files
+                and not is_script_file(real)
+                and not inside(self.workspace.root, real)
+            )
             if is_data and self.workspace.contains(effects.real(word, follow=False)) and os.path.exists(real):
                 paths.append(word)
         if paths:
@@ -8607,8 +8628,9 @@ class FileFacts:
     def tell_paths(self, words: Sequence[str]) -> None:
         places: list[str] = []
         for word in dict.fromkeys(words):
-            if type(word) is str and "*" in word:  # a variable has been put in, or it is the pattern itself
-                places += map(self.tell_place, glob.glob(word if word[0] == "/" else f"{self.effects.folder}/{word}"))
+            if type(word) is str and "*" in word:  # the rating did not expand it, or this is the pattern itself
+                found = glob.iglob(os.path.join(glob.escape(self.effects.folder), word))
+                places += map(self.tell_place, itertools.islice(found, MAX_LISTED_CHANGES))
             elif not isinstance(word, UnknownWord):
                 places.append(self.tell_place(word))
         places = list(dict.fromkeys(places))
@@ -8737,6 +8759,9 @@ class ToolFacts:
             for path in self.found(entry["files"]):
                 with contextlib.suppress(FormatProblem):
                     self.tell_settings(path, entry["keys"])
+        if topic.get("packs_the_folder"):
+            secrets = [path for path in self.workspace.withheld_files if inside(path, self.folder)]
+            self.facts.tell("packable", names=name_list(map(self.facts.name_of, secrets)))
         for path in self.found(topic.get("values", "")):
             if not is_secret_file(path, self.workspace.root):
                 value = whereabouts(self.workspace.text_of(path).strip().partition("\n")[0])
@@ -8843,9 +8868,9 @@ def gather_facts(workspace: Workspace, calls: Sequence[ShellCall], programs: Map
             with facts.noting_failure():
                 GitFacts(facts, call).look_up()
         with facts.noting_failure():
-            FileFacts(facts, call).look_up(programs.get(position, ""))
-        with facts.noting_failure():
             ToolFacts(facts, call).look_up()
+        with facts.noting_failure():
+            FileFacts(facts, call).look_up(programs.get(position, ""))
     return facts
 
 
