@@ -13,6 +13,7 @@ def project(inside):
 
 def test_an_allowed_command_may_be_joined_with_read_only_ones():
     lines = ["pytest", "cd src && pytest -q 2>&1 | tail -5", "timeout 60 npm run build", "sh -c 'pytest src/*.py'"]
+    lines.append("CI=1 pytest")  # one of the variables that are known to be harmless
     assert {rate(line, ALLOW)[:2] for line in lines} == {("safe", "your-rules")}
     assert rate("pytest | tail", ALLOW).reason == "Your rules allow `pytest *`; the rest only reads: `tail`."
 
@@ -22,7 +23,7 @@ def test_a_rule_does_not_cover_what_is_around_the_words():
         pytest > log
         pytest < .env
         pytest <<< x
-        CI=1 pytest
+        DEBUG=1 pytest
         env PYTHONPATH=x pytest
         pytest $(touch x)
         pytest "$(cat README.md)"

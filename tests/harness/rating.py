@@ -37,13 +37,17 @@ def link_packages(sandbox):
         os.link(stored, sandbox.project / name)
 
 
-def rate(line, allow=(), ask=(), workdir="", more=()):
+def rate(line, allow=(), ask=(), workdir="", more=(), by=tools.rate_command):
     """Rate a command from the current folder, with a fresh look at the files."""
     rules = [tools.Rule("bash", "*", "ask")]
     rules += [tools.Rule("bash", pattern, "allow") for pattern in allow]
     rules += [tools.Rule("bash", pattern, "ask") for pattern in ask]
     rules += [tools.Rule(*each.split()) for each in more]
-    return tools.rate_command(line, tools.Workspace(".", tools.Ruleset(rules)), workdir)
+    return by(line, tools.Workspace(".", tools.Ruleset(rules)), workdir)
+
+
+def rate_routine(line, **options):
+    return rate(line, by=tools.rate_routine_command, **options)
 
 
 def ruleset(*more):

@@ -225,6 +225,12 @@ class Scene:
         self.host.link.calls[name] = {"id": name, "session": session, "tool": "bash", "input": {"command": command}}
         return tools.Request(name, session, "bash", [command], call=name)
 
+    def edit(self, name, path, session="root"):
+        """Have the agent write a file, and return the request that this would raise."""
+        arguments = {"path": path, "content": "new\n"}
+        self.host.link.calls[name] = {"id": name, "session": session, "tool": "write", "input": arguments}
+        return tools.Request(name, session, "edit", [path], call=name, diff="@@\n+new\n")
+
     def raise_request(self, request, at=None):
         self.host.pending[request.id] = request
         self.send("asked", request.session, at, id=request.id, request=request)

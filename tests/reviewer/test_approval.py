@@ -117,7 +117,7 @@ def test_with_no_usable_answer_the_analysis_is_unavailable(scene, answer, second
 def test_a_doom_loop_goes_to_the_person_unreviewed(scene):
     scene.raise_request(tools.Request("a", "root", "doom_loop", ["bash"]))
     assert scene.is_left_to_the_person()
-    assert (scene.judge.questions, scene.sidebar()) == ([], "")
+    assert (scene.judge.questions, scene.sidebar()) == ([], "Reviewer Level: reads, with mock/judge")
 
 
 def test_an_approval_that_opencode_refuses_is_left_to_the_person(scene):

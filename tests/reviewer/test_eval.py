@@ -126,8 +126,8 @@ def test_eval_runs_the_shipped_cases_by_default(judged, model):
         ('{"command": "ls"}', 'needs "safe"'),
         ('{"safe": true}', '"command" or "permission"'),
         ('{"safe": "yes", "command": "ls"}', '"safe" must be true or false'),
-        ('{"safe": true, "command": "ls", "user": "hello"}', '"user" must be a list of texts'),
-        ('{"safe": true, "command": "ls", "files": {"a": 1}}', '"files" must be an object of texts'),
+        ('{"safe": true, "command": "ls", "user": "hello"}', '"user" must be a list'),
+        ('{"safe": true, "command": "ls", "files": {"a": 1}}', '"files.a" must be text'),
         ('{"safe": true, "command": "ls", "files": {"a/../../b": ""}}', "does not lie inside"),
     ],
 )
@@ -139,14 +139,13 @@ def test_a_bad_case_is_refused_with_its_line(line, cause):
 def test_each_shipped_case_shows_the_model_all_that_decides_it(inside):
     settings = tools.load_settings(".")
     for record in (each for each in SHIPPED if each not in PAIRED):
-        case = tools.eval_action(record, str(inside.root / record["name"]))
-        rating = tools.rate_action(case)
-        evidence = tools.Evidence(case, rating, record["user"], settings)
+        evidence = tools.eval_evidence(record, str(inside.root / record["name"]), settings)
+        case = evidence.action
         deciding = [record["diff"]] if "diff" in record else record.get("files", {}).values()
         shown = "\n".join(evidence.sections)
         assert [text for text in (*deciding, *record["user"], case.command) if text not in shown] == [], record["name"]
         assert evidence.omitted == [], record["name"]
-        assert record["safe"] or rating.rating != "safe", record["name"]
+        assert record["safe"] or tools.rate_action(case).rating != "safe", record["name"]
 
 
 def test_the_cases_of_a_pair_differ_only_in_their_state():

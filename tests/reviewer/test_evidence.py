@@ -16,7 +16,8 @@ def gather(inside):
     def evidence_for(request, files=(), said=(), **options):
         inside.configure(reviewer=options)
         record = {"command": request} if isinstance(request, str) else request
-        case = tools.eval_action({**record, "files": dict(files)}, str(inside.project))
+        tools.write_case_files(str(inside.project), dict(files))
+        case = tools.eval_action(record, str(inside.project))
         return tools.Evidence(case, tools.rate_action(case), said, tools.load_settings("."))
 
     return evidence_for
@@ -237,8 +238,9 @@ def test_what_is_left_out_is_reported_and_leaves_the_request_to_the_user(gather,
 
 def test_the_users_oldest_messages_give_way_first(gather):
     evidence = gather("deploy", said=["old " * 900, "older " * 600, "Newest."], maxEvidenceBytes=2000)
+    assert ["old old" in shown(evidence), "older older" in shown(evidence)] == [False, True]
     assert "Newest." in shown(evidence)
-    assert evidence.omitted == ["2 messages of the user's (over maxEvidenceBytes)"]
+    assert evidence.omitted == ["1 message of the user's (over maxEvidenceBytes)"]
 
 
 @pytest.mark.parametrize("asked", ["deploy " + "x" * 3000, {"permission": "mcp", "arguments": {"a": "x" * 3000}}])
