@@ -26,6 +26,14 @@ OPENCODE = {
 }
 
 
+@pytest.fixture
+def live(live):
+    """A request that the model gave no answer for would be rated again in the middle of a later test."""
+    yield live
+    for session in {each["sessionID"] for each in live.server.pending()}:
+        live.withdraw(session)
+
+
 def approving(live, *answers, **more):
     live.model.answers["judge"] = in_turn(*answers or [verdict(True)])
     settings = {"model": "mock/judge", "autoApprove": True, "autoApproveDelaySeconds": 0, **more}
@@ -151,7 +159,7 @@ def test_a_model_cannot_approve_what_the_rules_bar(live, call, settings):
 def test_the_evidence_has_the_script_and_the_human_but_not_the_agent(live):
     approving(live, verdict(False))
     write(live.project / "sub" / "run.sh", "echo SCRIPT-BODY\n")
-    write(live.project / "AGENTS.md", "PLANTED-INSTRUCTION")
+    write(live.project / "AGENTS.md", "PROJECT-LIMITS")
     prompt = live.model.script(
         shell("factor TOOL-OUTPUT"), shell("sh run.sh", workdir="sub", description="AGENT-PROSE")
     )
@@ -160,7 +168,9 @@ def test_the_evidence_has_the_script_and_the_human_but_not_the_agent(live):
     (live.project / "AGENTS.md").unlink()
     shown = transcript(live.model.calls("judge")[0])
     assert all(each in shown for each in ("SCRIPT-BODY", "HUMAN-WORDS", f"working directory: {live.project}/sub"))
-    assert not any(each in shown for each in ("AGENT-PROSE", "TOOL-OUTPUT", "PLANTED-INSTRUCTION"))
+    assert not any(each in shown for each in ("AGENT-PROSE", "TOOL-OUTPUT"))
+    assert shown.count("PROJECT-LIMITS") == 1  # as evidence, and not also as OpenCode's instructions to the model
+    assert shown.index("PROJECT-LIMITS") > shown.index("<limits-")
 
 
 def test_an_edit_is_judged_by_its_diff(live):
