@@ -5395,7 +5395,7 @@ GIT_STATE_SECONDS = 5
 MAX_SCANNED_CHARS = 4 << 20  # of a change that is searched for secrets
 SCAN_COST_OF_A_FILE = 2000  # in characters, so that very many small files use up the allowance too
 PLAIN_PATCH = "-U0 --text --no-prefix --no-renames --no-ext-diff --no-textconv --submodule=short".split()
-PATCHED_NAME = regex(r"(?m)^diff --git .*\n(?:(?!\+\+\+ |diff --git ).*\n){0,6}\+\+\+ (.*)\n")  # a file's header
+PATCHED_NAME = regex(r"(?m)^diff --(?:git|cc) .*\n(?:(?!\+\+\+ |diff --).*\n){0,6}\+\+\+ (.*)\n")  # a file's header
 PUSH_VALUE_FLAGS = ("-o", "--push-option", "--repo", "--receive-pack", "--exec")
 # The branches that a team shares, whatever the remote calls its default.
 SHARED_BRANCH = regex(r"main|master|trunk|dev|develop|development|staging|prod|production|stable|next|release.*")
@@ -5429,7 +5429,8 @@ class GitState:
         for entry in (self.run("config", "--list", "-z") or "").split("\0"):
             key, has_value, value = entry.partition("\n")
             self.settings[key].append(value if has_value else "true")
-        self.settings["core.hookspath"][-1:] = []  # that is our own override
+        for override in INERT_GIT_SETTINGS:  # these are our own, and would hide the repository's
+            self.settings[override.partition("=")[0].lower()][-1:] = []
         filters = {key.rpartition(".")[0] for key in self.settings if key.startswith("filter.")}
         if any("=" in name for name in filters):
             raise Doubt("a filter of git's cannot be switched off")
@@ -5674,6 +5675,7 @@ class Push:
         """Turn one refspec into the refs that it sets."""
         is_forced = refspec.startswith("+")
         source, has_target, target = refspec.removeprefix("+").partition(":")
+        source, target = (re.sub(r"^(?=(?:heads|tags)/)", "refs/", each) for each in (source, target))  # as git does
         refs = self.state.ask("for-each-ref", "--format=%(refname)").split()
         if has_target and not source and not target:  # every branch that the remote has too
             shared = (ref for ref in refs if ref.startswith("refs/heads/") and self.last_seen(ref))
@@ -6176,7 +6178,10 @@ class CommandEffects:
     def switches_branch(self) -> bool:
         """Whether another branch may be checked out afterwards. `git rebase BASE BRANCH` does that too."""
         verb = " ".join([self.name, *self.operands[:1]])
-        return verb in ("git checkout", "git switch", "gh pr") or (verb == "git rebase" and len(self.operands) > 2)
+        if verb == "git branch":
+            return has_flag(self.arguments, "-m -M --move")
+        is_rebase_of_another = verb == "git rebase" and len(self.operands) > 2
+        return is_rebase_of_another or verb in ("git checkout", "git switch", "git symbolic-ref", "gh pr")
 
     def only_names_files(self) -> bool:
         """Whether it prints nothing of the files that it is given, as with ls, or with git add without -p."""
@@ -6400,6 +6405,17 @@ class ObeyedPaths(NamedTuple):
     places: list[str]  # files and folders, with all that lies in them
     files: set[str]  # from the project's root
     patterns: list[str]  # the same, with wildcards
+    runs_any_program: bool  # whether PATH or git's hooks lead to the root, or to wherever the shell is
+
+
+def links_under(folder: str, depth: int) -> Iterator[str]:
+    """Yield the links in a folder, and in those below it down to so many levels."""
+    with contextlib.suppress(OSError), os.scandir(folder) as entries:
+        for entry in itertools.islice(entries, MAX_SEARCHED_FOR_SECRETS):
+            if entry.is_symlink():
+                yield entry.path
+            elif depth and entry.is_dir() and entry.name not in table_words("read-only", "package_folders"):
+                yield from links_under(entry.path, depth - 1)
 
 
 @cached_in_workspace
@@ -6411,7 +6427,16 @@ def obeyed_paths(workspace: Workspace, root: str) -> ObeyedPaths:
         path for each in table_words("routine", "name_scripts") for path in glob.glob(f"{glob.escape(root)}/{each}")
     ]
     well_known = [f"{root}/{name}" for name in workspace.listing(root) if has_obeyed_name(name)]
-    places = [state.hooks_folder, *hooks, *naming, *well_known, *os.environ.get("PATH", "").split(os.pathsep)]
+    on_path = os.environ.get("PATH", "").split(os.pathsep)
+    places = [state.hooks_folder, *hooks, *naming, *well_known, *on_path]
+    runs_any_program = any(
+        not os.path.isabs(folder) or os.path.realpath(folder) == root for folder in (state.hooks_folder, *on_path)
+    )
+    # A link makes a file of any name a plugin, a program, or one of the user's dotfiles.
+    folders = [each for each in well_known if os.path.basename(each) not in table_words("read-only", "package_folders")]
+    places += [link for folder in (*folders, user_folder()) for link in links_under(folder, 2)]
+    places += [link for link in links_under(home(), 0) if os.path.basename(link).startswith(".")]
+    places += [*links_under(xdg("config"), 1), *links_under(home() + "/.local/bin", 0)]
     git_dir = common_git_folder(git_folder(root))
     for key, values in state.settings.items():
         if key.startswith("include") or key in ("core.excludesfile", "core.attributesfile"):
@@ -6429,9 +6454,13 @@ def obeyed_paths(workspace: Workspace, root: str) -> ObeyedPaths:
         (user_folder(), root, root + "/.opencode", workspace.directory), CONFIG_NAMES
     ):
         files |= names_in_file(f"{folder}/{name}")  # instructions, prompts, plugins, formatters and MCP servers
-        patterns += texts_in(parse_json_object(workspace.text_of(f"{folder}/{name}")).get("instructions"))
+        config = parse_json_object(workspace.text_of(f"{folder}/{name}"))
+        patterns += texts_in(config.get("instructions"))
+        plugins = texts_in([config.get("plugin"), config.get("plugins")])  # each may be a whole folder
+        places += [os.path.join(folder, each.removeprefix("file://")) for each in plugins if "/" in each]
     real = {os.path.realpath(os.path.join(root, place)) for place in places}
-    return ObeyedPaths([place for place in real if inside(place, root) and place != root], files, patterns)
+    in_project = [place for place in real if inside(place, root) and place != root]
+    return ObeyedPaths(in_project, files, patterns, runs_any_program)
 
 
 def has_obeyed_name(relative: str) -> bool:
@@ -6449,6 +6478,8 @@ class RestorableFiles:
         self.workspace = workspace
         self.root = workspace.root
         self.paths: dict[str, None] = {}
+        self.made: set[str] = set()  # the files and folders that are not there yet
+        self.sources: list[str] = []  # of each copy or move
 
     def place(self, folder: str, word: str) -> str:
         """Return the real path that a word names, if the way there follows no link of the project's."""
@@ -6477,6 +6508,9 @@ class RestorableFiles:
         lowered = path.lower()  # a macOS disk ignores case
         is_placed = any(inside(lowered, place.lower()) or inside(place.lower(), lowered) for place in obeyed.places)
         is_named = relative in obeyed.files or any(may_match(each, os.path.basename(path)) for each in obeyed.patterns)
+        name = os.path.basename(lowered)
+        # A file named HEAD can make a repository of its folder, and git then obeys the `config` beside it.
+        is_named = is_named or name == "head" or (obeyed.runs_any_program and "." not in name)
         if has_obeyed_name(relative) or workspace.is_protected(path) or is_placed or (is_named and not is_folder):
             raise Doubt(f"OpenCode, git, an editor or CI may run or obey {shown} by itself")
         if any(os.path.lexists(folder + "/.git") for folder in ancestors(path, self.root)[1:]):
@@ -6496,6 +6530,15 @@ class RestorableFiles:
             raise Doubt(f"{one_line(os.path.basename(path), 80)} is not a plain file")
         if status.st_size > MAX_CHECKPOINT_FILE_BYTES:
             raise Doubt(f"{one_line(os.path.basename(path), 80)} is too large for a checkpoint")
+
+    def write(self, path: str, may_be_link: bool = False) -> None:
+        """Check one file that may be there afterwards."""
+        self.change(path, may_be_link)
+        self.note_made(path)
+
+    def note_made(self, path: str) -> None:
+        if not os.path.lexists(path):
+            self.made.add(path)
 
     def change_all(self, path: str, may_be_link: bool = False) -> list[str]:
         """Check a file, or a folder with all that it holds. Return the files."""
@@ -6518,7 +6561,23 @@ class RestorableFiles:
             raise Doubt(f"{one_line(os.path.basename(destination), 80)} is a link")
         for file, target in itertools.product(self.change_all(source), targets):
             path = target + file[len(source) :]
-            self.change(self.place(self.root, path))
+            self.write(self.place(self.root, path))
+        self.sources.append(source)
+
+    def check_made_unused(self, patterns: Iterable[tuple[str, str]]) -> None:
+        """Prove that nothing new turns up in a folder that is copied, or for a pattern, each given with its folder.
+
+        Both were looked at before the line runs. The order does not count, as a pipeline's commands run together.
+        """
+        for source, path in itertools.product(self.sources, self.made):
+            if path.startswith(source + "/"):
+                raise Doubt(f"what {one_line(os.path.basename(source), 60)} holds by then is not known")
+        for (folder, pattern), path in itertools.product(patterns, self.made):
+            parent, name = os.path.split(pattern.rstrip("/"))
+            start = self.workspace.resolve(folder, parent).lower() + "/"
+            below = path.lower().removeprefix(start).partition("/")[0]
+            if "*" in parent or "?" in parent or name == "**" or (below and matches(name.lower(), below)):
+                raise Doubt(f"what {one_line(pattern, 60)} matches by then is not known")
 
     def check_none_ignored(self) -> None:
         """Ask git, once for all the files, as no checkpoint holds one that it ignores."""
@@ -6551,6 +6610,20 @@ class RoutineProof:
         self.reads: list[str] = []  # and of each call that reads from the forge
         self.unforeseen = ""  # a command so far after which we cannot tell what the files hold
         self.has_read_files = False  # whether a command has printed a file, which a redirection may have saved
+        self.patterns: set[tuple[str, str]] = set()  # each that the shell expands, after its folder
+        self.git_printers: set[str] = set()  # the folders in which git prints what files hold
+        self.feeds_xargs = False
+        self.allowed = False  # whether some command is not routine, and rests on an allow rule
+
+    def check_together(self) -> None:
+        """Prove that no step changes what the proof of another command rests on."""
+        self.files.check_made_unused(self.patterns)
+        git_steps = {step for step in self.steps if step.startswith("git ")}
+        has_odd_names = any(ODD_NAME.search(path.removeprefix(self.workspace.root)) for path in self.files.made)
+        if self.feeds_xargs and (git_steps or has_odd_names):
+            raise Doubt("what xargs is fed by then is not known")
+        for folder in self.git_printers if git_steps - {"git add"} else ():  # a revision may then name any commit
+            GitHistory(self.workspace, folder, self.workspace.root).check_everything()
 
     def begin(self, name: str) -> None:
         if self.unforeseen:
@@ -6565,7 +6638,7 @@ class RoutineProof:
 
     def redirection(self, folder: str, word: str) -> None:
         self.begin(">")
-        self.files.change(self.files.place(folder, word))
+        self.files.write(self.files.place(folder, word))
 
     def command(self, folder: str, words: Sequence[str]) -> None:
         """Prove one simple command."""
@@ -6607,10 +6680,11 @@ class RoutineProof:
             path = self.files.place(folder, word)
             if name == "mkdir":
                 self.files.check_name(path, is_folder=True)
+                self.files.note_made(path)
             elif name in ("rm", "rmdir"):
                 self.files.change_all(path, may_be_link=True)
             else:
-                self.files.change(path)
+                self.files.write(path)
 
     def copy(self, folder: str, operands: Sequence[str]) -> None:
         if len(operands) < 2 or isinstance(operands[-1], GlobMatch):
@@ -6703,7 +6777,7 @@ class RoutineGit:
         if self.earlier:
             raise Doubt(f"what git finds after {self.earlier[-1]} is not known")
         for name in names:
-            self.proof.files.change(self.proof.files.place(self.state.top, name), may_be_link=True)
+            self.proof.files.write(self.proof.files.place(self.state.top, name), may_be_link=True)
         self.proof.unforeseen = self.proof.steps[-1]
 
     def differing(self, *revisions: str) -> list[str]:
@@ -6721,7 +6795,8 @@ class RoutineGit:
         self.check_unstaged(call.operands, untracked={"-u", "--update"}.isdisjoint(call.flags))
 
     def commit(self, call: Invocation) -> None:
-        if not call.values and "--no-edit" not in call.flags:
+        rewords = any(flag == "--fixup" and value.startswith(("amend:", "reword:")) for flag, value in call.values)
+        if (rewords or not call.values) and "--no-edit" not in call.flags:
             raise Doubt("git commit would start an editor")
         if any(flag in ("-F", "--file") and value != "-" for flag, value in call.values):
             raise Doubt("git commit would take its message from a file")
@@ -6732,7 +6807,9 @@ class RoutineGit:
             self.check_unstaged(call.operands, untracked=False)
 
     def rm(self, call: Invocation) -> None:
-        for name in self.state.names("ls-files", "-z", "--full-name", "--", *call.operands):
+        """An earlier step of git's may have put into the index what is untracked now, or only in HEAD."""
+        more = ["-co", "--exclude-standard", "--with-tree=HEAD"] if any(" " in step for step in self.earlier) else []
+        for name in self.state.names("ls-files", "-z", "--full-name", *more, "--", *call.operands):
             self.proof.files.change(self.proof.files.place(self.state.top, name), may_be_link=True)
 
     def mv(self, call: Invocation) -> None:
@@ -6749,13 +6826,15 @@ class RoutineGit:
             raise Doubt("git restore changes the work tree")
 
     def branch(self, call: Invocation) -> None:
-        deletes = not {"-d", "--delete"}.isdisjoint(call.flags)
-        if deletes and len(worktrees_of(self.workspace.root)) > 1:
-            raise Doubt("with several worktrees, undo does not bring back a branch")
+        if len(worktrees_of(self.workspace.root)) > 1:
+            raise Doubt("with several worktrees, undo moves no ref that was not checked out here")
 
     def tag(self, call: Invocation) -> None:
-        if call.flags and not call.values:
+        self.branch(call)
+        if (call.flags or self.state.is_set("tag.gpgsign")) and not call.values:
             raise Doubt("git tag would start an editor")
+        for revision in call.operands[1:]:  # a tag would give a secret file's contents a harmless name
+            self.commit_named(revision)
 
     def checkout(self, call: Invocation) -> None:
         """A new branch at HEAD changes no file. Any other operand must be one commit, and no path."""
@@ -6776,7 +6855,14 @@ class RoutineGit:
     def merge(self, call: Invocation) -> None:
         if len(call.operands) != 1:
             raise Doubt("what git would merge is not known")
-        self.replace_files(self.differing("HEAD..." + self.commit_named(call.operands[0])))
+        theirs = self.commit_named(call.operands[0])
+        self.replace_files(self.merged(self.differing("HEAD..." + theirs), theirs + "...HEAD"))
+
+    def merged(self, names: list[str], *ours: str) -> list[str]:
+        """Return the files that merging changes to these may write. Git follows one that `ours` has renamed."""
+        if set(names).isdisjoint(self.differing("--diff-filter=D", *ours)):
+            return names
+        return names + self.differing("--diff-filter=A", *ours)
 
     def stash(self, call: Invocation) -> None:
         action, *operands = call.operands if call.operands and call.paths_from else ["push", *call.operands]
@@ -6786,7 +6872,8 @@ class RoutineGit:
         elif action in ("pop", "apply") and not any(each.isdigit() for each in operands):
             stash = self.commit_named(*operands[:1] or ["refs/stash"])
             untracked = self.state.attempt("ls-tree", "-r", "-z", "--name-only", "--full-tree", stash + "^3") or ""
-            self.replace_files([*self.differing(stash + "^1", stash), *filter(None, untracked.split("\0"))])
+            changed = self.merged(self.differing(stash + "^1", stash), "--cached", stash + "^1")
+            self.replace_files([*changed, *filter(None, untracked.split("\0"))])
         else:
             raise Doubt(f"git stash {one_line(action, 40)} is not routine")
 
@@ -7210,6 +7297,8 @@ class WordExpander:
             if len(text) > MAX_PATH_CHARS or "[" in pattern or odd_slash or re.search(r"[*?\[\]\\]", quoted):
                 raise Doubt(f"the pattern {one_line(text, 60)} is not understood")
             matched = [self.workspace.glob(folder, pattern) for folder in self.state.folders]
+            if self.notes.routine:
+                self.notes.routine.patterns.update((folder, pattern) for folder in self.state.folders)
         except Doubt as doubt:
             self.notes.doubts.append(str(doubt))
             return [UnknownWord(text)]
@@ -7744,6 +7833,7 @@ class CommandRater:
             self.allowed[rule.pattern] = None
             if self.notes.routine:
                 self.notes.routine.unforeseen = one_line(text, 40)
+                self.notes.routine.allowed = True
 
     def charge_for(self, text: str, wrapped: int) -> None:
         """Charge the line's budget for reading a command once in each folder in which it may run."""
@@ -7788,7 +7878,7 @@ class CommandRater:
         if self.unwrap(words, documents, wrapped):
             return True
         if self.notes.routine:
-            self.prove_routine(words, self.notes.routine)
+            self.prove_routine(words, documents, self.notes.routine)
         else:
             self.prove_or_doubt(words, documents)
         self.note_effects(words)
@@ -7930,6 +8020,8 @@ class CommandRater:
             self.workspace.program(f"{folder}/{name}")
             if name == "xargs" and self.state.fed:
                 check_xargs(ReadOnlyProof(self.workspace, folder), call, self.state.upstream)
+                if self.notes.routine:
+                    self.notes.routine.feeds_xargs = True
         return inner[len(assignments) :]
 
     def inner_shell(self, name: str, words: Sequence[str], documents: Sequence[str]) -> bool:
@@ -7953,7 +8045,7 @@ class CommandRater:
         self.state.variables = variables
         return True
 
-    def prove_routine(self, words: Sequence[str], routine: RoutineProof) -> None:
+    def prove_routine(self, words: Sequence[str], documents: Sequence[str], routine: RoutineProof) -> None:
         """Prove the command read-only or routine in each possible folder. The line is known to hold no danger."""
         for folder in self.state.folders:
             proof = ReadOnlyProof(self.workspace, folder)
@@ -7962,10 +8054,16 @@ class CommandRater:
             except Exposure as exposure:
                 self.notes.expose(exposure)
             except Doubt:
+                doubts, steps = len(self.notes.doubts), len(routine.steps)
                 self.notes.attempt(routine.command, folder, words)
+                if len(self.notes.doubts) > doubts:  # an allow rule may yet settle it, but on the usual terms
+                    del routine.steps[steps:]
+                    self.prove_or_doubt(words, documents)
             else:
                 if proof.opened_files:
                     self.notes.attempt(routine.note_reading)
+                    if words[0] == "git":
+                        routine.git_printers.add(proof.folder)
 
     def prove_or_doubt(self, words: Sequence[str], documents: Sequence[str]) -> None:
         """Try to prove the command read-only in each possible folder.
@@ -8085,6 +8183,7 @@ def as_routine(rating: Rating, workspace: Workspace, prove: Callable[[RoutinePro
         prove(proof)
         if proof.steps and workspace.rules.decide("edit", "*").action == "deny":
             raise Doubt("your rules let this agent change nothing")
+        proof.check_together()
         proof.files.check_none_ignored()
     except (Doubt, Problem, OSError, ValueError, RecursionError) as doubt:
         why = f"it is not routine: {doubt if isinstance(doubt, Doubt) else explain(doubt)}"
@@ -8093,6 +8192,8 @@ def as_routine(rating: Rating, workspace: Workspace, prove: Callable[[RoutinePro
     reason = f"`undo` can take it back: {', '.join(changes)}."
     if not changes:
         reason = "Only reads from the project's own forge: " + ", ".join(f"`{name}`" for name in proof.reads) + "."
+    if proof.allowed:
+        reason += " Your rules allow the rest, which `undo` may not take back."
     return Rating("safe", "routine", reason, (), rating.calls, changed_files=list(proof.files.paths))
 
 
@@ -8149,6 +8250,7 @@ LARGE_FILE_BYTES = 200000  # from here on, a fact gives a file's size
 # An address such as postgres://app:secret@db:5432/shop, or git@host:owner/name.
 ADDRESS_PARTS = regex(r"([\w+:.-]{1,40}://)?(?:[^/@]*@)*((?:[\w.-]+|\[[\da-f:]+\])(?::\d+)?(?:/.*)?)", re.S | re.I)
 ADDRESS_OPTIONS = regex(r"[?;&]\s*[\w .-]+=")
+END_OF_PLACE = regex(r"[?#\s]|[,:;][\w .-]+=")  # some drivers put their options after a comma or a colon
 # The parts of a connection string, such as "Server=db;Password=…", that say where it leads.
 PLACE_IN_CONNECTION = regex(
     r"(?i)(?<![^\s;])(?:host|server|data source|port|dbname|database|initial catalog)=[\w.,:-]+"
@@ -8169,14 +8271,20 @@ def whereabouts(value: str) -> str:
         return " ".join(map(whereabouts, value.split()[:MAX_LISTED]))
     bare = ADDRESS_OPTIONS.split(value, maxsplit=1)[0]
     found = ADDRESS_PARTS.fullmatch(bare)
-    if found and "://" in bare:
+    authority, _, rest = bare.partition("://")[2].partition("/")
+    if "@" in value[len(bare) :] and not rest and "." not in authority:  # the cut may have gone through a password
+        return REDACTED
+    has_slash_in_login = re.search(r"[^/]@", rest) and (":" in authority or "." not in authority)
+    if found and "://" in bare and not has_slash_in_login:
         scheme, place = found[1] or "", found[2]
     elif "@" in bare:
         start, mark, _ = bare.rpartition("@")[0].partition("://")
         scheme, place = start + mark if mark else "", bare.rpartition("@")[2]
     else:  # an odd password was cut in two, or this is an expression around an address
-        return one_line(redact(bare)) if re.search(r"://[^:]*\Z", bare) else REDACTED
-    host, *path = re.split(r"[?#\s]", place)[0].split("/")
+        start, mark, place = bare.partition("://")
+        is_plain = mark and ":" not in place
+        return one_line(redact(start + mark + END_OF_PLACE.split(place)[0])) if is_plain else REDACTED
+    host, *path = END_OF_PLACE.split(place)[0].split("/")
     path = ["…" if len(name) > 40 or looks_generated(name) else name for name in path]
     return one_line(redact(scheme + "/".join([host, *path])))
 
@@ -8304,7 +8412,7 @@ class GitFacts:
         for key in list(self.state.settings):
             value = self.state.setting(key)
             runs = listed_patterns("git_helpers").fullmatch(key) or GIT_PROGRAM_SETTING.fullmatch(key)
-            if key == f"alias.{self.verb}" or (runs and value != "false" and not is_known_helper(key, value)):
+            if key == f"alias.{self.verb}" or (runs and value not in ("", "false") and not is_known_helper(key, value)):
                 self.facts.tell("setting", key=one_line(key), value=one_line(redact(value), 400))
         running, skipped = hooks_of(self.facts.workspace, self.call)
         if running or self.verb in ("commit", "push"):
@@ -8325,6 +8433,8 @@ class GitFacts:
 
     def tell_secrets(self, recorded: Recorded) -> None:
         found = {"secret-files": recorded.secret_files, "secret-lines": recorded.with_secrets}
+        if recorded.secret_files:  # a read rule may guard one, and then no part of its lines is told
+            found["secret-lines"] = [each.partition(" (")[0] for each in recorded.with_secrets]
         for fact, names in {**found, "unchecked": recorded.unchecked}.items():
             if names:
                 self.facts.tell(fact, names=name_list(names))
@@ -8447,13 +8557,13 @@ class GitFacts:
         self.facts.tell("outgoing", commits=name_list(commits))
         if not commits:
             return
-        chosen = ("--format=", "--root", "--diff-filter=d", *selection, "--")
+        chosen = ("--format=", "--root", "--cc", "--diff-filter=d", *selection, "--")  # a merge may add files too
         names = self.state.names("log", "--name-only", "-z", "--no-renames", *chosen)
         self.facts.tell("outgoing-files", names=name_list(names, MAX_LISTED_CHANGES))
         secret_files = [name for name in names if self.facts.workspace.is_withheld_name(f"{self.state.top}/{name}")]
         self.tell_secrets(Recorded([], secret_files, [], []))
         with_secrets = files_gaining_secrets(self.state.patch("log", *chosen))
-        self.tell_secrets(Recorded([], [], with_secrets, []))
+        self.tell_secrets(Recorded([], secret_files, with_secrets, []))
         if not secret_files and not with_secrets:
             self.facts.tell("no-secrets")
 
@@ -8538,7 +8648,11 @@ class FileFacts:
     def look_up(self, program_text: str) -> None:
         """`program_text` is that of a script which the command runs, and which may name files too."""
         effects = self.effects
-        if ">" in self.call.words[0]:
+        if ">>" in self.call.words[0]:  # nothing is lost, so only the place matters
+            for word in effects.arguments:
+                if word not in STREAMS and not isinstance(word, UnknownWord):
+                    self.tell_place(word)
+        elif ">" in self.call.words[0]:
             self.tell_paths([word for word in effects.arguments if word not in STREAMS])
         elif effects.name == "find":
             self.tell_files(" ".join(self.call.words[:2]), self.selected_by_find())
@@ -8763,7 +8877,9 @@ class ToolFacts:
             secrets = [path for path in self.workspace.withheld_files if inside(path, self.folder)]
             self.facts.tell("packable", names=name_list(map(self.facts.name_of, secrets)))
         for path in self.found(topic.get("values", "")):
-            if not is_secret_file(path, self.workspace.root):
+            # A link in the repository could have the first line of any of the user's files told.
+            leaves = inside(path, self.workspace.root) and not self.workspace.contains(os.path.realpath(path))
+            if not leaves and not is_secret_file(path, self.workspace.root):
                 value = whereabouts(self.workspace.text_of(path).strip().partition("\n")[0])
                 self.facts.tell("in-file", file=self.facts.name_of(path), values=value)
         for path in self.found(topic.get("hosts", "")):
@@ -8978,7 +9094,23 @@ class WorkTreeCopy:
             self.git("update-index", "-z", "--force-remove", "--stdin", stdin=nul_separated(dropped))
         if kept:
             self.git("update-index", "-z", "--add", "--remove", "--replace", "--stdin", stdin=nul_separated(kept))
+            self.note_private(kept)
         return [name for name in candidates if name not in kept and self.is_left_out(name)]
+
+    def private_names(self) -> set[str]:
+        """Return the files that only their owner could read when we last saw them, which git does not record."""
+        path = self.folder + "/private"
+        return set(os.fsdecode(read_bytes(path, 64 << 20)).split("\0")[:-1]) if os.path.exists(path) else set()
+
+    def note_private(self, names: Collection[str]) -> None:
+        known = self.private_names()
+        private = known.difference(names)
+        for name in names:
+            with contextlib.suppress(OSError):
+                if not os.lstat(f"{self.root}/{name}").st_mode & 0o077:
+                    private.add(name)
+        if private != known:
+            write_file(self.folder + "/private", nul_separated(private))
 
     def size_of(self, name: str) -> int | None:
         """Return the size of a file or a link that we can hold, and None for anything else."""
@@ -9334,7 +9466,8 @@ class RefOwnership:
         listing = git(root, "worktree", "list", "--porcelain", check=False) if now.head else ""
         self.elsewhere = set(re.findall(r"(?m)^branch (.*)", listing)) - {now.head}  # checked out in other work trees
         self.visited = {target.state.head, now.head}  # the branches that were checked out here
-        self.made_here = set(target.state.refs.values())  # the commits that a branch of ours may be at
+        self.starts = set(target.state.refs.values())  # the commits at which a branch of ours may have been made
+        self.made_here: set[tuple[str, str]] = set()  # each move of HEAD: its commit, and what git was doing
         for commit, at, message in self.reflog("HEAD") if now.head else ():
             if at < target.at // 1000:
                 break
@@ -9342,7 +9475,8 @@ class RefOwnership:
             if switch:
                 self.visited.update("refs/heads/" + name for name in switch.groups())
             else:
-                self.made_here.add(commit)
+                self.starts.add(commit)
+                self.made_here.add((commit, message.partition(":")[0]))
 
     def reflog(self, ref: str) -> Iterator[tuple[str, int, str]]:
         """Yield the commit, the time and the message of each entry, the newest first."""
@@ -9358,10 +9492,10 @@ class RefOwnership:
             return False
         if self.is_alone:
             return True
-        commits = {commit for commit, _, message in moves if message != UNDO_MESSAGE}
+        steps = {(commit, message.partition(":")[0]) for commit, _, message in moves if message != UNDO_MESSAGE}
         was_here = change.name in self.visited or change.name in self.moved_by_undo
         is_logged = bool(moves) or not change.now
-        return was_here and is_logged and commits <= self.made_here
+        return was_here and is_logged and steps <= self.made_here | {(commit, "branch") for commit in self.starts}
 
 
 class UndoPlan:
@@ -9521,6 +9655,7 @@ def restore_files(plan: UndoPlan) -> None:
                 os.rmdir(folder)
     paths = [f"{root}/{name}" for name in plan.written]
     modes = {path: os.lstat(path).st_mode for path in paths if os.path.isfile(path) and not os.path.islink(path)}
+    modes.update((f"{root}/{name}", 0o600) for name in plan.missing & plan.checkpoints.copy.private_names())
     plan.checkpoints.copy.write_out(plan.target.state.tree, plan.written, root)
     for path, mode in modes.items():  # git knows only the executable bit, and a private file must stay private
         if not os.path.islink(path):
@@ -11532,6 +11667,9 @@ class AskRules:
                 permission
             ):
                 self.refused.append(permission)
+        # 1.x merges the files key by key, so no proof can cover the projects that we do not see.
+        has_catch_all = dig(parse_json_object(self.text), "permission", "*") is not None
+        self.outranks_projects = major == 1 and not for_project and has_catch_all and bool(self.edits)
         if self.before is None:  # a new file has no layout to keep
             self.text = json.dumps(json.loads(self.text), indent=2) + "\n"
 
@@ -16041,6 +16179,8 @@ def build_inputs(folder: str, words: Sequence[str]) -> list[str]:
 Omission = Literal["missing", "secret", "guarded", "many", "large", "binary"]  # why something is not shown
 MAX_FACTS_BYTES = 24000
 MAX_LIMITS_CHARS = 8000  # of AGENTS.md
+# A manifest whose values are secret under any name, and mostly encoded, so that no redaction finds them.
+KUBERNETES_SECRET = regex(r"""\bkind["']?: *["']?Secret\b|\bsecretGenerator:""")
 RECENT_MESSAGES = 6
 MESSAGE_SEPARATOR = "\n\n---\n\n"
 # How far the user's recent messages and the older ones are shortened, at each attempt to make them fit.
@@ -16273,6 +16413,8 @@ class Evidence:
             return "binary"
         if "\0" in text:
             return "binary"
+        if not is_run and KUBERNETES_SECRET.search(text):
+            return "secret"
         redacted = redact(text)
         if not self.add("file", self.shown(text, redacted) if is_run else redacted, name):
             return "large"
@@ -17257,6 +17399,8 @@ def is_rated_every_time(evidence: Evidence) -> bool:
         named = [word for word in named if not (is_checker and "/" in word)]
         if name in programs or not words.isdisjoint(words_of(" ".join(named))):
             return True
+        if name == "git" and has_flag(call.words[1:], "-d -D"):
+            return True
         if name in INTERPRETERS:
             code += [*call.words[1:], *call.documents]
     return any(re.search(table["code"], text, re.I) for text in code)
@@ -17543,6 +17687,7 @@ class Reviewer(Tool[Assessments]):
                 return
             assessment.verdict = None
             assessment.note = ""
+            self.project.publish(conversation, InHand(assessment.pending.id))
         await self.attempt(conversation, assessment)
 
     async def attempt(self, conversation: Conversation, assessment: Assessment) -> Problem | None:
@@ -17835,6 +17980,8 @@ class Reviewer(Tool[Assessments]):
         automatic = pending.by == "reviewer"
         if pending.response in ("once", "always"):
             self.remember_approval(assessments, assessment, assessment.verdict)
+        elif pending.response == "reject":
+            assessments.approved.pop(assessment.named_model + assessment.fingerprint, None)
         assessment.remaining = 0
         assessment.note = "Auto approved" if automatic else OUTCOMES.get(pending.response, "Cancelled")
         assessment.action = None  # it may be large, and the panel does not draw it
@@ -25240,6 +25387,10 @@ ROUTINE_WARNING = (
     "At the routine level, the agent's edits are approved unread. Once a test command is approved, it runs whatever "
     "code the agent has written since, with all your rights."
 )
+OUTRANKING_WARNING = (
+    'Your configuration has a "*" rule. OpenCode 1.x puts a project\'s own "*" in its place, before the new rules. So '
+    'a project that denies everything with "*" will now ask instead, unless it denies bash, edit and webfetch by name.'
+)
 
 
 class SetupChoices(NamedTuple):
@@ -25343,6 +25494,8 @@ def setup_command(options: argparse.Namespace) -> int:
     lines = [f"This installs {NAME} in {tilde(user_folder())}.", *(change.diff() for change in changes)]
     for permission in rules.refused:
         lines.append(f"No rule is added for {permission}, as it would override one of yours. Set it to ask yourself.")
+    if rules.outranks_projects:
+        lines.append(OUTRANKING_WARNING)
     if choices.level == "routine":
         lines.append(ROUTINE_WARNING)
     print(plain("\n\n".join(lines)) + "\n")
