@@ -20,7 +20,8 @@ with its job, its main types and what must stay true.
     Runtime             conversations, the dispatcher, steering and the panel
     Reviewer            rates each permission request, and approves it if the user allows that
     Todo                reminds an agent that stopped with open todos
-    Notifier            banners and sounds, when a conversation needs the person
+    Away                keeps the agent going while nobody watches, runs the checks, and reports
+    Notifier            banners, sounds and the phone, when a conversation needs the person
     Advisor             a second model that reads along, and speaks when the agent goes wrong
     Audit               suggests permission rules from how the user really answers
     Review              the two gates: a committee reviews a change, and `verify` checks the fixes
@@ -135,6 +136,7 @@ if TYPE_CHECKING:
     import subprocess
     import tarfile
     import tempfile
+    import textwrap
     import threading
     import traceback
     import wave
@@ -152,7 +154,7 @@ else:
     tarfile, threading, traceback, wave, zipfile = map(
         deferred_import, "tarfile threading traceback wave zipfile".split()
     )
-    email_utils, ssl = map(deferred_import, "email.utils ssl".split())
+    email_utils, ssl, textwrap = map(deferred_import, "email.utils ssl textwrap".split())
     http_client, url_parse, url_request = map(deferred_import, "http.client urllib.parse urllib.request".split())
 
 
@@ -245,6 +247,7 @@ def explain(error: BaseException) -> str:
 # Control characters other than tab and newline, the marks that change the direction of text, and lone surrogates.
 CONTROLS = regex(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 PLACEHOLDER = regex(r"\{\{(\w+)\}\}")  # {{name}}
+TERMINAL_COLOUR = regex(r"\x1b\[[0-9;]{0,20}[mK]")
 SECONDS_IN = {"w": 604800, "d": 86400, "h": 3600, "m": 60, "s": 1}  # the largest unit first
 
 
@@ -374,6 +377,17 @@ def texts_in(value: Any) -> Iterator[str]:
     elif isinstance(value, list):
         for item in value:
             yield from texts_in(item)
+
+
+def key_paths(value: object, above: tuple[str, ...] = ()) -> Iterator[tuple[str, ...]]:
+    """The keys that lead to each plain value in some JSON. A place in a list counts as a key."""
+    if isinstance(value, list):
+        value = {str(place): item for place, item in enumerate(value)}
+    if not isinstance(value, dict):
+        yield above
+        return
+    for key, inner in value.items():
+        yield from key_paths(inner, (*above, key))
 
 
 def remember(recent: dict[str, T], key: str, value: T, limit: int) -> None:
@@ -727,6 +741,7 @@ def is_secret_file(path: str, root: str = "") -> bool:
 # These tables are here and not in rules/, because the lone file's audit needs them.
 
 REDACTED = "[REDACTED]"
+OWN_SECRETS: set[str] = set()  # those in our own settings that have no shape to know them by; loading them adds to it
 MAX_PASSES = 4  # hiding one value can change how the quotes after it pair up, and so uncover another
 Extent = tuple[int, int]
 
@@ -1113,6 +1128,8 @@ def shape_spans(text: str) -> Iterator[Extent]:
 
 def redact(text: str) -> str:
     """Replace each secret with REDACTED. Every line stays where it was."""
+    for secret in tuple(OWN_SECRETS):
+        text = text.replace(secret, REDACTED)
     for _ in range(MAX_PASSES):
         spans = [*private_key_spans(text), *shape_spans(text)]
         if not spans:
@@ -2821,7 +2838,7 @@ class Settings:
             value = int(value)
         if not option_accepts(option, value):
             cause = f"{tilde(origin)}: {key} must be {option_type(option)}"
-            if "apiKey" not in key:  # what was given for a key is never shown
+            if "apiKey" not in key and option.kind != "url":  # a key is never shown, and an address may hold one
                 cause += f", not {one_line(redact(json.dumps(value)), 60)}"
             self.reject(key, cause, origin, from_project)
             return
@@ -2982,11 +2999,17 @@ CREATE TABLE IF NOT EXISTS advice (at INTEGER, project TEXT, root TEXT, advisor 
 CREATE INDEX IF NOT EXISTS advice_by_root ON advice (root, kind);
 """
 # `basis` says on what we approved a request. For the requests that we approved before, their saved reports say so.
+# `journal` has what happened in each conversation since the user last spoke, for `report`.
 FORMAT_2 = """
 ALTER TABLE requests ADD COLUMN basis TEXT;
 UPDATE requests SET basis = 'model' WHERE by = 'reviewer'
     AND id IN (SELECT id FROM reports WHERE instr(body, '"basis": "model"'));
-CREATE INDEX by_the_model ON requests (project, at) WHERE basis = 'model'
+CREATE INDEX by_the_model ON requests (project, at) WHERE basis = 'model';
+ALTER TABLE conversations ADD COLUMN outcome TEXT;
+ALTER TABLE conversations ADD COLUMN running INTEGER;
+ALTER TABLE conversations ADD COLUMN pending TEXT;
+CREATE TABLE journal (at INTEGER, root TEXT, kind TEXT, body TEXT);
+CREATE INDEX journal_by_root ON journal (root)
 """
 # Step N takes a store from format N - 1 to format N, where 0 is an empty file. A released step never changes: a new
 # format is a further step, which keeps every record.
@@ -3222,7 +3245,13 @@ def among_worktrees(root: str, *more: str) -> tuple[str, Sequence[object]]:
 
 
 # The tables that `purge` deletes from, and what it calls a row of each.
-RECORD_NOUNS = {"requests": "request", "reports": "report", "conversations": "conversation", "advice": "advisor record"}
+RECORD_NOUNS = {
+    "requests": "request",
+    "reports": "report",
+    "conversations": "conversation",
+    "advice": "advisor record",
+    "journal": "journal line",
+}
 
 
 def unused_checkpoint_stores(before: int) -> list[str]:
@@ -3323,7 +3352,7 @@ def declare_switches(tool: str, subject: str) -> None:
     def declare(state: Literal["on", "off"], wording: str) -> None:
         def run(options: argparse.Namespace) -> None:
             scope = set_switch(switch_scope(options.session), **{tool: state == "on"})
-            print(plain(f"{tool} is {state} for {tilde(scope)}"))
+            print(plain(f"{tool} {'are' if tool.endswith('s') else 'is'} {state} for {tilde(scope)}"))
 
         run.__doc__ = f"Switch {subject} {wording}, for this project or one conversation."
         command(f"{tool} {state}", f"{tool} {state}", SESSION)(run)
@@ -3895,6 +3924,9 @@ class ShellReader:
             raise FormatProblem("a substitution is never closed")
         self.documents, self.in_substitution = outer
         return script
+
+
+# ---- Reading one word ------------------------------------------------------------------------------------------------
 
 
 class WordReader:
@@ -5923,7 +5955,7 @@ class CommandEffects:
             if is_carried and not row["verbs"] and "text" not in row:
                 continue
             start = self.position_of(row["verbs"])
-            if start is None or has_flag(self.arguments, row.get("unless", "") + " --help"):
+            if start is None or has_flag(self.arguments, row.get("unless", "")) or self.asks_for_help():
                 continue
             end = start + len(row["verbs"])
             if self.fits(row, self.operands[end:], fed):
@@ -5940,6 +5972,11 @@ class CommandEffects:
             if start == len(before) or not before[start].startswith("-"):
                 break
         return None
+
+    def asks_for_help(self) -> bool:
+        """Whether --help is given where it cannot be another flag's value, as it is in `git clean -e --help`."""
+        pairs = zip(["", *self.arguments], itertools.takewhile(lambda word: word != "--", self.arguments))
+        return any(word == "--help" and not re.fullmatch(r"-\w*[eomXsc]", before) for before, word in pairs)
 
     def fits(self, row: Json, operands: Sequence[str], fed: Sequence[str]) -> bool:
         """Whether the flags, the `operands` after the verbs, and the text meet the conditions of a row."""
@@ -6007,8 +6044,10 @@ class CommandEffects:
         if not is_us:
             return ""
         changing = table_words("danger", "our_changing_commands").intersection(self.operands[:4])
-        if not changing:
+        if not changing or (changing == {"undo"} and "--list" in self.arguments):
             return ""
+        if changing & {"answer", "away", "undo"}:
+            return f"{NAME} {min(changing)} is for the user alone"
         return f"{NAME} {min(changing)} {CHANGES_OUR_SETUP}"
 
     def deleted(self) -> list[str]:
@@ -6644,7 +6683,7 @@ class RoutineProof:
         """Prove one simple command."""
         name = words[0]
         if type(name) is not str or name not in routine_programs():
-            raise Doubt(f"{one_line(name, 60)} is not routine")
+            raise Doubt(f"{one_line(name, 60)} is not among the routine commands")
         self.workspace.program(f"{folder}/{name}")
         self.workspace.check(folder, ".", contents=False)
         arguments = with_plain_messages(words[1:]) if name == "git" else words[1:]
@@ -6744,7 +6783,7 @@ class RoutineGit:
         self.folder = reader.folder
         verb = arguments[start] if start < len(arguments) else ""
         if f"git {verb}" not in rule_table("routine")["commands"]:
-            raise Doubt(f"git {one_line(verb, 40)} is not routine")
+            raise Doubt(f"git {one_line(verb, 40)} is not among the routine commands")
         call = syntax_of(f"git {verb}", "commands", "routine").parse(arguments[start + 1 :])
         repository = self.workspace.repository(self.folder)
         if not repository or repository.top != self.workspace.root:
@@ -6875,7 +6914,7 @@ class RoutineGit:
             changed = self.merged(self.differing(stash + "^1", stash), "--cached", stash + "^1")
             self.replace_files([*changed, *filter(None, untracked.split("\0"))])
         else:
-            raise Doubt(f"git stash {one_line(action, 40)} is not routine")
+            raise Doubt(f"git stash {one_line(action, 40)} is not among the routine commands")
 
 
 def check_forge_read(workspace: Workspace, folder: str, arguments: Sequence[str]) -> str:
@@ -6935,6 +6974,9 @@ class Cause(enum.Enum):
     UNSEEN = enum.auto()  # the model was not shown all that will run
     CHANGED = enum.auto()  # what was rated is no longer what is there
     STOPPED = enum.auto()  # the person interrupted the agent, or cancelled the approval
+
+
+DANGEROUS_CAUSES = (Cause.DANGER, Cause.OWN_CONFIGURATION, Cause.UNIDENTIFIED, Cause.UNREADABLE)  # or might hide one
 
 
 class Referral(NamedTuple):
@@ -8923,6 +8965,8 @@ class ToolFacts:
         """Follow the context in force to its cluster. The rest of a kubeconfig is credentials, and is not touched."""
         named = self.given.get("--kubeconfig")
         paths = [os.path.join(self.call.folder, named)] if named else self.found("$KUBECONFIG")
+        if any(self.workspace.read_rules.guard(os.path.realpath(path)) for path in paths):
+            raise Doubt("your read rules guard the kubeconfig")
         try:
             configs = [
                 parse_yaml_mapping(self.workspace.text_of(path)) for path in paths or self.found("~/.kube/config")
@@ -9314,6 +9358,11 @@ class Checkpoints:
         write_file(self.folder + "/notes.json", json.dumps(notes), 0o600)
         return state
 
+    def present(self) -> ProjectState:
+        """Take a turn, and survey."""
+        with self.turn():
+            return self.survey()
+
     def with_refs(self, state: ProjectState) -> ProjectState:
         refs, head = {}, ""
         for line in git(self.root, "for-each-ref", "--format=%(HEAD)%(objectname) %(refname) %(symref)").splitlines():
@@ -9606,7 +9655,7 @@ class UndoPlan:
         verbs = {name: "bring back" if name in self.missing else "restore" for name in self.written}
         verbs.update(dict.fromkeys(self.removed, "remove"))
         names = sorted(verbs, key=lambda name: (name not in users, name))
-        note = "  (changed after the agent stopped: your own work?)"
+        note = " (changed after the agent stopped: your own work?)"
         rows = [(verbs[name], name + (note if name in users else "")) for name in names[:MAX_UNDO_LINES]]
         if len(names) > MAX_UNDO_LINES:
             rows.append(("and", counted(len(names) - MAX_UNDO_LINES, "more file")))
@@ -9790,7 +9839,7 @@ def undo_command(options: argparse.Namespace) -> int:
         print(plain("\n".join([f"{tilde(checkpoints.root)} is already as it was at {heading}.", *plan.lines()])))
         return 0
     print(plain("\n".join([f"Going back to {heading} in {tilde(checkpoints.root)} will:", *plan.lines()])))
-    print("Ignored files stay as they are. What is there now is kept as a new checkpoint, your own work included.")
+    print("No other file changes. What is there now is kept as a new checkpoint, your own work included.")
     if not options.yes and not is_confirmed("Go back?"):
         print("Nothing was changed." if is_interactive() else "Nothing was changed. Add --yes to go back.")
         return 1
@@ -11086,17 +11135,6 @@ def literal_json(config: Json) -> str:
     return re.sub(r"\{(?=env:|file:)", r"\\u007b", json.dumps(config))
 
 
-def key_paths(value: object, above: tuple[str, ...] = ()) -> Iterator[tuple[str, ...]]:
-    """The keys that lead to each plain value in some JSON. A place in a list counts as a key."""
-    if isinstance(value, list):
-        value = {str(place): item for place, item in enumerate(value)}
-    if not isinstance(value, dict):
-        yield above
-        return
-    for key, inner in value.items():
-        yield from key_paths(inner, (*above, key))
-
-
 def check_file_references(path: str, text: str, data: Json) -> None:
     """Raise unless each {file:…} in a project's file stands for a value, so that it hides no key from us."""
     folder = os.path.dirname(path)
@@ -11767,6 +11805,9 @@ class AskRules:
 # ---- What a host tells us --------------------------------------------------------------------------------------------
 
 
+AUTOMATIC_MARK = "[Automatic reply, not from the user]"  # opens what we answer in the user's absence
+
+
 class SessionInfo(NamedTuple):
     """What OpenCode tells of a session. A subagent's has a parent, and `rules` come on top of its agent's."""
 
@@ -11820,6 +11861,16 @@ class Message(NamedTuple):
     finish: str = ""  # how the agent's step ended, such as "tool-calls" when it goes on
 
 
+class Question(NamedTuple):
+    """One of the questions that an agent puts to the user at one time."""
+
+    text: str
+    options: Sequence[str] = ()
+    key: str = ""  # under which 2.x wants its answer
+    takes_text: bool = True  # whether an answer may be other than one of the options
+    takes_several: bool = False
+
+
 class Todo(NamedTuple):
     """One item of the agent's todo list."""
 
@@ -11838,6 +11889,7 @@ EventKind = Literal[
     "started",  # a run began
     "step",  # a model call began: text (the agent), model
     "stepped",  # it ended: text (how it finished), usage
+    "charged",  # a model call that is no step, such as a compaction, ended: usage
     "ended",  # the run is over
     "interrupted",
     "failed",  # text, refusal
@@ -11846,10 +11898,11 @@ EventKind = Literal[
     "goal",  # flag (/goal is active)
     "delta",  # a piece of an answer: text
     "result",  # a tool call ended: call
+    "job_ended",  # a command that was left running in the background ended: id
     "todos",  # todos
     "asked",  # a permission request: id, request
     "replied",  # id, text (once, always or reject)
-    "question",  # id, text
+    "question",  # id, text, questions
     "answered",  # id, text
     "panel",  # a message from the TUI plugin: text
     "reconfigured",
@@ -11874,6 +11927,7 @@ class Event(NamedTuple):
     refusal: Refusal | None = None
     agent: str = ""  # that made a request, where the host says so
     todos: Sequence[Todo] = ()
+    questions: Sequence[Question] = ()
     at: float = 0  # none when we learned of it by catching up
 
 
@@ -11932,13 +11986,22 @@ def answer_to_question(question: str, answer: str) -> str:
     return phrase("answer-to-question", question=json.dumps(shortened, ensure_ascii=False), answer=answer)
 
 
+def is_automatic(text: str) -> bool:
+    """Whether an answer is the one that we give while the user is away, which must never pass for theirs."""
+    return AUTOMATIC_MARK in text
+
+
 def utterances(messages: Iterable[Message]) -> Iterator[str]:
     """Yield what the person said in these messages: their prompts, and their answers to the agent's questions."""
     for message in messages:
         if message.role == "user":
             yield message.text
         for call in message.calls:
-            if call.name == "question" and call.metadata.get("answers"):
+            if (
+                call.name == "question"
+                and call.metadata.get("answers")
+                and not is_automatic(str(call.metadata["answers"]))
+            ):
                 questions = dig(call.input, "questions", default=())
                 asked = " ".join(str(dig(question, "question")) for question in questions)
                 yield answer_to_question(asked, flat_answers(call.metadata["answers"]))
@@ -12229,6 +12292,17 @@ def command_of(call: ToolCall) -> tuple[str, str]:
 
 def runs_in_background(call: ToolCall) -> bool:
     return call.name == "bash" and bool(call.input.get("background"))
+
+
+def job_of(call: ToolCall) -> str:
+    """Return the id of the command that a finished call has left running, which only 2.x can do, or ""."""
+    return str(call.metadata.get("shellID", "")) if call.metadata.get("status") == "running" else ""
+
+
+def exit_status_of(call: ToolCall) -> int | None:
+    """Return how a shell call's command ended, or None if it was cut short or has not ended."""
+    status = call.metadata.get("exit")
+    return status if isinstance(status, int) else None
 
 
 def is_opaque(call: ToolCall) -> bool:
@@ -12548,6 +12622,7 @@ class Host:
         self.link = link
         self.directory = directory
         self.owner = owner  # the mark on the sessions that we open
+        self.own_address = ""  # of the server that started us, where its command line tells
         self.has_our_agent = link.relayed  # whether the server knows AGENT
         self.listeners: dict[str, Callable[[Event], None]] = {}  # by session of ours
         self.tool_runners: dict[str, Callable[[str, Json], Awaitable[str]]] = {}  # by session of ours
@@ -12693,7 +12768,19 @@ class Host:
         raise NotImplementedError
 
     async def approve(self, request: Request) -> None:
-        """Answer `once`, the only answer that we ever give."""
+        """Answer `once`. We never answer `always`."""
+        raise NotImplementedError
+
+    async def reject(self, request: Request, message: str) -> None:
+        """Refuse a request, and with it the session's others. Without a message for the agent, its run stops."""
+        raise NotImplementedError
+
+    async def answer(self, session: str, form: str, answers: Sequence[tuple[Question, Sequence[str]]]) -> None:
+        """Answer each of the questions that were put at one time."""
+        raise NotImplementedError
+
+    async def dismiss(self, session: str, form: str, message: str) -> None:
+        """Close some questions unanswered, which may stop the run."""
         raise NotImplementedError
 
     async def messages(self, session: str, limit: int) -> list[Message]:
@@ -12703,8 +12790,11 @@ class Host:
     async def todos(self, session: str) -> list[Todo]:
         raise NotImplementedError
 
-    async def steer(self, session: SessionInfo, text: str, visible: bool) -> None:
-        """Send a message marked as ours, which keeps the session's agent, model and variant."""
+    async def steer(self, session: SessionInfo, text: str, card: str) -> None:
+        """Send a message marked as ours, which keeps the session's agent, model and variant.
+
+        `card` is what the transcript shows of it where it cannot show it all. Without one, it is hidden.
+        """
         raise NotImplementedError
 
     async def open_session(self, parent: str, title: str, model: Model, tools: Sequence[str]) -> str:
@@ -12862,11 +12952,12 @@ class HostOne(Host):
         else:
             state = "open"
         remember(self.seen, info["id"], "told" if before == "told" else state, REMEMBERED_IDS)
-        if info.get("summary"):  # a compaction is no step of the agent's
-            return
-        if state == "open" and not before:
+        if info.get("summary") or info.get("error"):  # a compaction is no step of the agent's, but it is paid for
+            if state == "done" and before != "done":
+                yield Event("charged", session, usage=read_usage(info))
+        elif state == "open" and not before:
             yield Event("step", session, text=info.get("agent", ""), model=read_model(info))
-        elif state == "done" and before != "done" and not info.get("error"):
+        elif state == "done" and before != "done":
             yield Event("stepped", session, text=info.get("finish") or "", usage=read_usage(info))
 
     def on_part(self, data: Json, _session: str) -> Iterator[Event]:
@@ -12921,8 +13012,16 @@ class HostOne(Host):
         yield Event("asked", session, request.id, request=request)
 
     def on_question(self, data: Json, session: str) -> Iterator[Event]:
-        text = " ".join(question.get("question", "") for question in data["questions"])
-        yield Event("question", session, data["id"], text)
+        questions = [
+            Question(
+                each.get("question", ""),
+                [option["label"] for option in each.get("options") or ()],
+                takes_text=each.get("custom") is not False,
+                takes_several=bool(each.get("multiple")),
+            )
+            for each in data["questions"]
+        ]
+        yield Event("question", session, data["id"], " ".join(each.text for each in questions), questions=questions)
 
     handlers = {
         "session.created": on_session,
@@ -13032,6 +13131,16 @@ class HostOne(Host):
     async def approve(self, request: Request) -> None:
         await self.post("/permission/{id}/reply", id=request.id, reply="once")
 
+    async def reject(self, request: Request, message: str) -> None:
+        feedback = {"message": message} if message else {}
+        await self.post("/permission/{id}/reply", id=request.id, reply="reject", **feedback)
+
+    async def answer(self, session: str, form: str, answers: Sequence[tuple[Question, Sequence[str]]]) -> None:
+        await self.post("/question/{id}/reply", id=form, answers=[list(chosen) for _, chosen in answers])
+
+    async def dismiss(self, session: str, form: str, message: str) -> None:
+        await self.post("/question/{id}/reject", id=form)
+
     async def messages(self, session: str, limit: int) -> list[Message]:
         return list(map(self.read_message, await self.get("/session/{id}/message", id=session, limit=limit)))
 
@@ -13048,10 +13157,10 @@ class HostOne(Host):
         parts = [{"type": "text", **part}]
         await self.post("/session/{id}/prompt_async", id=session, parts=parts, **chosen_model, **given)
 
-    async def steer(self, session: SessionInfo, text: str, visible: bool) -> None:
+    async def steer(self, session: SessionInfo, text: str, card: str) -> None:
         if not session.agent:  # a prompt without one would switch the session to build
             raise HostProblem("the session's agent is not known")
-        part = {"text": text, "synthetic": not visible, "metadata": {NAME: True}}
+        part = {"text": text, "synthetic": not card, "metadata": {NAME: True}}
         await self.say(session.id, part, session.agent, session.model)
 
     async def open_session(self, parent: str, title: str, model: Model, tools: Sequence[str]) -> str:
@@ -13082,6 +13191,8 @@ ROUTES_IN_2 = {
     "model.default": "GET /api/model/default",
     "mcp.list": "GET /api/mcp",
     "form.list": "GET /api/form",
+    "session.form.reply": "POST /api/session/{sessionID}/form/{formID}/reply",
+    "session.form.cancel": "DELETE /api/session/{sessionID}/form/{formID}",
     "location.list": "GET /api/debug/location",
     "session.list": "GET /api/session",
     "session.create": "POST /api/session",
@@ -13096,8 +13207,29 @@ ROUTES_IN_2 = {
 }
 
 
+def registered_service() -> Json:
+    path = xdg("state", "opencode", "service.json")
+    return parse_file(path, parse_json_object) if os.path.exists(path) else {}
+
+
+def service_address() -> tuple[str, str]:
+    """Read the address and password of the 2.x background service, which change whenever it restarts."""
+    service = registered_service()
+    if not is_address(service.get("url")):
+        raise HostProblem("no OpenCode 2.x service is running")
+    return service["url"], str(service.get("password") or "")
+
+
+def address_of_server(command_line: Sequence[str]) -> str:
+    """Return where `opencode serve` listens, if its command line names the port."""
+    given = flag_values(command_line)
+    host = given.get("--hostname", "0.0.0.0").replace("0.0.0.0", "127.0.0.1")
+    url = f"http://{host}:{given.get('--port')}"
+    return url if is_address(url) and given["--port"] != "0" else ""
+
+
 class HostTwo(Host):
-    """The adapter for OpenCode 2.x. Its handlers remember only the tool of each recent call."""
+    """The adapter for OpenCode 2.x. Its handlers remember only the tool and the command of each recent call."""
 
     major = 2
     event_paths = ("/api/event", "/api/event")
@@ -13113,7 +13245,7 @@ class HostTwo(Host):
 
     def __init__(self, link: Link, directory: str, owner: str = NAME) -> None:
         super().__init__(link, directory, owner)
-        self.tool_names: dict[str, str] = {}  # only a call's first event names its tool
+        self.calls: dict[str, ToolCall] = {}  # those under way, as each event tells only a part
 
     @staticmethod
     def unwrap(raw: Json) -> tuple[str, Json]:
@@ -13183,6 +13315,8 @@ class HostTwo(Host):
     def on_enqueued(self, data: Json, session: str) -> Iterator[Event]:
         if data["item"]["type"] == "user":
             yield Event("prompt", session, data["inboxID"], dig(data, "item", "payload", "text", default=""))
+        elif job := dig(data, "item", "payload", "metadata", "shellID"):
+            yield Event("job_ended", session, job)
 
     def on_failed(self, data: Json, session: str, kind: EventKind = "failed") -> Iterator[Event]:
         error = data.get("error") or {}
@@ -13196,14 +13330,23 @@ class HostTwo(Host):
             yield Event("ended", session)
 
     def on_tool_named(self, data: Json, session: str) -> Sequence[Event]:
-        remember(self.tool_names, f"{session} {data['id']}", neutral_name(data["name"]), REMEMBERED_IDS)
+        remember(
+            self.calls, f"{session} {data['id']}", ToolCall(data["id"], neutral_name(data["name"]), {}), REMEMBERED_IDS
+        )
+        return ()
+
+    def on_tool_called(self, data: Json, session: str) -> Sequence[Event]:
+        key = f"{session} {data['id']}"
+        if key in self.calls and self.calls[key].name == "bash":
+            self.calls[key] = self.calls[key]._replace(input=data["input"])
         return ()
 
     def on_tool_success(self, data: Json, session: str) -> Iterator[Event]:
-        name = self.tool_names.pop(f"{session} {data['id']}", "")
+        call = self.calls.pop(f"{session} {data['id']}", ToolCall(data["id"], "", {}))
         metadata = data.get("metadata") or {}
-        yield Event("result", session, call=ToolCall(data["id"], name, {}, "completed", "", metadata))
-        if name == "todowrite":
+        output = "\n".join(each.get("text", "") for each in data.get("content") or ())
+        yield Event("result", session, call=call._replace(status="completed", output=output, metadata=metadata))
+        if call.name == "todowrite":
             yield Event("todos", session, todos=read_todos(metadata.get("todos")))
 
     def on_asked(self, data: Json, session: str) -> Iterator[Event]:
@@ -13227,8 +13370,18 @@ class HostTwo(Host):
     def on_form(self, data: Json, _session: str) -> Iterator[Event]:
         """Tell of a form, which is how 2.x asks the person a question."""
         form = data["form"]
-        text = " ".join(field.get("description") or field.get("title", "") for field in form["fields"])
-        yield Event("question", form["sessionID"], form["id"], text or form.get("title", ""))
+        questions = [
+            Question(
+                field.get("description") or field.get("title", ""),
+                [str(option["value"]) for option in field.get("options") or ()],
+                field.get("key", ""),
+                takes_text=dig(form, "metadata", "kind") == "question" and bool(field.get("custom", True)),
+                takes_several=field.get("type") == "multiselect",
+            )
+            for field in form["fields"]
+        ]
+        text = " ".join(each.text for each in questions) or form.get("title", "")
+        yield Event("question", form["sessionID"], form["id"], text, questions=questions)
 
     handlers = {
         "session.created": lambda self, data, session: [Event("session", session, info=self.read_session(data))],
@@ -13246,7 +13399,10 @@ class HostTwo(Host):
         ],
         "session.retry.scheduled": lambda self, data, session: self.on_failed(data, session, "retrying"),
         "session.compaction.started": lambda _, data, session: [Event("compacting", session, flag=True)],
-        "session.compaction.ended": lambda _, data, session: [Event("compacting", session)],
+        "session.compaction.ended": lambda _, data, session: [
+            Event("compacting", session),
+            Event("charged", session, usage=read_usage(data)),
+        ],
         "session.step.started": lambda _, data, session: [
             Event("step", session, text=data["agent"], model=read_model(data.get("model")))
         ],
@@ -13255,6 +13411,7 @@ class HostTwo(Host):
         ],
         "session.text.delta": lambda _, data, session: [Event("delta", session, text=data["delta"])],
         "session.tool.input.started": on_tool_named,
+        "session.tool.called": on_tool_called,
         "session.tool.success": on_tool_success,
         "permission.asked": on_asked,
         "permission.replied": lambda _, data, session: [Event("replied", session, data["requestID"], data["reply"])],
@@ -13352,6 +13509,39 @@ class HostTwo(Host):
     async def approve(self, request: Request) -> None:
         await self.call("permission.reply", sessionID=request.session, requestID=request.id, decision="once")
 
+    async def reject(self, request: Request, message: str) -> None:
+        feedback: Json = {"message": message} if message else {}
+        await self.call(
+            "permission.reply", sessionID=request.session, requestID=request.id, decision="reject", **feedback
+        )
+
+    async def answer(self, session: str, form: str, answers: Sequence[tuple[Question, Sequence[str]]]) -> None:
+        by_key = {question.key: list(chosen) if question.takes_several else chosen[0] for question, chosen in answers}
+        await self.settle_form("reply", {"sessionID": session, "formID": form, "answer": by_key})
+
+    async def dismiss(self, session: str, form: str, message: str) -> None:
+        feedback = {"message": message} if message else {}
+        await self.settle_form("cancel", {"sessionID": session, "formID": form, **feedback})
+
+    async def settle_form(self, verb: Literal["reply", "cancel"], arguments: Json) -> None:
+        """A plugin cannot answer a form, so we go to its server over HTTP, or else have the TUI do it.
+
+        A server that the TUI started for itself keeps its password from us.
+        """
+        link = self.link
+
+        if link.relayed:
+            url = self.own_address
+            password = os.environ.get("OPENCODE_PASSWORD") or os.environ.get("OPENCODE_SERVER_PASSWORD", "")
+            if registered_service().get("pid") == os.getppid():
+                url, password = service_address()
+            if not url or not password:
+                self.tell_panel({"form": {"verb": verb, "arguments": arguments}})
+                return
+            link = HttpLink(url, password, self.directory)
+        method, path = ROUTES_IN_2["session.form." + verb].split()
+        await link.call(Route(method, path), arguments)
+
     async def messages(self, session: str, limit: int) -> list[Message]:
         records = await self.call("session.context", limit, sessionID=session)
         return list(map(self.read_message, records[-limit:]))
@@ -13362,9 +13552,9 @@ class HostTwo(Host):
         lists = [call.metadata.get("todos") for call in calls if (call.name, call.status) == ("todowrite", "completed")]
         return read_todos(lists[-1]) if lists else []
 
-    async def steer(self, session: SessionInfo, text: str, visible: bool) -> None:
-        card: Json = {"description": one_line(text, 300)} if visible else {}
-        await self.call("session.synthetic", sessionID=session.id, text=text, metadata={NAME: True}, **card)
+    async def steer(self, session: SessionInfo, text: str, card: str) -> None:
+        shown: Json = {"description": one_line(card, 300)} if card else {}
+        await self.call("session.synthetic", sessionID=session.id, text=text, metadata={NAME: True}, **shown)
 
     async def open_session(self, parent: str, title: str, model: Model, tools: Sequence[str]) -> str:
         rules = [{"action": "*", "resource": "*", "effect": "deny"}]
@@ -13505,15 +13695,6 @@ def attaching_arguments(arguments: Sequence[str], major: int) -> list[str] | Non
     if first.startswith("-") or os.path.isdir(first):  # the TUI
         return ["--standalone", *arguments]
     return None
-
-
-def service_address() -> tuple[str, str]:
-    """Read the address and password of the 2.x background service, which change whenever it restarts."""
-    path = xdg("state", "opencode", "service.json")
-    service = parse_file(path, parse_json_object) if os.path.exists(path) else {}
-    if not is_address(service.get("url")):
-        raise HostProblem("no OpenCode 2.x service is running")
-    return service["url"], str(service.get("password") or "")
 
 
 # ---- Models behind OpenCode ------------------------------------------------------------------------------------------
@@ -13755,7 +13936,8 @@ def past_calls(connection: sqlite3.Connection) -> Iterator[PastCall]:
                 if isinstance(dig(state, "input"), dict):
                     permission = permission_of(str(part.get("tool") or part["name"]))
                     completed = state.get("status") == "completed"
-                    rejected = bool(re.search(r"user (?:rejected|declined)", str(state.get("error", ""))))
+                    error = str(state.get("error", ""))
+                    rejected = bool(re.search(r"user (?:rejected|declined)", error)) and not is_automatic(error)
                     yield PastCall(directory, agent, int(at), permission, state["input"], completed, rejected)
 
 
@@ -14155,10 +14337,135 @@ async def private_server(folders: Sequence[str] = (), models: Sequence[str] = ()
 # ======================================================================================================================
 
 
-# ---- Conversations ---------------------------------------------------------------------------------------------------
+# ---- Rating an action by the local rules -----------------------------------------------------------------------------
+
+
+def rate_action(action: Action, routine: bool = False) -> Rating:
+    """Rate an action by the local rules, before any model. Only a shell command, or a `routine` edit, can be safe."""
+    workspace = Workspace(action.directory, action.rules)
+    if action.command:
+        rate = rate_routine_command if routine else rate_command
+        rating = rate(action.command, workspace, action.workdir)
+    else:
+        rating = rate_tool_use(action, workspace)
+    if rating.rating == "unsafe":
+        return rating
+    referral = rating.referral or guarding_rule(action)
+    if action.doubt:
+        referral = Referral(Cause.UNIDENTIFIED, action.doubt)
+    if rating.rating == "safe" and (referral or action.permission != "bash"):
+        rating = rating._replace(rating="unknown", basis="none", reason="", doubts=["your rules ask about it"])
+    rating = rating._replace(referral=referral)
+    if routine and action.permission == "edit" and action.tool in EDIT_TOOLS and action.paths:
+        return as_routine(rating, workspace, functools.partial(prove_edit, action))
+    return rating
+
+
+def prove_edit(action: Action, proof: RoutineProof) -> None:
+    """Prove that `undo` can take back a call of one of OpenCode's editing tools."""
+    proof.begin(action.tool)
+    for path in action.paths:
+        proof.files.change(proof.files.place(action.directory, path))
+
+
+def guarding_rule(action: Action) -> Referral | None:
+    """Return a referral if one of the user's rules singles the action out, which says that they want to see it."""
+    for pattern in action.patterns:
+        rule = action.rules.decide(action.permission, pattern)
+        if rule.singles_out and rule is not NO_RULE:
+            return Referral(Cause.YOUR_RULE, f"your rule `{rule.pattern}` says {rule.action}")
+    return None
+
+
+def rate_tool_use(action: Action, workspace: Workspace) -> Rating:
+    """Rate an action that is no shell command. None of these is ever safe without a model."""
+    spellings = [spelling for path in action.paths for spelling in (path, os.path.realpath(path))]
+    protected = next(filter(workspace.is_protected, spellings), "")
+    if protected and action.edits:
+        danger = Referral(Cause.DANGER, f"editing {tilde(protected)} {CHANGES_OUR_SETUP}")
+        return Rating("unsafe", "danger", sentence(danger.text), referral=danger)
+    referral = None
+    given = json.dumps([action.arguments, action.patterns]).replace(workspace.root, "")
+    names_our_setup = protected or PROTECTED_MENTION.search(given)
+    if action.edits_secret:
+        referral = Referral(Cause.UNSEEN, "it edits a secret file, which no model is shown")
+    elif names_our_setup and not action.edits and action.permission not in ("read", "task"):
+        referral = Referral(Cause.OWN_CONFIGURATION, NAMES_OUR_SETUP)
+    elif action.tool == "grep":
+        referral = denied_in_search(action, workspace)
+    return Rating("unknown", "none", "", referral=referral)
+
+
+def denied_in_search(action: Action, workspace: Workspace) -> Referral | None:
+    """Return a referral if a search may reach a file that a read rule guards, as OpenCode's grep would print it."""
+    for path in map(os.path.realpath, action.paths or [action.directory]):
+        rule = workspace.read_rules.guard(path) or workspace.read_rules.guard_within(path)
+        if rule:
+            return Referral(
+                Cause.YOUR_RULE, f"it may print a file of which your read rule `{rule.pattern}` says {rule.action}"
+            )
+    return None
+
+
+# ---- Secrets that are known by their value ---------------------------------------------------------------------------
+
+
+MAX_SECRET_FILES = 100
+MAX_SECRET_FILE_BYTES = 1 << 16
+MIN_SECRET_CHARS = 8
+MAX_KNOWN_SECRETS = 3000
+
+
+class KnownSecrets:
+    """The lines and values of a project's withheld files, to hide them however they reached the transcript.
+
+    A script in any language may print such a file, or a copy of it, and the agent may quote it. What has been learnt
+    stays, as the file may be gone by the time it is quoted.
+    """
+
+    def __init__(self) -> None:
+        self.texts: dict[str, bool] = {}  # used as a set that keeps its order, so that the oldest go first
+        self.stamps = Stamps()
+
+    def learn(self, workspace: Workspace) -> None:
+        """Read the withheld files that are new or have changed since the last time."""
+        for path in workspace.withheld_files[:MAX_SECRET_FILES]:
+            if self.stamps.get(path) == stamp(path):
+                continue
+            self.stamps[path] = stamp(path)
+            with contextlib.suppress(OSError, Problem):
+                for line in map(str.strip, tidy(read_text(path, MAX_SECRET_FILE_BYTES)).split("\n")):
+                    self.learn_line(line)
+
+    def learn_line(self, line: str) -> None:
+        """Remember a line of a withheld file, and the value that it sets.
+
+        A value by itself counts only if it is no plain word or number, such as `production` or a port.
+        """
+        value = re.split(r"[=:]", line, maxsplit=1)[-1].strip(" \t\"',;")
+        if len(line) >= MIN_SECRET_CHARS and not line.startswith("#") and re.search(r"\w{3}", line):
+            remember(self.texts, line, True, MAX_KNOWN_SECRETS)
+        if len(value) >= MIN_SECRET_CHARS and re.search(r"\d", value) and re.search(r"[A-Za-z]", value):
+            remember(self.texts, value, True, MAX_KNOWN_SECRETS)
+
+    def hide(self, text: str) -> str:
+        present = [secret for secret in self.texts if secret in text]
+        for secret in sorted(present, key=len, reverse=True):  # a line before the value in it
+            text = text.replace(secret, REDACTED)
+        return text
+
+    def hide_in(self, message: Message) -> Message:
+        """Hide the secrets in a message. This comes before any shortening, which could cut a secret in two."""
+        calls = [call._replace(output=self.hide(call.output)) for call in message.calls]
+        return message._replace(text=self.hide(message.text), reasoning=self.hide(message.reasoning), calls=calls)
+
+
+# ---- Facts, sessions and what is pending -----------------------------------------------------------------------------
+
 
 HUMAN_SECONDS = 0.25  # nobody reads a prompt and answers it faster
 CASCADE_SECONDS = 0.25  # within this, OpenCode closes the other requests that an `always` or a `reject` covers
+SWEEP_SECONDS = 2  # the same, counted from when we send a refusal
 KEPT_CONVERSATIONS = 200
 KEPT_IDLE_SESSIONS = 50  # the subagents of one conversation that have finished
 KEPT_IDS = 2000  # of foreign sessions, and of closed requests
@@ -14177,6 +14484,7 @@ class NeedsPerson(NamedTuple):
     pending: str
     kind: Literal["attention", "unsafe", "question"]
     reason: str = ""  # in Markdown
+    is_danger: bool = False  # so that it is not to be allowed at the touch of a button
 
 
 class Approved(NamedTuple):
@@ -14185,18 +14493,67 @@ class Approved(NamedTuple):
     subject: str
 
 
+# How a conversation stands since the user last spoke.
+Outcome = Literal["working", "finished", "blocked", "checks_failed", "error", "stopped", "over_budget"]
+
+
 class Stopped(NamedTuple):
-    """The agent has stopped, and this says how.
+    """The agent has stopped, and this says how. It is "paused" if it would not go on with its open todos.
 
     None is published after Esc or a rejection, as the person knows of those.
     """
 
-    outcome: Literal["finished", "error", "paused"]
+    outcome: Literal["finished", "blocked", "paused", "error", "over_budget"]
     text: str = ""
 
 
-# What a tool may publish on a conversation. The notifier and `status` read these, and never a tool's own state.
-Fact = Union[InHand, NeedsPerson, Approved, Stopped]
+class Halted(NamedTuple):
+    """We are stopping the run ourselves. It stays stopped until the user speaks."""
+
+    ending: Stopped
+
+
+class Stalled(NamedTuple):
+    """The run goes on in name only. This holds until it next makes progress."""
+
+    text: str
+
+
+class Checked(NamedTuple):
+    """One of the user's checks has ended, or a test that the agent ran by itself."""
+
+    command: str
+    passed: bool
+    source: Literal["check", "agent"]
+    output: str = ""  # its redacted end, if it failed
+
+
+Spender = Literal["agent", "reviewer", "advisor"]
+
+
+class Spent(NamedTuple):
+    """A model call was paid for. The agent's own and its subagents' both count as "agent"."""
+
+    by: Spender
+    dollars: float
+
+
+class Closing(NamedTuple):
+    """The agent's last words in a run, redacted, and whether it waits for the user with them."""
+
+    words: str
+    waits: bool
+
+
+# What a tool may publish on a conversation. The notifier, `status` and `report` read these, never a tool's own state.
+Fact = Union[InHand, NeedsPerson, Approved, Stopped, Halted, Stalled, Checked, Spent, Closing]
+
+
+class Job(NamedTuple):
+    """A command that the agent has left running in the background."""
+
+    command: str
+    started: float
 
 
 class Session:
@@ -14210,9 +14567,11 @@ class Session:
         self.interrupted = False  # its latest run was
         self.runs = 0  # that we have seen start
         self.missed_start = False  # its backlog hints at a run that began before we did
+        self.steps = 0  # the model calls that we have seen begin
         self.in_step = False  # a model call is under way
         self.finish = ""  # how this run's last step finished, in OpenCode's word, such as "stop" or "tool-calls"
         self.failure = ""  # that step's error
+        self.refusal: Refusal | None = None  # what the provider said, if that was the error
 
     @property
     def answered(self) -> bool:
@@ -14231,8 +14590,8 @@ class Session:
 
 
 # Who answered a request. A "client" is a program, as it was too fast for a person. In a "cascade" OpenCode closed it
-# along with another request.
-Answerer = Literal["human", "client", "cascade", "reviewer"]
+# along with another request. "away" is our refusal in the user's absence.
+Answerer = Literal["human", "client", "cascade", "reviewer", "away"]
 
 
 class Pending:
@@ -14248,8 +14607,11 @@ class Pending:
         self.is_question = not event.request
         self.request = event.request or Request(event.id, event.session, "question", [event.text])
         self.command = self.request.command  # on 2.x the request lacks it, and the reviewer fills it in
+        self.questions = event.questions
         self.agent = event.agent
         self.asked = event.at  # in seconds since 1970; 0 if we learned of it by catching up
+        self.handed_over = 0.0  # when it was left to the person; 0 while it has not been
+        self.reason = ""  # why it was
         self.answered = 0.0
         self.response = ""  # once, always or reject; or the answer to a question
         self.by: Answerer | None = None
@@ -14257,12 +14619,33 @@ class Pending:
         self.approval: asyncio.Future[bool] | None = None  # our own reply, while it is on its way
 
     @property
-    def subject(self) -> str:
-        """What is being asked, as one redacted line, such as "bash: make test"."""
+    def whole_subject(self) -> str:
+        """What is being asked, redacted, such as "bash: make test"."""
         what = self.command or " ".join(self.request.patterns)
         if not self.is_question:
             what = f"{self.request.permission}: {what}"
-        return one_line(redact(what))
+        return redact(what)
+
+    @property
+    def subject(self) -> str:
+        return one_line(self.whole_subject)
+
+    def summary(self) -> Json:
+        """Describe it for `status`, with the answers that `answer` takes."""
+        options = [one_line(redact(option)) for question in self.questions for option in question.options]
+        return {
+            "id": self.id,
+            "kind": "question" if self.is_question else "permission",
+            "subject": plain(head_and_tail(self.whole_subject, 4000)),
+            "options": options if self.is_question else ["allow", "deny"],
+        }
+
+
+# ---- Conversations ---------------------------------------------------------------------------------------------------
+
+
+PROGRESS_EVENTS = ("prompt", "stepped", "result", "asked", "replied", "question", "answered", "compacting", "ended")
+UNCHANGING_TOOLS = frozenset("read grep glob list webfetch websearch todowrite todoread question skill task".split())
 
 
 class RecordedStatus(NamedTuple):
@@ -14270,6 +14653,9 @@ class RecordedStatus(NamedTuple):
 
     state: str
     why: str
+    outcome: str
+    running: bool
+    pending: tuple[str, ...]
     title: str
     half_minute: int  # when, in half minutes since the epoch
 
@@ -14290,6 +14676,9 @@ class Conversation:
         self.recalled = False  # whether `said` reaches back before we attached
         self.prompts = 0  # how many messages the human has sent
         self.edits = 0  # how many calls of an editing tool have completed
+        self.changing_calls = 0  # and of any tool that may change a file
+        self.jobs: dict[str, Job] = {}  # by id
+        self.progressed_at = time.time()  # when it last did anything but retry
         self.user_stop = ""  # why the human stopped it, until they speak again
         self.goal = False  # whether /goal is active, under which OpenCode carries on by itself
         self.goal_is_recalled = False  # whether we know that only from before a restart
@@ -14299,6 +14688,9 @@ class Conversation:
         self.turn_started = 0.0
         self.handling: dict[str, InHand | NeedsPerson] = {}  # what was last published of each pending request
         self.ending: Stopped | None = None
+        self.stall: Stalled | None = None
+        self.checked: dict[str, Checked] = {}  # since the human last spoke: each check by its command, and one of tests
+        self.doing = ""  # what a tool that holds it is doing meanwhile, for `status`
         self.holds: set[str] = set()  # tools that may yet wake the agent
         self.steers: Counter[str] = Counter()  # how often each source has steered since the human last spoke
         self.states: dict[object, Any] = {}  # each tool's own
@@ -14314,12 +14706,32 @@ class Conversation:
             self.pending_by_id.values(), key=lambda pending: (pending.is_question, pending.session, pending.id)
         )
 
+    def session_of(self, pending: Pending) -> SessionInfo:
+        """Return the session of a request, with the agent that made it."""
+        info = self.sessions[pending.session].info
+        return info._replace(agent=pending.agent or info.agent)
+
+    @property
+    def halt(self) -> Stopped | None:
+        """Why we have stopped the run ourselves, if we have since the human last spoke."""
+        return Stopped(*self.kept["halt"]) if self.kept.get("halt") else None
+
     def learn(self, fact: Fact) -> None:
-        """Keep a fact that says how things stand. An approval is only news."""
+        """Keep a fact that says how things stand. An approval and a cost are only news."""
         if isinstance(fact, Stopped):
-            self.ending = fact
+            self.ending = self.halt or fact
+        elif isinstance(fact, Halted):
+            self.kept["halt"] = list(fact.ending)
+            self.ending = fact.ending
+            self.user_stop = fact.ending.text
+        elif isinstance(fact, Stalled):
+            self.stall = fact
+        elif isinstance(fact, Checked):
+            self.checked[fact.command if fact.source == "check" else ""] = fact
         elif isinstance(fact, (InHand, NeedsPerson)) and fact.pending in self.pending_by_id:
             self.handling[fact.pending] = fact
+            if isinstance(fact, NeedsPerson):
+                self.pending_by_id[fact.pending].reason = fact.reason
 
     def need_of(self, pending: Pending) -> NeedsPerson | None:
         """Return why the person must answer this, or None while a tool has it in hand."""
@@ -14327,29 +14739,47 @@ class Conversation:
         fact = self.handling.get(pending.id, unclaimed)
         return fact if isinstance(fact, NeedsPerson) else None
 
-    def status(self) -> tuple[Literal["blocked", "working", "ended"], str]:
-        """Return its state, and the reason in a few words, as the command `status` shows them."""
+    def status(self) -> tuple[Outcome, str]:
+        """Say how it stands, and give the one line that `status`, the alert at its end and `report` all show."""
         front = next(iter(self.queue()), None)
+        if self.halt and not self.busy:
+            return self.ended_as(self.halt)
         if front and self.need_of(front):
             return "blocked", front.subject
         if front:
             return "working", f"reviewing {front.subject}"
-        if self.root.busy and self.root.retrying:
-            return "working", "retrying"
-        if self.root.busy and self.root.compacting:
-            return "working", "compacting"
+        if self.stall and self.busy:
+            return "blocked", self.stall.text
+        if self.root.busy and (self.root.retrying or self.root.compacting):
+            return "working", "retrying" if self.root.retrying else "compacting"
         if self.root.busy:
             return "working", self.root.info.agent
         if self.busy:
             return "working", "a subagent works"
         if self.holds:
-            return "working", "may be woken"
+            return "working", self.doing or "may be woken"
         ending = self.root.ending() if self.root.failure else self.ending  # a prompt can fail before any run starts
-        if not ending:
-            return "ended", self.user_stop or "finished"
-        if ending.outcome == "error":
-            return "ended", "error: " + one_line(redact(ending.text))
-        return "ended", ending.text or "finished"
+        if not ending and self.user_stop:
+            return "stopped", self.user_stop
+        return self.ended_as(ending or Stopped("finished"))
+
+    def ended_as(self, ending: Stopped) -> tuple[Outcome, str]:
+        """Hold the way in which the run ended against the checks. The user's own outrank the agent's last test run."""
+        results = [each for each in self.checked.values() if each.source == "check"] or list(self.checked.values())
+        failed = next((each for each in results if not each.passed), None)
+        failure = ""
+        if failed:
+            which = "the check" if failed.source == "check" else "the agent's last test run"
+            failure = f"{which} `{one_line(failed.command, 60)}` failed"
+        text = one_line(redact(ending.text))
+        if ending.outcome == "finished" and failure:
+            return "checks_failed", f"checks failed: {failure}"
+        if ending.outcome == "finished":
+            are_checked = any(each.source == "check" for each in results)
+            return "finished", "finished, and the checks passed" if are_checked else "finished"
+        if ending.outcome == "paused":
+            return "blocked", "; ".join(filter(None, (text, failure)))
+        return ending.outcome, "; ".join(filter(None, (f"{ending.outcome.replace('_', ' ')}: {text}", failure)))
 
     def close(self, pending_id: str) -> Pending:
         """Take a request or a question off the pending ones, and return it."""
@@ -14360,6 +14790,7 @@ class Conversation:
         """What must survive a restart of our process, as OpenCode may not be able to tell us again."""
         pending = [
             [each.session, each.id, each.request.permission, [one_line(redact(text)) for text in each.request.patterns]]
+            + [redact_json([[text, list(options), *more] for text, options, *more in each.questions])]
             for each in self.pending_by_id.values()
         ]
         facts = {
@@ -14392,6 +14823,9 @@ class Conversation:
             session.missed_start = True
         elif kind == "prompt":
             session.missed_start = False
+        if kind in PROGRESS_EVENTS or (kind == "started" and not session.busy):
+            self.progressed_at = time.time()
+            self.stall = None
         if kind in ("step", "stepped", "retrying", "ended"):
             session.in_step = kind == "step"
         if kind in ("asked", "question"):
@@ -14414,6 +14848,8 @@ class Conversation:
         self.prompts += 1
         self.user_stop = ""
         self.ending = None
+        self.kept["halt"] = None
+        self.checked.clear()
         self.steers.clear()
         if self.goal_is_recalled:  # we may have missed its end
             self.goal = False
@@ -14431,38 +14867,66 @@ class Conversation:
             session.retrying = False
             if kind == "step":
                 session.failure = ""
+                session.steps += 1
         elif kind == "title":
             session.info = info._replace(title=event.text)
         elif kind == "stepped":
             session.finish = event.text or "stop"
             session.retrying = session.compacting = False
         elif kind == "failed":
-            session.failure = event.text
+            session.failure, session.refusal = event.text, event.refusal
         elif kind == "retrying":
             session.retrying = True
         elif kind == "compacting":
             session.compacting = event.flag
         elif event.call:
-            if event.call.name in EDIT_TOOLS and event.call.status == "completed":
-                self.edits += 1
+            self.note_call(event.call)
+        elif kind == "job_ended":
+            self.jobs.pop(event.id, None)
         elif kind == "goal":
             self.goal = event.flag
             self.goal_is_recalled = False
         elif kind == "todos" and session is self.root:
             self.todos = event.todos
 
+    def note_call(self, call: ToolCall) -> None:
+        """Take in the end of a tool call."""
+        if call.status != "completed":
+            return
+        if call.name in EDIT_TOOLS:
+            self.edits += 1
+        if call.name not in UNCHANGING_TOOLS:
+            self.changing_calls += 1
+        if job_of(call):
+            remember(self.jobs, job_of(call), Job(command_of(call)[0], time.time()), KEPT_IDLE_SESSIONS)
+
     def answer(self, event: Event) -> list[Pending]:
         """Take in an answer, and return the request or question that it closes, if we knew of that."""
-        if event.text == "reject" and event.kind == "replied":
-            self.user_stop = "you rejected a permission"
+        by, goes_on = self.answered_through_us(event)
+        if event.text == "reject" and event.kind == "replied" and not goes_on:
+            self.user_stop = self.user_stop if self.halt else "you rejected a permission"
         if event.id not in self.pending_by_id:
             return []
         pending = self.close(event.id)
         pending.response = event.text
         pending.answered = event.at
-        if pending.is_question and event.text:
+        pending.by = by
+        if pending.is_question and event.text and not is_automatic(event.text):
             self.said.append(answer_to_question(pending.request.patterns[0], event.text))
         return [pending]
+
+    def answered_through_us(self, event: Event) -> tuple[Answerer | None, bool]:
+        """Say for whom we sent this answer, if we did, and whether the agent is meant to go on after it.
+
+        `Replies` notes each before it is sent. A refusal also takes along requests of which we had not heard yet.
+        """
+        for sent in reversed(self.kept.get("sent") or ()):
+            is_swept = event.text == sent["reply"] == "reject" and event.session == sent["session"]
+            if event.id == sent["id"] and event.text == sent["reply"]:
+                return sent["by"], sent["goesOn"]
+            if is_swept and abs(event.at - sent["at"]) < SWEEP_SECONDS:
+                return "away" if sent["by"] == "away" else "cascade", sent["goesOn"]
+        return None, False
 
     def change_run(self, session: Session, event: Event) -> list[Pending]:
         """Take in the start or the end of a run. An end closes what was pending in its session, and returns that."""
@@ -14479,7 +14943,7 @@ class Conversation:
                 session.interrupted = False
                 session.finish = session.failure = ""
                 self.turn_started = self.turn_started or event.at or time.time()
-                if is_root:
+                if is_root and not self.halt:
                     self.ending = None
             return []
         if event.kind == "interrupted":
@@ -14489,7 +14953,7 @@ class Conversation:
         else:
             session.busy = session.retrying = session.compacting = False
             if is_root:
-                self.ending = session.ending()
+                self.ending = self.halt or session.ending()
         all_go = is_root and event.kind in ("deleted", "moved")  # we shall hear no more of its descendants either
         gone = [pending for pending in self.pending_by_id.values() if all_go or pending.session == event.session]
         return [self.close(pending.id) for pending in gone]
@@ -14636,11 +15100,12 @@ class Conversations:
         """What was pending in these sessions when our last process ended. Too little is kept to approve any of it."""
         events = []
         for root in working:
-            for session, name, permission, patterns in self.memory.read(root).get("pending", ()):
+            for session, name, permission, patterns, *more in self.memory.read(root).get("pending", ()):
                 if session not in working:
                     continue
                 if permission == "question":
-                    events.append(Event("question", session, name, patterns[0]))
+                    questions = [Question(*fields) for fields in dig(more, 0, default=())]
+                    events.append(Event("question", session, name, patterns[0], questions=questions))
                 else:
                     events.append(Event("asked", session, name, request=Request(name, session, permission, patterns)))
         return events
@@ -14838,6 +15303,9 @@ class Tool(Generic[T]):
     def on_closed(self, conversation: Conversation, pending: Pending) -> None:
         """Hear that a request was answered, or went away."""
 
+    def on_question_closed(self, conversation: Conversation, pending: Pending) -> None:
+        """Hear that a question was answered, or went away."""
+
     def on_missed_answer(self, event: Event) -> None:
         """Hear the answer to a request that we never saw, as it was asked before our process started."""
 
@@ -14908,7 +15376,6 @@ def listeners_for(link: Link) -> list[type[Tool[Any]]]:
 
 HOOK_PATIENCE_SECONDS = 0.5  # the relay waits for one second, unless it is told to wait again
 PRUNE_EVERY = 50  # checkpoints, besides each time that an agent stops
-UNCHANGING_TOOLS = frozenset("read grep glob list webfetch websearch todowrite todoread question skill task".split())
 
 
 class TurnCheckpoints:
@@ -15037,6 +15504,7 @@ class Steer(NamedTuple):
     text: str  # form feeds divide it into pieces; a piece that several steers share is sent once
     visible: bool = True  # in the TUI's transcript
     still_due: Callable[[], bool] = lambda: True  # asked just before sending
+    gist: str = ""  # for a transcript that shows only a few lines, if the text does not open with its point
 
 
 class Steering:
@@ -15085,7 +15553,8 @@ class Steering:
                 self.project.conversations.keep(conversation)
                 pieces = [piece for steer in due for piece in steer.text.split("\f")]
                 text = "\n\n".join(dict.fromkeys(pieces))
-                await self.project.host.steer(session.info, text, any(steer.visible for steer in due))
+                card = " ".join(steer.gist or steer.text for steer in due if steer.visible)
+                await self.project.host.steer(session.info, text, card)
                 # Keep the hold until the agent wakes, or the notifier would take the gap for its end.
                 await self.project.tasks.until(lambda: session.busy or session.runs > runs_before, 2)
         except HostProblem as problem:
@@ -15099,7 +15568,385 @@ class Steering:
             self.project.changed(conversation)
 
 
+# ---- How a run really ends -------------------------------------------------------------------------------------------
+
+
+STALL_SECONDS = 300  # with no progress, after which the person is told
+LONG_RETRY_SECONDS = 120
+JOB_SECONDS = 600  # for which a command in the background is waited for
+ENDLESS_JOB_SECONDS = 10  # the same for one that looks like a server, which gets a moment in which to fail
+MAX_LAST_WORDS = 4000
+MAX_CHECK_OUTPUT = 6000
+ENDING_HOLD = "ending"
+# A line that ends in a question mark, perhaps inside Markdown or quotes; or one in the middle of a line, as in "Shall I
+# go on? The rest is ready."
+QUESTION_IN_PROSE = regex(r"""[?？؟][\s*_`"')\]]*$|\b(?:you|I|we)\b[^.?\n]{0,200}\? """, re.I | re.M)
+LIST_ITEM = regex(r"\s*(?:[-*•]|\(?\w{1,2}[.)])\s")  # a bullet, or a label such as 1. or (a)
+FENCED_CODE = regex(r"(?s)```.*?(?:```|\Z)")
+
+
+@functools.cache
+def ending_pattern(key: str) -> re.Pattern[str]:
+    """Compile an entry of rules/endings.json."""
+    entry = rule_table("endings")[key]
+    return re.compile(entry if isinstance(entry, str) else "|".join(entry), re.I | re.M)
+
+
+def messages_of_turn(messages: Sequence[Message]) -> list[Message]:
+    """Return the agent's messages since the user last spoke."""
+    later = itertools.takewhile(lambda message: message.role != "user", reversed(messages))
+    return [message for message in later if message.role == "agent"][::-1]
+
+
+def closing_passage(text: str) -> str:
+    """Return the agent's last paragraph, or from the one that introduces a closing list of options."""
+    prose = FENCED_CODE.sub("", text[-MAX_LAST_WORDS:]).strip()
+    *earlier, last = re.split(r"\n\s*\n", ending_pattern("courtesy").sub("", prose).strip())
+    while earlier and LIST_ITEM.match(last):
+        last = f"{earlier.pop()}\n{last}"
+    return last
+
+
+def asks_the_user(text: str) -> str:
+    """Return the words with which the agent's answer waits for the user, or "" if by our rules it does not."""
+    blocked = re.search(r"(?ms)^\W*BLOCKED\b\W*(.*)", FENCED_CODE.sub("", text[-MAX_LAST_WORDS:]))
+    if blocked:
+        return blocked[1].strip() or "it gave no reason"
+    last = closing_passage(text)
+    return last if QUESTION_IN_PROSE.search(last) or ending_pattern("waits").search(last) else ""
+
+
+def may_be_waiting(text: str, has_open_todos: bool) -> bool:
+    """Whether words in which our rules find no request may still hold one, so that a model should read them."""
+    last = closing_passage(text)
+    if len(last.split()) < 3 and last.isascii():
+        return False
+    is_foreign = not ending_pattern("english").search(last)
+    return has_open_todos or is_foreign or bool(ending_pattern("addresses_the_user").search(last))
+
+
+def end_of_output(output: str, secrets: KnownSecrets) -> str:
+    """Return the end of a command's output, without colours or secrets. It is cut last, so that no secret is halved."""
+    text = plain(redact(secrets.hide(TERMINAL_COLOUR.sub("", tidy(output))))).strip()
+    return text if len(text) <= MAX_CHECK_OUTPUT else "…" + text[-MAX_CHECK_OUTPUT:]
+
+
+def test_run_of(call: ToolCall) -> Checked | None:
+    """Say how a shell call ended, if it ran tests. Where a later command gives the exit status, the output tells."""
+    line, _ = command_of(call)
+    if (
+        not line
+        or job_of(call)
+        or call.status != "completed"
+        or not re.search(r"(?i)test|spec|check|verify|[nt]ox|mocha|ava", line)
+    ):
+        return None
+    try:
+        nodes = list(simple_commands(ShellReader(line).read()))
+    except FormatProblem:
+        return None
+    tests = [node for node in nodes if is_test_command([word.source for word in node.words])]
+    if not tests:
+        return None
+    status = exit_status_of(call)
+    reports_failure = bool(ending_pattern("test_failure").search(call.output[-MAX_CHECK_OUTPUT:]))
+    if tests[-1] is nodes[-1]:
+        passed = status == 0
+    else:
+        passed = not reports_failure and (status == 0 or (status is not None and "|" in line))
+    return Checked(one_line(redact(line)), passed, "agent")
+
+
+def is_test_command(words: Sequence[str]) -> bool:
+    """Whether a command runs tests, perhaps behind assignments, a wrapper or a launcher such as `uv run`."""
+    lead = re.compile(r"\w+=.*|-.*|\d+\w?|run|exec|x")
+    for start, word in enumerate(words[:MAX_LEADING_VALUES]):
+        name = program_name(word)
+        if ending_pattern("test_command").fullmatch(" ".join([name, *words[start + 1 :]])[:300]):
+            return True
+        if not (lead.fullmatch(word) or name in WRAPPING_PROGRAMS or name == "python"):
+            break
+    return False
+
+
+async def judging_chat(
+    brief: Brief, settings: Settings, host: Host | None, parent: str = "", fallback: Model | None = None
+) -> Chat:
+    """A chat with `reviewer.model`: at its endpoint, or on the host, where `fallback` is the conversation's."""
+    name = settings["reviewer.model"]
+    if settings["reviewer.baseURL"] or not host:
+        limits = {"stream": settings["reviewer.stream"], "max_tokens": settings["reviewer.maxOutputTokens"]}
+        endpoint = configured_endpoint(settings, "reviewer")._replace(**limits)
+        return EndpointChat(brief, endpoint, name, "", await endpoint_context(endpoint, name))
+    model = await host.model_for(name, fallback)
+    return HostChat(brief, host, model, parent, (await host.catalog()).context_of(model))
+
+
+async def charge_for_judging(project: Project, conversation: Conversation, chat: Chat) -> Usage:
+    """Count what a chat with the reviewer's model used. A cost that was not reported is estimated."""
+    usage = chat.usage
+    if usage.cost is None and usage.input:
+        with contextlib.suppress(HostProblem):
+            usage = usage._replace(cost=(await project.host.catalog()).estimate(chat.model.id, usage))
+    spent = {"input": usage.input, "output": usage.output, "cost": usage.cost or 0, "priced": usage.cost is not None}
+    project.recorder.count(conversation.id, {**spent, "retries": chat.retries})
+    project.publish(conversation, Spent("reviewer", usage.cost or 0))
+    return usage
+
+
+class Endings:
+    """Finds out how each run really stands: whether it has stalled, how its tests went, and what its last words mean.
+
+    For each conversation it holds the task that watches the present run, and the one that reads its end.
+    """
+
+    def __init__(self, project: Project) -> None:
+        self.project = project
+        self.watches: dict[str, asyncio.Task[None]] = {}
+        self.readings: dict[str, asyncio.Task[Closing]] = {}
+
+    def follow(self, conversation: Conversation, event: Event) -> None:
+        """Take in an event, before any tool hears of it."""
+        is_root = event.session == conversation.id
+        if is_root and event.kind in ("prompt", "started", "ended", "deleted", "moved"):
+            self.call_off(conversation)
+        if is_root and event.kind == "ended":
+            conversation.holds.add(ENDING_HOLD)
+            self.readings[conversation.id] = self.project.tasks.spawn(self.read(conversation))
+        if conversation.busy and conversation.id not in self.watches:
+            self.watches[conversation.id] = self.project.tasks.spawn(self.watch(conversation))
+        wait = event.refusal.seconds_to_wait if event.kind == "retrying" and event.refusal else 0
+        if wait >= LONG_RETRY_SECONDS and not conversation.stall:
+            said = one_line(redact(event.text), 120)
+            self.project.publish(conversation, Stalled(f"the provider has it wait for {duration(wait + 1)}: {said}"))
+        tests = test_run_of(event.call) if event.call else None
+        if tests:
+            self.project.publish(conversation, tests)
+
+    def call_off(self, conversation: Conversation) -> None:
+        reading = self.readings.pop(conversation.id, None)
+        if reading:
+            reading.cancel()
+            conversation.holds.discard(ENDING_HOLD)
+            conversation.doing = ""
+
+    async def closing(self, conversation: Conversation) -> Closing:
+        """Wait until the run that has just ended is read. If the agent goes on meanwhile, the caller is cancelled."""
+        reading = self.readings.get(conversation.id)
+        return await asyncio.shield(reading) if reading else Closing("", False)
+
+    async def watch(self, conversation: Conversation) -> None:
+        """While a run lasts, say once when it has made no progress for long. One that waits for the person has not."""
+        try:
+            while conversation.busy and self.project.conversations.has(conversation):
+                quiet = time.time() - conversation.progressed_at
+                if quiet >= STALL_SECONDS and not (conversation.stall or conversation.pending_by_id):
+                    since = conversation.progressed_at
+                    text = await self.describe_stall(conversation, duration(quiet))
+                    if conversation.progressed_at == since:
+                        self.project.publish(conversation, Stalled(text))
+                left = STALL_SECONDS - quiet if quiet < STALL_SECONDS else STALL_SECONDS
+                await self.project.tasks.until(lambda: not conversation.busy, left)
+        finally:
+            del self.watches[conversation.id]
+
+    async def describe_stall(self, conversation: Conversation, length: str) -> str:
+        for session in reversed(list(conversation.sessions.values())):  # a subagent before the one that waits for it
+            if session.retrying:
+                return f"the provider has been failing for {length}"
+            with contextlib.suppress(HostProblem):
+                recent = await self.project.host.messages(session.info.id, 2) if session.busy else ()
+                for call in (call for message in recent for call in message.calls if call.status == "running"):
+                    what = one_line(redact(command_of(call)[0] or call.name), 100)
+                    return f"`{what}` has run for {length}, and may hang"
+        return f"the model has not answered for {length}"
+
+    async def read(self, conversation: Conversation) -> Closing:
+        """Read the agent's last words, and unless they wait for the user, wait for its background commands."""
+        closing = Closing("", False)
+        try:
+            recent = await self.project.host.messages(conversation.id, 6)
+            answers = [redact(message.text) for message in messages_of_turn(recent) if message.text.strip()]
+            words = answers[-1].strip() if answers else ""
+            asked = asks_the_user(words) if conversation.root.answered else ""
+            if conversation.root.answered and not asked:
+                await self.wait_for_jobs(conversation)
+                asked = closing_passage(words) if await self.model_finds_waiting(conversation, words) else ""
+            closing = Closing(head_and_tail(words, MAX_LAST_WORDS), bool(asked))
+            self.project.publish(conversation, closing)
+            if asked:
+                self.project.publish(conversation, Stopped("blocked", asked))
+        except HostProblem:
+            closing = Closing("", True)  # we cannot tell, so nothing may wake it
+        finally:
+            if self.readings.get(conversation.id) is asyncio.current_task():
+                conversation.holds.discard(ENDING_HOLD)
+                conversation.doing = ""
+                self.project.changed(conversation)
+        return closing
+
+    async def wait_for_jobs(self, conversation: Conversation) -> None:
+        """The end of such a command wakes the agent, so the run is not over. A server never ends, though."""
+
+        def has_ended(name: str) -> bool:
+            return name not in conversation.jobs
+
+        for name, job in list(conversation.jobs.items()):
+            is_endless = ending_pattern("endless_command").search(job.command) and not is_test_command(
+                job.command.split()
+            )
+            left = job.started + (ENDLESS_JOB_SECONDS if is_endless else JOB_SECONDS) - time.time()
+            conversation.doing = f"waiting for `{one_line(redact(job.command), 60)}`"
+            self.project.changed(conversation)
+            if left > 0 and await self.project.tasks.until(functools.partial(has_ended, name), left):
+                await asyncio.sleep(MERGE_SECONDS)  # in which the agent wakes
+
+    async def model_finds_waiting(self, conversation: Conversation, words: str) -> bool:
+        """In doubt, ask the reviewer's model, if the user has named one. Without an answer, our rules stand."""
+        project, settings = self.project, self.project.settings
+        is_named = settings["reviewer.model"] and "reviewer" not in settings.errors
+        has_open_todos = any(todo.status in ("pending", "in_progress") for todo in conversation.todos or ())
+        if not is_named or not may_be_waiting(words, has_open_todos) or not project.is_on("reviewer", conversation):
+            return False
+        question = fenced("words", words[-MAX_LAST_WORDS:])
+        with contextlib.suppress(Problem):
+            brief = Brief("[waiting]", prompt("waiting"))
+            chat = await judging_chat(brief, settings, project.host, conversation.id, conversation.root.info.model)
+            try:
+                seconds = settings["reviewer.timeoutMs"] / 1000
+                answer = await chat.ask(question, lambda text: answer_object(text, "waiting", question), seconds, 0)
+                return answer["waiting"] is True
+            finally:
+                project.tasks.spawn(charge_for_judging(project, conversation, chat))
+                project.tasks.spawn(chat.forget())
+        return False
+
+
+# ---- Answering for the person ----------------------------------------------------------------------------------------
+
+
+REPLY_SECONDS = 10  # for OpenCode to show that it has taken an answer
+KEPT_SENT = 20
+MAX_REFUSALS = 20  # for one message of the user's
+
+
+def parse_answers(questions: Sequence[Question], text: str) -> list[tuple[Question, Sequence[str]]]:
+    """Share out a typed answer. Semicolons part the answers to several questions, and commas several options."""
+    pieces = [piece.strip() for piece in text.split(";")]
+    if len(pieces) != len(questions):
+        pieces = [text] * len(questions)
+    answers: list[tuple[Question, Sequence[str]]] = []
+    for question, piece in zip(questions, pieces):
+        options = {option.lower(): option for option in question.options}
+        names = piece.split(",") if question.takes_several and piece.lower() not in options else [piece]
+        chosen = [options.get(name.strip().lower(), "") for name in names]
+        if not all(chosen) and not question.takes_text:
+            raise UsageProblem(
+                f"this question takes only: {name_list(question.options)}", "`deny` closes it unanswered."
+            )
+        answers.append((question, chosen if all(chosen) else [piece]))
+    return answers
+
+
+class Replies:
+    """Answers what is pending: for the person, from wherever they are, or in their absence. It never approves for us.
+
+    Each answer is noted on the conversation before it is sent, so that it is put down to the right party.
+    """
+
+    def __init__(self, project: Project) -> None:
+        self.project = project
+        self.host = project.host
+
+    async def is_closed(self, conversation: Conversation, pending: Pending, seconds: float) -> bool:
+        """Wait for at most this long until something is no longer pending."""
+        return await self.project.tasks.until(lambda: pending.id not in conversation.pending_by_id, seconds)
+
+    async def send(
+        self,
+        conversation: Conversation,
+        pending: Pending,
+        reply: str,
+        by: Answerer,
+        goes_on: bool,
+        call: Awaitable[None],
+    ) -> None:
+        """Make the call that gives this reply, and wait until OpenCode shows that it was the one that counted."""
+        sent = {
+            "id": pending.id,
+            "session": pending.session,
+            "reply": reply,
+            "by": by,
+            "goesOn": goes_on,
+            "at": time.time(),
+        }
+        conversation.kept["sent"] = [*(conversation.kept.get("sent") or ())[-KEPT_SENT:], sent]
+        self.project.conversations.keep(conversation)
+        try:
+            await call
+            if not await self.is_closed(conversation, pending, REPLY_SECONDS):
+                raise HostProblem("OpenCode did not take the answer", "Give it in the TUI.")
+        except HostProblem:
+            conversation.kept["sent"] = [each for each in conversation.kept["sent"] if each is not sent]
+            raise
+
+    async def for_person(self, conversation: Conversation, pending: Pending, reply: str, message: str = "") -> str:
+        """Give the person's own answer: allow, deny, or the text that answers a question. Return what was done."""
+        is_an_option = any(reply.lower() == option.lower() for each in pending.questions for option in each.options)
+        if reply == "deny" and not is_an_option:
+            await self.refuse(conversation, pending, "human", message)
+            return "Denied, and the agent goes on" if message else "Denied, which stops the agent"
+        if message:
+            raise UsageProblem("--message goes with deny")
+        if pending.is_question:
+            await self.answer(conversation, pending, "human", parse_answers(pending.questions, reply))
+            return "Answered"
+        if reply != "allow":
+            raise UsageProblem("a permission is answered with allow or deny")
+        await self.send(conversation, pending, "once", "human", True, self.host.approve(pending.request))
+        return "Allowed once"
+
+    async def answer(
+        self,
+        conversation: Conversation,
+        pending: Pending,
+        by: Answerer,
+        answers: Sequence[tuple[Question, Sequence[str]]],
+    ) -> None:
+        reply = flat_answers(list(chosen) for _, chosen in answers)
+        await self.send(conversation, pending, reply, by, True, self.host.answer(pending.session, pending.id, answers))
+
+    async def refuse(self, conversation: Conversation, pending: Pending, by: Answerer, message: str) -> None:
+        """Refuse a request or close a question. With a message, see to it that the agent goes on."""
+        if pending.is_question:
+            reply, call = "", self.host.dismiss(pending.session, pending.id, message)
+        else:
+            reply, call = "reject", self.host.reject(pending.request, message)
+        if message and pending.session == conversation.id:
+            self.project.tasks.spawn(self.keep_going(conversation, pending, message))
+        await self.send(conversation, pending, reply, by, bool(message), call)
+
+    async def keep_going(self, conversation: Conversation, pending: Pending, message: str) -> None:
+        """Wake an agent whose run a refusal has ended, as 1.x ends it when other requests fall along with the one."""
+        root, tasks, hold = conversation.root, self.project.tasks, f"refusal {pending.id}"
+        conversation.holds.add(hold)
+        try:
+            if not await self.is_closed(conversation, pending, REPLY_SECONDS):
+                return
+            steps, prompts = root.steps, conversation.prompts
+            await tasks.until(lambda: not root.busy or root.steps > steps)
+        finally:
+            conversation.holds.discard(hold)
+            self.project.changed(conversation)
+        if not root.busy and not root.answered and not root.failure and conversation.prompts == prompts:
+            steer = Steer(
+                "refusal", MAX_REFUSALS, prompt("refusal-again", message=message), True, lambda: not root.busy
+            )
+            await self.project.steering.send(conversation, root, steer)
+
+
 # ---- The panel -------------------------------------------------------------------------------------------------------
+
 
 REDRAW_SECONDS = 0.04
 ROLL_CALL_SECONDS = 2  # a TUI that has not answered a ping by then counts as suspended
@@ -15318,19 +16165,26 @@ class ConversationRows:
         )
 
     def save_status(self, conversation: Conversation) -> None:
-        """Write the conversation's row if its state, reason or title has changed, or a new half minute has begun.
+        """Write the conversation's row if anything in it has changed, or a new half minute has begun.
 
         The latter keeps the row's time fresh while events arrive. No timer calls this, so a quiet row is not rewritten.
         """
-        state, why = conversation.status()
+        outcome, why = conversation.status()
+        state = outcome if outcome in ("working", "blocked") else "ended"
+        queue = conversation.queue()
+        is_running = bool(conversation.busy or conversation.holds or queue)
         title = conversation.root.info.title
         now = now_ms()
-        row = RecordedStatus(state, why, title, half_minute=now // 30000)
+        waiting = tuple(pending.id + pending.command for pending in queue)
+        row = RecordedStatus(state, why, outcome, is_running, waiting, title, half_minute=now // 30000)
         if conversation.recorded == row:
             return
         columns = {
             "state": state,
             "why": why,
+            "outcome": outcome,
+            "running": is_running,
+            "pending": json.dumps([pending.summary() for pending in queue]),
             "title": redact(title),
             "major": self.host.major,
             "owner": self.host.owner,
@@ -15340,6 +16194,13 @@ class ConversationRows:
         conversation.recorded = row
         self.save(conversation, **columns)
 
+    def save_closed(self, why: str = "OpenCode was closed") -> None:
+        """Record why we leave the runs that are under way, so that none is taken for one whose OpenCode died."""
+        for conversation in self.project.conversations.by_root.values():
+            if conversation.recorded and conversation.recorded.running:
+                ended = {"state": "ended", "outcome": "stopped", "why": why, "since": now_ms()}
+                self.save(conversation, **ended, running=False, pending="[]")
+
     def erase(self, session: str) -> None:
         """What was kept about a conversation goes with it. The log of requests and the totals stay."""
         conversations = self.project.conversations
@@ -15348,7 +16209,7 @@ class ConversationRows:
         conversations.memory.write(session, {})
         projects = (self.project.root, self.project.main_root)
         self.recorder.run("DELETE FROM reports WHERE project IN (?, ?) AND ? IN (root, session)", *projects, session)
-        for table in ("advice", "conversations"):
+        for table in ("advice", "journal", "conversations"):
             self.recorder.run(f"DELETE FROM {table} WHERE root = ?", session)
 
     async def erase_deleted(self) -> None:
@@ -15450,8 +16311,11 @@ class Dispatcher:
                 contain(tool.on_missed_answer, event)
         if event.kind == "prompt":
             self.project.notices.warn_of_settings()
+        self.project.endings.follow(conversation, event)
         for tool in self.project.tools:
             contain(tool.on_event, conversation, event)
+        if event.kind in ("stepped", "charged") and event.usage.cost:
+            self.project.publish(conversation, Spent("agent", event.usage.cost))
         for pending in closed:
             self.close_pending(conversation, pending)
         if event.kind in ("deleted", "moved"):
@@ -15466,6 +16330,8 @@ class Dispatcher:
             approval.add_done_callback(lambda _: self.close_pending(conversation, pending))
             return
         if pending.is_question:
+            for tool in self.project.tools:
+                contain(tool.on_question_closed, conversation, pending)
             return
         if approval and not approval.cancelled() and approval.result():
             pending.response = "once"
@@ -15563,6 +16429,8 @@ class Project:
         self.rows = ConversationRows(self)
         self.steering = Steering(self)
         self.checkpoints = TurnCheckpoints(self)
+        self.endings = Endings(self)
+        self.replies = Replies(self)
         self.panel = Panel(self)
         self.dispatcher = Dispatcher(self)
         self.tools = [kind(self) for kind in kinds]
@@ -15606,6 +16474,9 @@ class Project:
     def after_changes(self, conversation: Conversation) -> None:
         """Bring the tools, the waiting tasks, the panel and the disk up to date."""
         self.recently_changed.discard(conversation)
+        for pending in conversation.pending_by_id.values():
+            if not pending.handed_over and conversation.need_of(pending):
+                pending.handed_over = time.time()
         for tool in self.tools:
             contain(tool.on_change, conversation)
         self.tasks.check_conditions()
@@ -15624,6 +16495,7 @@ class Project:
             task.cancel()
         closing = [self.tasks.spawn(tool.close()) for tool in self.tools]
         await asyncio.wait([*running, *closing], timeout=2)
+        self.recently_changed.update(self.conversations.by_root.values())  # so that no row is written after this
 
 
 # ---- The log of requests ---------------------------------------------------------------------------------------------
@@ -15673,27 +16545,67 @@ class RequestLog(Tool[None]):
         Who gave it is worked out as in `who_answered`, from the rows that our last process wrote.
         """
         statement = f"""
-            UPDATE requests SET at = ?1, response = ?2, by = CASE
+            UPDATE requests SET at = ?1, response = ?2, by = CASE WHEN ?4 NOT NULL THEN ?4
                 WHEN EXISTS (SELECT 1 FROM requests other WHERE other.at BETWEEN ?1 - {CASCADE_SECONDS * 1000} AND ?1
                     AND other.session = requests.session AND other.response IN ('always', 'reject')) THEN 'cascade'
                 WHEN ?1 - at < {HUMAN_SECONDS * 1000} THEN 'client' ELSE 'human' END
             WHERE id = ?3 AND by IS NULL"""
-        self.project.recorder.run(statement, int(event.at * 1000), event.text, event.id)
+        by, _ = self.project.conversations.by_session[event.session].answered_through_us(event)
+        self.project.recorder.run(statement, int(event.at * 1000), event.text, event.id, by)
         self.project.recorder.hurry()
+
+
+# ---- How conversations stand -----------------------------------------------------------------------------------------
+
+
+LOST_SECONDS = SECONDS_IN["d"]  # for which `status` goes on showing a run whose OpenCode has died
+LOST_TEXT = "error: OpenCode ended unexpectedly while the agent was at work"
+
+
+def standing_rows(store: Store, where: str, *values: object) -> list[Json]:
+    """Return how some conversations stand. One that was running when its process went has ended in an error."""
+    fields = "root AS session, project, title, state, why, since, outcome, pending, running, owner"
+    rows = store.records(f"SELECT {fields} FROM conversations WHERE state NOT NULL AND {where}", *values)
+    for row in rows:
+        row["pending"] = json.loads(row["pending"] or "[]")
+        row["outcome"] = row["outcome"] or row["state"].replace("ended", "finished")  # the first format had none
+        if row.pop("running") and not is_locked(owner_lock(row["owner"])):
+            row.update(state="ended", outcome="error", why=LOST_TEXT, pending=[])
+    return rows
+
+
+def live_owners() -> list[str]:
+    return [name for name in names_in(state_folder("owners")) if is_locked(owner_lock(name))]
+
+
+def live_rows(store: Store) -> list[Json]:
+    """Return the conversations whose OpenCode runs, and those that it has lately died in the middle of."""
+    owners = live_owners()
+    where = f"(owner IN ({', '.join('?' * len(owners))}) OR (running AND at > ?))"
+    return standing_rows(store, where, *owners, now_ms() - LOST_SECONDS * 1000)
+
+
+def pending_lines(entries: Iterable[Json]) -> list[str]:
+    """Show each pending request or question whole, with the command that answers it."""
+    lines = []
+    for entry in entries:
+        choices = "|".join(map(shlex.quote, entry["options"]))
+        if entry["kind"] == "question":
+            choices = "|".join(filter(None, (choices, "TEXT")))
+        lines += ["  " + line for line in entry["subject"].split("\n")]
+        lines.append(f"    {invocation()} answer {entry['id']} {choices}")
+    return lines
 
 
 @command("status", "status", FORMAT)
 def status_command(options: argparse.Namespace) -> None:
-    """List every live conversation on this machine, those that need you first."""
+    """List every live conversation on this machine, those that need you first, and what each waits for."""
     store = Store()
-    folder = state_folder("owners")
-    names = os.listdir(folder) if os.path.isdir(folder) else []
-    owners = [name for name in names if is_locked(owner_lock(name))]
-    query = "SELECT root AS session, project, title, state, why, since FROM conversations WHERE owner = ?"
-    rows = [row for owner in owners for row in store.records(query, owner)]
+    rows = live_rows(store)
     urgency = ("blocked", "ended", "working")
     rows.sort(key=lambda row: (urgency.index(row["state"]), -row["since"]))
     for row in rows:
+        del row["owner"]
         totals = store.totals(row["session"])
         row["seconds"] = max(0, now_ms() - row["since"]) // 1000
         row["since"] = iso_time(row["since"])
@@ -15706,14 +16618,146 @@ def status_command(options: argparse.Namespace) -> None:
         table: list[Sequence[object]] = [("STATE", "FOR", "PROJECT", "CONVERSATION", "WHY", "WE SPENT", "SESSION")]
         for row in rows:
             spent = f"{row['tokens']:,} tokens, {money(row['cost'])}" if row["tokens"] else "nothing"
-            texts = tilde(row["project"]), one_line(row["title"], 30), one_line(row["why"], 50)
+            texts = tilde(row["project"]), one_line(row["title"], 30), one_line(row["why"], 80)
             table.append((row["state"], duration(row["seconds"]), *texts, spent, row["session"]))
-        return columns(table)
+        waiting = pending_lines(entry for row in rows for entry in row["pending"])
+        return "\n".join([columns(table), *(["", "Waiting for an answer:"] if waiting else []), *waiting])
 
     show(options, rows, render)
 
 
+# ---- Reaching a resident process from a terminal ---------------------------------------------------------------------
+
+CONTROL_SECONDS = REPLY_SECONDS + HOST_CALL_SECONDS
+MAX_ANCESTORS = 64
+OPENCODE_PROCESS = regex(r"\.?opencode\d?(?:\.exe|-cli|-wrapped)?")
+OPENCODE_VARIABLES = ("OPENCODE", "OPENCODE_PID", "OPENCODE_SESSION_ID")  # it sets these for the commands that it runs
+NOT_FROM_OPENCODE = "only you may do this, and this command runs under OpenCode"
+
+
+def descends_from_opencode(pid: int) -> bool:
+    """Whether OpenCode started this process, at any remove."""
+    for _ in range(MAX_ANCESTORS):
+        if pid <= 1:
+            break
+        if os.path.exists("/proc/self/stat"):
+            name, _, fields = read_text(f"/proc/{pid}/stat").partition("(")[2].rpartition(")")
+            parent = fields.split()[1]
+        else:
+            listing = subprocess.run(["/bin/ps", "-o", "ppid=,comm=", "-p", str(pid)], capture_output=True, timeout=10)
+            parent, name = os.fsdecode(listing.stdout).split(maxsplit=1)
+        if OPENCODE_PROCESS.fullmatch(os.path.basename(name.strip())):
+            return True
+        pid = int(parent)
+    return False
+
+
+def refuse_under_opencode() -> None:
+    """An agent must not answer its own requests, and we cannot tell its commands from those typed into OpenCode."""
+    if any(name in os.environ for name in OPENCODE_VARIABLES) or descends_from_opencode(os.getpid()):
+        raise Problem(NOT_FROM_OPENCODE, "Use a terminal of your own.")
+
+
+def at_control_socket(owner: str, use: Callable[[str], object]) -> None:
+    """Bind or connect to a process's socket. Its whole path may be too long for that, so we go to its folder."""
+    os.makedirs(state_folder("control"), mode=0o700, exist_ok=True)
+    here = os.open(".", os.O_RDONLY)
+    try:
+        os.chdir(state_folder("control"))
+        use(os.path.basename(owner_lock(owner)))
+    finally:
+        os.fchdir(here)
+        os.close(here)
+
+
+def tell_resident(owner: str, message: Json, seconds: float = CONTROL_SECONDS) -> str:
+    """Send a resident process one message, and return what it says. Its refusal is raised as a problem."""
+    with socket.socket(socket.AF_UNIX) as line:
+        line.settimeout(seconds)
+        try:
+            at_control_socket(owner, line.connect)
+            line.sendall(json.dumps(message).encode() + b"\n")
+            reply = json.loads(line.makefile("rb").readline())
+        except (OSError, ValueError):
+            raise Problem("our process in OpenCode does not answer", "It may be suspended; use the TUI.") from None
+    if "error" in reply:
+        raise (UsageProblem if reply["status"] == UsageProblem.status else Problem)(reply["error"])
+    return str(reply["done"])
+
+
+class ControlSocket(Tool[None]):
+    """Takes the person's answers from `answer`, and word that a switch has changed. Only the user can reach it."""
+
+    def __init__(self, project: Project) -> None:
+        super().__init__(project)
+        self.tasks.spawn(self.listen())
+
+    async def listen(self) -> None:
+        with socket.socket(socket.AF_UNIX) as listener:
+            at_control_socket(self.host.owner, listener.bind)
+            try:
+                async with await asyncio.start_unix_server(self.serve, sock=listener):
+                    await asyncio.Event().wait()
+            finally:
+                with contextlib.suppress(OSError):
+                    at_control_socket(self.host.owner, os.unlink)
+
+    async def serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        reply: Json
+        try:
+            message = parse_json_object((await with_deadline(reader.readline(), CONTROL_SECONDS)).decode())
+            reply = {"done": await self.obey(message, writer.get_extra_info("socket"))}
+        except Problem as problem:
+            reply = {"error": str(problem), "status": problem.status}
+        except (OSError, ValueError, KeyError, asyncio.TimeoutError) as error:
+            reply = {"error": explain(error), "status": 1}
+        writer.write(json.dumps(reply).encode() + b"\n")
+        writer.close()
+
+    async def obey(self, message: Json, connection: socket.socket) -> str:
+        conversations = list(self.project.conversations.by_root.values())
+        if "id" not in message:
+            for conversation in conversations:
+                self.project.changed(conversation)
+            return ""
+        if sys.platform == "linux":  # the caller checks this too, but an agent could call without our command
+            pid, _, _ = struct.unpack("3i", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+            if descends_from_opencode(pid):
+                raise Problem(NOT_FROM_OPENCODE)
+        for conversation in conversations:
+            pending = conversation.pending_by_id.get(message["id"])
+            if pending:
+                done = await self.project.replies.for_person(
+                    conversation, pending, message["reply"], message["message"]
+                )
+                return f"{done}: {pending.subject}"
+        raise Problem("it has been answered already")
+
+
+@command(
+    "answer",
+    "answer per_0a1b2c deny --message 'Use the test database.'",
+    argument("id", "of the request or the question, as `status` shows it", metavar="ID"),
+    argument("reply", "allow or deny; for a question, an option or any text", nargs="+", metavar="ANSWER"),
+    argument("--message", "with deny: what to tell the agent, which then goes on", default="", metavar="TEXT"),
+)
+def answer_command(options: argparse.Namespace) -> None:
+    """Answer a permission or a question from any terminal. Semicolons part the answers to several questions."""
+    refuse_under_opencode()
+    reply = " ".join(options.reply).strip()
+    if not reply:
+        raise UsageProblem("the answer is empty")
+    if reply.lower() in ("allow", "deny"):
+        reply = reply.lower()
+    for row in live_rows(Store()):
+        if any(entry["id"] == options.id for entry in row["pending"]):
+            print(plain(tell_resident(row["owner"], {"id": options.id, "reply": reply, "message": options.message})))
+            return
+    raise Problem(f"nothing with the id {one_line(options.id, 60)} is pending", "`status` lists what is.")
+
+
 register_tool("log", listeners=[RequestLog])
+register_tool("control", listeners=[ControlSocket])
 
 
 # ======================================================================================================================
@@ -15849,74 +16893,7 @@ def level_text(settings: Settings) -> str:
     return level
 
 
-# ---- Rating an action by the local rules -----------------------------------------------------------------------------
-
-
-def rate_action(action: Action, routine: bool = False) -> Rating:
-    """Rate an action by the local rules, before any model. Only a shell command, or a `routine` edit, can be safe."""
-    workspace = Workspace(action.directory, action.rules)
-    if action.command:
-        rate = rate_routine_command if routine else rate_command
-        rating = rate(action.command, workspace, action.workdir)
-    else:
-        rating = rate_tool_use(action, workspace)
-    if rating.rating == "unsafe":
-        return rating
-    referral = rating.referral or guarding_rule(action)
-    if action.doubt:
-        referral = Referral(Cause.UNIDENTIFIED, action.doubt)
-    if rating.rating == "safe" and (referral or action.permission != "bash"):
-        rating = rating._replace(rating="unknown", basis="none", reason="", doubts=["your rules ask about it"])
-    rating = rating._replace(referral=referral)
-    if routine and action.permission == "edit" and action.tool in EDIT_TOOLS and action.paths:
-        return as_routine(rating, workspace, functools.partial(prove_edit, action))
-    return rating
-
-
-def prove_edit(action: Action, proof: RoutineProof) -> None:
-    """Prove that `undo` can take back a call of one of OpenCode's editing tools."""
-    proof.begin(action.tool)
-    for path in action.paths:
-        proof.files.change(proof.files.place(action.directory, path))
-
-
-def guarding_rule(action: Action) -> Referral | None:
-    """Return a referral if one of the user's rules singles the action out, which says that they want to see it."""
-    for pattern in action.patterns:
-        rule = action.rules.decide(action.permission, pattern)
-        if rule.singles_out and rule is not NO_RULE:
-            return Referral(Cause.YOUR_RULE, f"your rule `{rule.pattern}` says {rule.action}")
-    return None
-
-
-def rate_tool_use(action: Action, workspace: Workspace) -> Rating:
-    """Rate an action that is no shell command. None of these is ever safe without a model."""
-    spellings = [spelling for path in action.paths for spelling in (path, os.path.realpath(path))]
-    protected = next(filter(workspace.is_protected, spellings), "")
-    if protected and action.edits:
-        danger = Referral(Cause.DANGER, f"editing {tilde(protected)} {CHANGES_OUR_SETUP}")
-        return Rating("unsafe", "danger", sentence(danger.text), referral=danger)
-    referral = None
-    given = json.dumps([action.arguments, action.patterns]).replace(workspace.root, "")
-    names_our_setup = protected or PROTECTED_MENTION.search(given)
-    if action.edits_secret:
-        referral = Referral(Cause.UNSEEN, "it edits a secret file, which no model is shown")
-    elif names_our_setup and not action.edits and action.permission not in ("read", "task"):
-        referral = Referral(Cause.OWN_CONFIGURATION, NAMES_OUR_SETUP)
-    elif action.tool == "grep":
-        referral = denied_in_search(action, workspace)
-    return Rating("unknown", "none", "", referral=referral)
-
-
-def denied_in_search(action: Action, workspace: Workspace) -> Referral | None:
-    """Return a referral if a search may reach a file that a read rule guards, as OpenCode's grep would print it."""
-    for path in map(os.path.realpath, action.paths or [action.directory]):
-        rule = workspace.read_rules.guard(path) or workspace.read_rules.guard_within(path)
-        if rule:
-            return Referral(
-                Cause.YOUR_RULE, f"it may print a file of which your read rule `{rule.pattern}` says {rule.action}"
-            )
-    return None
+# ---- What the user never wants approved ------------------------------------------------------------------------------
 
 
 def path_spellings(path: str, root: str) -> Iterator[str]:
@@ -16819,17 +17796,11 @@ def reviewer_prompt(settings: Settings, name: str, **values: object) -> str:
 
 
 async def reviewer_chat(settings: Settings, host: Host | None, parent: str = "", fallback: Model | None = None) -> Chat:
-    """A chat with the reviewer's model: at its endpoint, or on the host, where `fallback` is the conversation's."""
+    """A chat in which the reviewer's model judges a request."""
     system = reviewer_prompt(settings, "permission")
     if settings["reviewer.autoApprove"] is True and settings["reviewer.extraCareful"]:
         system += "\n\n" + reviewer_prompt(settings, "permission-careful")
-    brief, name = Brief("[reviewer]", system), settings["reviewer.model"]
-    if settings["reviewer.baseURL"] or not host:
-        limits = {"stream": settings["reviewer.stream"], "max_tokens": settings["reviewer.maxOutputTokens"]}
-        endpoint = configured_endpoint(settings, "reviewer")._replace(**limits)
-        return EndpointChat(brief, endpoint, name, "", await endpoint_context(endpoint, name))
-    model = await host.model_for(name, fallback)
-    return HostChat(brief, host, model, parent, (await host.catalog()).context_of(model))
+    return await judging_chat(Brief("[reviewer]", system), settings, host, parent, fallback)
 
 
 def evidence_room(settings: Settings, chat: Chat) -> int:
@@ -16949,7 +17920,8 @@ def check_command(options: argparse.Namespace) -> int:
     rules = load_host_config(os.path.realpath(".")).ruleset(options.agent)
     workspace = Workspace(".", rules)
     settings = load_settings(".")
-    rate = rate_routine_command if settings["reviewer.routine"] and "reviewer" not in settings.errors else rate_command
+    is_routine_on = settings["reviewer.routine"] and "reviewer" not in settings.errors
+    rate = rate_routine_command if is_routine_on and choice_in_force("checkpoints", settings.root, "") else rate_command
     failures = []
 
     def local_verdicts() -> Iterator[tuple[str, Rating]]:
@@ -17215,6 +18187,9 @@ def eval_command(options: argparse.Namespace) -> int:
 # ---- The reviewer's history and statistics ---------------------------------------------------------------------------
 
 
+HISTORY_ROWS = 12
+
+
 def rating_span(rating: str) -> Span:
     label, tone = RATING_LABELS.get(rating, ("Analysis unavailable", "warning"))
     return Span(label, tone, True)
@@ -17343,18 +18318,45 @@ class ReviewerDialogs(Tool[None]):
         self.project.panel.dialog(viewer, self.slash_commands[control], lines, keys)
 
     def history(self, root: str, argument: str) -> tuple[list[Line], dict[str, str]]:
-        """Return the lines and keys of the page for one report. `argument` says how many newer ones to skip."""
-        skip = int(argument) if argument.isdigit() else 0
-        reports = saved_reports(Store(), self.project.root, root, 2, skip)  # the second shows whether there is an older
+        """Return the lines and keys of the list of reports, or with "open N" as the argument, of the Nth newest."""
+        verb, _, number = argument.rpartition(" ")
+        position = int(number) if number.isdigit() else 0
+        if verb == "open":
+            return self.one_report(root, position)
+        first = position - position % HISTORY_ROWS
+        reports = saved_reports(Store(), self.project.root, root, HISTORY_ROWS + 1, first)
         if not reports:
             return text_lines("No report is saved yet.", "muted"), {}
-        older = f"reviewer-history {skip + 1}" if len(reports) > 1 else ""
-        newer = f"reviewer-history {skip - 1}" if skip else ""
+        lines: list[Line] = [[Span("↑ ↓ choose, enter opens", "muted")], ()]
+        for at, report in enumerate(reports[:HISTORY_ROWS], first):
+            rating = rating_span(report["rating"])
+            texts = (
+                "› " if at == position else "  ",
+                f"{rating.text:<7}",
+                f"{report['outcome'][:17]:<18}",
+                report["subject"],
+            )
+            tones: tuple[Tone, ...] = ("accent", rating.tone, "muted", "accent" if at == position else "text")
+            lines.append([Span(text, tone, action=f"reviewer-history open {at}") for text, tone in zip(texts, tones)])
+        older = min(position + 1, first + len(reports) - 1)
+        moves = {"up": max(position - 1, 0), "down": older, "return": f"open {position}"}
+        return lines, {key: f"reviewer-history {move}" for key, move in moves.items()}
+
+    def one_report(self, root: str, position: int) -> tuple[list[Line], dict[str, str]]:
+        # The second shows that there is an older.
+        reports = saved_reports(Store(), self.project.root, root, 2, position)
+        if not reports:
+            return self.history(root, "")
+        keys = {
+            "left": f"reviewer-history open {position + 1}" if len(reports) > 1 else "",
+            "right": f"reviewer-history open {position - 1}" if position else "",
+            "backspace": f"reviewer-history {position}",
+        }
+        labels = ("← Older  ", "Newer →  ", "Backspace: the list")
         buttons = [
-            Span(text, "accent" if action else "muted", action=action)
-            for text, action in (("← Older  ", older), ("Newer →", newer))
+            Span(text, "accent" if action else "muted", action=action) for text, action in zip(labels, keys.values())
         ]
-        return [buttons, (), *report_lines(reports[0])], {"left": older, "right": newer}
+        return [buttons, (), *report_lines(reports[0])], keys
 
     def statistics(self, root: str, scope: str) -> tuple[list[Line], dict[str, str]]:
         """Return the lines and keys of the page of statistics, with the tab `scope` open."""
@@ -17460,10 +18462,11 @@ class Assessment:
         return [title, Span("Evaluating…", "muted")]
 
     def buttons(self) -> list[Span]:
+        """Cancel comes first, so that a narrow terminal cuts off the other."""
         return [
-            Span(f"[Allow now ^{ALLOW_KEY[-1].upper()}]", "success", action=f"allow {self.pending.id}"),
-            Span(" "),
             Span(f"[Cancel ^{CANCEL_KEY[-1].upper()}]", "error", action=f"cancel {self.pending.id}"),
+            Span(" "),
+            Span(f"[Allow now ^{ALLOW_KEY[-1].upper()}]", "success", action=f"allow {self.pending.id}"),
         ]
 
 
@@ -17718,11 +18721,12 @@ class Reviewer(Tool[Assessments]):
         verdict, pending = assessment.verdict, assessment.pending
         assessment.remaining = 0
         assessment.preview = None
-        need = NeedsPerson(pending.id, "attention")
+        is_danger = bool(verdict and verdict.referral and verdict.referral.cause in DANGEROUS_CAUSES)
+        need = NeedsPerson(pending.id, "attention", assessment.note.removeprefix("Left to you: "), is_danger)
         if not verdict:
             self.state(conversation).pop(pending.id, None)
         elif verdict.rating == "unsafe":
-            need = NeedsPerson(pending.id, "unsafe", verdict.text)
+            need = NeedsPerson(pending.id, "unsafe", verdict.text, is_danger)
             self.keep_referred(conversation, assessment)
         if assessment.note:
             self.project.notices.narrate(f"  {assessment.note}")
@@ -17765,8 +18769,7 @@ class Reviewer(Tool[Assessments]):
 
     async def find_action(self, conversation: Conversation, pending: Pending) -> Action:
         """Ask the host what the request would run, under the rules of the agent that made it."""
-        info = conversation.sessions[pending.session].info
-        return await self.host.action(pending.request, info._replace(agent=pending.agent or info.agent))
+        return await self.host.action(pending.request, conversation.session_of(pending))
 
     async def look_locally(
         self, conversation: Conversation, assessment: Assessment, settings: Settings
@@ -17873,19 +18876,7 @@ class Reviewer(Tool[Assessments]):
 
     async def record_usage(self, conversation: Conversation, assessment: Assessment, chat: Chat) -> None:
         """Count what a chat used, even if it failed or was cut short, and then forget the chat."""
-        usage = chat.usage
-        if usage.cost is None and usage.input:
-            with contextlib.suppress(HostProblem):
-                catalog = await self.host.catalog()
-                usage = usage._replace(cost=catalog.estimate(chat.model.id, usage))
-                assessment.usage = usage
-        spent = {
-            "input": usage.input,
-            "output": usage.output,
-            "cost": usage.cost or 0,
-            "priced": usage.cost is not None,
-        }
-        self.project.recorder.count(conversation.id, {**spent, "retries": chat.retries})
+        assessment.usage = await charge_for_judging(self.project, conversation, chat)
         self.project.panel.refresh()
         await chat.forget()
         self.chats.discard(chat)
@@ -17984,6 +18975,8 @@ class Reviewer(Tool[Assessments]):
             assessments.approved.pop(assessment.named_model + assessment.fingerprint, None)
         assessment.remaining = 0
         assessment.note = "Auto approved" if automatic else OUTCOMES.get(pending.response, "Cancelled")
+        if pending.by == "away":
+            assessment.note = "Declined while you were away"
         assessment.action = None  # it may be large, and the panel does not draw it
         assessment.calls = ()
         assessment.gather_again = None
@@ -18120,34 +19113,6 @@ TODO_OPTIONS = [
     flag_option("todo.syntheticPrompt", False, "Hide the reminder in the TUI's transcript."),
     flag_option("todo.debug", False, "Write each decision to `.opencode/todo-reminder.log`.", "always"),
 ]
-# A line that ends in a question mark, perhaps inside Markdown or quotes, or a phrase such as "please confirm".
-ASKS_THE_USER = regex(
-    r"[?？؟][\s*_`\"')\]]*$"
-    r"|\b(?:please (?:confirm|choose|clarify|provide|specify|tell me|let me know)"
-    r"|let me know (?:which|whether|how|what)"
-    r"|waiting (?:for|on) your|need your (?:input|approval|confirmation|decision))\b",
-    re.I | re.M,
-)
-# A question in the middle of a line, as in "Shall I go on? The rest is ready."
-INNER_QUESTION = regex(r"(?i)\b(?:you|I|we)\b[^.?\n]{0,200}\? ")
-LIST_ITEM = regex(r"\s*(?:[-*•]|\(?\w{1,2}[.)])\s")  # a bullet, or a label such as 1. or (a)
-FENCED_CODE = regex(r"(?s)```.*?(?:```|\Z)")
-
-
-def asks_the_user(text: str) -> bool:
-    """Say whether the agent's answer waits for the user.
-
-    It does if a line starts with BLOCKED, or if the last paragraph asks something, or the one that introduces a closing
-    list of options does.
-    """
-    prose = FENCED_CODE.sub("", text[-4000:]).strip()
-    if re.search(r"(?m)^\W*BLOCKED\b", prose):
-        return True
-    paragraphs = re.split(r"\n\s*\n", prose)
-    while len(paragraphs) > 1 and LIST_ITEM.match(paragraphs[-1]) and not ASKS_THE_USER.search(paragraphs[-1]):
-        paragraphs.pop()
-    last = paragraphs[-1]
-    return bool(ASKS_THE_USER.search(last) or INNER_QUESTION.search(last))
 
 
 def may_edit(agent: str, rules: Ruleset) -> bool:
@@ -18327,9 +19292,7 @@ class TodoReminder(Tool[ReminderState]):
         agent_rules = await self.host.ruleset(info.agent)
         if not may_edit(info.agent, Ruleset([*agent_rules.rules, *info.rules])):
             return f"the {info.agent} agent may not edit"
-        recent = await self.host.messages(conversation.id, 4)
-        answers = [message for message in recent if message.role == "agent"]
-        if answers and asks_the_user(answers[-1].text):
+        if (await self.project.endings.closing(conversation)).waits:
             return "the agent asked you something, or said that it is blocked"
         return ""
 
@@ -18396,6 +19359,794 @@ register_tool(
 
 
 # ======================================================================================================================
+# Part: Away
+#
+# Lets the user walk away, and come back to a true account. While they are away, `AwayMode` declines what has waited
+# too long for them, resumes the agent after a passing error, and stops it at a limit. `Checks` runs the user's checks
+# when the agent stops, and sends a failure back. `Journal` records each turn, from which `build_report` tells it.
+#
+# What must stay true: nothing here approves; what we answer is marked as automatic, and never counts as the person's;
+# every loop has a budget that survives a restart; a report calls no model, and needs no OpenCode.
+# ======================================================================================================================
+
+
+# ---- Away mode -------------------------------------------------------------------------------------------------------
+
+AWAY_OPTIONS = [
+    Option(
+        "away.declineAfterSeconds",
+        "number",
+        120,
+        "How long a request or a question waits for you while you are away.",
+        (0, UNLIMITED),
+        "never",
+    ),
+    Option(
+        "away.maxCost",
+        "number",
+        UNLIMITED,
+        "Dollars for one conversation since `away on`: the agent, its subagents and us.",
+        (0, UNLIMITED),
+        "never",
+        limit_word="maxcost",
+    ),
+]
+MAX_REFUSALS_IN_A_ROW = 3
+RESUME_SECONDS = (5, 30, 120, 300, 900)  # the waits after errors in a row; past the last, we give up
+SWITCH_CHECK_SECONDS = 30  # a long wait looks this often at whether its terms have changed
+MAX_RESUMES = 15  # for one message of the user's
+
+
+def away_since(root: str, conversation: str) -> int:
+    """Return when the user said that they are away, or 0 if they are not. Of two switches, the later one counts."""
+    scopes = filter(None, (main_worktree(root), conversation))
+    switches = [read_choices(scope).get("away") or {"at": 0, "on": False} for scope in scopes]
+    latest = max(switches, key=lambda each: each["at"])
+    return int(latest["at"]) if latest["on"] else 0
+
+
+def switch_away(scope: str, on: bool) -> str:
+    return set_switch(scope, away={"on": on, "at": now_ms()})
+
+
+def away_terms(settings: Settings) -> str:
+    limit = settings["away.maxCost"]
+    cost = "There is no limit on cost" if limit == UNLIMITED else f"A conversation is stopped at {money(limit)}"
+    return f"What waits {duration(settings['away.declineAfterSeconds'])} for you is declined. {cost}."
+
+
+class Absence(NamedTuple):
+    """What away mode has counted for one conversation, which survives a restart."""
+
+    since: int = 0  # the `away on` that `cost` counts from
+    cost: float = 0
+    in_a_row: int = 0  # refusals with no completed tool call between them
+    refusals: int = 0  # since the user last spoke
+    errors: int = 0  # of the provider's, in a row
+
+    @classmethod
+    def of(cls, conversation: Conversation) -> Absence:
+        return cls(*conversation.kept.get("away") or ())
+
+    def keep(self, conversation: Conversation) -> None:
+        conversation.kept["away"] = list(self) if any(self) else []
+
+
+class AwayState:
+    """What away mode is doing about one conversation just now. Only `AwayMode` changes it."""
+
+    def __init__(self) -> None:
+        self.declining: asyncio.Task[None] | None = None
+        self.resuming: asyncio.Task[None] | None = None
+
+
+class AwayMode(Tool[AwayState]):
+    """Keeps a conversation going, within limits, while nobody is there to answer it."""
+
+    slash_commands = {"away": "Away: On or off for this conversation"}
+
+    def new_state(self) -> AwayState:
+        return AwayState()
+
+    def since(self, conversation: Conversation) -> int:
+        """Return when the user left, or 0 if they are here. If that cannot be read, they count as here."""
+        try:
+            return away_since(self.project.root, conversation.id)
+        except (Problem, OSError):
+            return 0
+
+    def absence(self, conversation: Conversation) -> Absence | None:
+        """Return the counts since `away on`, or None if the user is here."""
+        since = self.since(conversation)
+        if not since:
+            return None
+        counts = Absence.of(conversation)
+        return counts if counts.since == since else Absence(since)
+
+    def on_event(self, conversation: Conversation, event: Event) -> None:
+        counts, state = Absence.of(conversation), self.state(conversation)
+        is_root = event.session == conversation.id
+        if is_root and event.kind in ("prompt", "started", "deleted", "moved") and state.resuming:
+            state.resuming.cancel()
+            state.resuming = None
+            conversation.holds.discard("away")
+        if is_root and event.kind == "prompt":
+            Absence(counts.since, counts.cost).keep(conversation)
+        elif event.call and event.call.status == "completed" and event.call.name not in ("question", "todowrite"):
+            counts._replace(in_a_row=0).keep(conversation)
+        elif event.kind == "stepped":
+            counts._replace(errors=0).keep(conversation)
+        elif event.kind == "step":
+            self.check_limit(conversation)
+        elif is_root and event.kind == "ended" and not state.resuming:
+            self.consider_resuming(conversation, state)
+
+    def on_fact(self, conversation: Conversation, fact: Fact) -> None:
+        counts = self.absence(conversation) if isinstance(fact, Spent) else None
+        if counts and isinstance(fact, Spent):
+            counts._replace(cost=counts.cost + fact.dollars).keep(conversation)
+            self.check_limit(conversation)
+
+    def check_limit(self, conversation: Conversation) -> None:
+        """Stop a run that has reached the limit on cost.
+
+        A mistake in the settings may hide one, and so stops it too.
+        """
+        counts, settings = self.absence(conversation), self.project.settings
+        if not counts or not (conversation.busy or conversation.holds):
+            return
+        if conversation.halt:
+            self.tasks.spawn(self.interrupt(conversation))
+        elif "away" in settings.errors:
+            self.halt(conversation, Stopped("error", settings.errors["away"]))
+        elif counts.cost >= settings["away.maxCost"]:
+            limit = money(settings["away.maxCost"])
+            self.halt(
+                conversation, Stopped("over_budget", f"{money(counts.cost)} is spent, and away.maxCost is {limit}")
+            )
+
+    def halt(self, conversation: Conversation, ending: Stopped) -> None:
+        self.project.publish(conversation, Halted(ending))
+        self.project.notices.toast(f"Stopped while you were away: {ending.text}.", "warning")
+        self.tasks.spawn(self.interrupt(conversation))
+
+    async def interrupt(self, conversation: Conversation) -> None:
+        for session in [each for each in conversation.sessions.values() if each.busy]:
+            with contextlib.suppress(HostProblem):
+                await self.host.interrupt(session.info.id)
+
+    def on_change(self, conversation: Conversation) -> None:
+        state = self.state(conversation)
+        is_waiting = any(map(conversation.need_of, conversation.pending_by_id.values()))
+        if is_waiting and not state.declining and self.since(conversation):
+            state.declining = self.tasks.spawn(self.decline_in_time(conversation, state))
+
+    async def decline_in_time(self, conversation: Conversation, state: AwayState) -> None:
+        """Decline each thing that has waited its time for the person, for as long as they are away."""
+        try:
+            while (counts := self.absence(conversation)) and "away" not in self.project.settings.errors:
+                waiting = [each for each in conversation.queue() if each.handed_over and conversation.need_of(each)]
+                if not waiting or conversation.halt:
+                    return
+                pending = min(waiting, key=lambda each: each.handed_over)
+                start = max(pending.handed_over, counts.since / 1000)
+                left = start + self.project.settings["away.declineAfterSeconds"] - time.time()
+                if left > 0:
+                    await self.project.replies.is_closed(conversation, pending, min(left, SWITCH_CHECK_SECONDS))
+                    continue
+                try:
+                    await self.decline(conversation, pending, counts)
+                except HostProblem as problem:
+                    if pending.id in conversation.pending_by_id:  # else the person has answered first
+                        self.halt(
+                            conversation, Stopped("blocked", f"{pending.subject} could not be declined: {problem}")
+                        )
+        finally:
+            state.declining = None
+
+    async def decline(self, conversation: Conversation, pending: Pending, counts: Absence) -> None:
+        """Refuse a request, with those that fall along with it, or give a question our answer that is none."""
+        counts = counts._replace(in_a_row=counts.in_a_row + 1, refusals=counts.refusals + 1)
+        counts.keep(conversation)
+        replies = self.project.replies
+        if counts.in_a_row >= MAX_REFUSALS_IN_A_ROW or counts.refusals >= MAX_REFUSALS:
+            how = f"{counts.in_a_row} in a row" if counts.refusals < MAX_REFUSALS else f"{counts.refusals} in all"
+            ending = Stopped("blocked", f"it kept asking for what needs you ({how}), last for {pending.subject}")
+            self.project.publish(conversation, Halted(ending))
+            with contextlib.suppress(HostProblem):
+                await replies.refuse(conversation, pending, "away", "")
+            self.halt(conversation, ending)
+        elif pending.is_question and all(question.takes_text for question in pending.questions):
+            await replies.answer(
+                conversation, pending, "away", [(each, [prompt("away-answer")]) for each in pending.questions]
+            )
+        elif pending.is_question:  # whatever is not its "No" could count as a yes
+            await replies.refuse(conversation, pending, "away", prompt("away-answer"))
+        else:
+            await replies.refuse(conversation, pending, "away", self.refusal_text(conversation, pending))
+
+    @staticmethod
+    def refusal_text(conversation: Conversation, pending: Pending) -> str:
+        """Word the refusal of all the session's requests that are the person's. Those that we still rate may return."""
+        together = [each for each in conversation.queue() if each.session == pending.session and not each.is_question]
+        declined = [each for each in together if conversation.need_of(each)]
+        reasons = [one_line(redact(each.reason), 400) or phrase("reason-unrated") for each in declined]
+        subjects = "; ".join(each.subject for each in declined)
+        text = prompt("away-declined", subject=subjects, reason=" ".join(dict.fromkeys(reasons)))
+        others = [f"- {each.subject}" for each in together if each not in declined]
+        return f"{text}\n{prompt('away-also', subjects=chr(10).join(others))}" if others else text
+
+    def consider_resuming(self, conversation: Conversation, state: AwayState) -> None:
+        """After an error of the provider's that may pass, plan to wake the agent, with a longer wait each time."""
+        refusal, counts = conversation.root.refusal, self.absence(conversation)
+        if not conversation.root.failure or not refusal or not counts or conversation.user_stop:
+            return
+        may_pass = refusal.kind in ("transient", "busy") and refusal.seconds_to_wait < AS_GOOD_AS_SPENT_SECONDS
+        if may_pass and counts.errors < len(RESUME_SECONDS) and conversation.steers["resume"] < MAX_RESUMES:
+            counts._replace(errors=counts.errors + 1).keep(conversation)
+            seconds = max(RESUME_SECONDS[counts.errors], refusal.seconds_to_wait)
+            conversation.holds.add("away")
+            conversation.doing = f"resuming after {duration(seconds)}: {one_line(redact(refusal.message), 60)}"
+            state.resuming = self.tasks.spawn(self.resume(conversation, state, seconds))
+
+    async def resume(self, conversation: Conversation, state: AwayState, seconds: float) -> None:
+        await self.tasks.until(lambda: not self.since(conversation), seconds)
+        state.resuming = None
+        conversation.holds.discard("away")
+        conversation.doing = ""
+
+        def still_due() -> bool:
+            return not conversation.root.busy and bool(self.since(conversation))
+
+        steer = Steer("resume", MAX_RESUMES, prompt("away-resume"), True, still_due)
+        await self.project.steering.send(conversation, conversation.root, steer)
+
+    async def on_control(self, conversation: Conversation | None, control: str, argument: str, viewer: str) -> None:
+        """Carry out /away, which with no argument switches. Where no conversation is open, it is for the project."""
+        if control != "away":
+            return
+        if argument not in ("", "on", "off"):
+            raise Problem("/away takes on or off")
+        on = (
+            argument == "on" if argument else not away_since(self.project.root, conversation.id if conversation else "")
+        )
+        settings = self.project.settings.require("away") if on else self.project.settings
+        switch_away(conversation.id if conversation else self.project.root, on)
+        where = "this conversation" if conversation else "this project"
+        self.project.notices.toast(
+            f"Away is on for {where}. {away_terms(settings)}" if on else f"Away is off for {where}."
+        )
+        for each in self.project.conversations.by_root.values():
+            self.project.changed(each)
+
+    def view(self, conversation: Conversation) -> View:
+        counts = self.absence(conversation)
+        if not counts:
+            return View()
+        limit = self.project.settings["away.maxCost"]
+        spent = money(counts.cost) if limit == UNLIMITED else f"{money(counts.cost)} of {money(limit)}"
+        line = [Span("Away ", bold=True), Span("on", "warning", True), Span(f" · {spent} · /away ends it", "muted")]
+        return View([line], line)
+
+
+def declare_away_switch(state: Literal["on", "off"], meaning: str) -> None:
+    def run(options: argparse.Namespace) -> None:
+        terms = " " + away_terms(load_settings(".").require("away")) if state == "on" else ""
+        scope = switch_away(switch_scope(options.session), state == "on")
+        for owner in live_owners():
+            with contextlib.suppress(Problem):  # one that is suspended reads the switch when it next looks
+                tell_resident(owner, {}, seconds=1)
+        print(plain(f"Away is {state} for {tilde(scope)}.{terms}"))
+
+    run.__doc__ = meaning
+    command(f"away {state}", f"away {state}", SESSION)(run)
+
+
+declare_away_switch("on", "Say that nobody is watching: what waits for you is declined, and the agent goes on.")
+declare_away_switch("off", "Say that you are back.")
+register_tool("away", ToolSettings(AWAY_OPTIONS, warns_the_user=True), listeners=[AwayMode])
+
+
+# ---- Checks ----------------------------------------------------------------------------------------------------------
+
+CHECK_OPTIONS = [
+    Option("checks.commands", "list", [], "Shell lines that are run when the agent stops after changing files."),
+    count_option("checks.maxRounds", 3, 0, 100, "How often a failure is sent back, for one message of yours.", ""),
+    count_option("checks.timeoutSeconds", 900, 1, 86400, "The deadline for each check.", ""),
+]
+MAX_KEPT_OUTPUT = 1 << 16  # bytes from the end of a check's output, of which less is sent on
+OTHERS_FIRST_SECONDS = 3  # for another tool to wake the agent, which would make the checks needless
+
+
+def folder_with_our_command() -> str:
+    """Return a folder for PATH in which `opencode-tools` is this very module, so that a check can call `review`."""
+    folder = state_folder("commands", digest(MODULE + sys.executable)[:16])
+    script = f'#!/bin/sh\nexec {shlex.join(own_command())} "$@"\n'
+    if not os.path.exists(f"{folder}/{NAME}"):
+        write_file(f"{folder}/{NAME}", script, 0o700)
+    return folder
+
+
+async def run_check(line: str, folder: str, seconds: float) -> tuple[int | None, str]:
+    """Run a shell line, and return its exit status, or None past the deadline, and the end of its output."""
+    path = os.environ.get("PATH", os.defpath) + os.pathsep + folder_with_our_command()
+    shell = find_program("bash") or "/bin/sh"
+    child = Child([shell, "-c", line], cwd=folder, env={**os.environ, "PATH": path}, stderr=subprocess.STDOUT)
+    chunks: deque[bytes] = deque()
+    size = 0
+
+    def collect() -> None:
+        nonlocal size
+        with cast(Any, child.process.stdout) as output:
+            while chunk := output.read1(65536):
+                chunks.append(chunk)
+                size += len(chunk)
+                while size - len(chunks[0]) > MAX_KEPT_OUTPUT:
+                    size -= len(chunks.popleft())
+
+    collecting = in_thread(collect)
+    status = None
+    try:
+        status = await with_deadline(in_thread(child.process.wait), seconds)
+    except asyncio.TimeoutError:
+        pass
+    finally:
+        child.end()
+    await asyncio.wait([collecting], timeout=1)  # a child that has left the group may hold the pipe open
+    return status, b"".join(list(chunks)).decode("utf-8", "replace")
+
+
+class ChecksState:
+    """What `Checks` knows of one conversation. Only it changes this."""
+
+    def __init__(self) -> None:
+        self.task: asyncio.Task[None] | None = None
+        self.calls_before = 0  # the conversation's `changing_calls` when the user last spoke
+        self.secrets = KnownSecrets()
+
+
+class Checks(Tool[ChecksState]):
+    """Runs the user's checks when the agent stops after changing files, and sends the first failure back to it.
+
+    A conversation keeps, under "checked", a mark of the files that were last checked, with the results.
+    """
+
+    def __init__(self, project: Project) -> None:
+        super().__init__(project)
+        self.turn = asyncio.Lock()  # two conversations' checks would get in each other's way
+
+    def new_state(self) -> ChecksState:
+        return ChecksState()
+
+    def on_event(self, conversation: Conversation, event: Event) -> None:
+        state = self.state(conversation)
+        if event.session != conversation.id or event.kind not in ("prompt", "started", "ended", "deleted", "moved"):
+            return
+        if state.task:
+            state.task.cancel()
+            self.release(conversation, state)
+        if event.kind == "prompt":
+            state.calls_before = conversation.changing_calls
+        settings = self.project.settings
+        is_wanted = settings["checks.commands"] or "checks" in settings.errors
+        if event.kind == "ended" and conversation.root.answered and is_wanted and self.project.is_local:
+            conversation.holds.add("checks")
+            state.task = self.tasks.spawn(self.run(conversation, state))
+
+    def release(self, conversation: Conversation, state: ChecksState) -> None:
+        state.task = None
+        conversation.holds.discard("checks")
+        conversation.doing = ""
+        self.project.changed(conversation)
+
+    async def run(self, conversation: Conversation, state: ChecksState) -> None:
+        try:
+            closing = await self.project.endings.closing(conversation)
+            await self.tasks.until(lambda: conversation.holds <= {"checks"}, OTHERS_FIRST_SECONDS)
+            await self.tasks.until(lambda: not conversation.busy)
+            async with self.turn:
+                failure = await self.check_if_changed(conversation, state)
+        except (Problem, OSError) as error:
+            failure = ""
+            self.project.publish(conversation, Checked("checks.commands", False, "check", redact(explain(error))))
+        finally:
+            if state.task is asyncio.current_task():
+                self.release(conversation, state)
+        if failure and not closing.waits:
+            limit = self.project.settings["checks.maxRounds"]
+            gist = failure.partition(" The end")[0]
+            steer = Steer("checks", limit, failure, True, lambda: not conversation.busy, gist)
+            await self.project.steering.send(conversation, conversation.root, steer)
+
+    async def mark_of_files(self, conversation: Conversation, state: ChecksState) -> str:
+        """Return what changes whenever the files do, or "" if they are as they were when the user last spoke.
+
+        Without a checkpoint, any tool call that may change a file counts as a change.
+        """
+        store, number = self.project.checkpoints.store, conversation.kept.get("checkpoint")
+        if number:
+            with contextlib.suppress(Problem, OSError):
+                tree = (await in_thread(store.present)).tree
+                return "" if tree == store.get(number).state.tree else tree
+        if conversation.changing_calls == state.calls_before:
+            return ""
+        return f"{self.host.owner} {conversation.changing_calls}"
+
+    async def check_if_changed(self, conversation: Conversation, state: ChecksState) -> str:
+        """Run the checks up to the first that fails, unless these files have had them.
+
+        Return what to tell the agent.
+        """
+        settings = self.project.settings.require("checks")
+        commands = settings["checks.commands"]
+        mark = await self.mark_of_files(conversation, state)
+        earlier = conversation.kept.get("checked") or {}
+        had_failed = any(each.source == "check" and not each.passed for each in conversation.checked.values())
+        if earlier.get("mark") == digest(repr((mark, commands))) and mark:
+            for fields in earlier["results"]:
+                if fields[0] not in conversation.checked:
+                    self.project.publish(conversation, Checked(*fields))
+            return ""
+        if not mark and not had_failed:
+            return ""
+        results, failure = [], ""
+        for line in commands:
+            conversation.doing = f"running the check `{one_line(redact(line), 60)}`"
+            self.project.changed(conversation)
+            result, failure = await self.check(conversation, state, line, settings)
+            self.project.publish(conversation, result)
+            results.append(list(result))
+            if failure:
+                break
+        mark = await self.mark_of_files(conversation, state)  # a check may write files itself
+        conversation.kept["checked"] = {"mark": digest(repr((mark, commands))), "results": results}
+        return failure
+
+    async def check(
+        self, conversation: Conversation, state: ChecksState, line: str, settings: Settings
+    ) -> tuple[Checked, str]:
+        """Run one check. Return its result, and if it failed, the message for the agent."""
+        seconds, name = settings["checks.timeoutSeconds"], one_line(redact(line), 400)
+        status, output = await run_check(line, self.project.root, seconds)
+        if status == 0:
+            return Checked(name, True, "check"), ""
+        rules = await self.host.ruleset(conversation.root.info.agent)
+        await in_thread(state.secrets.learn, Workspace(self.project.root, rules))
+        end = await in_thread(end_of_output, output, state.secrets)
+        how = phrase("check-timed-out", seconds=seconds) if status is None else phrase("check-exited", status=status)
+        rounds = {"round": conversation.steers["checks"] + 1, "rounds": settings["checks.maxRounds"]}
+        message = prompt("check-failed", command=name, how=how, output=fenced("output", end), **rounds)
+        return Checked(name, False, "check", f"{end}\n(It {how}.)".lstrip()), message
+
+    def view(self, conversation: Conversation) -> View:
+        if self.state(conversation).task and conversation.doing:
+            line = [Span("Checks ", bold=True), Span(conversation.doing, "muted")]
+            return View([line], line)
+        lines = []
+        for result in conversation.checked.values():
+            if result.source == "check":
+                word = Span("passed ", "success", True) if result.passed else Span("failed ", "error", True)
+                lines.append([Span("Check ", bold=True), word, Span(result.command, "muted")])
+        return View(lines)
+
+
+def usual_check(root: str) -> str:
+    """Return the command with which this project seems to run its tests, or "" if we cannot tell."""
+    with contextlib.suppress(Doubt, Problem):
+        workspace = Workspace(root)
+        script = str(dig(parse_jsonc(workspace.text_of(root + "/package.json")), "scripts", "test", default=""))
+        has_script = script and "no test specified" not in script
+        for row in rule_table("endings")["usual_checks"]:
+            path = f"{root}/{row['file']}"
+            is_there = os.path.isfile(path) and re.search(row["holds"], workspace.text_of(path), re.M)
+            if is_there and (has_script or not row.get("needs_script")):
+                return str(row["command"])
+    return ""
+
+
+register_tool("checks", ToolSettings(CHECK_OPTIONS, warns_the_user=True), listeners=[Checks])
+
+
+# ---- The report ------------------------------------------------------------------------------------------------------
+
+JournalKind = Literal["prompt", "said", "spent", "closed", "check", "todos"]
+FILE_CHANGES = {"A": "added", "D": "deleted", "M": "changed", "T": "changed"}
+# How a report names each basis of an approval.
+BASIS_TEXTS = {
+    "read-only": "read-only",
+    "your-rules": "by your rules",
+    "routine": "routine",
+    "repeat": "as repeats",
+    "model": "by the model",
+    "human": "by you",
+    "client": "by another program",
+}
+REPORT_ROWS = 5  # of each list, on a terminal
+REPORT_WIDTH = 100
+MARKDOWN_ROWS = 50
+MARKDOWN_SPECIAL = regex(r"[\\`*_\[\]<>|~&#@!$]|:(?=//)|(?<=www)\.")  # with what makes a mention, a reference or a link
+
+
+def covered_seconds(spans: Iterable[tuple[float, float]]) -> int:
+    """Add up stretches of time, and count once what lies in several."""
+    return round(sum(end - start for start, end in merged([(int(a * 1000), int(b * 1000)) for a, b in spans])) / 1000)
+
+
+def turn_checkpoint(checkpoints: Checkpoints, session: str, since: int) -> Checkpoint | None:
+    """Find the checkpoint before the agent's first change in this turn."""
+    own = (each for each in checkpoints.all() if each.session == session and each.occasion == "message")
+    return next((each for each in own if each.at >= since), None)
+
+
+def changes_since(checkpoints: Checkpoints, checkpoint: Checkpoint) -> Json:
+    """List the files that differ from a checkpoint now, and the commits that HEAD has gained."""
+    then, now = checkpoint.state, checkpoints.present()
+    counts = {}
+    for entry in checkpoints.copy.names("diff-tree", "-r", "-z", "--numstat", "--no-renames", then.tree, now.tree):
+        added, removed, name = entry.split("\t", 2)
+        counts[name] = (
+            {"added": int(added), "removed": int(removed)} if added != "-" else {"added": None, "removed": None}
+        )
+    changes = checkpoints.copy.differences(then.tree, now.tree)
+    files = [{"path": redact(name), "change": FILE_CHANGES[letter], **counts[name]} for name, letter in changes.items()]
+    known = "".join(f"^{commit}\n" for commit in {*then.refs.values(), then.head} if "/" not in commit).encode()
+    arguments = ("log", "--reverse", "--format=%h %s", "--ignore-missing", "--stdin", "HEAD", "--")
+    lines = git(checkpoints.root, *arguments, stdin=known, check=False).splitlines() if now.head else []
+    commits = [
+        {"id": commit, "subject": redact(subject)} for commit, _, subject in (each.partition(" ") for each in lines)
+    ]
+    return {"checkpoint": checkpoint.number, "files": files, "commits": commits}
+
+
+def answers_in(closed: Sequence[Json]) -> Json:
+    """Sort what was answered into the approved and the declined, and add up how long it waited, and for whom."""
+    approved, declined = [], []
+    for entry in closed:
+        by = "human" if entry["by"] == "cascade" else entry["by"]
+        if entry["by"] == "away" or (entry["kind"] == "permission" and entry["response"] == "reject"):
+            reason = entry["reason"] or ("you were away" if by == "away" else "")
+            declined.append({"kind": entry["kind"], "subject": entry["subject"], "by": by, "reason": reason})
+        elif entry["kind"] == "permission" and entry["response"]:
+            approved.append({"subject": entry["subject"], "basis": entry["basis"] if by == "reviewer" else by})
+    for_us = covered_seconds((entry["times"][0], entry["times"][1]) for entry in closed)
+    for_you = covered_seconds((entry["times"][1], entry["times"][2]) for entry in closed)
+    return {"approved": approved, "declined": declined, "waitedSeconds": {"forYou": for_you, "forUs": for_us}}
+
+
+def build_report(session: str) -> Json:
+    """Gather all that happened in a conversation since the user last spoke, as `report --format json` prints it."""
+    store = Store()
+    rows = standing_rows(store, "root = ?", session)
+    if not rows:
+        raise UsageProblem(f"there is no conversation {one_line(session, 60)!r}", "`status` lists their ids.")
+    row = rows[0]
+    entries: dict[JournalKind, list[Any]] = defaultdict(list)
+    since = row["since"]
+    for at, kind, body in store.rows("SELECT at, kind, body FROM journal WHERE root = ? ORDER BY rowid", session):
+        entries[kind].append(json.loads(body))
+        if kind != "todos":
+            since = min(since, at)
+    checkpoints = Checkpoints(row["project"])
+    checkpoint = turn_checkpoint(checkpoints, session, since) if os.path.isdir(row["project"]) else None
+    costs = {by: sum(each["dollars"] for each in entries["spent"] if each["by"] == by) for by in get_args(Spender)}
+    notes = store.rows("SELECT advisor, body FROM advice WHERE root = ? AND kind = 'note' AND at >= ?", session, since)
+    return {
+        "session": session,
+        "project": row["project"],
+        "title": row["title"],
+        "since": iso_time(since),
+        "asked": dig(entries["prompt"], -1, default=""),
+        "outcome": row["outcome"],
+        "summary": row["why"],
+        "said": dig(entries["said"], -1, default=""),
+        "pending": row["pending"],
+        "checkpoint": None,
+        "files": [],
+        "commits": [],
+        **(changes_since(checkpoints, checkpoint) if checkpoint else {}),
+        "checks": list(
+            {
+                (each["source"], each["source"] == "check" and each["command"]): each for each in entries["check"]
+            }.values()
+        ),
+        "todos": dig(entries["todos"], -1, default=[]),
+        **answers_in(entries["closed"]),
+        "advice": [
+            {"advisor": name, **json.loads(body)} for name, body in notes if json.loads(body)["route"] != "withdrawn"
+        ],
+        "cost": round(sum(costs.values()), 6),
+        "costs": {by: round(dollars, 6) for by, dollars in costs.items()},
+    }
+
+
+def file_line(file: Json) -> str:
+    lines = f" (+{file['added']} -{file['removed']})" if file["added"] is not None else ""
+    return f"{file['change']} {file['path']}{lines}"
+
+
+def check_line(check: Json) -> str:
+    whose = "" if check["source"] == "check" else " (the agent's own last test run)"
+    last = " ".join(check["output"].split("\n")[-2:])
+    return f"{'passed' if check['passed'] else 'FAILED'}: {check['command']}{whose}{': ' if last else ''}{last}"
+
+
+def declined_line(entry: Json) -> str:
+    who = "while you were away" if entry["by"] == "away" else BASIS_TEXTS.get(entry["by"], "by you")
+    return " ".join(filter(None, (f"{one_line(entry['subject'], 80)} ({who}).", entry["reason"])))
+
+
+def report_lists(report: Json) -> dict[str, list[str]]:
+    """Word each list of a report, under its heading. Those that say something even when empty get a line for that."""
+    bases = Counter(BASIS_TEXTS.get(each["basis"], "by you") for each in report["approved"])
+    judged = [each["subject"] for each in report["approved"] if each["basis"] == "model"]
+    waited, costs = report["waitedSeconds"], report["costs"]
+    if report["checkpoint"]:
+        no_files = "none changed"
+    else:
+        no_files = "not known, as no checkpoint was taken; one is before the first change"
+    shares = ", ".join(f"{by} {money(dollars)}" for by, dollars in costs.items() if dollars)
+    return {
+        "Waiting for": [entry["subject"] for entry in report["pending"]],
+        "Files": list(map(file_line, report["files"])) or [no_files],
+        "Commits": [f"{each['id']} {each['subject']}" for each in report["commits"]],
+        "Checks": list(map(check_line, report["checks"])) or ["none ran, and the agent ran no test"],
+        "Open todos": report["todos"],
+        "Approved": [tally_text(bases), *(f"by the model: {subject}" for subject in dict.fromkeys(judged))]
+        if bases
+        else [],
+        "Declined": list(map(declined_line, report["declined"])),
+        "Advice": [f"{each['severity']}: {each['note']}" for each in report["advice"]],
+        "Waited": [f"{duration(waited['forYou'])} for you, {duration(waited['forUs'])} for us"],
+        "Cost": [f"{money(report['cost'])} ({shares})" if shares else "none reported"],
+    }
+
+
+def first_rows(lines: Sequence[str], limit: int) -> list[str]:
+    return [*lines[: limit - 1], f"and {len(lines) - limit + 1:,} more"] if len(lines) > limit else list(lines)
+
+
+def outcome_line(report: Json) -> str:
+    """Return the line of `status`, with the outcome before it where it does not open with that."""
+    outcome = report["outcome"].replace("_", " ")
+    return str(report["summary"] if report["summary"].startswith(outcome) else f"{outcome}: {report['summary']}")
+
+
+def report_text(report: Json) -> str:
+    """Write the report for a terminal. Each list is cut short, so that it fits a screen."""
+    age = duration((now_ms() - parse_time(report["since"])) / 1000)
+    said = [line for line in report["said"].split("\n") if line.strip()]
+    lists = {
+        "Outcome": [outcome_line(report)],
+        "You said": [f"{age} ago: {report['asked']}"] if report["asked"] else [],
+        "It said": textwrap.wrap(one_line(" ".join(said), 4 * REPORT_WIDTH - 40), REPORT_WIDTH),
+        **report_lists(report),
+    }
+    rows = []
+    for heading, lines in lists.items():
+        shown = textwrap.wrap(lines[0], REPORT_WIDTH) if heading == "Outcome" else first_rows(lines, REPORT_ROWS)
+        rows += [("" if at else heading, one_line(line, 2 * REPORT_WIDTH)) for at, line in enumerate(shown)]
+    ending = pending_lines(report["pending"][:1])[-1:]
+    if report["checkpoint"]:
+        which = f"--session {report['session']}"
+        ending += [f"See the diff: {invocation()} report --diff {which}"]
+        ending += [f"Take it back: {invocation()} undo --to {report['checkpoint']} {which}"]
+    heading = f"{one_line(report['title'] or 'Untitled', 60)}, in {tilde(report['project'])}"
+    return "\n".join([heading, "", columns(rows), *([""] if ending else []), *map(str.strip, ending)])
+
+
+def as_markdown_text(text: str) -> str:
+    """Make one line stay text in Markdown on a forge: no markup, no link, and no mention that notifies someone."""
+    escaped = MARKDOWN_SPECIAL.sub(lambda found: "\\" + found[0], one_line(text, 2000))
+    return re.sub(r"\\([@#])", "\\\\\\1\u200b", escaped)
+
+
+def code_block(text: str) -> str:
+    """Enclose text in a fence that it cannot close."""
+    fence = "`" * max(3, 1 + max(map(len, re.findall("`+", text)), default=0))
+    return f"{fence}text\n{plain(text)}\n{fence}"
+
+
+def report_markdown(report: Json) -> str:
+    """Write the report for a pull request. It names no folder of this machine."""
+    blocks = [
+        f"## {as_markdown_text(report['title'] or 'Report')}",
+        f"**Outcome:** {as_markdown_text(outcome_line(report))}",
+    ]
+    if report["said"]:
+        blocks += ["### The agent's last words", code_block(report["said"])]
+    for heading, lines in report_lists(report).items():
+        if lines:
+            blocks += [
+                f"### {heading}",
+                "\n".join(f"- {as_markdown_text(line)}" for line in first_rows(lines, MARKDOWN_ROWS)),
+            ]
+    if report["checkpoint"]:
+        blocks.append(
+            f"`{NAME} report --diff` shows the diff, and `{NAME} undo --to {report['checkpoint']}` takes it back."
+        )
+    return "\n\n".join(blocks).replace(report["project"], ".")
+
+
+class Journal(Tool[None]):
+    """Records what happens in a conversation since the user last spoke, and shows the report on it in the TUI."""
+
+    slash_commands = {"report": "Report: What happened since you last spoke"}
+
+    def write(self, conversation: Conversation, kind: JournalKind, body: object) -> None:
+        if self.project.conversations.has(conversation):
+            row = (now_ms(), conversation.id, kind, json.dumps(body))
+            self.project.recorder.run("INSERT INTO journal VALUES (?, ?, ?, ?)", *row)
+
+    def on_event(self, conversation: Conversation, event: Event) -> None:
+        if event.session != conversation.id:
+            return
+        if event.kind == "prompt":
+            self.project.recorder.run("DELETE FROM journal WHERE root = ? AND kind != 'todos'", conversation.id)
+            self.write(conversation, "prompt", one_line(redact(event.text), 300))
+        elif event.kind == "todos":
+            self.project.recorder.run("DELETE FROM journal WHERE root = ? AND kind = 'todos'", conversation.id)
+            still_open = [todo for todo in event.todos if todo.status not in ("completed", "cancelled")]
+            self.write(conversation, "todos", [one_line(redact(todo.content)) for todo in still_open])
+
+    def on_fact(self, conversation: Conversation, fact: Fact) -> None:
+        if isinstance(fact, Spent) and fact.dollars:
+            self.write(conversation, "spent", fact._asdict())
+        elif isinstance(fact, Checked):
+            self.write(conversation, "check", fact._asdict())
+        elif isinstance(fact, Closing) and fact.words:
+            self.write(conversation, "said", fact.words)
+
+    def on_closed(self, conversation: Conversation, pending: Pending) -> None:
+        answered = pending.answered or time.time()
+        entry = {
+            "kind": "question" if pending.is_question else "permission",
+            "subject": pending.subject,
+            "response": one_line(redact(pending.response)),
+            "by": pending.by,
+            "basis": pending.basis,
+            "reason": one_line(redact(lines_text(markdown_lines(pending.reason))), 300),
+            "times": [pending.asked or pending.handed_over or answered, pending.handed_over or answered, answered],
+        }
+        self.write(conversation, "closed", entry)
+
+    on_question_closed = on_closed
+
+    async def on_control(self, conversation: Conversation | None, control: str, argument: str, viewer: str) -> None:
+        if control == "report":
+            session = needs_conversation(conversation).id
+            await in_thread(self.project.recorder.flush)
+            text = await in_thread(lambda: report_text(build_report(session)))
+            self.project.panel.dialog(viewer, "Report", text_lines(text))
+
+
+@command(
+    "report",
+    "report --format markdown",
+    SESSION,
+    argument("--format", "how to print it", choices=("text", "json", "markdown"), default="text"),
+    switch("--diff", "print the changes to the files instead"),
+)
+def report_command(options: argparse.Namespace) -> None:
+    """Say what happened since you last spoke, in this project's latest conversation. It calls no model."""
+    session = options.session or latest_conversation(Store(), project_root("."))
+    if not session:
+        raise Problem(f"no conversation is known in {tilde(project_root('.'))}", "`status` lists the live ones.")
+    report = build_report(session)
+    if not options.diff:
+        render = report_markdown if options.format == "markdown" else report_text
+        show(options, report, lambda: render(report))
+    elif report["checkpoint"]:
+        checkpoints = Checkpoints(report["project"])
+        trees = (checkpoints.get(report["checkpoint"]).state.tree, checkpoints.present().tree)
+        print(plain(checkpoints.copy.git("diff-tree", "-p", "--no-ext-diff", "--no-textconv", *trees)))
+    else:
+        raise Problem("there is no diff, as no checkpoint was taken in this turn")
+
+
+register_tool("journal", listeners=[Journal])
+
+
+# ======================================================================================================================
 # Part: Notifier
 #
 # `Notifier` reads the facts on each conversation, and `due_alert` says what the person should be hearing about. An
@@ -18419,7 +20170,11 @@ NOTIFY_OPTIONS = [
     Option("notifyCommand", "list", [], "A program and its arguments; it reads each alert as JSON.", (), "never"),
     Option("notificationSoundDirectory", "path", "", "A folder of your own sounds: `TYPE.wav` or `TYPE.mp3`."),
     Option(
-        "staleReminderSeconds", "integer", 60, "Repeat an unanswered alert this often; 0 never does.", (0, UNLIMITED)
+        "staleReminderSeconds",
+        "integer",
+        60,
+        "The wait before an unanswered alert is repeated, which then doubles; 0 never repeats.",
+        (0, UNLIMITED),
     ),
     *(
         Option(f"notifications.{kind}.{channel}", "boolean", True, f"The {channel} for `{kind}`.")
@@ -18867,9 +20622,232 @@ class Desktop:
         return {name: result if isinstance(result, str) else "" for name, result in zip(channels, results)}
 
 
+# ---- The phone -------------------------------------------------------------------------------------------------------
+
+
+NTFY_OPTIONS = [
+    Option(
+        "ntfy.url", "url", "", "Your topic on an ntfy server, to which alerts also go. Keep it secret.", (), "never"
+    ),
+    Option("ntfy.tokenEnv", "string", "", "The variable that holds the server's access token.", (), "never"),
+]
+NTFY_SECONDS = 15
+NTFY_RETRY_SECONDS = (1, 5, 30, 120)  # before each further try to send an alert
+NTFY_SILENCE_SECONDS = 150  # the server sends a sign of life every 45 seconds
+MAX_PHONE_BYTES = 2000  # of a request; a server takes 4,096 for the whole message
+MAX_BUTTONS = 3  # that ntfy shows
+MIN_SECRET_TOPIC = 12  # a shorter topic may be an ordinary word, and cannot be hidden
+BUTTON_PRESS = regex(r"Answer sent \(([0-9a-f]{32})\)")
+
+
+def topic_of(url: str) -> str:
+    return url.rstrip("/").rpartition("/")[2]
+
+
+def check_ntfy_settings(settings: Settings) -> None:
+    """Have the redactor hide the topic, with which anyone could read the alerts and press their buttons."""
+    url = settings["ntfy.url"]
+    if not url:
+        return
+    if not re.fullmatch(r"https?://.+/[\w-]{1,64}/?", url, re.A):
+        origin = settings.origins["ntfy.url"]
+        settings.reject("ntfy", f"{tilde(origin)}: ntfy.url must end in a topic, as in https://HOST/TOPIC", origin)
+        return
+    OWN_SECRETS.add(url.rstrip("/").partition("://")[2])
+    if len(topic_of(url)) >= MIN_SECRET_TOPIC:
+        OWN_SECRETS.add(topic_of(url))
+
+
+def goes_to_the_phone(alert: Alert, settings: Settings) -> bool:
+    is_wanted = settings[f"notifications.{alert.type}.banner"] or settings[f"notifications.{alert.type}.sound"]
+    return bool(settings["ntfy.url"] and "ntfy" not in settings.errors and alert.type != "approved" and is_wanted)
+
+
+def ntfy_headers(settings: Settings) -> dict[str, str]:
+    name = settings["ntfy.tokenEnv"]
+    if name and not os.environ.get(name, "").strip():
+        raise Problem(f"ntfy.tokenEnv names {name}, which is not set")
+    return {"Authorization": f"Bearer {os.environ[name].strip()}"} if name else {}
+
+
+async def send_to_phone(settings: Settings, alert: Alert, buttons: Mapping[str, str] = {}) -> None:
+    """Publish an alert. `buttons` has the token for each label, which a press then publishes quietly to the topic."""
+    url, headers = settings["ntfy.url"].rstrip("/"), ntfy_headers(settings)
+    press = {"action": "http", "method": "POST", "url": url + "?priority=min", "headers": headers, "clear": True}
+    message = {
+        "topic": topic_of(url),
+        "title": alert.title,
+        "message": alert.message,
+        "priority": 3 if alert.type == "ended" else 4,
+        "actions": [{**press, "label": label, "body": f"Answer sent ({token})"} for label, token in buttons.items()],
+    }
+
+    async def publish() -> int:
+        async with HttpExchange("POST", url.rpartition("/")[0] + "/", headers, message) as exchange:
+            return exchange.status
+
+    try:
+        status = await with_deadline(publish(), NTFY_SECONDS)
+    except (OSError, asyncio.TimeoutError) as error:
+        raise Problem(f"the ntfy server cannot be reached ({str(error) or 'timed out'})") from None
+    if status != 200:
+        raise Problem(f"the ntfy server answered {status}", "Check ntfy.url and ntfy.tokenEnv.")
+
+
+def whole_request(action: Action) -> str:
+    """Write all that approving an action would allow: the command and its folder, the change, or the arguments."""
+    lines = [f"{action.permission}: {action.command or ' '.join(action.patterns)}", action.diff]
+    if action.command and action.permission != "bash":
+        lines.append("for " + " ".join(action.patterns))
+    if os.path.realpath(os.path.join(action.directory, action.workdir)) != os.path.realpath(action.directory):
+        lines.append(f"in {action.workdir}")
+    if action.arguments:
+        lines.append(json.dumps(redact_json(action.arguments), ensure_ascii=False))
+    return "\n".join(filter(None, lines))
+
+
+class Button(NamedTuple):
+    """What pressing one button on the phone answers. A conversation keeps these under "buttons", by a token's hash."""
+
+    pending: str
+    reply: str
+    shown: str  # a hash of the whole request, as the phone was shown it
+    at: float
+
+
+class Phone:
+    """Sends alerts to the user's ntfy topic, and while a button is live, listens there for its press.
+
+    Only we connect. A token is unguessable, is for one request, and is forgotten when that is answered.
+    """
+
+    def __init__(self, project: Project) -> None:
+        self.project = project
+        self.listening: asyncio.Task[None] | None = None
+        self.hidden: set[str] = set()  # what the relay has been told to keep from the agent
+
+    def live_buttons(self) -> dict[str, tuple[Conversation, Button]]:
+        found = {}
+        for conversation in self.project.conversations.by_root.values():
+            for token, fields in (conversation.kept.get("buttons") or {}).items():
+                if fields[0] in conversation.pending_by_id:
+                    found[token] = (conversation, Button(*fields))
+        return found
+
+    def hide_topic(self) -> None:
+        """The agent may be allowed to read our settings file, so the relay takes the topic out of what tools return."""
+        if self.project.settings["ntfy.url"] and self.hidden != OWN_SECRETS:
+            self.hidden = set(OWN_SECRETS)
+            self.project.host.link.send({"type": "hide", "texts": sorted(self.hidden), "as": REDACTED})
+
+    def forget(self, conversation: Conversation, pending: str) -> None:
+        buttons = conversation.kept.get("buttons") or {}
+        conversation.kept["buttons"] = {token: fields for token, fields in buttons.items() if fields[0] != pending}
+
+    def on_change(self, conversation: Conversation) -> None:
+        """Listen while any button is live, which after a restart one that was sent before still is."""
+        if self.listening and not self.live_buttons():
+            self.listening.cancel()
+            self.listening = None
+        elif not self.listening and conversation.kept.get("buttons") and self.live_buttons():
+            self.listening = self.project.tasks.spawn(self.listen())
+
+    async def action_of(self, conversation: Conversation, pending: Pending) -> Action:
+        return await self.project.host.action(pending.request, conversation.session_of(pending))
+
+    async def describe(self, conversation: Conversation, pending: Pending) -> tuple[str, list[str], str]:
+        """Return what to show of something pending, the replies that get a button, and the hash of the request."""
+        if pending.is_question:
+            lines = [
+                line for each in pending.questions for line in (each.text, *(f"- {name}" for name in each.options))
+            ]
+            whole = "\n".join(lines)
+            replies = list(pending.questions[0].options[:MAX_BUTTONS]) if len(pending.questions) == 1 else []
+        else:
+            action = await self.action_of(conversation, pending)
+            whole, need = whole_request(action), conversation.need_of(pending)
+            referral = (await in_thread(rate_action, action)).referral
+            is_danger = (referral and referral.cause in DANGEROUS_CAUSES) or (need and need.is_danger)
+            replies = ["deny"] if is_danger or action.edits_secret or not self.project.is_local else ["allow", "deny"]
+            if action.edits_secret:
+                return pending.subject, replies, ""
+        shown = plain(redact(whole))
+        if len(shown.encode()) > MAX_PHONE_BYTES:
+            shown = head_and_tail(shown, MAX_PHONE_BYTES // 4)
+        if shown != whole or REDACTED in shown:
+            replies = [reply for reply in replies if reply == "deny"]
+        return shown, replies, digest(whole)
+
+    async def tell(self, conversation: Conversation, alert: Alert, pending_id: str) -> None:
+        """Send an alert, with the whole of what is pending and its buttons. A failure is tried again, and then told."""
+        pending = conversation.pending_by_id.get(pending_id)
+        tokens = {}
+        if pending:
+            shown, replies, seen = await self.describe(conversation, pending)
+            reason = one_line(redact(lines_text(markdown_lines(pending.reason))), 300)
+            alert = alert._replace(message="\n\n".join(filter(None, (ALERT_LOOKS[alert.type][0], shown, reason))))
+            for reply in replies:
+                token = tokens[reply if pending.is_question else reply.title()] = os.urandom(16).hex()
+                button = list(Button(pending.id, reply, seen, time.time()))
+                conversation.kept["buttons"] = {**(conversation.kept.get("buttons") or {}), digest(token): button}
+            self.project.changed(conversation)
+        for wait in (*NTFY_RETRY_SECONDS, None):
+            try:
+                if not pending_id or pending_id in conversation.pending_by_id:
+                    await send_to_phone(self.project.settings, alert, tokens)
+                return
+            except Problem as problem:
+                self.project.notices.warn_of([f"No alert reached the phone: {problem}"])
+            if wait:
+                await asyncio.sleep(wait)
+
+    async def listen(self) -> None:
+        """Read the topic from the oldest live button on, and again whenever the connection is lost."""
+        for failures in itertools.count():
+            since = min((button.at for _, button in self.live_buttons().values()), default=time.time())
+            with contextlib.suppress(OSError, ValueError, Problem, asyncio.TimeoutError):
+                await self.read_topic(int(since) - NTFY_SILENCE_SECONDS)  # the server's clock may differ from ours
+            await asyncio.sleep(min(2 ** min(failures, 10) / 2, NTFY_SECONDS))
+
+    async def read_topic(self, since: int) -> None:
+        settings, stream = self.project.settings, EventStream()
+        if not settings["ntfy.url"]:
+            return
+        url = f"{settings['ntfy.url'].rstrip('/')}/sse?since={since}"
+        async with contextlib.AsyncExitStack() as stack:
+            opening = stack.enter_async_context(HttpExchange("GET", url, ntfy_headers(settings)))
+            exchange = await with_deadline(opening, NTFY_SECONDS)
+            while chunk := await with_deadline(exchange.chunk(), NTFY_SILENCE_SECONDS):
+                for data in stream.feed(chunk):
+                    press = BUTTON_PRESS.fullmatch(str(dig(json.loads(data), "message")))
+                    pressed = self.live_buttons().get(digest(press[1])) if press else None
+                    if pressed:
+                        self.forget(pressed[0], pressed[1].pending)
+                        self.project.tasks.spawn(self.obey(*pressed))
+
+    async def obey(self, conversation: Conversation, button: Button) -> None:
+        """Give the answer of a button as the person's own. A request is allowed only if it is still the one shown."""
+        pending = conversation.pending_by_id.get(button.pending)
+        if not pending:
+            return
+        message = phrase("denied-from-phone") if button.reply == "deny" and not pending.is_question else ""
+        try:
+            is_allowing = button.reply == "allow" and not pending.is_question
+            if is_allowing and digest(whole_request(await self.action_of(conversation, pending))) != button.shown:
+                raise Problem("the request has changed since it was sent")
+            await self.project.replies.for_person(conversation, pending, button.reply, message)
+        except Problem as problem:
+            title, detail = conversation.root.info.title, f"Your answer was not taken: {problem}"
+            await self.tell(conversation, Alert.about("error", title, detail, self.project.root), "")
+
+
+# ---- Trying the alerts -----------------------------------------------------------------------------------------------
+
+
 CHANNEL_REMEDIES = {
     "banner": "No banner: neither a desktop nor a terminal took it. On Linux, install notify-send (libnotify).",
     "sound": "No sound: no player worked, and there is no terminal for the bell. On Linux, install paplay or pw-play.",
+    "phone": "Nothing reached the phone.",
     "command": f"notifyCommand was not found, failed, or ran for more than {HELPER_SECONDS} seconds.",
 }
 
@@ -18877,7 +20855,7 @@ CHANNEL_REMEDIES = {
 @command("notify test", "notify test unsafe", argument("type", "only this one", nargs="?", choices=ALERT_TYPES), FORMAT)
 def notify_test_command(options: argparse.Namespace) -> int:
     """Try each type of notification, and name the back end."""
-    settings = load_settings(".").require("notify")
+    settings = load_settings(".").require("notify").require("ntfy")
     if not settings["notify"]:
         raise Problem(f"notify is false in {tilde(settings.origins['notify'])}")
 
@@ -18885,7 +20863,16 @@ def notify_test_command(options: argparse.Namespace) -> int:
         _, faults = await custom_sound(kind, settings)
         for fault in faults:
             progress(fault)
-        return await Desktop({}).deliver(Alert.about(kind, "Test", "This is a test.", settings.root), settings)
+        alert = Alert.about(kind, "Test", "This is a test.", settings.root)
+        channels = await Desktop({}).deliver(alert, settings)
+        if goes_to_the_phone(alert, settings):
+            channels["phone"] = "ntfy"
+            try:
+                await send_to_phone(settings, alert)
+            except Problem as problem:
+                progress(str(problem))
+                channels["phone"] = ""
+        return channels
 
     def line(kind: AlertType) -> str:
         cells = [f"{channel}: {used or 'FAILED'}" for channel, used in results[kind].items()]
@@ -18898,7 +20885,7 @@ def notify_test_command(options: argparse.Namespace) -> int:
     for channel in sorted(failed):
         progress(CHANNEL_REMEDIES[channel])
     unheard = any(channels and not any(channels.values()) for channels in results.values())
-    if unheard or "command" in failed:
+    if unheard or failed & {"command", "phone"}:
         return 1
     return 0
 
@@ -18909,7 +20896,14 @@ GRACE_SECONDS = 0.5  # an alert waits this long, as its cause may pass by itself
 APPROVAL_SOUND_SECONDS = 2  # approvals make at most one sound in this time
 MAX_DELIVERIES = 32  # under way at once, which only hanging helpers or a flood can reach
 MAX_CLICKABLE = 8  # each keeps a helper waiting
-ALERT_FOR_OUTCOME: dict[str, AlertType] = {"finished": "ended", "error": "error", "paused": "attention"}
+ALERT_FOR_OUTCOME: dict[Outcome, AlertType] = {
+    "finished": "ended",
+    "checks_failed": "ended",
+    "blocked": "attention",
+    "over_budget": "attention",
+    "error": "error",
+}
+LONGEST_REMINDER_SECONDS = 3600  # the wait doubles with each reminder, up to this
 
 
 class DueAlert(NamedTuple):
@@ -18918,26 +20912,30 @@ class DueAlert(NamedTuple):
     type: AlertType
     pending: str = ""  # the id of the request or question; empty for an outcome or an approval
     detail: str = ""
+    about: Stopped | Stalled | None = None  # the ending or the stall that it tells of
 
 
-def due_alert(conversation: Conversation, announced: Stopped | None) -> DueAlert | None:
+def due_alert(conversation: Conversation, announced: Stopped | Stalled | None) -> DueAlert | None:
     """Return what the person should be hearing about now, if anything.
 
-    `announced` is the last ending that they have heard of.
+    `announced` is the last ending or stall that they have heard of.
     """
     front = next(iter(conversation.queue()), None)
     if front:
         need = conversation.need_of(front)
         if not need:
             return None
-        gist = lines_text(markdown_lines(need.reason)) or front.subject
-        return DueAlert(need.kind, front.id, gist)
+        reason = lines_text(markdown_lines(need.reason)) if need.kind == "unsafe" else ""
+        return DueAlert(need.kind, front.id, f"{one_line(front.subject, 110)} · {reason}" if reason else front.subject)
+    if conversation.stall and conversation.stall is not announced:
+        return DueAlert("attention", detail=conversation.stall.text, about=conversation.stall)
     ending = conversation.ending
     if not ending or ending is announced or conversation.busy or conversation.holds:
         return None
-    if conversation.goal and ending.outcome != "error":  # OpenCode will carry on by itself
+    if conversation.goal and ending.outcome == "finished":  # OpenCode will carry on by itself
         return None
-    return DueAlert(ALERT_FOR_OUTCOME[ending.outcome], detail=ending.text)
+    outcome, line = conversation.ended_as(ending)
+    return DueAlert(ALERT_FOR_OUTCOME[outcome], detail=line, about=ending)
 
 
 class AlertState:
@@ -18946,7 +20944,7 @@ class AlertState:
     def __init__(self) -> None:
         self.due: tuple[str, str] | None = None  # the type of the alert that is due, and the id of what is pending
         self.task: asyncio.Task[None] | None = None  # gives that alert, and its reminders
-        self.announced: Stopped | None = None  # the last ending that was dealt with
+        self.announced: Stopped | Stalled | None = None  # the last ending or stall that was dealt with
         self.given: dict[str, bool] = {}  # the recent alerts about pending requests and questions
         self.shown: Desktop | None = None  # with the banner that a reminder replaces
 
@@ -18959,6 +20957,7 @@ class Notifier(Tool[AlertState]):
 
     def __init__(self, project: Project) -> None:
         super().__init__(project)
+        self.phone = Phone(project)
         self.silent_until = 0.0  # for approvals
         self.deliveries: list[asyncio.Task[dict[str, str]]] = []
         self.clickable: list[asyncio.Task[None]] = []
@@ -18966,13 +20965,23 @@ class Notifier(Tool[AlertState]):
     def new_state(self) -> AlertState:
         return AlertState()
 
+    def on_event(self, conversation: Conversation, event: Event) -> None:
+        if event.kind in ("prompt", "started", "stepped"):
+            self.phone.hide_topic()
+
+    def on_closed(self, conversation: Conversation, pending: Pending) -> None:
+        self.phone.forget(conversation, pending.id)
+
+    on_question_closed = on_closed
+
     def on_change(self, conversation: Conversation) -> None:
         """When another alert has become due, or none is any longer, drop the old one and start the new."""
+        self.phone.on_change(conversation)
         state = self.state(conversation)
         due = None
         if self.project.conversations.has(conversation):
             due = due_alert(conversation, state.announced)
-        about = (due.type, due.pending) if due else None
+        about = (due.type, due.pending or due.detail) if due else None
         if about == state.due:
             return
         if state.task:
@@ -18998,9 +21007,9 @@ class Notifier(Tool[AlertState]):
         lasted = time.time() - conversation.turn_started
         await asyncio.sleep(GRACE_SECONDS)
         state = self.state(conversation)
-        state.announced = conversation.ending
+        state.announced = due.about
         state.due = None
-        if due.type != "ended" or lasted >= self.project.settings["notifyMinSeconds"]:
+        if conversation.status()[0] != "finished" or lasted >= self.project.settings["notifyMinSeconds"]:
             self.give(conversation, due)
 
     async def announce_pending(self, conversation: Conversation, due: DueAlert) -> None:
@@ -19011,8 +21020,10 @@ class Notifier(Tool[AlertState]):
         if key not in given:  # one that returns to the front is only reminded of
             remember(given, key, True, 100)
             self.give(conversation, due)
+        factor = 1
         while interval := self.project.settings["staleReminderSeconds"]:
-            await asyncio.sleep(interval)
+            await asyncio.sleep(min(interval * factor, max(interval, LONGEST_REMINDER_SECONDS)))
+            factor *= 2
             if self.project.settings["staleReminderSeconds"]:  # it may have been switched off meanwhile
                 self.give(conversation, due, again=True)
 
@@ -19034,6 +21045,8 @@ class Notifier(Tool[AlertState]):
         alert = Alert.about(
             due.type, conversation.root.info.title, due.detail, self.project.root, conversation.id, again
         )
+        if not again and goes_to_the_phone(alert, settings):
+            self.tasks.spawn(self.phone.tell(conversation, alert, due.pending))
         viewer = panel.viewer_for(conversation)
 
         def through_panel(text: str) -> bool:
@@ -19061,7 +21074,23 @@ class Notifier(Tool[AlertState]):
             await desktop.focus()
 
 
+async def announce_losses(owner: str) -> None:
+    """Tell the person of each run that was under way in a process of ours when its OpenCode died."""
+    for row in Store().records("SELECT root, project, title FROM conversations WHERE owner = ? AND running", owner):
+        settings = load_settings(row["project"])
+        if not settings["notify"] or "notify" in settings.errors:
+            continue
+        alert = Alert.about("error", row["title"], LOST_TEXT, row["project"], row["root"])
+        desktop = Desktop({})
+        deliveries: list[Awaitable[object]] = [desktop.deliver(alert, settings)]
+        if goes_to_the_phone(alert, settings):
+            deliveries.append(send_to_phone(settings, alert))
+        await asyncio.gather(*deliveries, return_exceptions=True)
+        desktop.close()
+
+
 register_tool("notify", ToolSettings(NOTIFY_OPTIONS, warns_the_user=True), listeners=[Notifier])
+register_tool("ntfy", ToolSettings(NTFY_OPTIONS, check=check_ntfy_settings, warns_the_user=True))
 
 
 # ======================================================================================================================
@@ -19535,7 +21564,6 @@ INJECTION = regex(
 )
 # A fenced block, with its text in group 1, or a `span`, with its text in group 2.
 CODE_IN_NOTE = regex(r"```\w*\n?(.*?)```|`([^`\n]+)`", re.S)
-TERMINAL_COLOUR = regex(r"\x1b\[[0-9;]{0,20}[mK]")
 
 
 # Where a note goes: to the panel, along with the next model call, on hold, into a run, or to wake the agent.
@@ -19556,6 +21584,7 @@ class Circumstances(NamedTuple):
     mid_run: bool  # the reviewed step ended in tool calls
     busy: bool  # at delivery
     silenced: bool = False  # by Esc, a rejected permission or a spent budget
+    stale: bool = False  # the agent has taken further steps since the reviewed one
     immune: bool = False  # the agent was steered only a few steps ago
     planning: bool = False  # the plan agent is at work, which is never steered
     continue_severity: AdviceSeverity = "concern"  # the mildest that wakes the agent
@@ -19574,6 +21603,7 @@ def route_note(severity: AdviceSeverity, moment: Circumstances) -> NoteRoute:
         (concern and moment.mid_run and moment.immune, "aside"),
         (concern and moment.mid_run, "held"),
         (moment.busy, "inject"),
+        (moment.stale, "held"),  # it may have been mended since, so it is checked against those steps first
         (concern and moment.continue_severity == "blocker", "card"),
         (True, "wake"),
     )
@@ -19650,12 +21680,6 @@ def advice_text(notes: Sequence[Note], explain_it: bool) -> str:
 # ---- The transcript as an advisor may see it -------------------------------------------------------------------------
 
 
-MAX_SECRET_FILES = 100
-MAX_SECRET_FILE_BYTES = 1 << 16
-MAX_KNOWN_SECRETS = 3000
-MIN_SECRET_CHARS = 8
-
-
 class Secrecy(enum.Enum):
     """How much of a tool call the advisor may be shown."""
 
@@ -19706,50 +21730,6 @@ def mentions_withheld(texts: Iterable[str], folder: str, workspace: Workspace) -
         if looks_like_a_file and workspace.is_withheld_name(path) and not os.path.isdir(path):
             return True
     return False
-
-
-class KnownSecrets:
-    """The lines and values of a project's withheld files, to hide them however they reached the transcript.
-
-    A script in any language may print such a file, or a copy of it, and the agent may quote it. What has been learnt
-    stays, as the file may be gone by the time it is quoted.
-    """
-
-    def __init__(self) -> None:
-        self.texts: dict[str, bool] = {}  # used as a set that keeps its order, so that the oldest go first
-        self.stamps = Stamps()
-
-    def learn(self, workspace: Workspace) -> None:
-        """Read the withheld files that are new or have changed since the last time."""
-        for path in workspace.withheld_files[:MAX_SECRET_FILES]:
-            if self.stamps.get(path) == stamp(path):
-                continue
-            self.stamps[path] = stamp(path)
-            with contextlib.suppress(OSError, Problem):
-                for line in map(str.strip, tidy(read_text(path, MAX_SECRET_FILE_BYTES)).split("\n")):
-                    self.learn_line(line)
-
-    def learn_line(self, line: str) -> None:
-        """Remember a line of a withheld file, and the value that it sets.
-
-        A value by itself counts only if it is no plain word or number, such as `production` or a port.
-        """
-        value = re.split(r"[=:]", line, maxsplit=1)[-1].strip(" \t\"',;")
-        if len(line) >= MIN_SECRET_CHARS and not line.startswith("#") and re.search(r"\w{3}", line):
-            remember(self.texts, line, True, MAX_KNOWN_SECRETS)
-        if len(value) >= MIN_SECRET_CHARS and re.search(r"\d", value) and re.search(r"[A-Za-z]", value):
-            remember(self.texts, value, True, MAX_KNOWN_SECRETS)
-
-    def hide(self, text: str) -> str:
-        present = [secret for secret in self.texts if secret in text]
-        for secret in sorted(present, key=len, reverse=True):  # a line before the value in it
-            text = text.replace(secret, REDACTED)
-        return text
-
-    def hide_in(self, message: Message) -> Message:
-        """Hide the secrets in a message. This comes before any shortening, which could cut a secret in two."""
-        calls = [call._replace(output=self.hide(call.output)) for call in message.calls]
-        return message._replace(text=self.hide(message.text), reasoning=self.hide(message.reasoning), calls=calls)
 
 
 def render_call(call: ToolCall, config: AdvisorSettings, workspace: Workspace) -> str:
@@ -20138,6 +22118,7 @@ class AdvisorChat:
         self.usage = self.usage.plus(usage)
         spent = {"advisor_tokens": usage.input + usage.output, "advisor_cost": usage.cost or 0}
         self.project.recorder.count(self.assignment.conversation.id, spent)
+        self.project.publish(self.assignment.conversation, Spent("advisor", usage.cost or 0))
 
     async def run_tool(self, tool: str, arguments: Json) -> str:
         """Answer the model's call to `advise`, or to one of the repository tools."""
@@ -20443,7 +22424,7 @@ class NoteDelivery:
         self.notes = notes
         self.config = config
 
-    def circumstances(self, mid_run: bool) -> Circumstances:
+    def circumstances(self, mid_run: bool, stale: bool) -> Circumstances:
         config = self.config.value
         conversation, session = self.assignment.conversation, self.assignment.session
         is_budget_spent = conversation.steers["advisor"] >= config["advisor.maxSteersPerPrompt"]
@@ -20451,16 +22432,17 @@ class NoteDelivery:
         return Circumstances(
             mid_run=mid_run,
             busy=session.busy,
+            stale=stale,
             silenced=bool(conversation.user_stop) or is_budget_spent or not is_reachable,
             immune=self.shared.immunity[session.info.id] > 0,
             planning=session.info.agent == "plan",
             continue_severity=config["advisor.continueSeverity"],
         )
 
-    def deliver(self, notes: Sequence[Note], mid_run: bool) -> None:
+    def deliver(self, notes: Sequence[Note], mid_run: bool, stale: bool = False) -> None:
         """Route each note, and then hold it, keep it as an aside, show it as a card, or steer the agent with it."""
         session = self.assignment.session.info.id
-        circumstances = self.circumstances(mid_run)
+        circumstances = self.circumstances(mid_run, stale)
         routes: dict[NoteRoute, list[Note]] = defaultdict(list)
         for note in notes:
             routes[route_note(note.severity, circumstances)].append(note)
@@ -20488,7 +22470,7 @@ class NoteDelivery:
             return reachable and session.info.agent != "plan" and self.project.is_on("advisor", conversation)
 
         text = advice_text(notes, config["advisor.explainToPrimary"])
-        steer = Steer("advisor", config["advisor.maxSteersPerPrompt"], text, True, still_due)
+        steer = Steer("advisor", config["advisor.maxSteersPerPrompt"], text, True, still_due, advice_text(notes, False))
         refusal = await self.project.steering.send(conversation, session, steer)
         if not refusal:  # the step that is under way does not count
             self.shared.immunity[session.info.id] = config["advisor.immuneTurns"] + 1
@@ -20676,7 +22658,7 @@ class RunningAdvisor:
     async def work(self) -> None:
         """Review until nothing is due. Whatever has queued up meanwhile is one review."""
         try:
-            while self.queued and not self.stuck and not self.shared.paused:
+            while self.queued and not self.stuck and not self.shared.paused and not self.conversation.halt:
                 config = self.config.get()
                 self.reviewing, self.queued = self.queued, 0
                 if await self.is_over_budget(config):
@@ -20723,7 +22705,7 @@ class RunningAdvisor:
         mid_run = batch.mid_run and not notes.checking  # notes that were just checked must not be held again
         notes.fresh, notes.checking = [], []
         self.reviewing = 0
-        self.delivery.deliver(fresh, mid_run)
+        self.delivery.deliver(fresh, mid_run, stale=bool(self.unread_steps) or batch.mid_run)
 
     def give_up(self, steps: int, out_of_quota: bool, config: AdvisorSettings) -> None:
         """Deal with a batch that could not be reviewed.
@@ -20905,8 +22887,12 @@ class AdvisorTool(Tool[AdvisorState]):
             self.project.notices.toast(text)
 
     def view(self, conversation: Conversation) -> View:
-        """Draw the cards in the sidebar, and the newest of them in the strip."""
+        """Draw what the advisors have cost and their cards in the sidebar, and the newest card in the strip."""
         sidebar: list[Line] = []
+        usages = [running.chat.usage for running in self.state(conversation).advisors.values()]
+        usage = functools.reduce(Usage.plus, usages, Usage())
+        if usage.input:
+            sidebar.append([Span("Advisor ", bold=True), Span(f"{money(usage.cost)} so far", "muted")])
         strip: Line = ()
         for note in self.state(conversation).cards:
             heading = [Span("Advisor ", bold=True), Span(note.severity, SEVERITY_TONES[note.severity], True)]
@@ -24340,6 +26326,57 @@ register_tool("review", ToolSettings(REVIEW_OPTIONS))
 
 MAX_LINE_BYTES = 256 << 20
 RECEIPT_SECONDS = 0.05  # one receipt covers all the events that come within this time
+# A shell script that outlives us. Unless we send it a line before we end, it runs its arguments a moment later.
+SURVIVOR = 'read line || { sleep 1; exec "$@"; }'
+
+
+def leave_survivor(owner: str) -> subprocess.Popen[bytes]:
+    """Start what tells the person if OpenCode dies.
+
+    We may be killed along with that, so it has a session of its own.
+    """
+    script = ["/bin/sh", "-c", SURVIVOR, NAME, *own_command("survive", owner, str(os.getppid()))]
+    quiet = subprocess.DEVNULL
+    return subprocess.Popen(script, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, start_new_session=True)
+
+
+def is_running(pid: int) -> bool:
+    """Whether a process lives. One that has died, and that its parent has yet to hear of, does not."""
+    with contextlib.suppress(OSError):
+        return read_text(f"/proc/{pid}/stat").rpartition(")")[2].split()[0] != "Z"
+    return not Viewer("", {}, pid, os.uname().nodename).has_ended
+
+
+@command("survive", "", argument("owner", "our process that ended"), argument("pid", "OpenCode's", type=int))
+def survive_command(options: argparse.Namespace) -> None:
+    """Announce the runs that were lost, unless only our own process ended, which OpenCode then starts again."""
+    if os.path.exists(Store().path) and not is_running(options.pid):
+        run_async(announce_losses(options.owner))
+
+
+class Survivor(Tool[None]):
+    """Keeps a survivor waiting while any run is under way, and dismisses it when none is, or OpenCode is closed."""
+
+    def __init__(self, project: Project) -> None:
+        super().__init__(project)
+        self.process: subprocess.Popen[bytes] | None = None
+
+    def on_change(self, conversation: Conversation) -> None:
+        if not self.process and conversation.busy:
+            self.process = leave_survivor(self.host.owner)
+        elif not any(each.busy or each.holds for each in self.project.conversations.by_root.values()):
+            self.dismiss()
+
+    def dismiss(self) -> None:
+        if self.process:
+            self.process.communicate(b"\n")
+        self.process = None
+
+    async def close(self) -> None:
+        self.dismiss()
+
+
+register_tool("survivor", relay_listeners=[Survivor])
 
 
 def become_owner() -> tuple[str, int | None]:
@@ -24354,6 +26391,8 @@ def become_owner() -> tuple[str, int | None]:
         for path in map(owner_lock, os.listdir(state_folder("owners"))):
             if time.time() - os.path.getmtime(path) > 60 and not is_locked(path):  # a new one may not be locked yet
                 os.unlink(path)
+                with contextlib.suppress(FileNotFoundError):
+                    at_control_socket(os.path.basename(path), os.unlink)
     return owner, lock
 
 
@@ -24376,6 +26415,7 @@ class RelayedProject:
         directory = hello["directory"]
         owner, _ = become_owner()  # its lock stays open until this process ends
         host = kind(self.link, directory, owner)
+        host.own_address = address_of_server(hello.get("argv", ()))
         self.project = project = Project(host, self.recorder, listeners_for(self.link))
         wanted_events = {name: host.filters.get(name, {}) for name in host.handlers}
         self.link.send({"type": "ready", "events": wanted_events})
@@ -24455,6 +26495,7 @@ async def serve_relay() -> None:
             if line.startswith(b'{"type":"stop"'):
                 # Reading goes on until the project has closed, as closing may wait for the relay's results.
                 closing = asyncio.ensure_future(project.close())
+                closing.add_done_callback(lambda _: project.rows.save_closed())
                 closing.add_done_callback(lambda _: reader.feed_eof())
             else:
                 contain(lambda: relay.handle(json.loads(line)))
@@ -24496,11 +26537,13 @@ class WatchedDirectory:
             with contextlib.suppress(Exception):  # only so that the host notices when it is reconfigured
                 self.host.receive(event, 0)
 
-    async def release(self) -> None:
+    async def release(self, is_lost: bool = False) -> None:
         """Stop serving the directory, and give up its locks so that another process can."""
         project, self.project = self.project, None
         if project:
             await project.close()
+        if project and not is_lost:
+            project.rows.save_closed("we stopped watching it")
         while self.locks:
             os.close(self.locks.pop())
 
@@ -24546,9 +26589,21 @@ class WatchedServer:
                 if str(problem) not in self.failures:
                     self.failures.append(str(problem))
                     self.say(f"{str(problem).rstrip('.')}. Reconnecting.")
+                owners = [watched.host.owner for watched in self.directories.values() if watched.project]
+                await self.release(is_lost=True)
+                await self.announce_if_dead(owners)
             finally:
                 await self.release()
             await asyncio.sleep(RECONNECT_SECONDS[min(attempts, len(RECONNECT_SECONDS) - 1)])
+
+    async def announce_if_dead(self, owners: Sequence[str]) -> None:
+        """After losing a server, tell the person of its unfinished runs, unless only the connection broke."""
+        try:
+            if owners:
+                await HttpLink(self.url, self.password).version()
+        except HostProblem:
+            for owner in owners:
+                await announce_losses(owner)
 
     def with_remedy(self, problem: Problem) -> Problem:
         """Add advice on finding the server to a problem that has none."""
@@ -24558,10 +26613,10 @@ class WatchedServer:
             return Problem(str(problem), "Start `opencode`, or pass --url for a server of either major.")
         return Problem(str(problem), "Check --url; `opencode serve` prints its address.")
 
-    async def release(self) -> None:
+    async def release(self, is_lost: bool = False) -> None:
         """Stop serving every directory, as nothing may count down while we cannot hear the person."""
         directories, self.directories = self.directories, {}
-        await asyncio.gather(*(watched.release() for watched in directories.values()))
+        await asyncio.gather(*(watched.release(is_lost) for watched in directories.values()))
         await in_thread(self.recorder.flush)
 
     async def serve(self) -> None:
@@ -25169,7 +27224,7 @@ class ModelCheck:
                     self.results[callee] = await self.call(chat, mark)
                 status, detail = self.results[callee]
         except Problem as problem:
-            is_optional = use.role == "review" and not use.name and not self.calls  # the user may never run a gate
+            is_optional = not use.name and not self.calls  # the user has asked for no model here
             return "warning" if is_optional else "failed", f"{use.role}: {problem}"
         return status, f"{use.role}: {detail}"
 
@@ -25341,6 +27396,11 @@ class Doctor:
             player = next(iter(desktop.players()), "the bell")
             sounds = f"sounds through {player}"
         yield "ok", f"banners through {banner_program}, {sounds}. `notify test` tries them."
+        if settings["ntfy.url"] and "ntfy" not in settings.errors:
+            ntfy_headers(settings)
+            yield "ok", f"alerts also go to your topic at {url_parse.urlsplit(settings['ntfy.url']).hostname}"
+            if len(topic_of(settings["ntfy.url"])) < 2 * MIN_SECRET_TOPIC and not settings["ntfy.tokenEnv"]:
+                yield "warning", "whoever guesses your topic can answer for you. `setup --phone` makes a long one."
         folder = settings["notificationSoundDirectory"]
         if folder and not os.path.isdir(folder):
             yield "warning", f"notificationSoundDirectory {tilde(folder)} is not a folder, so our own sounds are played"
@@ -25385,7 +27445,8 @@ def doctor_command(options: argparse.Namespace) -> int:
 
 ROUTINE_WARNING = (
     "At the routine level, the agent's edits are approved unread. Once a test command is approved, it runs whatever "
-    "code the agent has written since, with all your rights."
+    "code the agent has written since, with all your rights. No model reads a routine request, so what you tell "
+    "the agent does not bind it; reviewer.neverAutoApprove does."
 )
 OUTRANKING_WARNING = (
     'Your configuration has a "*" rule. OpenCode 1.x puts a project\'s own "*" in its place, before the new rules. So '
@@ -25399,6 +27460,8 @@ class SetupChoices(NamedTuple):
     level: Level
     model: str  # that may approve; empty for none
     is_for_here: bool
+    check: str  # a command to run in this project when the agent stops; empty for none
+    topic: str  # the address of an ntfy topic; empty to leave that as it is
 
 
 def ask_for_level(default: Level) -> Level:
@@ -25409,6 +27472,32 @@ def ask_for_level(default: Level) -> Level:
     while (answer := ask_user(f"Level [{default}]:", default).lower()) not in by_answer:
         print(f"Answer with one of {', '.join(levels)}.")
     return by_answer[answer]
+
+
+def chosen_check(options: argparse.Namespace, root: str) -> str:
+    """Propose the project's usual test command as a check. It runs the project's code, so only a typed yes sets it."""
+    proposed = "" if load_settings(root)["checks.commands"] or checkpoint_obstacle(root) else usual_check(root)
+    if not proposed:
+        return ""
+    if is_interactive() and not options.yes:
+        is_wanted = is_confirmed(f"Run `{proposed}` in this project whenever the agent stops after changing files?")
+        return proposed if is_wanted else ""
+    entry = json.dumps({tilde(main_worktree(root)): {"checks": {"commands": [proposed]}}})
+    print(
+        plain(f'To have `{proposed}` check the agent\'s work here, add this to your settings:\n  "projects": {entry}\n')
+    )
+    return ""
+
+
+def private_topic(server: str, present: str) -> str:
+    """Return the address of a topic on this server that nobody can guess. One that we made before is kept."""
+    refuse_under_opencode()
+    server = server.rstrip("/") if "://" in server else "https://" + server.rstrip("/")
+    if not re.fullmatch(r"https?://[^/]+(?:/[\w-]{1,24})?", server, re.A) or not is_address(server):
+        raise UsageProblem("--phone takes the address of an ntfy server, such as https://ntfy.sh")
+    start = f"{server}-" if server.count("/") > 2 else f"{server}/{NAME}-"
+    is_ours = re.fullmatch(re.escape(start) + "[0-9a-f]{32}", present)
+    return present if is_ours else start + os.urandom(16).hex()
 
 
 def setup_choices(options: argparse.Namespace, settings: Settings, root: str) -> SetupChoices:
@@ -25435,7 +27524,8 @@ def setup_choices(options: argparse.Namespace, settings: Settings, root: str) ->
         )
     if is_for_here and inside(os.path.realpath(home()), root):
         raise UsageProblem("--here needs a project's folder, and this one holds your whole home")
-    return SetupChoices(level, model, is_for_here)
+    topic = private_topic(options.phone, settings["ntfy.url"]) if options.phone else ""
+    return SetupChoices(level, model, is_for_here, chosen_check(options, root), topic)
 
 
 def settings_change(choices: SetupChoices, root: str) -> FileChange:
@@ -25443,23 +27533,24 @@ def settings_change(choices: SetupChoices, root: str) -> FileChange:
     path = users_settings_file()
     before = read_text(path) if os.path.exists(path) else None
     text = before or ""
-    data = parse_file(path, parse_json_object, text)
-    place = ["reviewer"]
-    if choices.is_for_here:
-        project = main_worktree(root)
-        names = (
-            name for name in dig(data, "projects", default=()) if os.path.realpath(os.path.expanduser(name)) == project
-        )
-        place = ["projects", next(names, tilde(project)), "reviewer"]
-    values: Json = {"autoApprove": True if choices.model else "rules", "routine": choices.level == "routine"}
-    if choices.level == "advise":
-        values["autoApprove"] = False
-    if choices.model:
-        values["model"] = choices.model
-    if dig(data, *place) is None:
-        text = parse_file(path, functools.partial(json_put, path=place, value=values), text)
-    for key, value in values.items():
-        text = parse_file(path, functools.partial(json_put, path=[*place, key], value=value), text)
+    project = main_worktree(root)
+    names = dig(parse_file(path, parse_json_object, text), "projects", default=())
+    same = (name for name in names if os.path.realpath(os.path.expanduser(name)) == project)
+    here = ("projects", next(same, tilde(project)))
+    reviewer = (*here, "reviewer") if choices.is_for_here else ("reviewer",)
+    approves = (True if choices.model else "rules") if choices.level != "advise" else False
+    values: dict[tuple[str, ...], object] = {
+        (*reviewer, "autoApprove"): approves,
+        (*reviewer, "routine"): choices.level == "routine",
+    }
+    optional = {
+        (*reviewer, "model"): choices.model,
+        (*here, "checks", "commands"): [choices.check] if choices.check else None,
+        ("ntfy", "url"): choices.topic,
+    }
+    values.update({keys: value for keys, value in optional.items() if value})
+    for keys, value in values.items():
+        text = parse_file(path, functools.partial(json_put, path=keys, value=value), text)
     return FileChange(path, before, text)
 
 
@@ -25478,6 +27569,7 @@ def how_to_call() -> str:
     argument("--level", "how much may be approved without a model", choices=list(LEVEL_MEANINGS)),
     argument("--model", "the model that may approve the rest, as provider/model, or none", metavar="M"),
     switch("--here", "only for this project"),
+    argument("--phone", "also send alerts to a new, private topic on this ntfy server", metavar="URL"),
     switch("--yes", "ask nothing; the level is then the present one, or else reads"),
 )
 def setup_command(options: argparse.Namespace) -> int:
@@ -25506,6 +27598,9 @@ def setup_command(options: argparse.Namespace) -> int:
 
     for change, mode in changes.items():
         change.write(mode)
+    if choices.topic:
+        os.chmod(ours.path, 0o600)
+        print(f"In the ntfy app, subscribe to {choices.topic}\nKeep it secret: whoever has it can answer for you.")
     if rules.edits:
         record = records.setdefault(rules.path, {"isOurs": rules.before is None, "edits": []})
         record["edits"] += [[edit._asdict() for edit in group] for group in rules.edits]
@@ -25536,7 +27631,7 @@ def schema_command(_options: argparse.Namespace) -> None:
 
 
 # Listed before the tools'.
-GENERAL_COMMANDS = "setup start install uninstall watch doctor status undo trust purge".split()
+GENERAL_COMMANDS = "setup start install uninstall watch doctor status away answer report undo trust purge".split()
 
 
 def command_groups() -> list[str]:
