@@ -43,7 +43,7 @@ def test_a_new_user_gets_every_part_and_only_warnings(capsys):
     assert (report["ok"], parts) == (True, "opencode relay settings rules models store notifications".split())
     assert findings("opencode", "ok").startswith("2.2.5, at ")
     assert "`install`" in findings("relay", "warning")
-    assert '"permission": {"bash": "ask"' in findings("rules", "warning")
+    assert "setup` adds the rules" in findings("rules", "warning")
     assert '"experimental": {"todo": true}' in findings("rules", "warning")
     assert findings("models", "ok") == "reviewer: p/small\nreview: p/big"
     assert "no event has come yet" in findings("store", "warning")

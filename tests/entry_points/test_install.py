@@ -189,9 +189,9 @@ def test_install_names_each_replaced_tool_that_is_still_enabled(sandbox):
     ]
 
 
-def test_the_lines_to_paste_end_the_advice_to_ask(sandbox):
-    advice = succeeds(sandbox, "install").partition("will see almost nothing")[2]
-    write(sandbox.config / "opencode.json", "{" + advice.partition(":\n")[2] + "}")
+def test_it_points_to_setup_until_a_rule_asks(sandbox):
+    assert "setup` adds the rules" in succeeds(sandbox, "install").partition("will see almost nothing")[2]
+    write(sandbox.config / "opencode.json", {"permission": {"bash": "ask"}})
     assert "almost nothing" not in succeeds(sandbox, "install")
 
 

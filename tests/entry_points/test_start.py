@@ -2,9 +2,12 @@
 
 import json
 import os
+import subprocess
 from pathlib import Path
 
 import pytest
+from conftest import need
+from harness import ROOT
 from harness.programs import stand_in
 from harness.sandbox import write
 
@@ -53,7 +56,7 @@ def test_another_server_and_an_unknown_major_are_refused(start):
 
 
 def test_no_file_of_the_users_changes_and_the_advice_to_ask_is_given(sandbox, start):
-    assert '"permission": {"bash": "ask"' in start()["stderr"]
+    assert "setup` adds the rules" in start()["stderr"]
     assert (list(sandbox.config.iterdir()), sandbox.git("status", "--porcelain")) == ([], "")
     assert sandbox.state.stat().st_mode & 0o777 == 0o700
 
@@ -76,3 +79,13 @@ def test_only_long_unused_copies_are_removed(sandbox, start):
     os.utime(old, (0, 0))
     start()
     assert (old.exists(), recent.exists()) == (False, True)
+
+
+@pytest.mark.parametrize("named", ["~/my shop", "{home}/my shop"])
+def test_make_run_opens_the_folder_that_it_is_given(sandbox, named):
+    need("make")
+    project = sandbox.new_project("home/my shop")
+    calls = stand_in(sandbox, "opencode", "print('2.2.5')")
+    command = ["make", "run", "PROJECT=" + named.format(home=sandbox.home), "ARGS=-c"]
+    subprocess.run(command, cwd=ROOT, env=sandbox.env, capture_output=True, check=True, timeout=60)
+    assert (calls()[-1]["cwd"], calls()[-1]["arguments"]) == (str(project), ["--standalone", "-c"])

@@ -70,7 +70,8 @@ class Desk:
 def shared_desk(major, tmp_path_factory):
     desk = Desk(tmp_path_factory.mktemp("desk"), major, installed=False)
     try:
-        desk.terminal.shows("Build · agent", 60)
+        desk.terminal.shows("Attached. Level: reads, with mock/judge.", 60)
+        desk.terminal.shows("Build · agent")
         yield desk
     finally:
         desk.close()
@@ -240,6 +241,7 @@ def test_switches_cost_no_model_call_and_are_remembered(desk):
     desk.model.requests.clear()
     terminal.enter("/reviewer-disable")
     terminal.shows("The reviewer is off")
+    terminal.shows("Reviewer Level: off")
     terminal.enter("/todo-disable")
     terminal.shows("The todo reminder is off")
     assert not desk.model.requests

@@ -66,12 +66,12 @@ def test_its_relay_listeners_run_only_behind_the_relay():
 
 
 def test_it_hears_events_and_slash_commands_and_draws_beside_the_others(scene):
-    assert scene.sidebar() == "hello!"
+    assert scene.sidebar() == "Reviewer Level: advise\n\nhello!"
     scene.press("hello")
     assert any("Greeter: Once more" in each.get("text", "") for each in scene.host.link.sent)
     scene.configure(greeter={"marks": 3})
     scene.press("greeter-again")
-    assert scene.sidebar() == "hello!\nhello!!!"
+    assert scene.sidebar() == "Reviewer Level: advise\n\nhello!\nhello!!!"
 
 
 def test_its_switches_work_and_are_in_the_help(scene, capsys):

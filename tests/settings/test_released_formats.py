@@ -80,6 +80,18 @@ def test_the_audit_counts_the_old_answers(upgraded, audit):
     assert [each["pattern"] for each in report["denials"]] == ["touch other.txt"]
 
 
+def test_the_first_format_keeps_every_record_and_learns_which_approvals_were_the_models(upgraded, audit):
+    before = records(upgraded)
+    assert dump(upgraded)[0] == 1
+    rows = upgraded.json("audit", "log")
+    assert dump(upgraded)[0] == len(tools.MIGRATIONS)
+    assert known_part(records(upgraded), before) == before
+    bases = {report["id"]: json.loads(report["body"])["basis"] for report in before["reports"]}
+    by_the_model = [row["id"] for row in rows if row["by"] == "reviewer" and bases.get(row["id"]) == "model"]
+    assert by_the_model and [row["id"] for row in rows if row["basis"]] == by_the_model
+    assert audit()["totals"]["modelApprovals"] == len(by_the_model)
+
+
 def test_the_switches_hold(upgraded):
     root = str(upgraded.project)
     assert tools.choice_in_force("reviewer", root, "ses_new") is False
