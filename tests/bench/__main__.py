@@ -3,14 +3,20 @@ import os
 import platform
 from pathlib import Path
 
-from . import commands, gates, records, resident
+from . import checkpoints, commands, gates, records, resident
 
-PARTS = {"commands": commands.run, "records": records.run, "resident": resident.run, "gates": gates.run}
+PARTS = {
+    "commands": commands.run,
+    "records": records.run,
+    "resident": resident.run,
+    "checkpoints": checkpoints.run,
+    "gates": gates.run,
+}
 
 parser = argparse.ArgumentParser(prog="make bench")
 parser.add_argument("parts", nargs="*", help=f"only these, of {', '.join(PARTS)}")
 parser.add_argument(
-    "--corpus", type=Path, help="a folder with commands/labelled.jsonl and commands/agent_commands.jsonl"
+    "--corpus", type=Path, help="a folder whose commands/ has labelled.jsonl and the two agent_commands files"
 )
 options = parser.parse_args()
 print(f"{platform.system()} {platform.machine()}, {os.cpu_count()} cores, Python {platform.python_version()}")
