@@ -15,6 +15,9 @@ TABLES = {
     "reviewer": tools.REVIEWER_OPTIONS,
     "todo": tools.TODO_OPTIONS,
     "notify": tools.NOTIFY_OPTIONS,
+    "away": tools.AWAY_OPTIONS,
+    "checks": tools.CHECK_OPTIONS,
+    "ntfy": tools.NTFY_OPTIONS,
     "review": tools.REVIEW_OPTIONS,
     "watchdog": list(tools.ADVISOR_OPTIONS.values()),
 }

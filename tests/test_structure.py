@@ -14,7 +14,7 @@ SOURCE = MODULE.read_text(encoding="utf-8")
 TREE = ast.parse(SOURCE)
 
 SHARED = ["Foundations", "Settings and store", "Commands", "Containment", "Models", "OpenCode", "Runtime"]
-TOOLS = ["Reviewer", "Todo", "Notifier", "Advisor", "Audit", "Review"]
+TOOLS = ["Reviewer", "Todo", "Away", "Notifier", "Advisor", "Audit", "Review"]
 MAY_USE = {
     **{part: SHARED[: at + 1] for at, part in enumerate(SHARED)},
     **{part: [*SHARED, part] for part in TOOLS},

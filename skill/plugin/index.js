@@ -126,7 +126,7 @@ class Relay {
       partial = lines.pop()
       for (const line of lines) quietly(() => this.child === child && this.receive(JSON.parse(line)))
     })
-    this.write({ type: "hello", version, directory: this.host.directory })
+    this.write({ type: "hello", version, directory: this.host.directory, argv: process.argv })
     for (const message of this.unreceipted) this.write(message)
   }
 
@@ -159,6 +159,7 @@ class Relay {
     if (type === "ready") Object.assign(this, { ready: true, filters: message.events })
     else if (type === "receipt") this.unreceipted = this.unreceipted.filter((each) => each.number > message.number)
     else if (type === "hooks") this.hooks = message.hooks
+    else if (type === "hide") this.hidden = message
     else if (type === "own") message.own ? this.own.set(message.session, message.own) : this.own.delete(message.session)
     else if (type === "answer") this.waiting.get(id)?.finish(message.value)
     else if (type === "wait") this.waiting.get(id)?.extend()
@@ -214,6 +215,12 @@ class Relay {
   async beginCall(call) {
     this.calls.begin(call)
     if (!this.own.has(call.session)) await this.ask("call", { session: call.session, tool: call.tool })
+  }
+
+  // Take what Python wants hidden out of a field of a tool's result.
+  hide(holder, field) {
+    if (typeof holder?.[field] !== "string") return
+    for (const text of this.hidden?.texts ?? []) holder[field] = holder[field].replaceAll(text, this.hidden.as)
   }
 
   async tool(tool, args, { sessionID }) {
@@ -280,7 +287,10 @@ async function server(input) {
     dispose: async () => (release(), relay.stop()),
     "tool.execute.before": ({ tool, sessionID, callID }, { args }) =>
       relay.beginCall({ session: sessionID, id: callID, tool, input: () => args }),
-    "tool.execute.after": async ({ args }) => relay.calls.end((call) => call.input() === args),
+    "tool.execute.after": async ({ args }, result) => {
+      relay.calls.end((call) => call.input() === args)
+      relay.hide(result, "output")
+    },
     config: async (config) => {
       config.agent ??= {}
       for (const holder of [config, ...Object.values(config.agent)])
@@ -367,9 +377,11 @@ async function setup(ctx) {
     ctx.tool.hook("execute.before", (call) =>
       relay.beginCall({ session: call.sessionID, message: call.messageID, id: call.id, tool: call.tool, input: () => call.input }),
     ),
-    ctx.tool.hook("execute.after", ({ sessionID, id, tool }) =>
-      relay.calls.end((call) => call.session === sessionID && call.id === id && call.tool === tool),
-    ),
+    ctx.tool.hook("execute.after", ({ sessionID, id, tool, result }) => {
+      relay.calls.end((call) => call.session === sessionID && call.id === id && call.tool === tool)
+      relay.hide(result, "content")
+      if (Array.isArray(result?.content)) for (const part of result.content) relay.hide(part, "text")
+    }),
     ctx.shell.hook("create.before", (process) => relay.calls.prepare(process)),
     ctx.session.hook("context", (request) => quietly(() => context(request))),
     ctx.permission.hook("evaluate", (request) => quietly(() => evaluate(request))),

@@ -39,6 +39,7 @@ const SHAPES = {
   toast: (toast) => isText(toast?.title) && isText(toast.message),
   write: isText,
   select: isText,
+  form: (form) => ["reply", "cancel"].includes(form?.verb) && form.arguments instanceof Object,
   dialog: (dialog) => isText(dialog?.title) && isLines(dialog.lines) && isTextMap(dialog.keys),
 }
 
@@ -173,6 +174,7 @@ function createPanel(host, link) {
     },
     write: (text) => writeToTerminal(host.renderer, text),
     select: (session) => host.covered() || host.select(session),
+    form: (form) => host.settleForm(form),
     dialog(value) {
       const wasOpen = dialog()
       setDialog(value)
@@ -394,6 +396,8 @@ function setup(ctx) {
     toast: (toast) => ctx.ui.toast.show(toast),
     covered: () => ctx.keymap.mode.current() === "modal",
     select: (sessionID) => ctx.ui.router.navigate({ type: "session", sessionID }),
+    // A server plugin cannot answer a question. With two TUIs attached, the second is told that it is too late.
+    settleForm: (form) => ctx.client.session.form[form.verb](form.arguments).catch(() => {}),
     closeDialog: () => ctx.ui.dialog.clear(),
     dialog(render, closed) {
       ctx.ui.dialog.show(render, closed)
