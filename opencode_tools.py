@@ -3530,7 +3530,7 @@ def last_match(rules: Sequence[Rule]) -> Callable[[str], Rule]:
     return decide
 
 
-# ---- Shell reader ----------------------------------------------------------------------------------------------------
+# ---- The shapes of a shell line --------------------------------------------------------------------------------------
 
 MAX_COMMAND_CHARS = 100000
 MAX_SHELL_NESTING = 24
@@ -3612,6 +3612,9 @@ class Chain(NamedTuple):
 
     pipelines: list[tuple[str, list[Node]]]
     background: bool
+
+
+# ---- Shell reader ----------------------------------------------------------------------------------------------------
 
 
 def may_end_substitution(body: str, mark: str) -> bool:
@@ -3924,9 +3927,6 @@ class ShellReader:
             raise FormatProblem("a substitution is never closed")
         self.documents, self.in_substitution = outer
         return script
-
-
-# ---- Reading one word ------------------------------------------------------------------------------------------------
 
 
 class WordReader:
