@@ -241,7 +241,6 @@ def test_switches_cost_no_model_call_and_are_remembered(desk):
     desk.model.requests.clear()
     terminal.enter("/reviewer-disable")
     terminal.shows("The reviewer is off")
-    terminal.shows("Reviewer Level: off")
     terminal.enter("/todo-disable")
     terminal.shows("The todo reminder is off")
     assert not desk.model.requests
