@@ -1,4 +1,7 @@
-"""A real Project on a host that lives in memory, with a clock that only the test moves. No command is ever run."""
+"""A real Project on a host that lives in memory, with a clock that only the test moves.
+
+No command of the agent's is ever run.
+"""
 
 import asyncio
 import contextlib
@@ -70,6 +73,13 @@ class MemoryHost(tools.Host):
         self.pending = {}  # requests, by id
         self.approved = []  # the id of each request that we replied to, pending or not
         self.refuses_approvals = False
+        self.refuses_refusals = False
+        self.rejected = []  # each id, with the message for the agent
+        self.answered = []  # each id, with what was chosen for each of its questions
+        self.dismissed = []  # each id, with the message for the agent
+        self.steered = []  # the text of each message that we sent
+        self.interrupted = []  # sessions
+        self.transcript = {session: [] for session in SESSIONS}
         self.emit = lambda event: None
 
     async def read_agents(self):
@@ -79,7 +89,11 @@ class MemoryHost(tools.Host):
         return tools.Catalog({"mock/judge": tools.ModelOffer(variants=(), prices=(0, 0))}, "mock/judge", "mock/judge")
 
     async def messages(self, session, limit):
-        return []
+        return self.transcript.get(session, [])[-limit:]
+
+    def write(self, session, role, text="", **more):
+        messages = self.transcript.setdefault(session, [])
+        messages.append(tools.Message(f"message{len(messages)}", role, text, **more))
 
     async def todos(self, session):
         return []
@@ -92,6 +106,36 @@ class MemoryHost(tools.Host):
             raise tools.HostProblem("OpenCode refused the reply")
         self.approved.append(request.id)
         self.reply(request.id, "once")
+
+    async def reject(self, request, message):
+        """The session's other requests fall along with it. Without a message, the run ends."""
+        if self.refuses_refusals:
+            raise tools.HostProblem("OpenCode refused the reply")
+        self.rejected.append((request.id, message))
+        others = [name for name, each in self.pending.items() if each.session == request.session and each != request]
+        for name in (request.id, *others):
+            self.reply(name, "reject")
+        if not message:
+            self.emit(tools.Event("ended", request.session))
+
+    async def answer(self, session, form, answers):
+        chosen = [list(each) for _, each in answers]
+        self.answered.append((form, chosen))
+        self.emit(tools.Event("answered", session, form, tools.flat_answers(chosen)))
+
+    async def dismiss(self, session, form, message):
+        self.dismissed.append((form, message))
+        self.emit(tools.Event("answered", session, form))
+
+    async def steer(self, session, text, card):
+        self.steered.append(text)
+        self.write(session.id, "ours", text)
+        self.emit(tools.Event("started", session.id))
+
+    async def interrupt(self, session):
+        self.interrupted.append(session)
+        self.emit(tools.Event("interrupted", session))
+        self.emit(tools.Event("ended", session))
 
     def reply(self, name, response):
         request = self.pending.pop(name)
@@ -110,6 +154,7 @@ class Judge:
         self.answer = verdict(True)
         self.seconds = 1
         self.questions = []
+        self.usage = tools.Usage()  # of each answer
 
 
 class JudgeChat(tools.Chat):
@@ -125,6 +170,7 @@ class JudgeChat(tools.Chat):
         await asyncio.sleep(self.judge.seconds)
         if isinstance(self.judge.answer, Exception):
             raise self.judge.answer
+        self.usage = self.usage.plus(self.judge.usage)
         return self.judge.answer
 
     async def forget(self):
@@ -140,10 +186,13 @@ class Given(NamedTuple):
     desktop: tools.Desktop
 
 
-async def without_a_thread(work, *arguments):
+def without_a_thread(work, *arguments):
     """The clock would not wait for a thread."""
-    await asyncio.sleep(0)
-    return work(*arguments)
+
+    async def run():
+        return work(*arguments)
+
+    return asyncio.ensure_future(run())
 
 
 class Scene:
@@ -172,16 +221,31 @@ class Scene:
         self.host = MemoryHost(str(sandbox.project), "scene")
         self.host.emit = self.emit
         self.host.link.on_ping = self.answer_ping
-        self.project = tools.Project(self.host, tools.Recorder(), kinds)
-        for name, parent in SESSIONS.items():
-            info = tools.SessionInfo(name, parent, name.title(), str(sandbox.project), "build")
-            self.send("session", name, info=info)
-        self.conversation = self.project.conversations.by_root["root"]
+        self.kinds = kinds
+        self.open_project()
         self.begin()
 
-    def close(self):
+    def open_project(self):
+        self.project = tools.Project(self.host, tools.Recorder(), self.kinds)
+        for name, parent in SESSIONS.items():
+            info = tools.SessionInfo(name, parent, name.title(), str(self.sandbox.project), "build")
+            self.send("session", name, info=info)
+        self.conversation = self.project.conversations.by_root["root"]
+
+    def close_project(self):
         self.loop.run_until_complete(self.project.close())
         self.project.recorder.flush()
+
+    def restart(self):
+        """Our process ends and another starts, while OpenCode goes on. The user does not speak."""
+        working = [name for name, session in self.conversation.sessions.items() if session.busy]
+        self.close_project()
+        self.open_project()
+        for name in working:
+            self.send("started", name, at=0)
+
+    def close(self):
+        self.close_project()
         self.loop.close()
         asyncio.set_event_loop(None)
         os.close(self.lock)
@@ -212,11 +276,13 @@ class Scene:
         self.emit(tools.Event(kind, session, **fields), at)
         self.passes(0)
 
-    def begin(self, session="root"):
-        self.send("prompt", session, text="Go.")
+    def begin(self, session="root", text="Go."):
+        self.host.write(session, "user", text)
+        self.send("prompt", session, text=text)
         self.send("started", session)
 
-    def finish(self, session="root"):
+    def finish(self, session="root", words=""):
+        self.host.write(session, "agent", words, finish="stop")
         self.send("stepped", session, text="stop")
         self.send("ended", session)
 

@@ -8,6 +8,8 @@ from harness.scene import Scene
 
 import opencode_tools as tools
 
+A_WHILE = 240  # seconds: enough for some reminders, and too few for a run to count as stalled
+
 
 class Notifying(Scene):
     """The notifier is the only tool, and the test publishes what the reviewer would."""
@@ -40,18 +42,26 @@ def test_a_request_answered_within_half_a_second_is_silent(scene):
     scene.ask("a")
     scene.passes(0.4)
     scene.send("replied", id="a", text="once")
-    assert scene.passes(999) == []
+    assert scene.passes(A_WHILE) == []
 
 
-def test_a_review_and_its_countdown_are_silent_and_unsafe_carries_the_reason(scene):
+def test_a_review_and_its_countdown_are_silent_and_unsafe_names_the_command_and_the_reason(scene):
     scene.ask("a")
     scene.publish(tools.InHand("a"))
     assert scene.passes(999) == []
     scene.publish(tools.NeedsPerson("a", "unsafe", "It **erases** `work`."))
     assert scene.passes(1) == ["unsafe"]
-    assert scene.messages() == ["Unsafe permission needs human approval\nIt erases work."]
+    assert scene.messages() == ["Unsafe permission needs human approval\nbash: make a · It erases work."]
     scene.publish(tools.InHand("a"))
     assert scene.passes(999) == []
+
+
+def test_a_long_command_leaves_room_for_the_reason_why_it_is_unsafe(scene):
+    scene.ask("a", "make " + "target " * 200)
+    scene.publish(tools.NeedsPerson("a", "unsafe", "It erases work."))
+    assert scene.passes(1) == ["unsafe"]
+    assert "make target" in scene.messages()[0]
+    assert scene.messages()[0].endswith("It erases work.")
 
 
 def test_only_the_front_notifies_and_permissions_come_before_questions(scene):
@@ -67,11 +77,18 @@ def test_only_the_front_notifies_and_permissions_come_before_questions(scene):
 
 def test_reminders_replace_their_banner_until_the_answer(scene):
     scene.ask("a")
-    assert [scene.passes(seconds) for seconds in (1, 59, 2, 61)] == [["attention"], [], ["attention"], ["attention"]]
+    assert [scene.passes(seconds) for seconds in (1, 59, 2, 121)] == [["attention"], [], ["attention"], ["attention"]]
     assert [each.replaces for each in scene.given] == ["", "1", "1"]
     assert scene.messages()[1] == "Session needs attention (Reminder)\nbash: make a"
     scene.send("replied", id="a", text="once")
-    assert scene.passes(999) == []
+    assert scene.passes(A_WHILE) == []
+
+
+def test_reminders_back_off_but_never_cease(scene):
+    scene.ask("a")
+    minutes = [minute for minute in range(120) if scene.passes(60)]
+    assert minutes == [0, 1, 3, 7, 15, 31, 63]
+    assert len(scene.passes(10 * 3600)) == 10
 
 
 def test_the_next_blocker_has_its_own_banner_and_waits_a_full_interval(scene):
@@ -89,7 +106,7 @@ def test_reminders_stop(scene, how):
     scene.send("question", id="q", text="Which?")
     assert scene.passes(1) == ["question"]
     scene.configure(staleReminderSeconds=0) if how == "switched off" else scene.send(how)
-    assert scene.passes(999) == []
+    assert scene.passes(A_WHILE) == []
 
 
 def test_each_conversation_notifies_and_reminds_by_itself(scene):
@@ -120,7 +137,7 @@ def test_ended_comes_once_and_never_reminds(scene):
 def test_ended_waits_for_descendants(scene):
     scene.send("started", "sub")
     scene.finish()
-    assert scene.passes(999) == []
+    assert scene.passes(A_WHILE) == []
     scene.finish("sub")
     assert scene.passes(1) == ["ended"]
 
@@ -144,7 +161,7 @@ def test_a_goal_silences_ended_but_not_an_error(scene):
     scene.send("ended")
     scene.send("ended")
     assert scene.passes(1) + scene.passes(999) == ["error"]
-    assert scene.messages() == ["Session error\nOut of credit"]
+    assert scene.messages() == ["Session error\nerror: Out of credit"]
 
 
 def test_esc_is_silent(scene):
@@ -157,7 +174,7 @@ def test_our_own_sessions_are_silent(scene):
     scene.send("session", "own", info=tools.SessionInfo("own", "", "Review", str(scene.sandbox.project), owner="us"))
     scene.begin("own")
     scene.finish("own")
-    assert scene.passes(999) == []
+    assert scene.passes(A_WHILE) == []
 
 
 @pytest.mark.parametrize(("seconds", "failure", "alerts"), [(29, "", []), (30, "", ["ended"]), (1, "No", ["error"])])

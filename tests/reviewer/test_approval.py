@@ -91,7 +91,7 @@ def test_unsafe_alerts_with_the_reason_and_the_persons_answer_is_logged(scene):
     scene.judge.answer = verdict(False, "It **erases** work.")
     scene.ask("a", UNSETTLED)
     assert scene.is_left_to_the_person("unsafe")
-    assert scene.messages()[0].endswith("\nIt erases work.")
+    assert scene.messages()[0].endswith(f"\nbash: {UNSETTLED} · It erases work.")
     scene.answer("a", "reject")
     assert scene.log() == [("a", "reject", "human")]
 

@@ -54,7 +54,7 @@ def test_why_the_reminder_stays_silent(events, reason):
     ],
 )
 def test_last_words_that_ask_the_user(text, asks):
-    assert tools.asks_the_user(text) == asks
+    assert bool(tools.asks_the_user(text)) == asks
 
 
 @pytest.mark.parametrize(
