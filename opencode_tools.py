@@ -1241,8 +1241,11 @@ def ask_user(question: str, default: str = "") -> str:
 
 
 def is_confirmed(question: str) -> bool:
-    """Ask a question to which only a yes, typed on a terminal, agrees."""
-    return is_interactive() and ask_user(f"{question} [y/N]").lower() in ("y", "yes")
+    """Ask a question to which only a yes, typed on a terminal, agrees. Ctrl-D is a no."""
+    if not is_interactive():
+        return False
+    print(plain(f"{question} [y/N]"), end=" ", flush=True)
+    return sys.stdin.readline().strip().lower() in ("y", "yes")
 
 
 def discard_output() -> None:
@@ -6427,6 +6430,12 @@ MAX_CHANGED_FILES = 5000  # by one routine line
 NAMED_PATH = regex(r"[\w.*/+-]+")  # in a hook or a configuration file, perhaps with wildcards
 
 
+def git_redirection() -> str:
+    """Say which variable may lead git to another repository than the project's, or return "" if none does."""
+    names = filter(os.environ.get, ("GIT_DIR", "GIT_WORK_TREE", "GIT_COMMON_DIR", "GIT_OBJECT_DIRECTORY"))
+    return next((f"{name} is set, so git may work on another repository" for name in names), "")
+
+
 def checkpoint_obstacle(root: str) -> str:
     """Say why no checkpoint is taken of this folder, or return "" if nothing stands in the way."""
     if not os.path.lexists(root + "/.git"):
@@ -6435,7 +6444,7 @@ def checkpoint_obstacle(root: str) -> str:
         return "the project holds the whole home folder"
     if inside(os.path.realpath(state_folder()), root):
         return "our state folder lies inside the project"
-    return ""
+    return git_redirection()
 
 
 class ObeyedPaths(NamedTuple):
@@ -9121,7 +9130,14 @@ class WorkTreeCopy:
 
     def update(self, also: Sequence[str], has_repository: bool) -> list[str]:
         """Take in the files that have changed, and `also` these. Return the ones that are left out."""
-        changed = self.names("diff-files", "-z", "--name-only")
+        try:
+            changed = self.names("diff-files", "-z", "--name-only")
+        except TimeoutProblem:
+            raise
+        except Problem:  # a crash has damaged the index, which only saves work
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(self.folder + "/index")
+            changed = []
         candidates = dict.fromkeys([*changed, *self.names("ls-files", "-z", "-o", "--exclude-standard"), *also])
         secrets = {name for name in candidates if is_secret_name(name)}
         if secrets and has_repository:
@@ -9186,12 +9202,21 @@ class WorkTreeCopy:
             place = {**index, "GIT_WORK_TREE": folder}
             self.git("checkout-index", "-f", "-z", "--stdin", stdin=nul_separated(names), variables=place)
 
-    def ignored_then(self, tree: str, names: Sequence[str]) -> set[str]:
-        """Return those of these files that the .gitignore files of a tree leave out."""
+    def excluded(self) -> str:
+        path = self.folder + "/info/exclude"
+        return os.fsdecode(read_bytes(path)) if os.path.exists(path) else ""
+
+    def ignored_then(self, tree: str, excluded: str, names: Sequence[str]) -> set[str]:
+        """Return those of these files that the .gitignore files of a tree leave out, or else the patterns given."""
         rules = [name for name in self.names("ls-tree", "-r", "-z", "--name-only", tree) if name.endswith(".gitignore")]
         with tempfile.TemporaryDirectory() as scratch:
             top = os.path.realpath(scratch)
             self.write_out(tree, rules, top)
+            first, own = top + "/.gitignore", b""
+            if os.path.lexists(first):
+                own = b"" if os.path.islink(first) else read_bytes(first)
+                os.unlink(first)
+            write_file(first, os.fsencode(excluded) + b"\n" + own)
             variables = {"GIT_DIR": self.folder, "GIT_WORK_TREE": top}
             ignored = ignored_by_git(top, [f"{top}/{name}" for name in names], "--no-index", variables=variables)
         return {path[len(top) + 1 :] for path in ignored}
@@ -9271,6 +9296,7 @@ class ProjectState(NamedTuple):
     refs: dict[str, str]
     stash: list[str]  # each entry's commit and message, the newest first
     has_other_worktrees: bool
+    excluded: str = ""  # the patterns that the repository's own settings ignore
 
 
 class Checkpoint(NamedTuple):
@@ -9336,6 +9362,8 @@ class Checkpoints:
 
     def survey(self) -> ProjectState:
         """Copy what has changed, and say how things stand, without recording a checkpoint."""
+        if git_redirection():
+            raise Problem(git_redirection())
         git_dir = self.git_dir()
         common = common_git_folder(git_dir) if git_dir else ""
         self.copy.prepare(common)
@@ -9351,7 +9379,7 @@ class Checkpoints:
         if list(stamp(self.copy.folder + "/index")) != notes.get("ownIndex"):
             notes["tree"] = self.copy.git("write-tree")
             notes["ownIndex"] = list(stamp(self.copy.folder + "/index"))
-        state = ProjectState(notes["tree"], left_out, "", {}, [], False)
+        state = ProjectState(notes["tree"], left_out, "", {}, [], False, self.copy.excluded())
         if git_dir:
             state = self.with_refs(state)
             self.mirror.update(common + "/objects", notes.setdefault("objects", {}), max(self.numbers(), default=0) + 1)
@@ -9426,9 +9454,10 @@ class Checkpoints:
             last = max(self.numbers(), default=0)
             if occasion == "change" and last:
                 same_index = stamp(self.folder_of(last) + "/index")[:3] == stamp(self.git_dir() + "/index")[:3]
-                checkpoint = self.get(last)
-                if same_index and checkpoint.state == state:
-                    return checkpoint
+                with contextlib.suppress(OSError, Problem, KeyError, TypeError):
+                    checkpoint = self.get(last)
+                    if same_index and checkpoint.state == state:
+                        return checkpoint
             return self.record(state, occasion, session, label)
 
     def check_holds(self, paths: Sequence[str]) -> None:
@@ -9539,8 +9568,10 @@ class RefOwnership:
         moves = list(itertools.takewhile(lambda entry: entry[0] != change.then, self.reflog(change.name)))
         if any(message == "push" for _, _, message in moves):  # from another repository into this one
             return False
-        if self.is_alone:
-            return True
+        if self.is_alone:  # unless a worktree has come and gone between two checkpoints
+            since = self.target.at // 1000
+            made = {commit for commit, at, message in moves if at >= since and message.startswith("commit")}
+            return made <= {commit for commit, _ in self.made_here}
         steps = {(commit, message.partition(":")[0]) for commit, _, message in moves if message != UNDO_MESSAGE}
         was_here = change.name in self.visited or change.name in self.moved_by_undo
         is_logged = bool(moves) or not change.now
@@ -9572,7 +9603,7 @@ class UndoPlan:
         copy, then = self.checkpoints.copy, self.target.state
         changes = copy.differences(then.tree, self.now.tree)
         added = [name for name, letter in changes.items() if letter == "A"]
-        ignored = copy.ignored_then(then.tree, added) if added else set()
+        ignored = copy.ignored_then(then.tree, then.excluded, added) if added else set()
         unseen = {name for name in added if name in ignored or any(inside(name, each) for each in then.left_out)}
         self.written = [name for name, letter in changes.items() if letter != "A"]
         self.missing = {name for name, letter in changes.items() if letter == "D"}
@@ -9601,7 +9632,8 @@ class UndoPlan:
 
     def staged(self, index: str) -> str:
         """List what an index holds, without the times by which equal ones differ."""
-        return git(self.checkpoints.root, "ls-files", "-z", "--stage", variables={"GIT_INDEX_FILE": index}, check=False)
+        variables = {"GIT_INDEX_FILE": index}
+        return git(self.checkpoints.root, "ls-files", "-z", "-v", "--stage", variables=variables, check=False)
 
     def index_differs(self) -> bool:
         folders = (self.checkpoints.folder_of(self.target.number), self.checkpoints.git_dir())
@@ -9611,7 +9643,7 @@ class UndoPlan:
     def finds_objects_missing(self) -> bool:
         then = self.target.state
         staged = self.staged(self.checkpoints.folder_of(self.target.number) + "/index").split("\0")[:-1]
-        wanted = {entry.split()[1] for entry in staged if not entry.startswith("160000")}  # which is a submodule
+        wanted = {entry.split()[2] for entry in staged if entry[2:8] != "160000"}  # which is a submodule
         wanted.update(then.refs.values(), (entry.split()[0] for entry in then.stash))
         if not then.head.startswith("refs/"):
             wanted.add(then.head)
@@ -9742,6 +9774,8 @@ def restore_repository(plan: UndoPlan) -> None:
     if plan.head != plan.now.head:
         verb = ("symbolic-ref",) if plan.head.startswith("refs/") else ("update-ref", "--no-deref")
         git(root, *verb, "-m", UNDO_MESSAGE, "HEAD", plan.head)
+    if plan.stash and not plan.now.stash:  # its log may have outlived it
+        git(root, "update-ref", "-d", "refs/stash")
     for commit, _, message in (entry.partition(" ") for entry in reversed(plan.stash)):
         git(root, "update-ref", "--create-reflog", "-m", message, "refs/stash", commit)
     if not plan.resets_index:
@@ -9769,6 +9803,7 @@ def carry_out(plan: UndoPlan) -> Checkpoint:
         restore_files(plan)
         if plan.rebuilds:
             rebuild_repository(checkpoints, plan.target.state)
+            checkpoints.mirror.give_back(common_git_folder(checkpoints.git_dir()) + "/objects")  # refs may have stayed
             plan = UndoPlan(checkpoints, plan.target, checkpoints.survey())
         if plan.target.state.head:
             restore_repository(plan)
@@ -27576,8 +27611,11 @@ def setup_command(options: argparse.Namespace) -> int:
     """Go from nothing to useful in one step: install, make OpenCode ask, choose a level, and check it all."""
     major = host_class(opencode_version(find_opencode())).major
     root = project_root(".")
-    present = load_settings("." if options.here else "/").require("reviewer")  # from "/", no project's count
-    choices = setup_choices(options, present, root)
+    present = Settings(OPTIONS, ".")  # as the user wrote them, with nothing that a repository sets or lowers
+    lay_files(present, user_folder(), from_project=False)
+    if options.here:
+        lay_project_entries(present)
+    choices = setup_choices(options, present.require("reviewer"), root)
     rules = AskRules(os.path.realpath("."), major, choices.is_for_here)
     ours = settings_change(choices, root)
     changes = {ours: 0o600} if ours.after != ours.before else {}  # each with the mode of a new file
