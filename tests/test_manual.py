@@ -1,10 +1,12 @@
 """Every command in the manual runs, every example parses, and every link leads somewhere."""
 
+import contextlib
 import json
 import os
 import re
 import shlex
 import sys
+from typing import get_args
 
 import pytest
 from conftest import need
@@ -26,6 +28,15 @@ ANSWERS = {
 TAKE_CHECKPOINT = (
     "import os, sys; sys.path.insert(0, sys.argv[1]); import opencode_tools as tools; "
     "tools.Checkpoints(os.getcwd()).take('message')"
+)
+
+ENDED_CONVERSATION = (
+    "INSERT INTO conversations (root, at, project, owner, state, why, since) "
+    "VALUES ('ses_1', 1, ?, 'gone', 'ended', 'finished', 1)"
+)
+RUN_STATEMENT = (
+    "import os, sys; sys.path.insert(0, sys.argv[1]); import opencode_tools as tools; "
+    "tools.Store().rows(sys.argv[2], os.getcwd())"
 )
 
 
@@ -57,6 +68,8 @@ def test_each_command_of_a_page_runs(page, tmp_path, model):
     sandbox.commit({"a.py": "x = 1\n"})
     if page.name == "undo.md":
         assert sandbox.run("-c", TAKE_CHECKPOINT, str(ROOT), cli=[sys.executable]).returncode == 0
+    if page.name == "away.md":
+        assert sandbox.run("-c", RUN_STATEMENT, str(ROOT), ENDED_CONVERSATION, cli=[sys.executable]).returncode == 0
     write(sandbox.project / "a.py", "x = 2\n")
     for block in blocks(page, "sh"):
         for line in filter(None, block.replace("\\\n", "").split("\n")):
@@ -83,7 +96,7 @@ def test_links_lead_somewhere_and_examples_are_valid(page, inside):
     for target in re.findall(r"\]\((?!https?:|#)([^)#]+)", re.sub(r"(?ms)^```.*?^```", "", page.read_text())):
         assert os.path.exists(page.parent / target), target
     for block in blocks(page, "jsonc?"):
-        if re.match(r'\{\s*(?://.*\s*)*"(?:projects|reviewer|todo|review|notif\w+)":', block):
+        if re.match(r'\{\s*(?://.*\s*)*"(?:projects|reviewer|todo|away|checks|review|notif\w+)":', block):
             write(inside.config / "opencode-tools.jsonc", block)
             settings = tools.load_settings(".")
             assert (settings.errors, [each for each in settings.warnings if "unknown" in each]) == ({}, [])
@@ -106,6 +119,23 @@ def test_the_example_cases_for_eval_can_be_built(tmp_path, inside):
     for case in cases:
         assert tools.eval_record_fault(case) == ""
         assert tools.eval_evidence(case, str(tmp_path / case["name"]), tools.load_settings(".")).referral is None
+
+
+def names_in_tables(heading):
+    """The names in the first column of the tables under one heading of away.md."""
+    section = (ROOT / "docs/away.md").read_text().partition(f"\n## {heading}\n")[2].partition("\n## ")[0]
+    return {name for cell in re.findall(r"(?m)^\| (.*?) \|", section) for name in re.findall(r"`(\w+)`", cell)}
+
+
+def test_each_field_of_the_report_is_explained(inside):
+    with contextlib.closing(tools.Store()) as store:
+        store.rows(ENDED_CONVERSATION, os.getcwd())
+    assert names_in_tables("The report") == set(tools.build_report("ses_1"))
+
+
+def test_each_outcome_and_each_field_of_the_endings_is_explained():
+    assert names_in_tables("Outcomes") == set(get_args(tools.Outcome))
+    assert names_in_tables("rules/endings.json") == set(tools.rule_table("endings")) - {"about"}
 
 
 def test_the_readme_lists_every_page():
