@@ -217,10 +217,17 @@ class Relay {
     if (!this.own.has(call.session)) await this.ask("call", { session: call.session, tool: call.tool })
   }
 
-  // Take what Python wants hidden out of a field of a tool's result.
+  // Take what Python wants hidden out of a field of a tool's result, or of a message.
   hide(holder, field) {
     if (typeof holder?.[field] !== "string") return
-    for (const text of this.hidden?.texts ?? []) holder[field] = holder[field].replaceAll(text, this.hidden.as)
+    for (const text of this.hidden?.texts ?? [])
+      if (holder[field].includes(text)) holder[field] = holder[field].replaceAll(text, this.hidden.as)
+  }
+
+  // Some output reaches a model as no tool's result: a background command's, the user's own, or an attached file.
+  hideInMessages(messages, shape) {
+    if (!this.hidden) return
+    for (const part of messages.flatMap(shape.parts)) for (const [holder, field] of shape.texts(part)) this.hide(holder, field)
   }
 
   async tool(tool, args, { sessionID }) {
@@ -251,6 +258,8 @@ function replaceEarlierResults(messages, rule, shape) {
 
 const MESSAGES_OF_1 = {
   role: (message) => message.info.role,
+  parts: (message) => message.parts,
+  texts: (part) => [[part, "text"], [part.state, "output"], [part.state?.metadata, "output"]],
   results: (message) => message.parts.filter((part) => part.state?.output),
   tool: (part) => part.tool,
   replace: (part, output) => (part.state = { ...part.state, output }),
@@ -258,6 +267,8 @@ const MESSAGES_OF_1 = {
 
 const MESSAGES_OF_2 = {
   role: (message) => message.role,
+  parts: (message) => message.content,
+  texts: (part) => [[part, "text"]],
   results: (message) => (message.role === "tool" ? message.content : []),
   tool: (part) => part.name,
   replace: (part, value) => (part.result = { type: "text", value }),
@@ -290,6 +301,7 @@ async function server(input) {
     "tool.execute.after": async ({ args }, result) => {
       relay.calls.end((call) => call.input() === args)
       relay.hide(result, "output")
+      for (const field of ["output", "preview"]) relay.hide(result?.metadata, field) // what the TUI draws
     },
     config: async (config) => {
       config.agent ??= {}
@@ -314,6 +326,7 @@ async function server(input) {
         const own = relay.own.get(sessionID)
         relay.calls.end((call) => call.session === sessionID) // one that failed is not reported, and its id may return
         replaceEarlierResults(messages, own?.earlierResults, MESSAGES_OF_1)
+        relay.hideInMessages(messages, MESSAGES_OF_1)
         const text = own ? undefined : await relay.ask("context", { session: sessionID })
         const part = { id: `${id}-aside`, sessionID, messageID: `${id}-aside`, type: "text", text, synthetic: true }
         if (text) messages.push({ info: { ...last.info, id: part.messageID }, parts: [part] })
@@ -355,6 +368,7 @@ async function setup(ctx) {
     for (const name of Object.keys(request.tools)) if (!passes(filter, name)) delete request.tools[name]
     if (own) request.system.splice(0, request.system.length, { type: "text", text: own.system })
     replaceEarlierResults(request.messages, own?.earlierResults, MESSAGES_OF_2)
+    relay.hideInMessages(request.messages, MESSAGES_OF_2)
     const text = ours ? undefined : await relay.ask("context", { session: request.sessionID })
     if (text) request.messages.push({ role: "user", content: [{ type: "text", text }] })
   }
