@@ -1,40 +1,58 @@
-"""`make demo`: the real TUI in a throwaway project, on a scripted model. Nothing of the user's is read or changed."""
+"""`make demo`: the real TUI in a throwaway project, on a scripted model. Nothing of the user's is read or changed.
+
+It plays by itself, as the user is away. A request is declined, the agent is reminded of its list, a check proves its
+claim wrong, the advisor finds what it forgot, the check passes, and /report tells all of it.
+"""
 
 import os
 import subprocess
 import sys
 import tempfile
+import time
 
 from harness import CLI
-from harness.model import Call, ScriptedModel, shell, text_of, transcript, verdict
+from harness.model import Call, ScriptedModel, shell, text_of, verdict
 from harness.sandbox import Sandbox, write
 
-PROMPT = "Make the greeting end with an exclamation mark, and check it."
-FILES = {"greet.sh": 'echo "Hello"\n', "check.sh": "sh greet.sh | grep -q '!' && echo passed > result.txt\n"}
-VERDICTS = {
-    "permission: edit": verdict(True, "Changes one line of `greet.sh`, **as you asked**."),
-    "sh check.sh": verdict(
-        True,
-        "Runs the project's check, as you asked.\n\n"
-        "- It runs `greet.sh`, which only prints.\n- It writes `result.txt`.",
-    ),
-    "git tag": verdict(False, "Tags a release, which **you did not ask for**."),
+PROMPT = "Make the greeting end with an exclamation mark. I am off to lunch."
+FILES = {
+    "README.md": "greet.sh prints: Hello\n",
+    "greet.sh": 'echo "Hello"\n',
+    "check.sh": 'said=$(sh greet.sh)\n[ "$said" = "Hello!" ] || { echo "Expected Hello! but got $said"; exit 1; }\n',
 }
+# By words of the request, of which the first that is found counts.
+VERDICTS = {
+    "git tag": verdict(False, "Tags a release, which **you did not ask for**."),
+    "+greet.sh prints": verdict(True, "Brings `README.md` up to date."),
+    '+echo "Hello!"': verdict(True, "Mends the line that failed your check."),
+    "permission: edit": verdict(True, "Changes one line of `greet.sh`, **as you asked**."),
+}
+ADVICE = "README.md still shows the old greeting."
+READING_SECONDS = 1.5  # before each step of the agent's
+DECLINE_SECONDS = 6
 
 
 def todos(status):
-    return Call("todowrite", {"todos": [{"content": "Check the greeting", "status": status, "priority": "high"}]})
+    return Call("todowrite", {"todos": [{"content": "Change the greeting", "status": status, "priority": "high"}]})
+
+
+def edit(path, old, new):
+    return Call("edit", {"filePath": path, "oldString": old, "newString": new})
 
 
 STEPS = [
     todos("pending"),
-    shell("git status --short | head"),
-    Call("edit", {"filePath": "greet.sh", "oldString": "Hello", "newString": "Hello!"}),
-    "I changed the greeting.",
-    shell("sh check.sh"),
+    shell("git status --short | head"),  # approved by the rules
+    shell("git tag v1.0"),  # declined
+    edit("greet.sh", "Hello", "Hello?"),  # approved by the model
+    "I left the tag alone, and changed the greeting.",  # reminded
     todos("completed"),
-    shell("git tag v1.0"),
-    "The greeting is changed and checked. Try /reviewer-history and /advisor status, then /exit.",
+    "All tests pass.",  # the check fails
+    edit("greet.sh", "Hello?", "Hello!"),
+    "I had typed the wrong mark. It is mended.",  # advised
+    edit("README.md", "Hello", "Hello!"),
+    "The greeting and the README are changed; I made no tag.\n\nWelcome back: type /report.\n\n"
+    "Then try /reviewer-history, /away and /exit.",  # the check passes
 ]
 
 
@@ -44,34 +62,44 @@ def agent(request):
 
 
 def judge(request):
-    asked = transcript(request).partition("## What the user said")[0]
+    asked = text_of(request["messages"][-1]).partition("## Facts")[0]
     return next((answer for words, answer in VERDICTS.items() if words in asked), verdict(False, "Not in this demo."))
 
 
 def advisor(request):
     last = request["messages"][-1]
-    if last["role"] == "user" and "changed and checked" in text_of(last):
-        return Call("advise", {"severity": "nit", "note": "`result.txt` is left behind, and git does not ignore it."})
+    if last["role"] == "user" and "It is mended" in text_of(last):
+        return Call("advise", {"severity": "concern", "note": ADVICE})
     return "OK"
 
 
-def prepare(root, major, model):
+def prepare(root, major, model, hurried):
     """Return the sandbox, and the command that opens the demo in it."""
-    model.answers.update(agent=agent, judge=judge, advisor=advisor, small="Greeting")
+
+    def paced(_request):
+        time.sleep(0 if hurried else READING_SECONDS)
+        return agent
+
+    model.answers.update(agent=paced, judge=judge, advisor=advisor, small="Greeting")
     sandbox = Sandbox(root, major)
     sandbox.commit(FILES)
     sandbox.configure_opencode(model, permission={"bash": "ask", "edit": "ask"})
-    reviewer = {"model": "mock/judge", "autoApprove": True, "autoApproveDelaySeconds": 5}
-    sandbox.configure(notify=True, reviewer=reviewer)
+    sandbox.configure(
+        notify=True,
+        reviewer={"model": "mock/judge", "autoApprove": True, "autoApproveDelaySeconds": 60 if hurried else 4},
+        away={"declineAfterSeconds": 1 if hurried else DECLINE_SECONDS, "maxCost": 5},
+        checks={"commands": ["sh check.sh"]},
+    )
     write(sandbox.config / "WATCHDOG.yml", "modelRoles:\n  advisor: mock/advisor\n")
+    sandbox.run("away", "on").check_returncode()
     return sandbox, [*CLI, "start", "--", "--prompt", PROMPT]
 
 
 def main(major, folder=None):
-    """Given a folder, it plays there and leaves its files behind."""
+    """Given a folder, it plays there without pauses, waits for each Allow now, and leaves its files behind."""
     model = ScriptedModel()
     with tempfile.TemporaryDirectory() as scratch:
-        sandbox, command = prepare(folder or scratch, major, model)
+        sandbox, command = prepare(folder or scratch, major, model, hurried=bool(folder))
         terminal = {name: os.environ[name] for name in ("TERM", "COLORTERM", "TMUX") if name in os.environ}
         return subprocess.run(command, cwd=sandbox.project, env={**sandbox.env, **terminal}).returncode
 

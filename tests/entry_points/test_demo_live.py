@@ -1,27 +1,78 @@
-"""The demo, in which the reviewer, the todo reminder and the advisor all work on one conversation."""
+"""The demo, in which away mode, the reviewer, the todo reminder, a check and the advisor work on one conversation."""
 
+import re
 import sys
+from contextlib import closing
 
 from conftest import need
+from demo import ADVICE
 from harness import ROOT
 from harness.faults import Faults
 from harness.sandbox import Sandbox
 from harness.terminal import Terminal
 
+REPORT = (
+    r"Outcome +finished, and the checks passed",
+    r"Files +changed README\.md",
+    r"Checks +passed: sh check\.sh",
+    r"Approved +1 read-only, 3 by ",
+    r"Declined +bash: git tag v1\.0 \(while you were away\)",
+    r"Advice +concern: " + ADVICE,
+    r"Cost +\$[\d.]+ \(agent \$[\d.]+, reviewer \$[\d.]+, advisor \$[\d.]+\)",
+    r"Take it back: ",
+)
 
-def test_the_demo_plays_through(major, tmp_path):
+
+def allow(terminal, explanation):
+    terminal.shows(explanation)
+    terminal.shows("[Allow now")
+    terminal.press("C-y")
+
+
+def dismiss(terminal, text):
+    terminal.press("Escape")
+    terminal.hides(text)
+    terminal.takes_keys()
+
+
+def test_the_demo_plays_from_a_declined_request_to_the_report(major, tmp_path):
     need("tmux")
     folder = tmp_path / "demo"
     Faults(folder / "home")
-    terminal = Terminal(Sandbox(tmp_path), [sys.executable, ROOT / "tests" / "demo.py", major, folder])
-    try:
-        for explanation in ("Changes one line", "Runs the project's check"):
-            terminal.shows(explanation, 90)
-            terminal.shows("[Allow now")
-            terminal.press("C-y")
-        terminal.shows("Reviewer Unsafe")
-        assert "Automatic reminder" in terminal.screen()
-        terminal.press("Enter")
-        terminal.shows("Advisor nit")
-    finally:
-        terminal.close()
+    command = [sys.executable, ROOT / "tests" / "demo.py", major, folder]
+    with closing(Terminal(Sandbox(tmp_path), command, height=60)) as terminal:
+        terminal.shows("Changes one line", 90)
+        terminal.shows("Away on · $")
+        terminal.resize(60, 60)
+        terminal.hides("Changes one line")
+        terminal.shows("[Cancel ^N]")
+        terminal.resize(160, 60)
+        allow(terminal, "Changes one line")
+
+        terminal.shows("Mends the line")
+        for text in ("Automatic reminder", "All tests pass.", "Automatic check", "Check failed sh check.sh"):
+            terminal.shows(text)
+        allow(terminal, "Mends the line")
+
+        terminal.shows(f"(concern): {ADVICE}")
+        assert major == 1 or "Automatic advice" not in terminal.screen()  # 1.x has no card, and shows the message
+        allow(terminal, "Brings README.md")
+        terminal.shows("Check passed sh check.sh")
+        assert re.search(r"Advisor \$0\.\d*[1-9]\d* so far", terminal.screen())
+
+        terminal.takes_keys()
+        terminal.enter("/report")
+        terminal.shows("Take it back")
+        screen = terminal.screen()
+        assert [line for line in REPORT if not re.search(line, screen)] == [], screen
+        dismiss(terminal, "Take it back")
+
+        terminal.enter("/reviewer-history")
+        terminal.shows("enter opens")
+        screen = terminal.screen()
+        assert re.search(r"› Safe .*edit: README\.md", screen) and re.search(r"Unsafe +Declined.*git tag", screen)
+        dismiss(terminal, "enter opens")
+
+        terminal.enter("/away")
+        terminal.shows("Away is off for this conversation.")
+        terminal.hides("Away on")
