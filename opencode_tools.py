@@ -272,6 +272,21 @@ def head_and_tail(text: str, limit: int) -> str:
     return f"{text[:half]}\n[… {len(text) - 2 * half} characters left out …]\n{text[len(text) - half :]}"
 
 
+MARKDOWN_SPECIAL = regex(r"[\\`*_\[\]<>|~&#@!$]|:(?=//)|(?<=www)\.")  # with what makes a mention, a reference or a link
+
+
+def as_markdown_text(text: str) -> str:
+    """Make one line stay text in Markdown on a forge: no markup, no link, and no mention that notifies someone."""
+    escaped = MARKDOWN_SPECIAL.sub(lambda found: "\\" + found[0], one_line(text, 2000))
+    return re.sub(r"\\([@#])", "\\\\\\1\u200b", escaped)
+
+
+def code_block(text: str) -> str:
+    """Enclose text in a fence that it cannot close."""
+    fence = "`" * max(3, 1 + max(map(len, re.findall("`+", text)), default=0))
+    return f"{fence}text\n{plain(text)}\n{fence}"
+
+
 def counted(number: int, noun: str) -> str:
     """Write a number with its noun, as in "1 file" or "1,200 files"."""
     ending = "" if number == 1 else "s"
@@ -9904,6 +9919,11 @@ def undo_command(options: argparse.Namespace) -> int:
 REPOSITORY_TOOLS = ("repo_read", "repo_grep", "repo_glob")
 MAX_TOOL_OUTPUT = 24000
 MAX_SEARCHED_BYTES = 4 << 20
+SEARCH_BATCH = 200  # files that are fetched at once
+SURROUNDING_LINES = 2
+MATCHES_WITH_SURROUNDINGS = 20  # further ones stand alone, so that a wide search still fits
+LINK_MODE = "120000"  # of an entry in a git tree
+MAX_LINK_HOPS = 5
 MAX_SPELLINGS = 256
 SEARCH_SECONDS = 15
 ALTERNATIVES = regex(r"\{([^{}]*)\}")
@@ -9966,9 +9986,22 @@ class RepositoryTools:
             raise Problem(f"{path} is withheld by the user's read rules")
         return real
 
+    def content(self, path: str) -> bytes:
+        return read_bytes(self.permitted(path), MAX_SEARCHED_BYTES)
+
+    def is_folder(self, path: str) -> bool:
+        return os.path.isdir(self.permitted(path))
+
+    def fetch(self, paths: Iterable[str]) -> None:
+        """Get ready to read these files, where that is quicker than to fetch them one by one."""
+
+    def server_arguments(self) -> list[str]:
+        """Return the arguments with which the `mcp` command serves these same tools."""
+        return self.folders
+
     def text(self, path: str) -> str:
         """The text of a permitted file, not yet redacted."""
-        content = read_bytes(self.permitted(path), MAX_SEARCHED_BYTES)
+        content = self.content(path)
         if b"\0" in content[:8000]:
             raise Problem(f"{path} is not a text file")
         return content.decode("utf-8", "replace").replace("\r\n", "\n")
@@ -9998,7 +10031,7 @@ class RepositoryTools:
 
     def repo_read(self, arguments: Json) -> Iterator[str]:
         path = str(arguments.get("path") or "")
-        if os.path.isdir(self.permitted(path)):
+        if self.is_folder(path):
             yield from self.files(path, "")
             return
         lines, start = self.lines(path), max(1, int(arguments.get("offset") or 1))
@@ -10011,16 +10044,31 @@ class RepositoryTools:
     def repo_glob(self, arguments: Json) -> Iterator[str]:
         return self.files(str(arguments.get("path") or ""), str(arguments.get("pattern") or ""))
 
+    def search(self, pattern: re.Pattern[str], paths: Iterator[str]) -> Iterator[tuple[str, list[str]]]:
+        """Yield each of these files in which the pattern occurs, with its redacted lines."""
+        while batch := list(itertools.islice(paths, SEARCH_BATCH)):
+            self.fetch(batch)
+            for path in batch:
+                with contextlib.suppress(Problem, OSError):
+                    if pattern.search(self.text(path)):
+                        yield path, self.lines(path)
+
     def repo_grep(self, arguments: Json) -> Iterator[str]:
+        """Yield matches as grep prints them: "path:12: code", between lines such as "path-11- code"."""
         pattern = re.compile(str(arguments.get("pattern") or ""), re.M)
-        for path in self.files(str(arguments.get("path") or ""), str(arguments.get("include") or "")):
-            try:
-                lines = self.lines(path) if pattern.search(self.text(path)) else []
-            except (Problem, OSError):
-                continue
-            for number, line in enumerate(lines, 1):
-                if pattern.search(line):  # the redacted line, so that no secret can be guessed at
-                    yield f"{path}:{number}: {line[:300]}"
+        paths = self.files(str(arguments.get("path") or ""), str(arguments.get("include") or ""))
+        earlier = 0
+        for path, lines in self.search(pattern, paths):
+            # The redacted lines are searched, so that no secret can be guessed at.
+            found = [number for number, line in enumerate(lines, 1) if pattern.search(line)]
+            marks = {}
+            for number in found[: max(0, MATCHES_WITH_SURROUNDINGS - earlier)]:
+                around = range(max(1, number - SURROUNDING_LINES), min(len(lines), number + SURROUNDING_LINES) + 1)
+                marks.update(dict.fromkeys(around, "-"))
+            marks.update(dict.fromkeys(found, ":"))
+            earlier += len(found)
+            for number, mark in sorted(marks.items()):
+                yield f"{path}{mark}{number}{mark} {lines[number - 1][:300]}"
 
     def run(self, tool: str, arguments: object) -> str:
         """Run one tool, and return its output, cut to size. A failure is returned as text for the model."""
@@ -10046,8 +10094,133 @@ class RepositoryTools:
             return await in_thread(self.run, tool, arguments)
         rules = [rule[:3] for rule in self.workspace.rules.about("read")]  # some may stand in no file
         call = {"id": 1, "method": "tools/call", "params": {"name": "grep", "arguments": arguments}, "rules": rules}
-        _, output = await run_program(own_command("mcp", *self.folders), SEARCH_SECONDS + 5, json.dumps(call))
+        server = own_command("mcp", *self.server_arguments())
+        _, output = await run_program(server, SEARCH_SECONDS + 5, json.dumps(call))
         return str(dig(json.loads(output or "{}"), "result", "content", 0, "text", default="Error: the search failed"))
+
+
+class Revisions(NamedTuple):
+    """The git trees that a model reads in place of the work tree."""
+
+    trees: dict[str, str]  # the id for each prefix of a path: "" for the reviewed code, and such as "base:"
+    variables: dict[str, str]  # with which git finds their objects
+    withheld: list[str]  # files that are stored encrypted
+
+
+class TreeEntry(NamedTuple):
+    """A file in a git tree."""
+
+    mode: str
+    id: str
+    size: int
+
+
+def read_blobs(root: str, ids: Collection[str], variables: Mapping[str, str]) -> dict[str, bytes]:
+    """Return the content of git's blobs, by their ids. Those that are missing are left out."""
+    if not ids:
+        return {}
+    printed = git(root, "cat-file", "--batch", stdin="\n".join([*ids, ""]).encode(), variables=variables)
+    stream = io.BytesIO(printed.encode("utf-8", "surrogateescape"))
+    blobs = {}
+    while words := stream.readline().split():
+        if words[-1].isdigit():  # the line reads "ID blob SIZE", or "ID missing"
+            blobs[words[0].decode()] = stream.read(int(words[-1]))
+            stream.read(1)
+    return blobs
+
+
+class RevisionTools(RepositoryTools):
+    """The same tools, reading git trees. What git ignores, such as installed dependencies, is still read from disk."""
+
+    def __init__(self, root: str, folders: Sequence[str], rules: Ruleset | None, revisions: Revisions) -> None:
+        super().__init__(root, folders, rules)
+        self.revisions = revisions
+        self.listings: dict[str, dict[str, TreeEntry]] = {}  # by prefix
+        self.fetched: dict[str, bytes] = {}  # the latest batch of blobs
+
+    def server_arguments(self) -> list[str]:
+        return ["--revisions", json.dumps(self.revisions), *self.folders]
+
+    def listing(self, prefix: str) -> dict[str, TreeEntry]:
+        """Return the files of one tree, by their paths."""
+        if prefix not in self.listings:
+            tree = self.revisions.trees[prefix]
+            entries = {}
+            for row in git(self.root, "ls-tree", "-rlz", tree, variables=self.revisions.variables).split("\0")[:-1]:
+                details, _, name = row.partition("\t")
+                mode, _, object_id, size = details.split()
+                if size.isdecimal():  # a submodule has none
+                    entries[name] = TreeEntry(mode, object_id, int(size))
+            self.listings[prefix] = entries
+        return self.listings[prefix]
+
+    def split(self, path: str) -> tuple[str, str]:
+        """Divide a path into the prefix of its tree and its name there, which is "" for the root."""
+        prefix = max((each for each in self.revisions.trees if path.startswith(each)), key=len)
+        full = os.path.normpath(os.path.join(self.root, path.removeprefix(prefix)))
+        return prefix, "" if full == self.root else full.removeprefix(self.root + "/")
+
+    def is_on_disk(self, name: str) -> bool:
+        """Whether a path that is in no tree lies outside the repository, or is ignored by git."""
+        return os.path.isabs(name) or bool(name and ignored_by_git(self.root, [os.path.join(self.root, name)]))
+
+    def check(self, name: str) -> None:
+        """Raise a Problem if a file of a tree is withheld, whatever now stands under its name in the work tree."""
+        rule = self.workspace.read_rules.guard(os.path.join(self.root, name))
+        if is_secret_name(name) or name in self.revisions.withheld:
+            raise Problem(f"{name} is withheld, as it may hold secrets")
+        if rule and not rule.blanket:
+            raise Problem(f"{name} is withheld by the user's read rules")
+
+    def names_under(self, path: str) -> list[str]:
+        prefix, folder = self.split(path)
+        start = folder + "/" if folder else ""
+        return [name for name in self.listing(prefix) if name.startswith(start) or name == folder]
+
+    def is_folder(self, path: str) -> bool:
+        names = self.names_under(path)
+        if names:
+            return names != [self.split(path)[1]]
+        return super().is_folder(path)
+
+    def files(self, path: str, pattern: str) -> Iterator[str]:
+        prefix, folder = self.split(path)
+        names = self.names_under(path)
+        if names == [folder]:
+            self.check(folder)
+        elif not names and self.is_on_disk(folder):
+            yield from super().files(folder, pattern)
+        elif not names and folder:
+            raise Problem(f"{path} is not in this revision")
+        for name in names:
+            if name == folder or path_matches(pattern or "*", name):
+                with contextlib.suppress(Problem):
+                    self.check(name)
+                    yield prefix + name
+
+    def fetch(self, paths: Iterable[str]) -> None:
+        entries = (self.listing(prefix).get(name) for prefix, name in map(self.split, paths))
+        ids = {entry.id for entry in entries if entry and entry.size <= MAX_SEARCHED_BYTES}
+        self.fetched = read_blobs(self.root, ids, self.revisions.variables)
+
+    def content(self, path: str) -> bytes:
+        prefix, name = self.split(path)
+        for _ in range(MAX_LINK_HOPS):
+            self.check(name)
+            entry = self.listing(prefix).get(name)
+            if not entry and self.is_on_disk(name):
+                return super().content(name)
+            if not entry:
+                raise Problem(f"{path} is not in this revision")
+            if entry.size > MAX_SEARCHED_BYTES:
+                raise Problem(f"{path} is larger than {MAX_SEARCHED_BYTES:,} bytes")
+            blob = self.fetched.get(entry.id)
+            if blob is None:
+                blob = read_blobs(self.root, [entry.id], self.revisions.variables).get(entry.id, b"")
+            if entry.mode != LINK_MODE:
+                return blob
+            _, name = self.split(os.path.join(self.root, os.path.dirname(name), os.fsdecode(blob)))
+        raise Problem(f"{path} is a link that leads in a circle")
 
 
 def answer_mcp(repository: RepositoryTools, method: str, parameters: object) -> Json | None:
@@ -10332,6 +10505,7 @@ class Brief(NamedTuple):
     run_tool: Callable[[str, Json], Awaitable[str]] | None = None
     max_calls: int = 3
     stale_result: str = ""  # stands in for the tool output of earlier turns
+    note_reading: Callable[[str, Json, str], None] | None = None  # is told each tool's name, arguments and output
 
 
 class Chat:
@@ -10712,6 +10886,8 @@ class EndpointChat(Chat):
             for call in completion.calls:
                 arguments, _source = first_object(call["function"]["arguments"])
                 result = await self.brief.run_tool(call["function"]["name"], arguments)
+                if self.brief.note_reading:
+                    self.brief.note_reading(call["function"]["name"], arguments, result)
                 self.messages.append({"role": "tool", "tool_call_id": call["id"], "content": result})
         raise ModelProblem("limit", f"{self.model} used all {self.brief.max_calls} steps without answering")
 
@@ -13647,6 +13823,34 @@ def relay_setup() -> Json:
     }
 
 
+def plugin_files(interpreter: bool) -> dict[str, bytes]:
+    """Return the content of the bundle and the plugin, by their paths under a configuration folder.
+
+    With `interpreter`, one more file names the Python that the relay is to start.
+    """
+    files = {f"{NAME}/{name}": read_bytes(path) for name, path in bundle_files().items()}
+    files[f"{NAME}/relay.json"] = json.dumps(relay_setup(), indent=1).encode()
+    files[f"{NAME}/.gitignore"] = b"__pycache__/\n"
+    for name, place in (("index.js", "/index.js"), ("tui.tsx", "/tui.tsx"), ("one.js", ".js")):
+        files[f"plugins/{NAME}{place}"] = files[f"{NAME}/skill/plugin/{name}"]
+    if interpreter:  # not a virtual environment's, which may be deleted
+        files[f"{NAME}/python"] = os.fsencode(os.path.realpath(getattr(sys, "_base_executable", sys.executable)))
+    return files
+
+
+def skill_files(in_project: bool) -> dict[str, bytes]:
+    """Return the skill, naming the installed module, for each place where OpenCode or Claude Code looks."""
+    if in_project:  # relative paths, so that the files can be committed
+        base = ".opencode"
+        claude = "../.claude"
+    else:
+        base = user_folder()
+        claude = os.environ.get("CLAUDE_CONFIG_DIR") or home() + "/.claude"
+    module = shlex.quote(f"{base}/{NAME}/opencode_tools.py")
+    text = read_text(data_path("skill", NAME, "SKILL.md")).replace("python3 opencode_tools.py", f"python3 {module}")
+    return {f"{folder}/skills/{NAME}/SKILL.md": os.fsencode(text) for folder in (".", claude)}
+
+
 def find_opencode() -> str:
     program = find_program("opencode")
     if not program:
@@ -13825,8 +14029,11 @@ class HostChat(Chat):
         steps = max(1, self.steps - steps_before)
         messages = await self.host.messages(session, steps + 2)
         answers = [message for message in messages if message.role == "agent"][-steps:]
-        results = [call.output for answer in answers[:-1] for call in answer.calls]
-        check_was_read(self.model, [*self.sent, *results], self.last_usage)
+        calls = [call for answer in answers[:-1] for call in answer.calls]
+        check_was_read(self.model, [*self.sent, *(call.output for call in calls)], self.last_usage)
+        if self.brief.note_reading:
+            for call in calls:
+                self.brief.note_reading(call.name, call.input, call.output)
         if answers and answers[-1].finish == "length":
             raise ModelProblem("truncated", f"{self.model} ran out of output tokens")
         if not answers or answers[-1].finish in ("content-filter", "error"):
@@ -14055,16 +14262,23 @@ PROVIDER_KEYS = (*PROVIDER_SECTIONS, "enabled_providers", "disabled_providers", 
 TOOL_REGISTRATION_SECONDS = 0.2
 
 
-def repository_tools(root: str, folders: Sequence[str] = ()) -> RepositoryTools:
+def repository_tools(root: str, folders: Sequence[str] = (), revisions: Revisions | None = None) -> RepositoryTools:
     """The tools for a project, which also withhold what the user's read rules keep from the main agent."""
     try:
         rules = load_host_config(root).ruleset()
     except (Problem, OSError):  # OpenCode itself would not start with these files, so no rule is in force
         rules = None
+    if revisions:
+        return RevisionTools(root, folders, rules, revisions)
     return RepositoryTools(root, folders, rules)
 
 
-@command("mcp", "", argument("folders", "the repository, then further folders", nargs="+"))
+@command(
+    "mcp",
+    "",
+    argument("folders", "the repository, then further folders", nargs="+"),
+    argument("--revisions", "the git trees to read, as JSON", type=json.loads),
+)
 def mcp_command(options: argparse.Namespace) -> None:
     """Serve the repository tools over MCP on standard input and output."""
 
@@ -14075,7 +14289,8 @@ def mcp_command(options: argparse.Namespace) -> None:
         print(json.dumps({"jsonrpc": "2.0", "id": number, **outcome}), flush=True)
 
     signal.signal(signal.SIGALRM, too_slow)
-    repository = repository_tools(options.folders[0], options.folders[1:])
+    revisions = Revisions(*options.revisions) if options.revisions else None
+    repository = repository_tools(options.folders[0], options.folders[1:], revisions)
     for line in sys.stdin.buffer:
         try:
             message = json.loads(line)
@@ -14127,7 +14342,7 @@ def rule_out_providers(config: Json, choice: ModelChoice, major: int) -> None:
         config["disabled_providers"] = disabled
 
 
-def private_config(major: int, folders: Sequence[str], choice: ModelChoice) -> Json:
+def private_config(major: int, tool_arguments: Sequence[str], choice: ModelChoice) -> Json:
     """The user's providers and a trusted repository's, with our agent and tools, and nothing else that runs."""
     config: Json = {"share": "disabled", "snapshot": False, "autoupdate": False}
     for document in choice.provider_documents:
@@ -14135,15 +14350,15 @@ def private_config(major: int, folders: Sequence[str], choice: ModelChoice) -> J
     rule_out_providers(config, choice, major)
     if choice.setting("model"):
         config["model"] = choice.setting("model")
-    system, server = prompt("side-session"), {"type": "local", "command": own_command("mcp", *folders)}
+    system, server = prompt("side-session"), {"type": "local", "command": own_command("mcp", *tool_arguments)}
     if major == 1:
         config["agent"] = {AGENT: {"mode": "primary", "prompt": system, "permission": {"*": "deny"}}}
-        config["mcp"] = {"repo": server} if folders else {}
+        config["mcp"] = {"repo": server} if tool_arguments else {}
     else:
         listed = [entry for each in choice.own_documents for entry in dig(each.data, "plugins", default=())]
         config["plugins"] = [entry for entry in listed if str(entry).startswith("-")]
         config["agents"] = {AGENT: {"mode": "primary", "system": system}}
-        config["mcp"] = {"servers": {"repo": {**server, "codemode": False}} if folders else {}}
+        config["mcp"] = {"servers": {"repo": {**server, "codemode": False}} if tool_arguments else {}}
     return config
 
 
@@ -14322,17 +14537,17 @@ def prepare_private(
 
 
 @contextlib.asynccontextmanager
-async def private_server(folders: Sequence[str] = (), models: Sequence[str] = ()) -> AsyncIterator[Host]:
+async def private_server(tool_arguments: Sequence[str] = (), models: Sequence[str] = ()) -> AsyncIterator[Host]:
     """An isolated OpenCode that has the models which the user's own would have in the current folder.
 
-    With `folders`, its sessions can be given the repository tools. Naming all the `models` that will be asked, with ""
-    for the default, lets it start sooner.
+    With `tool_arguments` for the `mcp` command, its sessions can be given the repository tools. Naming all the `models`
+    that will be asked, with "" for the default, lets it start sooner.
     """
     program = find_opencode()
     kind = host_class(opencode_version(program))
     directory, password = os.path.realpath("."), os.urandom(16).hex()
     choice = ModelChoice(directory, kind.major)
-    config, environment = private_config(kind.major, folders, choice), private_environment(kind.major, password)
+    config, environment = private_config(kind.major, tool_arguments, choice), private_environment(kind.major, password)
     async with contextlib.AsyncExitStack() as stack:
         owner = hold_owner_lock(stack)
         prepare_private(stack, kind.major, choice, config, environment, models)
@@ -14348,7 +14563,7 @@ async def private_server(folders: Sequence[str] = (), models: Sequence[str] = ()
             for task in map(asyncio.ensure_future, (child.finish(), pump_private(link, host, connected))):
                 stack.callback(task.cancel)
             ready: list[Awaitable[object]] = [connected.wait(), host.catalog()]
-            if folders:
+            if tool_arguments:
                 ready.append(await_tools(host))
             if environment.get("OPENCODE_DB") != ":memory:":
                 ready.append(remove_orphans(host))
@@ -19899,7 +20114,6 @@ BASIS_TEXTS = {
 REPORT_ROWS = 5  # of each list, on a terminal
 REPORT_WIDTH = 100
 MARKDOWN_ROWS = 50
-MARKDOWN_SPECIAL = regex(r"[\\`*_\[\]<>|~&#@!$]|:(?=//)|(?<=www)\.")  # with what makes a mention, a reference or a link
 
 
 def covered_seconds(spans: Iterable[tuple[float, float]]) -> int:
@@ -20067,18 +20281,6 @@ def report_text(report: Json) -> str:
         ending += [f"Take it back: {invocation()} undo --to {report['checkpoint']} {which}"]
     heading = f"{one_line(report['title'] or 'Untitled', 60)}, in {tilde(report['project'])}"
     return "\n".join([heading, "", columns(rows), *([""] if ending else []), *map(str.strip, ending)])
-
-
-def as_markdown_text(text: str) -> str:
-    """Make one line stay text in Markdown on a forge: no markup, no link, and no mention that notifies someone."""
-    escaped = MARKDOWN_SPECIAL.sub(lambda found: "\\" + found[0], one_line(text, 2000))
-    return re.sub(r"\\([@#])", "\\\\\\1\u200b", escaped)
-
-
-def code_block(text: str) -> str:
-    """Enclose text in a fence that it cannot close."""
-    fence = "`" * max(3, 1 + max(map(len, re.findall("`+", text)), default=0))
-    return f"{fence}text\n{plain(text)}\n{fence}"
 
 
 def report_markdown(report: Json) -> str:
@@ -26839,21 +27041,6 @@ UNUSED_BUNDLE_SECONDS = 90 * SECONDS_IN["d"]
 PROJECT_INSTALL = switch("--project", "in this repository's .opencode/, fit to commit, instead of for this user")
 
 
-def plugin_files(interpreter: bool) -> dict[str, bytes]:
-    """Return the content of the bundle and the plugin, by their paths under a configuration folder.
-
-    With `interpreter`, one more file names the Python that the relay is to start.
-    """
-    files = {f"{NAME}/{name}": read_bytes(path) for name, path in bundle_files().items()}
-    files[f"{NAME}/relay.json"] = json.dumps(relay_setup(), indent=1).encode()
-    files[f"{NAME}/.gitignore"] = b"__pycache__/\n"
-    for name, place in (("index.js", "/index.js"), ("tui.tsx", "/tui.tsx"), ("one.js", ".js")):
-        files[f"plugins/{NAME}{place}"] = files[f"{NAME}/skill/plugin/{name}"]
-    if interpreter:  # not a virtual environment's, which may be deleted
-        files[f"{NAME}/python"] = os.fsencode(os.path.realpath(getattr(sys, "_base_executable", sys.executable)))
-    return files
-
-
 def lay_out(base: str, files: Mapping[str, bytes]) -> None:
     """Write under `base` the files that are missing or differ, and compile the module so that it starts quickly."""
     for name, content in files.items():
@@ -26899,24 +27086,12 @@ class Installation:
             raise Problem(f"{tilde(path)} leads outside the repository", "Nothing was changed.")
         return path
 
-    def skill_files(self) -> dict[str, bytes]:
-        """Return the skill, naming the installed module, for each place where OpenCode or Claude Code looks."""
-        if self.root:  # relative paths, so that the files can be committed
-            base = ".opencode"
-            claude = "../.claude"
-        else:
-            base = self.base
-            claude = os.environ.get("CLAUDE_CONFIG_DIR") or home() + "/.claude"
-        module = shlex.quote(f"{base}/{NAME}/opencode_tools.py")
-        text = read_text(data_path("skill", NAME, "SKILL.md")).replace("python3 opencode_tools.py", f"python3 {module}")
-        return {f"{folder}/skills/{NAME}/SKILL.md": os.fsencode(text) for folder in (".", claude)}
-
     def install(self) -> None:
         """Write our files, remove those that are outdated, and list the panel in tui.jsonc.
 
         The manifest is written first, so that an interrupted install can be repeated or undone.
         """
-        files = {**plugin_files(interpreter=not self.root), **self.skill_files()}
+        files = {**plugin_files(interpreter=not self.root), **skill_files(in_project=bool(self.root))}
         installed = self.manifest.get("files", ())
         outdated = [self.path(name) for name in installed if name not in files]
         for name, content in files.items():
@@ -27718,6 +27893,19 @@ def parser_for(chosen_command: Command) -> argparse.ArgumentParser:
     return parser
 
 
+def parse_options(chosen_command: Command, words: list[str]) -> argparse.Namespace:
+    """Parse a command's words. If it takes `paths`, they are those after "--", which argparse cannot tell apart."""
+    parser = parser_for(chosen_command)
+    if "paths" not in dict(chosen_command.arguments):
+        return parser.parse_args(words)
+    dashes = [*words, "--"].index("--")
+    options = parser.parse_args(words[:dashes])
+    if options.paths:
+        parser.error("give one TARGET, and put any paths after --")
+    options.paths = words[dashes + 1 :]
+    return options
+
+
 def dispatch(words: list[str]) -> int:
     """Run the command that the words name, or print the help, and return the exit status."""
     if words[:1] in (["--version"], ["-V"]):
@@ -27730,8 +27918,7 @@ def dispatch(words: list[str]) -> int:
     for length in (2, 1):  # `audit log` before `audit`
         chosen_command = COMMANDS.get(" ".join(words[:length]))
         if chosen_command:
-            options = parser_for(chosen_command).parse_args(words[length:])
-            return chosen_command.run(options) or 0
+            return chosen_command.run(parse_options(chosen_command, words[length:])) or 0
     group = ""
     rest = words
     if words and words[0] in command_groups():
