@@ -2120,6 +2120,18 @@ class Child:
         status = await in_thread(self.process.wait)
         return status, output.decode("utf-8", "replace")
 
+    def end_strays(self) -> None:
+        """Kill the descendants that have a process group of their own, as `timeout` makes one. Call it before `end`."""
+        if os.path.exists("/proc/self/stat"):
+            names = names_in("/proc")
+        else:
+            listing = subprocess.run(["/bin/ps", "-A", "-o", "pid="], capture_output=True, timeout=10)
+            names = os.fsdecode(listing.stdout).split()
+        for pid in (int(name) for name in names if name.isdigit() and int(name)):
+            with contextlib.suppress(OSError):
+                if os.getsid(pid) == self.process.pid != os.getpgid(pid):
+                    os.killpg(os.getpgid(pid), signal.SIGKILL)
+
     def end(self) -> None:
         """Kill it and its children, if they still run, and release its input."""
         with contextlib.suppress(ProcessLookupError, PermissionError):
@@ -12489,6 +12501,12 @@ class Action(NamedTuple):
         return self.permission == "edit" or self.tool in EDIT_TOOLS
 
     @property
+    def other_folder(self) -> str:
+        """Where the command runs, or "" if that is the session's own folder."""
+        folder = os.path.realpath(os.path.join(self.directory, self.workdir))
+        return "" if folder == os.path.realpath(self.directory) else self.workdir
+
+    @property
     def edits_secret(self) -> bool:
         return self.edits and any(is_secret_file(path, project_root(self.directory)) for path in self.paths)
 
@@ -14611,6 +14629,18 @@ def rate_action(action: Action, routine: bool = False) -> Rating:
     return rating
 
 
+def whole_request(action: Action) -> str:
+    """Write all that approving an action would allow: the command and its folder, the change, or the arguments."""
+    lines = [f"{action.permission}: {action.command or ' '.join(action.patterns)}", action.diff]
+    if action.command and action.permission != "bash":
+        lines.append("for " + " ".join(action.patterns))
+    if action.other_folder:
+        lines.append(f"in {action.other_folder}")
+    if action.arguments:
+        lines.append(json.dumps(redact_json(action.arguments), ensure_ascii=False))
+    return "\n".join(filter(None, lines))
+
+
 def prove_edit(action: Action, proof: RoutineProof) -> None:
     """Prove that `undo` can take back a call of one of OpenCode's editing tools."""
     proof.begin(action.tool)
@@ -14699,7 +14729,7 @@ class KnownSecrets:
             remember(self.texts, value, True, MAX_KNOWN_SECRETS)
 
     def hide(self, text: str) -> str:
-        present = [secret for secret in self.texts if secret in text]
+        present = [secret for secret in tuple(self.texts) if secret in text]  # a thread may be learning
         for secret in sorted(present, key=len, reverse=True):  # a line before the value in it
             text = text.replace(secret, REDACTED)
         return text
@@ -14834,6 +14864,8 @@ class Session:
         """Return how its run ended, or None unless that was with an error or a final answer."""
         if self.failure:
             return Stopped("error", self.failure)
+        if self.answered and self.finish in ("length", "content-filter"):
+            return Stopped("error", f"the provider cut its answer short ({self.finish})")
         if self.answered:
             return Stopped("finished")
         return None
@@ -14856,7 +14888,8 @@ class Pending:
         self.session = event.session
         self.is_question = not event.request
         self.request = event.request or Request(event.id, event.session, "question", [event.text])
-        self.command = self.request.command  # on 2.x the request lacks it, and the reviewer fills it in
+        self.command = self.request.command  # on 2.x the request lacks it, until its action is looked up
+        self.folder = ""  # where that runs, if not in the session's own
         self.questions = event.questions
         self.agent = event.agent
         self.asked = event.at  # in seconds since 1970; 0 if we learned of it by catching up
@@ -14883,10 +14916,11 @@ class Pending:
     def summary(self) -> Json:
         """Describe it for `status`, with the answers that `answer` takes."""
         options = [one_line(redact(option)) for question in self.questions for option in question.options]
+        where = f"\nin {one_line(redact(self.folder))}" if self.folder else ""
         return {
             "id": self.id,
             "kind": "question" if self.is_question else "permission",
-            "subject": plain(head_and_tail(self.whole_subject, 4000)),
+            "subject": plain(head_and_tail(self.whole_subject, 4000)) + where,
             "options": options if self.is_question else ["allow", "deny"],
         }
 
@@ -14926,7 +14960,6 @@ class Conversation:
         self.recalled = False  # whether `said` reaches back before we attached
         self.prompts = 0  # how many messages the human has sent
         self.edits = 0  # how many calls of an editing tool have completed
-        self.changing_calls = 0  # and of any tool that may change a file
         self.jobs: dict[str, Job] = {}  # by id
         self.progressed_at = time.time()  # when it last did anything but retry
         self.user_stop = ""  # why the human stopped it, until they speak again
@@ -15011,6 +15044,8 @@ class Conversation:
         ending = self.root.ending() if self.root.failure else self.ending  # a prompt can fail before any run starts
         if not ending and self.user_stop:
             return "stopped", self.user_stop
+        if not ending and self.root.runs and not self.root.answered:
+            return "stopped", "it gave no final answer"
         return self.ended_as(ending or Stopped("finished"))
 
     def ended_as(self, ending: Stopped) -> tuple[Outcome, str]:
@@ -15047,6 +15082,7 @@ class Conversation:
             "stopped": self.user_stop,
             "goal": self.goal,
             "steers": dict(self.steers),
+            "checked": [[each.command, each.passed, each.source] for each in self.checked.values()],
             "pending": pending,
             "forgottenUntil": self.forgotten_until,
             "kept": {name: value for name, value in self.kept.items() if value},
@@ -15058,6 +15094,8 @@ class Conversation:
         self.user_stop = memory.get("stopped", "")
         self.goal = self.goal_is_recalled = memory.get("goal", False)
         self.steers.update(memory.get("steers", {}))
+        for fields in memory.get("checked", ()):
+            self.learn(Checked(*fields))
         self.kept = dict(memory.get("kept", {}))
         self.forgotten_until = memory.get("forgottenUntil", 0.0)
 
@@ -15145,8 +15183,6 @@ class Conversation:
             return
         if call.name in EDIT_TOOLS:
             self.edits += 1
-        if call.name not in UNCHANGING_TOOLS:
-            self.changing_calls += 1
         if job_of(call):
             remember(self.jobs, job_of(call), Job(command_of(call)[0], time.time()), KEPT_IDLE_SESSIONS)
 
@@ -15831,6 +15867,8 @@ ENDING_HOLD = "ending"
 # A line that ends in a question mark, perhaps inside Markdown or quotes; or one in the middle of a line, as in "Shall I
 # go on? The rest is ready."
 QUESTION_IN_PROSE = regex(r"""[?？؟][\s*_`"')\]]*$|\b(?:you|I|we)\b[^.?\n]{0,200}\? """, re.I | re.M)
+# A line that opens with BLOCKED, or an answer that opens with "Blocked:". Group 1 is all that follows.
+BLOCKED_LINE = regex(r"(?ms)(?:^[^\w\n]{0,20}BLOCKED\b|\A\W{0,20}Blocked\**:)\W*(.*)")
 LIST_ITEM = regex(r"\s*(?:[-*•]|\(?\w{1,2}[.)])\s")  # a bullet, or a label such as 1. or (a)
 FENCED_CODE = regex(r"(?s)```.*?(?:```|\Z)")
 
@@ -15859,9 +15897,9 @@ def closing_passage(text: str) -> str:
 
 def asks_the_user(text: str) -> str:
     """Return the words with which the agent's answer waits for the user, or "" if by our rules it does not."""
-    blocked = re.search(r"(?ms)^\W*BLOCKED\b\W*(.*)", FENCED_CODE.sub("", text[-MAX_LAST_WORDS:]))
+    blocked = BLOCKED_LINE.search(FENCED_CODE.sub("", text))
     if blocked:
-        return blocked[1].strip() or "it gave no reason"
+        return blocked[1][:MAX_LAST_WORDS].strip() or "it gave no reason"
     last = closing_passage(text)
     return last if QUESTION_IN_PROSE.search(last) or ending_pattern("waits").search(last) else ""
 
@@ -15898,8 +15936,12 @@ def test_run_of(call: ToolCall) -> Checked | None:
     tests = [node for node in nodes if is_test_command([word.source for word in node.words])]
     if not tests:
         return None
-    status = exit_status_of(call)
-    reports_failure = bool(ending_pattern("test_failure").search(call.output[-MAX_CHECK_OUTPUT:]))
+    status, end = exit_status_of(call), TERMINAL_COLOUR.sub("", call.output[-MAX_CHECK_OUTPUT:])
+    reports_failure = bool(ending_pattern("test_failure").search(end))
+    is_status_hidden = tests[-1] is not nodes[-1] and re.search(r"[|;\n]", line.strip())
+    found_no_failure = status == 1 and re.search(r"(?i)\| *grep [^|;&]*fail[^|;&]*$", line)
+    if is_status_hidden and not (reports_failure or found_no_failure or ending_pattern("test_success").search(end)):
+        return None  # nothing shows how it went, so what we knew before stands
     if tests[-1] is nodes[-1]:
         passed = status == 0
     else:
@@ -15909,6 +15951,8 @@ def test_run_of(call: ToolCall) -> Checked | None:
 
 def is_test_command(words: Sequence[str]) -> bool:
     """Whether a command runs tests, perhaps behind assignments, a wrapper or a launcher such as `uv run`."""
+    if any(map(ending_pattern("runs_no_test").fullmatch, words)):
+        return False
     lead = re.compile(r"\w+=.*|-.*|\d+\w?|run|exec|x")
     for start, word in enumerate(words[:MAX_LEADING_VALUES]):
         name = program_name(word)
@@ -16016,8 +16060,10 @@ class Endings:
         closing = Closing("", False)
         try:
             recent = await self.project.host.messages(conversation.id, 6)
-            answers = [redact(message.text) for message in messages_of_turn(recent) if message.text.strip()]
-            words = answers[-1].strip() if answers else ""
+            answers = [message.text for message in messages_of_turn(recent) if message.text.strip()]
+            words = (
+                redact((await self.project.known_secrets(conversation)).hide(answers[-1])).strip() if answers else ""
+            )
             asked = asks_the_user(words) if conversation.root.answered else ""
             if conversation.root.answered and not asked:
                 await self.wait_for_jobs(conversation)
@@ -16026,8 +16072,10 @@ class Endings:
             self.project.publish(conversation, closing)
             if asked:
                 self.project.publish(conversation, Stopped("blocked", asked))
-        except HostProblem:
+        except HostProblem as problem:
             closing = Closing("", True)  # we cannot tell, so nothing may wake it
+            if conversation.root.answered:
+                self.project.publish(conversation, Stopped("error", f"its last words could not be read: {problem}"))
         finally:
             if self.readings.get(conversation.id) is asyncio.current_task():
                 conversation.holds.discard(ENDING_HOLD)
@@ -16108,6 +16156,14 @@ class Replies:
         self.project = project
         self.host = project.host
 
+    async def look_up(self, conversation: Conversation, pending: Pending) -> None:
+        """Find what a request would really run, and where, as the person may answer it from `status` alone."""
+        with contextlib.suppress(HostProblem):
+            if pending.id in conversation.pending_by_id:
+                action = await self.host.action(pending.request, conversation.session_of(pending))
+                pending.command, pending.folder = action.command or pending.command, action.other_folder
+                self.project.changed(conversation)
+
     async def is_closed(self, conversation: Conversation, pending: Pending, seconds: float) -> bool:
         """Wait for at most this long until something is no longer pending."""
         return await self.project.tasks.until(lambda: pending.id not in conversation.pending_by_id, seconds)
@@ -16136,6 +16192,9 @@ class Replies:
             await call
             if not await self.is_closed(conversation, pending, REPLY_SECONDS):
                 raise HostProblem("OpenCode did not take the answer", "Give it in the TUI.")
+            is_another = pending.response and pending.response != reply
+            if is_another and not (pending.is_question and reply):  # OpenCode may word a question's answer anew
+                raise HostProblem(f"another answer came first: {one_line(redact(pending.response), 60)}")
         except HostProblem:
             conversation.kept["sent"] = [each for each in conversation.kept["sent"] if each is not sent]
             raise
@@ -16192,7 +16251,9 @@ class Replies:
             steer = Steer(
                 "refusal", MAX_REFUSALS, prompt("refusal-again", message=message), True, lambda: not root.busy
             )
-            await self.project.steering.send(conversation, root, steer)
+            why = await self.project.steering.send(conversation, root, steer)
+            if why and not root.busy and not conversation.user_stop and conversation.prompts == prompts:
+                self.project.publish(conversation, Stopped("blocked", f"it could not be woken after a refusal: {why}"))
 
 
 # ---- The panel -------------------------------------------------------------------------------------------------------
@@ -16425,7 +16486,7 @@ class ConversationRows:
         is_running = bool(conversation.busy or conversation.holds or queue)
         title = conversation.root.info.title
         now = now_ms()
-        waiting = tuple(pending.id + pending.command for pending in queue)
+        waiting = tuple(pending.id + pending.command + pending.folder for pending in queue)
         row = RecordedStatus(state, why, outcome, is_running, waiting, title, half_minute=now // 30000)
         if conversation.recorded == row:
             return
@@ -16554,6 +16615,7 @@ class Dispatcher:
         if self.is_repeated(conversation, event):
             return
         is_backlog = self.is_catching_up or event.at <= self.caught_up_at
+        has_run = is_backlog or conversation.sessions[event.session].runs  # else 1.x is copying steps into a fork
         closed = conversation.apply(event, is_backlog)
         if event.kind == "replied" and not closed and event.id not in self.closed:
             remember(self.closed, event.id, True, KEPT_IDS)
@@ -16564,7 +16626,7 @@ class Dispatcher:
         self.project.endings.follow(conversation, event)
         for tool in self.project.tools:
             contain(tool.on_event, conversation, event)
-        if event.kind in ("stepped", "charged") and event.usage.cost:
+        if event.kind in ("stepped", "charged") and event.usage.cost and has_run:
             self.project.publish(conversation, Spent("agent", event.usage.cost))
         for pending in closed:
             self.close_pending(conversation, pending)
@@ -16681,6 +16743,7 @@ class Project:
         self.checkpoints = TurnCheckpoints(self)
         self.endings = Endings(self)
         self.replies = Replies(self)
+        self.secrets = KnownSecrets()
         self.panel = Panel(self)
         self.dispatcher = Dispatcher(self)
         self.tools = [kind(self) for kind in kinds]
@@ -16698,6 +16761,14 @@ class Project:
         except (Problem, OSError) as error:
             self.notices.warn_of([f"{tool} is off: {explain(error)}"])
             return False
+
+    async def known_secrets(self, conversation: Conversation) -> KnownSecrets:
+        """Return what the project's withheld files hold, having read them afresh."""
+        rules = Ruleset()
+        with contextlib.suppress(HostProblem):  # a secret file is also known by its name
+            rules = await self.host.ruleset(conversation.root.info.agent)
+        await in_thread(self.secrets.learn, Workspace(self.root, rules))
+        return self.secrets
 
     def want_hook(self, name: str, wanted: bool) -> None:
         """Tell the relay whether we want a hook. It makes OpenCode wait for us only where we have asked it to."""
@@ -16727,6 +16798,8 @@ class Project:
         for pending in conversation.pending_by_id.values():
             if not pending.handed_over and conversation.need_of(pending):
                 pending.handed_over = time.time()
+                if not pending.is_question:
+                    self.tasks.spawn(self.replies.look_up(conversation, pending))
         for tool in self.tools:
             contain(tool.on_change, conversation)
         self.tasks.check_conditions()
@@ -16836,14 +16909,15 @@ def live_rows(store: Store) -> list[Json]:
 
 
 def pending_lines(entries: Iterable[Json]) -> list[str]:
-    """Show each pending request or question whole, with the command that answers it."""
+    """Show each pending request or question whole, with a command for each answer, as any line may be pasted.
+
+    The bar before each of the agent's lines keeps them from passing for ours.
+    """
     lines = []
     for entry in entries:
-        choices = "|".join(map(shlex.quote, entry["options"]))
-        if entry["kind"] == "question":
-            choices = "|".join(filter(None, (choices, "TEXT")))
-        lines += ["  " + line for line in entry["subject"].split("\n")]
-        lines.append(f"    {invocation()} answer {entry['id']} {choices}")
+        choices = [*entry["options"], *(["TEXT"] if entry["kind"] == "question" else [])]
+        lines += ["  │ " + line for line in entry["subject"].split("\n")]
+        lines += [f"    {invocation()} answer {entry['id']} {shlex.quote(choice)}" for choice in choices]
     return lines
 
 
@@ -16881,12 +16955,17 @@ def status_command(options: argparse.Namespace) -> None:
 CONTROL_SECONDS = REPLY_SECONDS + HOST_CALL_SECONDS
 MAX_ANCESTORS = 64
 OPENCODE_PROCESS = regex(r"\.?opencode\d?(?:\.exe|-cli|-wrapped)?")
-OPENCODE_VARIABLES = ("OPENCODE", "OPENCODE_PID", "OPENCODE_SESSION_ID")  # it sets these for the commands that it runs
+CHECK_VARIABLE = "OPENCODE_TOOLS_CHECK"  # set for a check, which runs the agent's code, and under `watch` is our child
+# OpenCode sets the others for the commands that it runs.
+OPENCODE_VARIABLES = ("OPENCODE", "OPENCODE_PID", "OPENCODE_SESSION_ID", CHECK_VARIABLE)
 NOT_FROM_OPENCODE = "only you may do this, and this command runs under OpenCode"
 
 
 def descends_from_opencode(pid: int) -> bool:
-    """Whether OpenCode started this process, at any remove."""
+    """Whether OpenCode started this process, at any remove. One whose parent has ended still has its variables."""
+    with contextlib.suppress(OSError), open(f"/proc/{pid}/environ", "rb") as variables:
+        if any(os.fsdecode(each).partition("=")[0] in OPENCODE_VARIABLES for each in variables.read().split(b"\0")):
+            return True
     for _ in range(MAX_ANCESTORS):
         if pid <= 1:
             break
@@ -18903,6 +18982,8 @@ class Reviewer(Tool[Assessments]):
         if event.kind == "asked":
             self.begin(conversation, conversation.pending_by_id[event.id])
         elif event.kind in ("prompt", "step"):
+            if event.kind == "prompt" and event.session == conversation.id:
+                conversation.kept["declined"] = None
             self.want_hook()
             if not self.warmed:  # so that the first request does not wait for tables and rules
                 self.warmed = True
@@ -19140,6 +19221,9 @@ class Reviewer(Tool[Assessments]):
             assessment.note = "Cancelled."
             return False
         referral = find_referral(assessment, settings, conversation)
+        declined = conversation.kept.get("declined")
+        if declined and assessment.action and digest(whole_request(assessment.action)) in declined:
+            referral = referral or Referral(Cause.STOPPED, "it was rated Unsafe before, and declined")
         assessment.note = redact(f"Left to you: {referral.text}.") if referral else ""
         return not referral
 
@@ -19227,6 +19311,9 @@ class Reviewer(Tool[Assessments]):
         assessment.note = "Auto approved" if automatic else OUTCOMES.get(pending.response, "Cancelled")
         if pending.by == "away":
             assessment.note = "Declined while you were away"
+            if assessment.verdict.rating == "unsafe" and assessment.action:  # or it could ask until a model says Safe
+                declined = (conversation.kept.get("declined") or ())[-50:]
+                conversation.kept["declined"] = [*declined, digest(whole_request(assessment.action))]
         assessment.action = None  # it may be large, and the panel does not draw it
         assessment.calls = ()
         assessment.gather_again = None
@@ -19673,6 +19760,7 @@ class Absence(NamedTuple):
     in_a_row: int = 0  # refusals with no completed tool call between them
     refusals: int = 0  # since the user last spoke
     errors: int = 0  # of the provider's, in a row
+    counted_at: float = 0  # when the last refusal was counted; what already waited then falls together with it
 
     @classmethod
     def of(cls, conversation: Conversation) -> Absence:
@@ -19796,7 +19884,8 @@ class AwayMode(Tool[AwayState]):
 
     async def decline(self, conversation: Conversation, pending: Pending, counts: Absence) -> None:
         """Refuse a request, with those that fall along with it, or give a question our answer that is none."""
-        counts = counts._replace(in_a_row=counts.in_a_row + 1, refusals=counts.refusals + 1)
+        if pending.handed_over >= counts.counted_at:
+            counts = counts._replace(in_a_row=counts.in_a_row + 1, refusals=counts.refusals + 1, counted_at=time.time())
         counts.keep(conversation)
         replies = self.project.replies
         if counts.in_a_row >= MAX_REFUSALS_IN_A_ROW or counts.refusals >= MAX_REFUSALS:
@@ -19881,6 +19970,7 @@ class AwayMode(Tool[AwayState]):
 
 def declare_away_switch(state: Literal["on", "off"], meaning: str) -> None:
     def run(options: argparse.Namespace) -> None:
+        refuse_under_opencode()  # `away on` starts the count of the cost afresh, and `away off` lifts its limit
         terms = " " + away_terms(load_settings(".").require("away")) if state == "on" else ""
         scope = switch_away(switch_scope(options.session), state == "on")
         for owner in live_owners():
@@ -19921,7 +20011,8 @@ async def run_check(line: str, folder: str, seconds: float) -> tuple[int | None,
     """Run a shell line, and return its exit status, or None past the deadline, and the end of its output."""
     path = os.environ.get("PATH", os.defpath) + os.pathsep + folder_with_our_command()
     shell = find_program("bash") or "/bin/sh"
-    child = Child([shell, "-c", line], cwd=folder, env={**os.environ, "PATH": path}, stderr=subprocess.STDOUT)
+    variables = {**os.environ, "PATH": path, CHECK_VARIABLE: "1"}
+    child = Child([shell, "-c", line], cwd=folder, env=variables, stderr=subprocess.STDOUT)
     chunks: deque[bytes] = deque()
     size = 0
 
@@ -19941,24 +20032,25 @@ async def run_check(line: str, folder: str, seconds: float) -> tuple[int | None,
     except asyncio.TimeoutError:
         pass
     finally:
+        child.end_strays()
         child.end()
-    await asyncio.wait([collecting], timeout=1)  # a child that has left the group may hold the pipe open
+    await asyncio.wait([collecting], timeout=1)  # a child that has left the session may hold the pipe open
     return status, b"".join(list(chunks)).decode("utf-8", "replace")
 
 
 class ChecksState:
-    """What `Checks` knows of one conversation. Only it changes this."""
+    """What `Checks` is doing about one conversation just now. Only it changes this."""
 
     def __init__(self) -> None:
         self.task: asyncio.Task[None] | None = None
-        self.calls_before = 0  # the conversation's `changing_calls` when the user last spoke
-        self.secrets = KnownSecrets()
 
 
 class Checks(Tool[ChecksState]):
     """Runs the user's checks when the agent stops after changing files, and sends the first failure back to it.
 
-    A conversation keeps, under "checked", a mark of the files that were last checked, with the results.
+    A conversation keeps, under "checked", a mark of the files that were last checked, with the results. From the first
+    call that may change a file until the checks have ended, "unchecked" has the checkpoint before it. Neither a message
+    of the user's nor a restart clears that.
     """
 
     def __init__(self, project: Project) -> None:
@@ -19969,14 +20061,15 @@ class Checks(Tool[ChecksState]):
         return ChecksState()
 
     def on_event(self, conversation: Conversation, event: Event) -> None:
-        state = self.state(conversation)
+        state, kept = self.state(conversation), conversation.kept
+        may_have_changed = event.call.name not in UNCHANGING_TOOLS if event.call else False
+        if may_have_changed and not kept.get("unchecked") and self.project.settings["checks.commands"]:
+            kept["unchecked"] = {"since": kept.get("checkpoint")}
         if event.session != conversation.id or event.kind not in ("prompt", "started", "ended", "deleted", "moved"):
             return
         if state.task:
             state.task.cancel()
             self.release(conversation, state)
-        if event.kind == "prompt":
-            state.calls_before = conversation.changing_calls
         settings = self.project.settings
         is_wanted = settings["checks.commands"] or "checks" in settings.errors
         if event.kind == "ended" and conversation.root.answered and is_wanted and self.project.is_local:
@@ -19995,7 +20088,7 @@ class Checks(Tool[ChecksState]):
             await self.tasks.until(lambda: conversation.holds <= {"checks"}, OTHERS_FIRST_SECONDS)
             await self.tasks.until(lambda: not conversation.busy)
             async with self.turn:
-                failure = await self.check_if_changed(conversation, state)
+                failure = await self.check_if_changed(conversation)
         except (Problem, OSError) as error:
             failure = ""
             self.project.publish(conversation, Checked("checks.commands", False, "check", redact(explain(error))))
@@ -20008,61 +20101,57 @@ class Checks(Tool[ChecksState]):
             steer = Steer("checks", limit, failure, True, lambda: not conversation.busy, gist)
             await self.project.steering.send(conversation, conversation.root, steer)
 
-    async def mark_of_files(self, conversation: Conversation, state: ChecksState) -> str:
-        """Return what changes whenever the files do, or "" if they are as they were when the user last spoke.
+    async def trees(self, conversation: Conversation) -> tuple[str, str]:
+        """Return marks of the files before the changes that await a check, and of the files now. "" is unknown."""
+        store, kept = self.project.checkpoints.store, conversation.kept
+        number = kept["unchecked"]["since"] if kept.get("unchecked") else kept.get("checkpoint")
+        now = ""
+        with contextlib.suppress(Problem, OSError):
+            if number or (kept.get("checked") and not self.project.checkpoints.obstacle(conversation)):
+                now = (await in_thread(store.present)).tree
+            if number:
+                return store.get(number).state.tree, now
+        return "", now
+
+    async def check_if_changed(self, conversation: Conversation) -> str:
+        """Run the checks up to the first that fails, unless these files have had them. Return what to tell the agent.
 
         Without a checkpoint, any tool call that may change a file counts as a change.
         """
-        store, number = self.project.checkpoints.store, conversation.kept.get("checkpoint")
-        if number:
-            with contextlib.suppress(Problem, OSError):
-                tree = (await in_thread(store.present)).tree
-                return "" if tree == store.get(number).state.tree else tree
-        if conversation.changing_calls == state.calls_before:
-            return ""
-        return f"{self.host.owner} {conversation.changing_calls}"
-
-    async def check_if_changed(self, conversation: Conversation, state: ChecksState) -> str:
-        """Run the checks up to the first that fails, unless these files have had them.
-
-        Return what to tell the agent.
-        """
-        settings = self.project.settings.require("checks")
+        settings, kept = self.project.settings.require("checks"), conversation.kept
         commands = settings["checks.commands"]
-        mark = await self.mark_of_files(conversation, state)
-        earlier = conversation.kept.get("checked") or {}
+        before, now = await self.trees(conversation)
+        has_changed = before != now if before else bool(kept.get("unchecked"))
+        earlier = kept.get("checked") or {}
         had_failed = any(each.source == "check" and not each.passed for each in conversation.checked.values())
-        if earlier.get("mark") == digest(repr((mark, commands))) and mark:
+        are_the_same = now and earlier.get("mark") == digest(repr((now, commands)))
+        if are_the_same:
             for fields in earlier["results"]:
                 if fields[0] not in conversation.checked:
                     self.project.publish(conversation, Checked(*fields))
-            return ""
-        if not mark and not had_failed:
+        if are_the_same or not (has_changed or (had_failed and now)):
+            kept["unchecked"] = None
             return ""
         results, failure = [], ""
         for line in commands:
             conversation.doing = f"running the check `{one_line(redact(line), 60)}`"
             self.project.changed(conversation)
-            result, failure = await self.check(conversation, state, line, settings)
+            result, failure = await self.check(conversation, line, settings)
             self.project.publish(conversation, result)
             results.append(list(result))
             if failure:
                 break
-        mark = await self.mark_of_files(conversation, state)  # a check may write files itself
-        conversation.kept["checked"] = {"mark": digest(repr((mark, commands))), "results": results}
+        _, now = await self.trees(conversation)  # a check may write files itself
+        kept.update(checked={"mark": digest(repr((now, commands))), "results": results}, unchecked=None)
         return failure
 
-    async def check(
-        self, conversation: Conversation, state: ChecksState, line: str, settings: Settings
-    ) -> tuple[Checked, str]:
+    async def check(self, conversation: Conversation, line: str, settings: Settings) -> tuple[Checked, str]:
         """Run one check. Return its result, and if it failed, the message for the agent."""
         seconds, name = settings["checks.timeoutSeconds"], one_line(redact(line), 400)
         status, output = await run_check(line, self.project.root, seconds)
         if status == 0:
             return Checked(name, True, "check"), ""
-        rules = await self.host.ruleset(conversation.root.info.agent)
-        await in_thread(state.secrets.learn, Workspace(self.project.root, rules))
-        end = await in_thread(end_of_output, output, state.secrets)
+        end = await in_thread(end_of_output, output, await self.project.known_secrets(conversation))
         how = phrase("check-timed-out", seconds=seconds) if status is None else phrase("check-exited", status=status)
         rounds = {"round": conversation.steers["checks"] + 1, "rounds": settings["checks.maxRounds"]}
         message = prompt("check-failed", command=name, how=how, output=fenced("output", end), **rounds)
@@ -20274,7 +20363,7 @@ def report_text(report: Json) -> str:
     for heading, lines in lists.items():
         shown = textwrap.wrap(lines[0], REPORT_WIDTH) if heading == "Outcome" else first_rows(lines, REPORT_ROWS)
         rows += [("" if at else heading, one_line(line, 2 * REPORT_WIDTH)) for at, line in enumerate(shown)]
-    ending = pending_lines(report["pending"][:1])[-1:]
+    ending = pending_lines(report["pending"][:1])
     if report["checkpoint"]:
         which = f"--session {report['session']}"
         ending += [f"See the diff: {invocation()} report --diff {which}"]
@@ -20285,23 +20374,27 @@ def report_text(report: Json) -> str:
 
 def report_markdown(report: Json) -> str:
     """Write the report for a pull request. It names no folder of this machine."""
+
+    def relative(text: str) -> str:
+        return text.replace(report["project"], ".").replace(home() + "/", "~/")
+
     blocks = [
-        f"## {as_markdown_text(report['title'] or 'Report')}",
-        f"**Outcome:** {as_markdown_text(outcome_line(report))}",
+        f"## {as_markdown_text(relative(report['title'] or 'Report'))}",
+        f"**Outcome:** {as_markdown_text(relative(outcome_line(report)))}",
     ]
     if report["said"]:
-        blocks += ["### The agent's last words", code_block(report["said"])]
+        blocks += ["### The agent's last words", code_block(relative(report["said"]))]
     for heading, lines in report_lists(report).items():
         if lines:
             blocks += [
                 f"### {heading}",
-                "\n".join(f"- {as_markdown_text(line)}" for line in first_rows(lines, MARKDOWN_ROWS)),
+                "\n".join(f"- {as_markdown_text(relative(line))}" for line in first_rows(lines, MARKDOWN_ROWS)),
             ]
     if report["checkpoint"]:
         blocks.append(
             f"`{NAME} report --diff` shows the diff, and `{NAME} undo --to {report['checkpoint']}` takes it back."
         )
-    return "\n\n".join(blocks).replace(report["project"], ".")
+    return "\n\n".join(blocks)
 
 
 class Journal(Tool[None]):
@@ -20368,6 +20461,7 @@ def report_command(options: argparse.Namespace) -> None:
     session = options.session or latest_conversation(Store(), project_root("."))
     if not session:
         raise Problem(f"no conversation is known in {tilde(project_root('.'))}", "`status` lists the live ones.")
+    load_settings(".")  # from which the redactor learns the secrets in them
     report = build_report(session)
     if not options.diff:
         render = report_markdown if options.format == "markdown" else report_text
@@ -20375,7 +20469,10 @@ def report_command(options: argparse.Namespace) -> None:
     elif report["checkpoint"]:
         checkpoints = Checkpoints(report["project"])
         trees = (checkpoints.get(report["checkpoint"]).state.tree, checkpoints.present().tree)
-        print(plain(checkpoints.copy.git("diff-tree", "-p", "--no-ext-diff", "--no-textconv", *trees)))
+        diff = checkpoints.copy.git("diff-tree", "-p", "--no-ext-diff", "--no-textconv", *trees)
+        secrets = KnownSecrets()
+        secrets.learn(Workspace(report["project"]))
+        print(plain(redact(secrets.hide(diff))))
     else:
         raise Problem("there is no diff, as no checkpoint was taken in this turn")
 
@@ -20882,7 +20979,7 @@ def topic_of(url: str) -> str:
 
 
 def check_ntfy_settings(settings: Settings) -> None:
-    """Have the redactor hide the topic, with which anyone could read the alerts and press their buttons."""
+    """Have the redactor hide the topic and the token, with which anyone could read the alerts and answer them."""
     url = settings["ntfy.url"]
     if not url:
         return
@@ -20893,6 +20990,9 @@ def check_ntfy_settings(settings: Settings) -> None:
     OWN_SECRETS.add(url.rstrip("/").partition("://")[2])
     if len(topic_of(url)) >= MIN_SECRET_TOPIC:
         OWN_SECRETS.add(topic_of(url))
+    token = os.environ.get(settings["ntfy.tokenEnv"], "").strip()
+    if len(token) >= MIN_SECRET_CHARS:
+        OWN_SECRETS.add(token)
 
 
 def goes_to_the_phone(alert: Alert, settings: Settings) -> bool:
@@ -20929,18 +21029,6 @@ async def send_to_phone(settings: Settings, alert: Alert, buttons: Mapping[str, 
         raise Problem(f"the ntfy server cannot be reached ({str(error) or 'timed out'})") from None
     if status != 200:
         raise Problem(f"the ntfy server answered {status}", "Check ntfy.url and ntfy.tokenEnv.")
-
-
-def whole_request(action: Action) -> str:
-    """Write all that approving an action would allow: the command and its folder, the change, or the arguments."""
-    lines = [f"{action.permission}: {action.command or ' '.join(action.patterns)}", action.diff]
-    if action.command and action.permission != "bash":
-        lines.append("for " + " ".join(action.patterns))
-    if os.path.realpath(os.path.join(action.directory, action.workdir)) != os.path.realpath(action.directory):
-        lines.append(f"in {action.workdir}")
-    if action.arguments:
-        lines.append(json.dumps(redact_json(action.arguments), ensure_ascii=False))
-    return "\n".join(filter(None, lines))
 
 
 class Button(NamedTuple):
@@ -21008,7 +21096,7 @@ class Phone:
             replies = ["deny"] if is_danger or action.edits_secret or not self.project.is_local else ["allow", "deny"]
             if action.edits_secret:
                 return pending.subject, replies, ""
-        shown = plain(redact(whole))
+        shown = plain(redact(self.project.secrets.hide(whole)))
         if len(shown.encode()) > MAX_PHONE_BYTES:
             shown = head_and_tail(shown, MAX_PHONE_BYTES // 4)
         if shown != whole or REDACTED in shown:
@@ -21020,8 +21108,12 @@ class Phone:
         pending = conversation.pending_by_id.get(pending_id)
         tokens = {}
         if pending:
-            shown, replies, seen = await self.describe(conversation, pending)
-            reason = one_line(redact(lines_text(markdown_lines(pending.reason))), 300)
+            secrets = await self.project.known_secrets(conversation)
+            try:
+                shown, replies, seen = await self.describe(conversation, pending)
+            except HostProblem:
+                shown, replies, seen = one_line(secrets.hide(pending.whole_subject)), ["deny"], ""
+            reason = one_line(redact(lines_text(markdown_lines(secrets.hide(pending.reason)))), 300)
             alert = alert._replace(message="\n\n".join(filter(None, (ALERT_LOOKS[alert.type][0], shown, reason))))
             for reply in replies:
                 token = tokens[reply if pending.is_question else reply.title()] = os.urandom(16).hex()
