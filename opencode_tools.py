@@ -25032,7 +25032,7 @@ class Checkout:
 
     def names(self, old: str, new: str) -> list[str]:
         """Return the paths of the files that differ between two trees."""
-        return self.git("diff-tree", "-rzM", "--name-only", WITH_SUBMODULES, old, new, "--").split("\0")[:-1]
+        return self.git("diff-tree", "-r", "-z", "-M", "--name-only", WITH_SUBMODULES, old, new, "--").split("\0")[:-1]
 
     def matching(self, pathspecs: Sequence[str], trees: Iterable[str]) -> set[str]:
         """Return the files, of these trees or untracked, that git's pathspecs match from the current folder."""
@@ -26785,7 +26785,7 @@ def changes_in(checkout: Checkout, scope: Scope) -> list[FileDiff]:
     changes = checkout.diff(scope.base, scope.tip)
     if scope.has_work_tree and checkout.staged:
         staged = set(checkout.names(checkout.head or checkout.empty, checkout.staged))
-        staged &= set(checkout.git("diff-tree", "-rz", "--name-only", checkout.staged, scope.tip).split("\0"))
+        staged &= set(checkout.git("diff-tree", "-r", "-z", "--name-only", checkout.staged, scope.tip).split("\0"))
         if staged:
             versions = checkout.diff(scope.base, checkout.staged)
             changes += [file._replace(is_staged=True) for file in versions if file.path in staged]
