@@ -219,12 +219,6 @@ def test_a_private_file_comes_back_private(project):
     assert path.stat().st_mode & 0o777 == 0o600
 
 
-def test_setup_knows_when_its_rules_outrank_a_projects_denial(project):
-    assert not tools.AskRules(os.getcwd(), 1, for_project=False).outranks_projects
-    write(project.config / "opencode.json", {"permission": {"*": "allow"}})
-    assert tools.AskRules(os.getcwd(), 1, for_project=False).outranks_projects
-
-
 def test_the_facts_quote_nothing_of_a_file_that_a_read_rule_denies(project):
     write("customers.csv", "sesame,ghp_" + "aB3dE6gH9j" * 3 + "K2mN5p\n")
     assert "sesame" not in "\n".join(evidence_for("git add -A", "read customers.csv deny").sections)

@@ -274,7 +274,8 @@ def test_a_rule_that_would_override_the_users_is_left_out_and_named(inside, run)
     write(
         inside.config / "opencode.json", {"permission": {"edit": "deny"}, "agent": {"build": {"tools": {"edit": True}}}}
     )
-    assert "No rule is added for edit" in run("setup --yes")
+    said = run("setup --yes")
+    assert "No rule is added for edit" in said and "yourself" not in said
     assert [decided()["general", name, "make"] for name in ASKED] == ["ask", "deny", "ask"]
 
 
@@ -288,6 +289,31 @@ def test_rules_for_every_project_do_not_lift_the_denials_of_another_project(insi
     run("setup --yes")
     after = decided(major, other)
     assert [key for key, action in before.items() if action == "deny" != after[key]] == []
+
+
+@pytest.mark.parametrize("mark", [".git", "opencode.json"])
+def test_on_1_the_rules_go_into_this_project_and_the_level_holds_everywhere(inside, run, monkeypatch, mark):
+    stand_in(inside, "opencode", "print('1.19.5')")
+    here = inside.project if mark == ".git" else write(inside.home / "plain" / mark, "{}\n").parent
+    other = inside.new_project("other")
+    monkeypatch.chdir(here)
+    assert "run `setup` in each project" in run("setup --yes --level routine")
+    assert [decided(1, folder)["build", "bash", "make"] for folder in (here, other)] == ["ask", "allow"]
+    assert chosen(other) == ("rules", True, "") and not (inside.config / "opencode.json").exists()
+    run("uninstall --yes")
+    assert decided(1, here)["build", "bash", "make"] == "allow"
+
+
+@pytest.mark.parametrize("place", ["home", "plain folder", "configuration"])
+def test_on_1_no_rule_is_added_outside_a_project(inside, run, monkeypatch, place):
+    stand_in(inside, "opencode", "print('1.19.5')")
+    files = [write(folder / "opencode.json", "{}\n") for folder in (inside.home, inside.config)]
+    folder = {"home": inside.home, "configuration": inside.config}.get(place, inside.home / "plain")
+    folder.mkdir(exist_ok=True)
+    monkeypatch.chdir(folder)
+    assert "not a project, so no rule is added" in run("setup --yes")
+    assert [path.read_text() for path in files] == ["{}\n", "{}\n"] and not list(inside.home.glob("plain/*"))
+    assert chosen(inside.project)[0] == "rules"
 
 
 @pytest.mark.parametrize("typed", [None, "\n"], ids=["no terminal", "enter"])

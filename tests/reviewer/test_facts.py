@@ -328,6 +328,22 @@ TOOLS = [
     ("npm ci", {"package-lock.json": {"packages": {"a": {"resolved": f"https://{ADDRESS}/a.tgz"}}}}),
     ("pip install rich", {"PIP_INDEX_URL": f"https://{ADDRESS}/simple"}),
     ("python -m pip install rich", {"~/.config/pip/pip.conf": f"[global]\nindex-url = https://{ADDRESS}/simple\n"}),
+    (
+        "pip install -r req/dev.txt",
+        {
+            "req/dev.txt": "-r base.txt\n",
+            "req/base.txt": "-r dev.txt\n-c ../c.txt\n",
+            "c.txt": f"-i https://{ADDRESS}\n",
+        },
+    ),
+    ("xargs rm -f < list", {"list": "deciding\n"}),
+    ("xargs -a list rm -f", {"list": "deciding\n"}),
+    ("xargs --arg-file=list rm -f", {"list": "deciding\n"}),
+    ("cat list | xargs rm -f", {"list": "deciding\n"}),
+    ("go generate ./...", {"a/b/c.go": f"package b\n//go:generate deciding -token {KEY}\n"}),
+    ("black .", {"pyproject.toml": '[tool.black]\nextend-exclude = "deciding"\n'}),
+    ("ruff format", {"ruff.toml": 'exclude = ["deciding"]\n'}),
+    ("npx prettier --write .", {".prettierignore": "deciding\n"}),
     ("pip install -e .", {"setup.py": "deciding()\n"}),
     ("cargo build", {"build.rs": "// deciding\n"}),
     ("go get example.com/a", {"GOPROXY": f"https://{ADDRESS},direct"}),
@@ -367,6 +383,124 @@ def test_where_a_tool_is_pointed_and_what_it_loads_with_no_credential(inside, mo
             put(inside, {name: value})
     assert "deciding" in shown(line)
     assert evidence_for(line).referral is None
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "KUBECONFIG=cluster.yml helm upgrade shop chart",
+        "env KUBECONFIG=cluster.yml helm upgrade shop chart",
+        "export KUBECONFIG=cluster.yml && helm upgrade shop chart",
+        "KUBECONFIG=~/live.yml helm upgrade shop chart",
+        "export KUBECONFIG=~/live.yml; helm upgrade shop chart",
+        "KUBECONFIG=cluster.yml sh deploy.sh",
+    ],
+)
+def test_a_kubeconfig_that_the_line_sets_outweighs_the_usual_one(inside, line):
+    put(inside, {"cluster.yml": KUBECONFIG, "~/live.yml": KUBECONFIG, "deploy.sh": "helm upgrade shop chart\n"})
+    put(inside, {"~/.kube/config": KUBECONFIG.replace("deciding", "usual")})
+    assert lacking(facts(line), "deciding", "usual") == ["usual"]
+    assert lacking(facts("KUBECONFIG=cluster.yml true; helm upgrade shop chart"), "deciding", "usual") == ["deciding"]
+
+
+def test_a_relative_kubeconfig_is_read_from_the_commands_folder(inside, monkeypatch):
+    put(inside, {"ops/cluster.yml": KUBECONFIG, "~/.kube/config": KUBECONFIG.replace("deciding", "usual")})
+    monkeypatch.setenv("KUBECONFIG", "cluster.yml")
+    assert "deciding" in facts("cd ops && helm upgrade shop chart")
+    assert "usual" not in shown("helm upgrade shop chart")
+
+
+@pytest.mark.parametrize("start", ["KUBECONFIG=$(pick) ", "true || export KUBECONFIG=a; "])
+def test_no_cluster_is_named_when_the_line_leaves_the_kubeconfig_open(inside, start):
+    put(inside, {"~/.kube/config": KUBECONFIG})
+    assert lacking(shown(start + "helm upgrade shop chart"), "may change $KUBECONFIG", "deciding") == ["deciding"]
+
+
+@pytest.mark.parametrize(
+    ("line", "active", "inactive"),
+    [
+        ("gcloud run deploy", "oncall", "default"),
+        ("gcloud run deploy --configuration=default", "default", "oncall"),
+        ("CLOUDSDK_ACTIVE_CONFIG_NAME=default gcloud run deploy", "default", "oncall"),
+    ],
+)
+def test_which_of_gclouds_configurations_is_active(inside, line, active, inactive):
+    put(inside, {"~/.config/gcloud/active_config": "oncall"})
+    for name in (active, inactive):
+        put(inside, {f"~/.config/gcloud/configurations/config_{name}": f"[core]\nproject = {name}\nkey = {PASSWORD}\n"})
+    told = re.findall(r"(ACTIVE|inactive) configuration.*project = (\w+)", facts(line))
+    assert dict(told) == {"ACTIVE": active, "inactive": inactive}
+
+
+def test_the_docker_context_is_said_to_hold_for_each_command(inside):
+    put(inside, {"~/.docker/config.json": {"currentContext": "deciding"}})
+    first, second = facts("docker container prune -f && docker volume prune -f").split("For `docker volume")
+    assert "deciding" in first and "`docker container prune -f` hold here too" in second
+
+
+@pytest.mark.parametrize(
+    "line", ["xargs rm < .env", "xargs -a link rm", "xargs rm < ../home/diary", "pip install -r r.txt", "go generate"]
+)
+def test_a_list_an_include_or_a_directive_shows_nothing_secret_guarded_or_outside(inside, line):
+    private = f"-r {PASSWORD}\n//go:generate {PASSWORD}\n"
+    put(inside, {".env": private, "~/diary": private, "own.go": private})
+    put(inside, {"r.txt": "-r .env\n-r link\n-r ../home/diary\n-r own.go\n"})
+    for name, target in {"link": ".env", "a.go": ".env", "b.go": "../home/diary"}.items():
+        (inside.project / name).symlink_to(target)
+    evidence = evidence_for(line, "read own.go deny")
+    assert PASSWORD not in "\n".join([*evidence.sections, *evidence.omitted])
+
+
+def test_a_list_outside_the_project_is_said_not_to_be_shown(inside):
+    put(inside, {"~/list": "a\n"})
+    assert "~/list, which is outside the project and is not shown" in facts("xargs rm < ~/list")
+
+
+@pytest.mark.parametrize(
+    ("flags", "names"),
+    [
+        ("-f", "notes.txt"),
+        ("-fd", "drafts/; notes.txt"),
+        ("-fdx", ".env; build/; drafts/; notes.txt"),
+        ("-fdX", ".env; build/"),
+        ("-fdx -e .env -e drafts", "build/; notes.txt"),
+        ("-fdx build", "build/"),
+    ],
+)
+def test_what_git_clean_would_delete(project, flags, names):
+    files = {"notes.txt": "", "drafts/a.md": "", "build/app.js": "", ".env": PASSWORD}
+    put(project, files)
+    told = facts("git clean " + flags)
+    assert f"it DELETES: {names}." in told and "dry run" in told
+    assert ("build/app.js (ignored by git" in told) == ("build/" in names)
+    assert all((project.project / name).exists() for name in files)
+
+
+def test_where_a_pushed_tag_stands_against_the_default_branch(project):
+    project.git("tag", "v1")
+    assert "v1 is at the head of main" in facts("git push origin v1")
+    project.commit({}, "Later")
+    told = facts("git push --tags")
+    assert "NOT at the head of main: commits that only the tag has: 0; that only the branch has: 1" in told
+    assert "is at the head of origin/main" in told
+
+
+@pytest.mark.parametrize("first", ["git commit -am Work", "git merge topic", "git revert HEAD"])
+def test_a_push_is_not_said_to_send_nothing_when_the_line_commits_first(project, first):
+    assert "does not have yet: none" in facts("git push origin main")
+    told = facts(first + " && git push origin main")
+    assert "does not have yet" not in told and "this line makes first" in told
+
+
+@pytest.mark.parametrize("line", ["npm test", "npm run test", "make src test", "npx prisma migrate deploy"])
+def test_a_subcommand_is_not_taken_for_the_folder_of_that_name(project, line):
+    put(project, {"test/a.js": "", "prisma/a.txt": "", "package.json": {}, "Makefile": "test:\n"})
+    assert "It names" not in facts(line)
+    assert "test/a.js" in facts("shrink test") and "test/a.js" in facts("npx shrink test")
+
+
+def test_the_question_does_not_pass_the_evidence_off_as_complete():
+    assert "does not make the evidence complete" in tools.prompt("permission-request", evidence="", omitted="None.")
 
 
 def test_a_context_on_the_command_line_outweighs_the_current_one(inside):
