@@ -26292,6 +26292,7 @@ DEFINITION = regex(
     r"(?:[\w<>\[\],.*&:?]+ +){0,6}[*&]?(\w+)\([^;\n]*\)[^;=()\n]*\{$)"  # as in Java or C
 )
 CALL = regex(r"\b([A-Za-z_]\w{3,})\(")
+PROSE_PATH = regex(r"(?i)\.(?:md|mdx|rst|txt|adoc|html)$")
 TEST_PATH = regex(r"(?:^|/)(?:tests?|specs?|__tests__)/|(?:^|/)test_|[._-](?:test|spec)\.|Tests?\.")
 
 
@@ -26364,6 +26365,7 @@ class Surroundings:
         self.shown: dict[str, set[int]] = defaultdict(set)
         self.changed_names: dict[str, None] = {}
         self.called_names: dict[str, None] = {}
+        self.kinds: set[str] = set()  # patterns such as *.py, for the files in which the names are sought
         repository.fetch(file.location for file in files)
         for file in files:
             self.shown[file.location].update(line.number for line in file.numbered() if line.mark != "-")
@@ -26385,6 +26387,8 @@ class Surroundings:
 
     def add_enclosing(self, file: FileDiff) -> None:
         """Show the functions that hold a file's changes, and note which names it changes and calls."""
+        if PROSE_PATH.search(file.path):
+            return
         source = self.source(file.location)
         changed = [line for line in file.numbered() if line.mark != " "]
         covered: set[int] = set()
@@ -26394,6 +26398,8 @@ class Surroundings:
                 self.add(file.location, covered)
         if TEST_PATH.search(file.path):
             return
+        extension = os.path.splitext(file.path)[1]
+        self.kinds.add(f"*{extension}" if extension else file.path)
         for line in changed:
             owner = source.lines.get(source.owners.get(line.number, 0), "")
             self.changed_names[defined_name(line.code) or defined_name(owner)] = None
@@ -26404,8 +26410,7 @@ class Surroundings:
         """Return the path, number and text of the lines that hold each name, in files of the changed kinds."""
         revisions = self.repository.revisions
         tree = revisions.trees[""]
-        kinds = {"*" + os.path.splitext(file.path)[1] for file in self.files}
-        search = ("grep", "-nzwFI", "--no-column", "--no-recurse-submodules", "-f", "-", tree, "--", *kinds)
+        search = ("grep", "-nzwFI", "--no-column", "--no-recurse-submodules", "-f", "-", tree, "--", *self.kinds)
         variables = {**revisions.variables, **OFFLINE_GIT, "GIT_LITERAL_PATHSPECS": "0"}
         printed = ""
         with contextlib.suppress(Problem):  # with no match, or too slow: the model can still search for itself
