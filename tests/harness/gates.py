@@ -13,7 +13,8 @@ BEFORE = "def mean(values):\n    if not values:\n        return 0\n    return su
 BUGGY = "def mean(values):\n    total = sum(values)\n    return total / len(values)\n"
 MENDED = "def mean(values):\n    total = sum(values)\n    return total / max(1, len(values))\n"
 QUOTE = "return total / len(values)"
-OPENINGS = {
+ROLES = {
+    "reviewer": "You are the only reviewer",
     "swe": "You are the engineer",
     "architect": "You are the architect",
     "tester": "You are the tester",
@@ -43,9 +44,10 @@ def verdicts(unrequested=(), **by_id):
 
 
 def stage_of(request):
-    """2.x carries our system prompt in the first user message."""
-    opening = "\n".join(text_of(each)[:1500] for each in request["messages"][:2])
-    return next((stage for stage, words in OPENINGS.items() if words in opening), "reviewer")
+    """A stage's role ends its first question, so the last role that is named is its own."""
+    asked = "\n".join(text_of(each) for each in request["messages"] if each["role"] in ("system", "user"))
+    position, stage = max((asked.rfind(words), stage) for stage, words in ROLES.items())
+    return stage if position >= 0 else "reviewer"
 
 
 def tool_results(request):
