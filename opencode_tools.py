@@ -20242,8 +20242,7 @@ def answers_in(closed: Sequence[Json]) -> Json:
     for entry in closed:
         by = "human" if entry["by"] == "cascade" else entry["by"]
         if entry["by"] == "away" or (entry["kind"] == "permission" and entry["response"] == "reject"):
-            reason = entry["reason"] or ("you were away" if by == "away" else "")
-            declined.append({"kind": entry["kind"], "subject": entry["subject"], "by": by, "reason": reason})
+            declined.append({"kind": entry["kind"], "subject": entry["subject"], "by": by, "reason": entry["reason"]})
         elif entry["kind"] == "permission" and entry["response"]:
             approved.append({"subject": entry["subject"], "basis": entry["basis"] if by == "reviewer" else by})
     for_us = covered_seconds((entry["times"][0], entry["times"][1]) for entry in closed)
@@ -21227,7 +21226,7 @@ MAX_DELIVERIES = 32  # under way at once, which only hanging helpers or a flood 
 MAX_CLICKABLE = 8  # each keeps a helper waiting
 ALERT_FOR_OUTCOME: dict[Outcome, AlertType] = {
     "finished": "ended",
-    "checks_failed": "ended",
+    "checks_failed": "attention",
     "blocked": "attention",
     "over_budget": "attention",
     "error": "error",
@@ -21254,7 +21253,7 @@ def due_alert(conversation: Conversation, announced: Stopped | Stalled | None) -
         need = conversation.need_of(front)
         if not need:
             return None
-        reason = lines_text(markdown_lines(need.reason)) if need.kind == "unsafe" else ""
+        reason = lines_text(markdown_lines(need.reason))
         return DueAlert(need.kind, front.id, f"{one_line(front.subject, 110)} · {reason}" if reason else front.subject)
     if conversation.stall and conversation.stall is not announced:
         return DueAlert("attention", detail=conversation.stall.text, about=conversation.stall)
@@ -26289,7 +26288,8 @@ DEFINITION = regex(
     r" +(?:\([^()]*\) *|self\.)?(\w+)"  # by a keyword
     r"|(?:\w+ ){0,3}(\w+) *(?::[^=\n]{1,80})?[=:] *(?:async *)?(?:function\b|[(<].*(?:=>|[(<]) *\{?$)"  # by assignment
     r"|(?!(?:if|else|for|while|switch|catch|return|new|throw|await|try|with|synchronized)\b)"
-    r"(?:[\w<>\[\],.*&:?]+ +){0,6}[*&]?(\w+)\([^;\n]*\)[^;=()\n]*\{$)"  # as in Java or C
+    r"(?:[\w<>\[\],.*&:?]+ +){0,6}[*&#]?(\w+)(?:<[^()]*>)?\([^;\n]*\)[^;=()\n]*\{$"  # as in C or TypeScript
+    r"|(?:public|private|protected|internal|static) [^=;(\n]*?\b(\w+)\([^;\n]*$)"  # with its brace on a later line
 )
 CALL = regex(r"\b([A-Za-z_]\w{3,})\(")
 PROSE_PATH = regex(r"(?i)\.(?:md|mdx|rst|txt|adoc|html)$")
