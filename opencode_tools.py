@@ -25572,7 +25572,7 @@ def numbered_findings(findings: Iterable[Finding], numbers: Iterable[int]) -> li
 # ---- Writing findings out --------------------------------------------------------------------------------------------
 
 
-MAX_LISTED = 50  # entries of a list in the log or in Markdown
+MAX_LIST_ROWS = 50  # entries of a list in the log or in Markdown
 MAX_COMMENT_CHARS = 60000  # GitHub takes 65,536 in a comment
 
 
@@ -25652,9 +25652,9 @@ def markdown_list(heading: str, entries: Sequence[str]) -> list[str]:
     """Return a heading and a list as blocks of Markdown, or nothing if the list is empty."""
     if not entries:
         return []
-    rows = [f"- {as_markdown_text(entry)}" for entry in entries[:MAX_LISTED]]
-    if len(entries) > MAX_LISTED:
-        rows.append(f"- and {len(entries) - MAX_LISTED:,} more")
+    rows = [f"- {as_markdown_text(entry)}" for entry in entries[:MAX_LIST_ROWS]]
+    if len(entries) > MAX_LIST_ROWS:
+        rows.append(f"- and {len(entries) - MAX_LIST_ROWS:,} more")
     return [f"### {heading}", "\n".join(rows)]
 
 
@@ -26291,7 +26291,7 @@ DEFINITION = regex(
     r"(?:[\w<>\[\],.*&:?]+ +){0,6}[*&#]?(\w+)(?:<[^()]*>)?\([^;\n]*\)[^;=()\n]*\{$"  # as in C or TypeScript
     r"|(?:public|private|protected|internal|static) [^=;(\n]*?\b(\w+)\([^;\n]*$)"  # with its brace on a later line
 )
-CALL = regex(r"\b([A-Za-z_]\w{3,})\(")
+CALLED_NAME = regex(r"\b([A-Za-z_]\w{3,})\(")
 PROSE_PATH = regex(r"(?i)\.(?:md|mdx|rst|txt|adoc|html)$")
 TEST_PATH = regex(r"(?:^|/)(?:tests?|specs?|__tests__)/|(?:^|/)test_|[._-](?:test|spec)\.|Tests?\.")
 
@@ -26404,7 +26404,7 @@ class Surroundings:
             owner = source.lines.get(source.owners.get(line.number, 0), "")
             self.changed_names[defined_name(line.code) or defined_name(owner)] = None
             if line.mark == "+":
-                self.called_names.update(dict.fromkeys(CALL.findall(line.code[:300])))
+                self.called_names.update(dict.fromkeys(CALLED_NAME.findall(line.code[:300])))
 
     def uses(self, names: Sequence[str]) -> dict[str, list[tuple[str, int, str]]]:
         """Return the path, number and text of the lines that hold each name, in files of the changed kinds."""
@@ -26864,10 +26864,10 @@ class ReviewRun:
         log_review(f"scope: {scope.text}{both}; {counted(len(self.files), 'file')} to review")
         if scope.left_out:
             log_review(f"left out: {scope.left_out}")
-        for path, reason in self.skipped[:MAX_LISTED]:
+        for path, reason in self.skipped[:MAX_LIST_ROWS]:
             log_review(f"skipped: {path} ({reason})")
-        if len(self.skipped) > MAX_LISTED:
-            log_review(f"skipped: {len(self.skipped) - MAX_LISTED:,} more, which the report names")
+        if len(self.skipped) > MAX_LIST_ROWS:
+            log_review(f"skipped: {len(self.skipped) - MAX_LIST_ROWS:,} more, which the report names")
         if scope.mode not in ("commit", "staged") and self.head == checkout.head and checkout.was_pushed():
             log_review(f"warning: '{checkout.branch}' has been pushed, so a pull request may exist")
 
