@@ -11902,6 +11902,14 @@ def restated(rules: Ruleset, permission: str) -> dict[str, str]:
     return patterns
 
 
+def can_ask_everywhere(major: int) -> bool:
+    """Whether an `ask` rule can go into the user's own file without lifting the denial of a project that we do not see.
+
+    1.x merges the files key by key, and keeps the order of the user's keys. So no spelling is safe there.
+    """
+    return major != 1
+
+
 class AskRules:
     """Drafts the edits to one file by which OpenCode asks about all that its catch-all rules allow.
 
@@ -11928,9 +11936,6 @@ class AskRules:
                 permission
             ):
                 self.refused.append(permission)
-        # 1.x merges the files key by key, so no proof can cover the projects that we do not see.
-        has_catch_all = dig(parse_json_object(self.text), "permission", "*") is not None
-        self.outranks_projects = major == 1 and not for_project and has_catch_all and bool(self.edits)
         if self.before is None:  # a new file has no layout to keep
             self.text = json.dumps(json.loads(self.text), indent=2) + "\n"
 
@@ -28555,9 +28560,9 @@ ROUTINE_WARNING = (
     "code the agent has written since, with all your rights. No model reads a routine request, so what you tell "
     "the agent does not bind it; reviewer.neverAutoApprove does."
 )
-OUTRANKING_WARNING = (
-    'Your configuration has a "*" rule. OpenCode 1.x puts a project\'s own "*" in its place, before the new rules. So '
-    'a project that denies everything with "*" will now ask instead, unless it denies bash, edit and webfetch by name.'
+PROJECT_RULES_NOTE = (
+    "On OpenCode 1.x, an ask rule in your own configuration could lift a project's denial, so the rules go only into "
+    "a project's opencode.json: run `setup` in each project."
 )
 
 
@@ -28661,6 +28666,27 @@ def settings_change(choices: SetupChoices, root: str) -> FileChange:
     return FileChange(path, before, text)
 
 
+def is_project(root: str) -> bool:
+    """Whether a folder has a repository or an OpenCode configuration, and is neither the user's home nor OpenCode's."""
+    is_users = inside(os.path.realpath(home()), root) or inside(root, os.path.realpath(user_folder()))
+    return not is_users and any(os.path.lexists(f"{root}/{name}") for name in (".git", *CONFIG_NAMES))
+
+
+def draft_ask_rules(major: int, root: str, is_for_here: bool) -> tuple[AskRules | None, list[str]]:
+    """Draft the rules that `setup` adds, if it may add any here, and return them with what to tell the user."""
+    is_confined = not is_for_here and not can_ask_everywhere(major)
+    notes = [PROJECT_RULES_NOTE] if is_confined else []
+    if is_confined and not is_project(root):
+        return None, [*notes, "This folder is not a project, so no rule is added."]
+    rules = AskRules(os.path.realpath("."), major, for_project=is_for_here or is_confined)
+    for permission in rules.refused:
+        notes.append(
+            f"No rule is added for {permission}, as it would override one of yours. "
+            f"The reviewer sees only those {permission} requests that your rules already ask about."
+        )
+    return rules, notes
+
+
 def how_to_call() -> str:
     if shutil.which(NAME):
         return f"The command is `{NAME}`."
@@ -28688,16 +28714,12 @@ def setup_command(options: argparse.Namespace) -> int:
     if options.here:
         lay_project_entries(present)
     choices = setup_choices(options, present.require("reviewer"), root)
-    rules = AskRules(os.path.realpath("."), major, choices.is_for_here)
+    rules, notes = draft_ask_rules(major, root, choices.is_for_here)
     ours = settings_change(choices, root)
     changes = {ours: 0o600} if ours.after != ours.before else {}  # each with the mode of a new file
-    if rules.edits:
+    if rules and rules.edits:
         changes[FileChange(rules.path, rules.before, rules.text)] = 0o644
-    lines = [f"This installs {NAME} in {tilde(user_folder())}.", *(change.diff() for change in changes)]
-    for permission in rules.refused:
-        lines.append(f"No rule is added for {permission}, as it would override one of yours. Set it to ask yourself.")
-    if rules.outranks_projects:
-        lines.append(OUTRANKING_WARNING)
+    lines = [f"This installs {NAME} in {tilde(user_folder())}.", *(change.diff() for change in changes), *notes]
     if choices.level == "routine":
         lines.append(ROUTINE_WARNING)
     print(plain("\n\n".join(lines)) + "\n")
@@ -28711,7 +28733,7 @@ def setup_command(options: argparse.Namespace) -> int:
     if choices.topic:
         os.chmod(ours.path, 0o600)
         print(f"In the ntfy app, subscribe to {choices.topic}\nKeep it secret: whoever has it can answer for you.")
-    if rules.edits:
+    if rules and rules.edits:
         record = records.setdefault(rules.path, {"isOurs": rules.before is None, "edits": []})
         record["edits"] += [[edit._asdict() for edit in group] for group in rules.edits]
         write_file(added_rules_file(), json.dumps(records), 0o600)
