@@ -5501,7 +5501,7 @@ class GitState:
 
     def run(self, *arguments: str, stdin: str = "") -> str | None:
         """Return what git prints, or None if it refuses. It may use no protocol, so a partial clone fetches nothing."""
-        variables = {"GIT_LITERAL_PATHSPECS": "0", **OFFLINE_GIT}
+        variables = {"GIT_LITERAL_PATHSPECS": "0", "LC_ALL": "C", **OFFLINE_GIT}  # we read some of its sentences
         try:
             return git(
                 self.folder, *arguments, stdin=os.fsencode(stdin), seconds=GIT_STATE_SECONDS, variables=variables
@@ -7032,6 +7032,7 @@ class ShellCall(NamedTuple):
     input_files: Sequence[str] | None = ()  # the files that it is fed; None if it is fed something that we cannot see
     written_text: str | None = None  # for a redirection, all that the file will hold, if the line spells that out
     is_remote: bool = False  # it runs on another machine, so the files here say nothing of it
+    variables: Mapping[str, str] = {}  # that the line sets for it; an UnknownWord where that is not certain
 
 
 class Rating(NamedTuple):
@@ -7122,6 +7123,11 @@ def is_harmless_assignment(word: str) -> bool:
     return bool(equals and shape and not isinstance(word, UnknownWord) and re.fullmatch(shape, value))
 
 
+def known_home_path(value: str) -> str:
+    """Settle a plain path in the home folder. The expander marks one as unknown if it was written as NAME=~/path."""
+    return str(value) if re.fullmatch(re.escape(home()) + r"/[\w./-]*", value) else value
+
+
 class ShellState:
     """What the shell may be like at the present point of a line. The walker changes it as it follows the line."""
 
@@ -7131,6 +7137,8 @@ class ShellState:
         self.folders = {folder}  # where the shell may be by now
         self.through_link = False  # whether the shell's idea of the folder may differ from the system's
         self.variables: dict[str, str] = {}
+        self.exported: Mapping[str, str] = {}  # what the line adds to the environment; replaced, as calls keep it
+        self.prefixed: Mapping[str, str] = {}  # the same, for the present command only
         self.certain = True  # that an assignment here happens, and lasts
         self.fed = False  # whether standard input carries anything
         self.piped = False  # whether the output goes to another command
@@ -7171,10 +7179,16 @@ class ShellState:
             self.notes.doubts.append(f"setting {one_line(name, 60)} may change what commands do")
         self.variables[name] = value if certain else UnknownWord(value)
         self.flow.in_variables[name] = dict(self.flow.carried)
+        if name.isupper():  # it may have been exported
+            self.exported = {**self.exported, name: UnknownWord(value)}
+
+    def export(self, name: str, value: str) -> None:
+        self.exported = {**self.exported, name: known_home_path(value) if self.certain else UnknownWord(value)}
 
     def prefix(self, name: str, value: str) -> None:
         """Check an assignment that holds for one command only, as in `LC_ALL=C sort`."""
         self.note_path(name, value)
+        self.prefixed = {**self.prefixed, name: known_home_path(value)}
         if not is_harmless_assignment(type(value)(f"{name}={value}")):
             self.notes.doubts.append(f"setting {one_line(name, 60)} may change what the command does")
 
@@ -7700,7 +7714,7 @@ class ScriptWalker:
         documents: list[str] = []
         written: list[str] = []
         first_redirection = len(self.notes.calls)
-        input_files = self.state.input_files
+        input_files, prefixed = self.state.input_files, self.state.prefixed
         for redirect in node.redirects:
             self.redirect(redirect, documents, written)
         words: Sequence[str] = ()
@@ -7713,7 +7727,7 @@ class ScriptWalker:
         else:
             self.compound(node)
         self.state.fed = fed
-        self.state.input_files = input_files
+        self.state.input_files, self.state.prefixed = input_files, prefixed
         if not node.redirects:
             return words
         carried = self.state.flow.carried
@@ -7924,8 +7938,10 @@ class CommandRater:
     def record_calls(self, words: Sequence[str], documents: Sequence[str]) -> range:
         """Note one call for each folder in which the command may run, and return their places in `notes.calls`."""
         first = len(self.notes.calls)
+        texts, files = self.state.standard_input(documents)
+        variables = {**self.state.exported, **self.state.prefixed}
         self.notes.calls += [
-            ShellCall(folder, words, False, *self.state.standard_input(documents)) for folder in self.state.folders
+            ShellCall(folder, words, False, texts, files, variables=variables) for folder in self.state.folders
         ]
         return range(first, len(self.notes.calls))
 
@@ -7978,6 +7994,11 @@ class CommandRater:
                 name, equals, value = word.partition("=")
                 if equals:
                     self.state.assign(name, value, certain=False)
+                if equals and words[0] == "export":
+                    self.state.export(name, UnknownWord(value) if isinstance(word, UnknownWord) else value)
+        elif words[0] == "unset":
+            for name in operands_of(words[1:]):
+                self.state.export(name, "")
 
     def rule_suffices(self, words: Sequence[str], documents: Sequence[str]) -> bool:
         """Whether an allow rule may settle this command.
@@ -8393,7 +8414,7 @@ class Facts:
     def __init__(self, workspace: Workspace) -> None:
         self.workspace = workspace
         self.by_command: dict[str, dict[str, None]] = defaultdict(dict)  # each fact stands under its first command
-        self.told: set[str] = set()
+        self.told: dict[str, str] = {}  # each fact, with the command that it first stood under
         self.command = ""  # the one that is being looked up
         self.files: dict[str, None] = {}  # that a tool loads by convention or is given, to be shown whole
         self.marks: list[object] = []  # what the facts rest on without saying it, so that a change to it is noticed
@@ -8402,10 +8423,12 @@ class Facts:
 
     def tell(self, fact: str, **values: object) -> None:
         line = phrase(f"fact-{fact}", **values)
-        is_general = fact in ("in-file", "hosts", "variable", "kubernetes", "setting", "branch", "user")
-        if not (is_general and line in self.told):
-            self.told.add(line)
-            self.by_command[self.command][line] = None
+        first = self.told.setdefault(line, self.command)
+        if first != self.command and fact in ("setting", "branch", "user"):
+            return
+        if first != self.command and fact in ("in-file", "hosts", "variable"):  # silence would suggest the default
+            line = phrase("fact-same", command=first)
+        self.by_command[self.command][line] = None
 
     @contextlib.contextmanager
     def noting_failure(self) -> Iterator[None]:
@@ -8471,7 +8494,7 @@ class GitFacts:
             "push": self.push,
             "branch": self.branch,
             "stash": self.stash,
-            **dict.fromkeys(("restore", "clean", "merge", "cherry-pick", "revert"), self.tell_changed),
+            **dict.fromkeys(("restore", "merge", "cherry-pick", "revert"), self.tell_changed),
             **dict.fromkeys(("rebase", "reset"), self.rewrite),
             **dict.fromkeys(("checkout", "switch"), self.checkout),
             **dict.fromkeys(("pull", "fetch"), self.fetch),
@@ -8482,6 +8505,7 @@ class GitFacts:
             self.facts.tell(
                 "branch", name=name_list(filter(None, [branch])), upstream=name_list(filter(None, [upstream]))
             )
+        self.facts.has_committed |= self.verb in ("commit", "merge", "cherry-pick", "revert", "rebase", "am", "pull")
         if self.verb in by_verb:
             by_verb[self.verb]()
 
@@ -8529,7 +8553,6 @@ class GitFacts:
         self.tell_secrets(recorded)
 
     def commit(self) -> None:
-        self.facts.has_committed = True
         pathspecs = operands_of(self.arguments, COMMIT_VALUE_FLAGS)
         recorded = staged_changes(self.facts.workspace, self.state)
         self.facts.marks.append(self.state.ask("diff", "--cached", "--raw", "--no-abbrev", "--no-renames"))
@@ -8628,11 +8651,25 @@ class GitFacts:
         dropped = push.overwritten(update)
         if dropped:
             self.facts.tell("push-dropped", source=source, commits=name_list(dropped))
+        if target.startswith("refs/tags/"):
+            self.tell_tag(push.remote, update.source)
+
+    def tell_tag(self, remote: str, tag: str) -> None:
+        """Tell where a tag stands against the default branch, both here and on the remote."""
+        head = self.state.attempt("symbolic-ref", "-q", f"refs/remotes/{remote}/HEAD") or ""
+        names = [head.removeprefix(f"refs/remotes/{remote}/")] if head else ["main", "master"]
+        for ref in (f"refs/{kind}/{name}" for name in names for kind in ("heads", f"remotes/{remote}")):
+            tagged, tip = self.state.commit_of(tag), self.state.commit_of(ref)
+            if tagged and tip:
+                ahead, behind = self.state.ask("rev-list", "--left-right", "--count", f"{tagged}...{tip}").split()
+                fact = "tag-at-head" if tagged == tip else "tag-elsewhere"
+                counts = {} if tagged == tip else {"ahead": ahead, "behind": behind}
+                self.facts.tell(fact, tag=one_line(tag), branch=one_line(ref.split("/", 2)[2]), **counts)
 
     def tell_outgoing(self, selection: Sequence[str]) -> None:
         """Tell what the commits hold. A secret that a later one removes is still sent with the one that added it."""
         commits = self.commits(*selection)
-        self.facts.tell("outgoing", commits=name_list(commits))
+        self.facts.tell("outgoing-besides" if self.facts.has_committed else "outgoing", commits=name_list(commits))
         if not commits:
             return
         chosen = ("--format=", "--root", "--cc", "--diff-filter=d", *selection, "--")  # a merge may add files too
@@ -8732,6 +8769,8 @@ class FileFacts:
                     self.tell_place(word)
         elif ">" in self.call.words[0]:
             self.tell_paths([word for word in effects.arguments if word not in STREAMS])
+        elif effects.name == "git" and effects.arguments[:1] == ["clean"]:
+            self.tell_cleaned()
         elif effects.name == "find":
             self.tell_files(" ".join(self.call.words[:2]), self.selected_by_find())
         elif effects.deleted() or effects.written():
@@ -8756,13 +8795,35 @@ class FileFacts:
                 written.append(word)
         self.tell_paths([*deleted, *written])
 
+    def tell_cleaned(self) -> None:
+        """Tell what `git clean` would delete, by a dry run. We spell out its flags, so that none can undo the -n."""
+        state, arguments = git_state(self.workspace, self.effects.folder), self.effects.arguments[1:]
+        flags = [flag for flag in ("-d", "-x", "-X") if has_flag(arguments, flag)]
+        if sum(word.count("f") for word in arguments if re.fullmatch(r"-[a-zX]+|--force", word)) > 1:
+            flags.append("-ff")  # which takes repositories too
+        pairs = zip(arguments, arguments[1:])
+        flags += [f"--exclude={value}" for flag, value in pairs if flag in ("-e", "--exclude")]
+        flags += [word for word in arguments if word.startswith("--exclude=")]
+        pathspecs = operands_of(arguments, ("-e", "--exclude"))
+        if any(isinstance(word, UnknownWord) for word in arguments):
+            raise Doubt("what git clean deletes depends on a word whose value is not known")
+        listing = state.ask("-c", "core.quotePath=false", "clean", "-n", *flags, "--", *pathspecs)
+        names = re.findall(r"(?m)^Would remove (.*)", listing)
+        self.facts.tell("cleaned", names=name_list(names, MAX_LISTED_CHANGES))
+        found = (path for name in names for path in files_at(os.path.normpath(f"{state.folder}/{name}")))
+        files = list(itertools.islice(found, MAX_FILES_SURVEYED))
+        if files:
+            self.tell_files(name_list(names, 3), files)
+
     def tell_named(self, program_text: str) -> None:
         """Tell of the files that a program of which we know nothing is handed, or that its code names."""
         effects = self.effects
         if effects.name == "git" and effects.operands[:1] not in (["worktree"], ["apply"]):
             return
         code = "\n".join([*effects.arguments, *self.call.documents, program_text])
-        words = [word.rpartition("=")[2] for word in effects.arguments] + re.findall(r"""["']([\w.~/-]+)["']""", code)
+        subcommands = self.subcommands()
+        words = [word.rpartition("=")[2] for word in effects.arguments if word not in subcommands]
+        words += re.findall(r"""["']([\w.~/-]+)["']""", code)
         paths: list[str] = []
         for word in map(os.path.expanduser, list(dict.fromkeys(words))[:MAX_PATH_PIECES]):
             real = effects.real(word)
@@ -8777,6 +8838,18 @@ class FileFacts:
         if paths:
             self.facts.tell("named")
             self.tell_paths(paths)
+
+    def subcommands(self) -> Sequence[str]:
+        """Return the words that name a program, a task or a verb, as in `npm test`, though a folder may be so named."""
+        name, operands = self.effects.name, self.effects.operands
+        is_listed = any(name in row["programs"].split() for row in rule_table("facts")["tools"])
+        is_known = is_listed or name in rule_table("scripts")["runners"]
+        leading = operands[:1] if is_known else []
+        if name == "make":
+            leading = operands
+        elif is_known and operands[:1] in (["run"], ["exec"]):
+            leading = operands[:2]
+        return [word for word in leading if re.fullmatch(r"[\w:-]+", word) and os.path.isdir(self.effects.real(word))]
 
     def selected_by_find(self) -> list[str]:
         """List the files under find's roots that its -name tests let through. Other tests are not applied."""
@@ -8901,6 +8974,7 @@ class ToolFacts:
         self.workspace = facts.workspace
         self.call = call
         self.given = flag_values(call.words)
+        self.environment = {**os.environ, **call.variables}
         chosen = [word.partition("=")[2] for word in call.words if word.startswith("-chdir=")]
         chosen += [self.given[flag] for flag in table_words("scripts", "folder_flags") if flag in self.given]
         self.folder = os.path.normpath(os.path.join(call.folder, *chosen[:1]))
@@ -8918,6 +8992,27 @@ class ToolFacts:
             self.note_files(table["topics"][topic])
         if "kubernetes" in topics:
             self.tell_kubernetes()
+        if "gcloud" in topics:
+            self.tell_gcloud(table["topics"]["gcloud"]["configuration_keys"])
+
+    def variable(self, name: str) -> str:
+        """Return the value that the command finds in a variable. Raise Doubt if the line leaves that open."""
+        value = self.environment.get(name, "")
+        if isinstance(value, UnknownWord):
+            raise Doubt(f"the line may change ${name}")
+        return value
+
+    def paths_in(self, variable: str) -> list[str]:
+        words = filter(None, self.variable(variable).split(os.pathsep))
+        return [os.path.normpath(os.path.join(self.call.folder, word)) for word in words]
+
+    def may_quote(self, path: str) -> bool:
+        """Whether this is a file of the project's that is neither secret nor guarded."""
+        real = os.path.realpath(path)
+        is_withheld = is_secret_file(path, self.workspace.root) or any(
+            map(self.workspace.read_rules.guard, (path, real))
+        )
+        return self.workspace.contains(real) and not is_withheld
 
     def found(self, patterns: str) -> list[str]:
         """Return the existing files that the table's patterns stand for, but none that the user's read rules guard."""
@@ -8925,7 +9020,8 @@ class ToolFacts:
         above = ancestors(self.folder, self.workspace.root)[::-1] if inside(self.folder, self.workspace.root) else []
         for pattern in patterns.split():
             if pattern.startswith("$"):
-                paths += os.environ.get(pattern[1:], "").split(os.pathsep)
+                with self.facts.noting_failure():
+                    paths += self.paths_in(pattern[1:])
             elif pattern.startswith("~/"):
                 paths += sorted(glob.glob(glob.escape(home()) + pattern[1:]))
             elif pattern.startswith("**/"):
@@ -8944,9 +9040,12 @@ class ToolFacts:
         return []
 
     def tell_topic(self, topic: Json) -> None:
-        for name, value in sorted(os.environ.items()):
+        for name, value in sorted(self.environment.items()):
             if value and is_any_of(topic.get("variables", ""), name):
-                self.facts.tell("variable", name=name, value=whereabouts(value))
+                fact = "variable-of-line" if name in self.call.variables else "variable"
+                self.facts.tell(fact, name=name, value=whereabouts(value))
+        if "directives" in topic:
+            self.tell_directives(**topic["directives"])
         for entry in topic.get("settings", ()):
             for path in self.found(entry["files"]):
                 with contextlib.suppress(FormatProblem):
@@ -8967,14 +9066,26 @@ class ToolFacts:
                     "hosts", file=self.facts.name_of(path), hosts=name_list(sorted(counts, key=counts.__getitem__))
                 )
 
-    def tell_settings(self, path: str, keys: str) -> None:
+    def tell_directives(self, files: str, start: str) -> None:
+        """Tell the lines of the source that a tool runs as commands."""
+        directives = []
+        for path in filter(self.may_quote, self.found(files)[:MAX_FILES_SURVEYED]):
+            lines = self.workspace.text_of(path).split("\n")
+            directives += [(path, line) for line in lines if line.startswith(start)]
+        self.facts.marks.append(directives)
+        for path, line in directives[:MAX_LISTED_CHANGES]:
+            self.facts.tell("directive", file=self.facts.name_of(path), line=one_line(redact(line), 400))
+        if len(directives) > MAX_LISTED_CHANGES:
+            raise Doubt(f"there are {len(directives) - MAX_LISTED_CHANGES} more {start} lines")
+
+    def tell_settings(self, path: str, keys: str, fact: str = "in-file") -> None:
         values = []
         for section, key, value in settings_in(path, self.workspace.text_of(path)):
             if is_any_of(keys, key):
                 label = f"[{whereabouts(section)}] " if section else ""
                 values.append(f"{label}{key} = {whereabouts(value)}")
         if values:
-            self.facts.tell("in-file", file=self.facts.name_of(path), values=name_list(values, MAX_SETTINGS_TOLD))
+            self.facts.tell(fact, file=self.facts.name_of(path), values=name_list(values, MAX_SETTINGS_TOLD))
 
     def note_files(self, topic: Json) -> None:
         """Note the files to show whole: first those that the command is given, then those that it loads by itself."""
@@ -8984,11 +9095,17 @@ class ToolFacts:
         named += [word.partition("=")[2] for word in words if "=" in word and word.partition("=")[0] in flags]
         endings = tuple(topic.get("endings", "").split())
         named += [word for word in (*words[1:], *(self.call.input_files or ())) if word.endswith(endings)]
+        if topic.get("shows_input"):
+            named += self.call.input_files or ()
         paths: list[str] = []
         for word in named:
             path = os.path.normpath(os.path.join(self.call.folder, word.removeprefix("file://")))
             if self.workspace.contains(path) and path != self.workspace.root:
                 paths += itertools.islice(files_at(path), MAX_LISTED)
+            elif os.path.isfile(path):
+                self.facts.tell("given-outside", name=self.facts.name_of(path))
+        if "includes" in topic:
+            self.add_included(paths, topic["includes"])
         migrations = self.found(topic.get("newest", ""))
         if migrations:
             with contextlib.suppress(Doubt):
@@ -8997,10 +9114,33 @@ class ToolFacts:
         in_project = (path for path in paths if self.workspace.contains(os.path.realpath(path)))
         self.facts.files.update(dict.fromkeys(in_project))
 
+    def add_included(self, paths: list[str], pattern: str) -> None:
+        """Add to these files those that they include, at any depth."""
+        for path in itertools.islice(filter(self.may_quote, paths), MAX_LISTED_CHANGES):  # the list grows meanwhile
+            for word in re.findall(pattern, self.workspace.text_of(path), re.M)[:MAX_LISTED_CHANGES]:
+                included = os.path.normpath(os.path.join(os.path.dirname(path), word))
+                if "://" not in word and included not in paths:
+                    paths.append(included)
+
+    def tell_gcloud(self, keys: str) -> None:
+        """Tell what each of gcloud's configurations says, and whether it is the active one."""
+        folder = (self.paths_in("CLOUDSDK_CONFIG") or [home() + "/.config/gcloud"])[0]
+        paths = sorted(glob.glob(glob.escape(folder) + "/configurations/config_*"))
+        saved = folder + "/active_config"
+        if paths and any(self.workspace.read_rules.guard(os.path.realpath(path)) for path in (saved, *paths)):
+            raise Doubt("your read rules guard gcloud's configuration")
+        chosen = self.given.get("--configuration") or self.variable("CLOUDSDK_ACTIVE_CONFIG_NAME")
+        if isinstance(chosen, UnknownWord):
+            raise Doubt("which configuration gcloud is given is not known")
+        active = chosen or self.workspace.text_of(saved).strip() or "default"
+        for path in paths:
+            is_active = os.path.basename(path) == "config_" + active
+            self.tell_settings(path, keys, "active" if is_active else "inactive")
+
     def tell_kubernetes(self) -> None:
         """Follow the context in force to its cluster. The rest of a kubeconfig is credentials, and is not touched."""
         named = self.given.get("--kubeconfig")
-        paths = [os.path.join(self.call.folder, named)] if named else self.found("$KUBECONFIG")
+        paths = [os.path.join(self.call.folder, named)] if named else self.paths_in("KUBECONFIG")
         if any(self.workspace.read_rules.guard(os.path.realpath(path)) for path in paths):
             raise Doubt("your read rules guard the kubeconfig")
         try:
@@ -17804,7 +17944,7 @@ class ScriptTrail:
             scripts = [*self.recipes_run(step), *self.scripts_run(step), *self.hooks_run(step)]
             for position, script in enumerate(scripts):
                 if script.text.strip() and len(self.steps) <= MAX_CALLS_FOLLOWED:
-                    self.read_script((*step.order, position), script)
+                    self.read_script((*step.order, position), script, step.call.variables)
         if len(self.steps) > MAX_CALLS_FOLLOWED:
             self.evidence.refer("it runs more commands than can be followed")
         return [step.call for step in self.steps]
@@ -17838,15 +17978,14 @@ class ScriptTrail:
                         self.related.append((path, step))
                         self.related += [(each, step) for each in scripts_named_in(self.workspace.text_of(path), top)]
 
-    def read_script(self, order: tuple[int, ...], script: ShellScript) -> None:
-        """Add the commands of a script to those that are followed."""
+    def read_script(self, order: tuple[int, ...], script: ShellScript, inherited: Mapping[str, str]) -> None:
+        """Add the commands of a script to those that are followed. They inherit the variables set for the script."""
         # The user's bash rules are about what the agent types, so only those for files are held against a script.
         file_rules = Ruleset(rule for rule in self.workspace.rules.rules if rule.permission in ("read", "edit"))
         rating = rate_command(script.text, Workspace(self.workspace.directory, file_rules), script.folder, script.path)
         self.path_folders += rating.path_folders
-        self.steps += [
-            Step((*order, position), call) for position, call in enumerate(rating.calls) if not call.is_remote
-        ]
+        calls = [call._replace(variables={**inherited, **call.variables}) for call in rating.calls]
+        self.steps += [Step((*order, position), call) for position, call in enumerate(calls) if not call.is_remote]
         if rating.referral and rating.referral.cause is not Cause.UNREADABLE:  # the model can still read it
             self.evidence.refer(f"in a script that it runs, {rating.referral.text}", rating.referral.cause)
 
