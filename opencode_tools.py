@@ -19892,7 +19892,9 @@ def switch_away(scope: str, on: bool) -> str:
 
 def away_terms(settings: Settings) -> str:
     limit = settings["away.maxCost"]
-    cost = "There is no limit on cost" if limit == UNLIMITED else f"A conversation is stopped at {money(limit)}"
+    cost = f"A conversation is stopped at {money(limit)}, if OpenCode knows the price of its model"
+    if limit == UNLIMITED:
+        cost = "There is no limit on cost"
     return f"What waits {duration(settings['away.declineAfterSeconds'])} for you is declined. {cost}."
 
 
