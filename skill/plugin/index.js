@@ -398,6 +398,7 @@ async function setup(ctx) {
     }),
     ctx.shell.hook("create.before", (process) => relay.calls.prepare(process)),
     ctx.session.hook("context", (request) => quietly(() => context(request))),
+    ctx.session.hook("compaction", (request) => quietly(() => relay.hideInMessages(request.messages, MESSAGES_OF_2))),
     ctx.permission.hook("evaluate", (request) => quietly(() => evaluate(request))),
   ])
   return async () => (release(), await relay.stop(), aborter.abort())

@@ -236,8 +236,11 @@ def test_the_topic_reaches_no_model_no_log_and_no_report_though_the_agent_reads_
     live.ended(session)
     assert transcript(live.model.calls("agent")[-1]).count('"ntfy"') == 5
     assert live.model.calls("judge") and live.model.calls("advisor", '"ntfy"')
+    report = live.sandbox.run("report", "--session", session, "--format", "json").stdout
+    assert "ntfy" in report and phone.topic not in report
+    before = len(live.model.calls("agent"))
+    live.server.compact(session)
+    assert '"ntfy"' in transcript(until(lambda: live.model.calls("agent")[before:])[0])
     assert [each["model"] for each in live.model.requests if phone.topic in json.dumps(each)] == []
     kept = [path for path in (*live.sandbox.state.rglob("*"), live.alert_file) if path.is_file()]
     assert [path for path in kept if phone.topic.encode() in path.read_bytes()] == []
-    report = live.sandbox.run("report", "--session", session, "--format", "json").stdout
-    assert "ntfy" in report and phone.topic not in report
