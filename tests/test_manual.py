@@ -45,8 +45,9 @@ def blocks(page, language):
 
 
 def answer(request):
-    system = transcript({"messages": request["messages"][:1]})
-    return json.dumps(next(reply for mark, reply in ANSWERS.items() if mark in system))
+    """The form of the answer is given in the system prompt, or for a stage of a review at the end of its question."""
+    asked = transcript({"messages": request["messages"][:2]})
+    return json.dumps(next(reply for mark, reply in ANSWERS.items() if mark in asked))
 
 
 @pytest.mark.host
