@@ -20347,7 +20347,8 @@ BASIS_TEXTS = {
     "client": "by another program",
 }
 REPORT_ROWS = 5  # of each list, on a terminal
-REPORT_WIDTH = 100
+REPORT_WIDTH = 100  # of the text beside the headings
+DIALOG_REPORT_WIDTH = 66  # the same, in the TUI's dialog
 MARKDOWN_ROWS = 50
 
 
@@ -20494,20 +20495,22 @@ def outcome_line(report: Json) -> str:
     return str(report["summary"] if report["summary"].startswith(outcome) else f"{outcome}: {report['summary']}")
 
 
-def report_text(report: Json) -> str:
+def report_text(report: Json, width: int = REPORT_WIDTH) -> str:
     """Write the report for a terminal. Each list is cut short, so that it fits a screen."""
     age = duration((now_ms() - parse_time(report["since"])) / 1000)
     said = [line for line in report["said"].split("\n") if line.strip()]
     lists = {
         "Outcome": [outcome_line(report)],
         "You said": [f"{age} ago: {report['asked']}"] if report["asked"] else [],
-        "It said": textwrap.wrap(one_line(" ".join(said), 4 * REPORT_WIDTH - 40), REPORT_WIDTH),
+        "It said": [" ".join(said)] if said else [],
         **report_lists(report),
     }
     rows = []
     for heading, lines in lists.items():
-        shown = textwrap.wrap(lines[0], REPORT_WIDTH) if heading == "Outcome" else first_rows(lines, REPORT_ROWS)
-        rows += [("" if at else heading, one_line(line, 2 * REPORT_WIDTH)) for at, line in enumerate(shown)]
+        limit = 4 * REPORT_WIDTH - 40 if heading in ("Outcome", "It said") else 2 * REPORT_WIDTH
+        shown = [one_line(line, limit) for line in first_rows(lines, REPORT_ROWS)]
+        wrapped = [row for line in shown for row in textwrap.wrap(line, width, break_on_hyphens=False)]
+        rows += [("" if at else heading, row) for at, row in enumerate(wrapped)]
     ending = pending_lines(report["pending"][:1])
     if report["checkpoint"]:
         which = f"--session {report['session']}"
@@ -20590,7 +20593,7 @@ class Journal(Tool[None]):
         if control == "report":
             session = needs_conversation(conversation).id
             await in_thread(self.project.recorder.flush)
-            text = await in_thread(lambda: report_text(build_report(session)))
+            text = await in_thread(lambda: report_text(build_report(session), DIALOG_REPORT_WIDTH))
             self.project.panel.dialog(viewer, "Report", text_lines(text))
 
 
@@ -21113,7 +21116,7 @@ NTFY_OPTIONS = [
 NTFY_SECONDS = 15
 NTFY_RETRY_SECONDS = (1, 5, 30, 120)  # before each further try to send an alert
 NTFY_SILENCE_SECONDS = 150  # the server sends a sign of life every 45 seconds
-MAX_PHONE_BYTES = 2000  # of a request; a server takes 4,096 for the whole message
+MAX_PHONE_BYTES = 1500  # of a request; a server takes 8,192 of JSON, whose escapes may triple it
 MAX_BUTTONS = 3  # that ntfy shows
 MIN_SECRET_TOPIC = 12  # a shorter topic may be an ordinary word, and cannot be hidden
 BUTTON_PRESS = regex(r"Answer sent \(([0-9a-f]{32})\)")
