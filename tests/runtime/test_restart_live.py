@@ -54,7 +54,7 @@ def test_blockers_alert_again_and_an_unsafe_request_gets_no_second_chance(live):
     live.model.answers["judge"] = verdict(True)
     restart(live, *sessions)
     live.wait(lambda: all(len(live.alerts(each)) == 2 for each in sessions), question)
-    assert live.alerts(prompt)[1]["message"].endswith("bash: touch blocked")
+    assert "bash: touch blocked · it matches" in live.alerts(prompt)[1]["message"]
     assert live.alerts(question)[1]["message"].endswith("Which colour?")
     assert live.stops(risky) == "bash: touch risky"
     assert not (live.project / "risky").exists()
