@@ -26426,21 +26426,25 @@ def checklists_for(paths: Iterable[str], lists: Sequence[Checklist]) -> list[Che
 
 MAX_FUNCTION_LINES = 120  # of a longer one, only its first line and the neighbourhood of the change are shown
 NEIGHBOURHOOD_LINES = 25
-MAX_HELPER_LINES = 25  # of a function that the change calls
+MAX_HELPER_LINES = 40  # of a function that the change calls
 USE_LINES = 3  # on each side of a use of a changed name
 USES_OF_A_NAME = 4  # in the code, and half as many in tests
 MAX_NAMES = 40
 NAME_SEARCH_SECONDS = 10
 # A line that opens a function or a type, in the usual languages. The last group that matches is its name.
 DEFINITION = regex(
-    r"^[ \t]*(?:(?:[\w()]+ ){0,4}(?:def|func|function\*?|fn|fun|sub|class|struct|interface|trait|enum|module|type)"
+    r"^[ \t]*(?!.*;$)"
+    r"(?:(?:[\w()]+ ){0,4}(?:def|func|function\*?|fn|fun|sub|class|struct|interface|trait|enum|module|type)"
     r" +(?:\([^()]*\) *|self\.)?(\w+)"  # by a keyword
+    r"|(?:export )?const (\w+) = (?:async )?[(<]$"
     r"|(?:\w+ ){0,3}(\w+) *(?::[^=\n]{1,80})?[=:] *(?:async *)?(?:function\b|[(<].*(?:=>|[(<]) *\{?$)"  # by assignment
     r"|(?!(?:if|else|for|while|switch|catch|return|new|throw|await|try|with|synchronized)\b)"
     r"(?:[\w<>\[\],.*&:?]+ +){0,6}[*&#]?(\w+)(?:<[^()]*>)?\([^;\n]*\)[^;=()\n]*\{$"  # as in C or TypeScript
     r"|(?:public|private|protected|internal|static) [^=;(\n]*?\b(\w+)\([^;\n]*$)"  # with its brace on a later line
 )
 CALLED_NAME = regex(r"\b([A-Za-z_]\w{3,})\(")
+# A line whose indentation tells nothing: a blank one, a comment, a directive of C's preprocessor, or a label.
+UNALIGNED = regex(r"$|#(?!\w+\()|//|\w+:$")
 PROSE_PATH = regex(r"(?i)\.(?:md|mdx|rst|txt|adoc|html)$")
 TEST_PATH = regex(r"(?:^|/)(?:tests?|specs?|__tests__)/|(?:^|/)test_|[._-](?:test|spec)\.|Tests?\.")
 
@@ -26463,7 +26467,7 @@ class Source:
             text = code.lstrip()
             depth = len(code) - len(text)
             closes = text.startswith((")", "}", "{", "]")) or text == "end"
-            while text and opened and opened[-1][0] >= depth + closes:
+            while opened and not UNALIGNED.match(text) and opened[-1][0] >= depth + closes:
                 self.ends[opened.pop()[1]] = number - 1
             if defined_name(code):
                 opened.append((depth, number))
@@ -26581,7 +26585,13 @@ class Surroundings:
         folders = {os.path.dirname(file.path) for file in self.files}
         tests = []
         for name in sorted(changed, key=lambda name: len(uses[name])):
-            unseen = [(path, number) for path, number, _ in uses[name] if number not in self.shown.get(path, ())]
+            unseen = [
+                (path, number)
+                for path, number, code in uses[name]
+                if number not in self.shown.get(path, ()) and defined_name(code) != name
+            ]
+            if sum(defined_name(code) == name for _, _, code in uses[name]) > 2:  # a distant use may mean another
+                unseen = [use for use in unseen if os.path.dirname(use[0]) in folders]
             unseen.sort(key=lambda use: os.path.dirname(use[0]) not in folders)
             tests += [use for use in unseen if TEST_PATH.search(use[0])][: USES_OF_A_NAME // 2]
             self.add_uses([use for use in unseen if not TEST_PATH.search(use[0])][:USES_OF_A_NAME])
@@ -26631,7 +26641,11 @@ CONVENTION_FILES = (
     "GEMINI.md",
 )
 CONTRIBUTING_FILES = ("CONTRIBUTING.md", ".github/CONTRIBUTING.md", "docs/CONTRIBUTING.md")
-MAX_CONTRIBUTING_CHARS = 3000  # most of such a file is about how to open a pull request
+MAX_CONTRIBUTING_CHARS = 4000
+# A section of such a file, with its heading, that is about the code. Most are about how to open a pull request.
+CODE_SECTION = regex(
+    r"^#+ [^\n]*\b(?:style|conventions?|standards?|cod(?:e|ing)(?! of conduct))\b.*?(?=^#+ |\Z)", re.I | re.M | re.S
+)
 MAX_CONVENTION_CHARS = 18000
 MAX_INTENT_CHARS = 6000
 MAX_READINGS_BYTES = 40000
@@ -26659,8 +26673,12 @@ class Briefing:
                 in_base or path in self.repository.listing("") or os.path.exists(f"{self.repository.root}/{path}")
             )
             lines = numbered_lines(self.repository, BASE + path if in_base else path) if is_there else {}
-            limit = MAX_CONTRIBUTING_CHARS if path in CONTRIBUTING_FILES else MAX_GUIDE_CHARS
-            self.guides[path] = head_and_tail("\n".join(lines.values()).strip(), limit)
+            text = "\n".join(lines.values())
+            if path in CONTRIBUTING_FILES:
+                text = head_and_tail(
+                    "".join(CODE_SECTION.findall(text)) if "#" in text else text, MAX_CONTRIBUTING_CHARS
+                )
+            self.guides[path] = head_and_tail(text.strip(), MAX_GUIDE_CHARS)
         return self.guides[path]
 
     def conventions(self, paths: Iterable[str]) -> list[str]:
