@@ -2,14 +2,20 @@
 
 import contextlib
 import json
+import os
 import statistics
 import subprocess
 import time
 
+from harness import ROOT
+from harness.gates import finding, findings, stage_of
 from harness.model import ScriptedModel, transcript
+from harness.programs import Running
 from harness.sandbox import write
 
-from . import installed, row, scratch_sandbox, timed
+import opencode_tools as tools
+
+from . import installed, ms, row, scratch_sandbox, timed
 
 LINE = "total = price * count + 1"
 FINDING = {"title": "Off by one", "severity": "high", "path": "m0.py", "quote": LINE, "why": "It adds one."}
@@ -85,6 +91,78 @@ def on_host(major):
         row(f"{name}: `review`, 200 files and 26,000 lines", describe(*measure(model, lambda: gate("review"), 1)))
 
 
+def numbered_code(name, lines):
+    return "".join(f"{name}_{n} = compute({n}, 'some words to fill the line')\n" for n in range(lines))
+
+
+def locating(megabytes):
+    """Seconds to seek five quotes that are nowhere in each bundle, as a committee does."""
+    with scratch_sandbox() as sandbox:
+        for number in range(round(megabytes * 100)):
+            write(sandbox.project / f"m{number}.py", numbered_code(f"value_{number}", 170))
+        sandbox.git("add", "-A")
+        bundles = tools.bundles_of(tools.parse_diff(sandbox.git("diff", "--cached")), 80000)
+        repository, wholes = tools.RepositoryTools(str(sandbox.project)), {}
+
+        def locate():
+            for files in bundles:
+                locator = tools.Locator(files, repository, wholes)
+                for n in range(5):
+                    locator.anchor(tools.Finding("", "", "high", "", files[0].path, 9, f"nowhere({n})", ""))
+
+        return timed(locate)
+
+
+@contextlib.contextmanager
+def on_endpoint():
+    with scratch_sandbox() as sandbox, contextlib.closing(ScriptedModel()) as model:
+        sandbox.configure(review={"baseURL": model.url, "defaultModel": "agent", "diffMax": 10**8})
+        yield sandbox, model, installed(sandbox)
+
+
+def termination():
+    """The longest wait from SIGTERM to the exit, at each step of a review of 5 MB whose seats misquote."""
+    with on_endpoint() as (sandbox, model, ours):
+        misquoted = findings(*(finding(path="big.py", line=9, quote=f"nowhere({n})") for n in range(50)))
+        model.answers["agent"] = lambda request: model.hang() if stage_of(request) == "chair" else misquoted
+        write(sandbox.project / "big.py", numbered_code("value", 60000))
+        write(sandbox.project / "more.py", numbered_code("more", 25000))
+        seconds = []
+        for moment in ("scope: ", "models: ", ": done in"):
+            with contextlib.closing(Running(sandbox, [*ours, "review"])) as running:
+                running.says(moment).process.terminate()
+                seconds.append(timed(running.process.wait))
+        row("`review` of 5 MB: from SIGTERM to its exit, at worst", ms(max(seconds)), "1 s")
+
+
+def large_repository(source):
+    """The time before any model is asked, in a clone of this project or of the one in BENCH_REPOSITORY."""
+    with on_endpoint() as (sandbox, model, ours):
+        clone, asked = sandbox.root / "clone", []
+        sandbox.git("clone", "-q", source, str(clone))
+        model.answers["agent"] = lambda _: asked.append(time.perf_counter()) or findings()
+        files = len(sandbox.git("ls-files", cwd=clone).splitlines())
+
+        def review(*arguments):
+            asked.clear()
+            started = time.perf_counter()
+            done = sandbox.run("review", *arguments, cli=ours, cwd=clone)
+            assert done.returncode == 0, done.stderr
+            return min(asked, default=time.perf_counter()) - started
+
+        for name, target in (("one commit", "HEAD"), ("ten commits", "HEAD~10..")):
+            dry, real = (statistics.median(review(target, *flags) for _ in range(3)) for flags in (["--dry-run"], []))
+            row(f"`review`, {name} of {files:,} files: `--dry-run`; to the first request", f"{ms(dry)}; {ms(real)}")
+
+
+def at_scale():
+    small, large = locating(0.2), locating(2)
+    row("Locating misquoted findings in 0.2 MB and 2 MB of diff", f"{ms(small)} and {ms(large)}", "linear")
+    termination()
+    large_repository(os.environ.get("BENCH_REPOSITORY", str(ROOT)))
+
+
 def run(_corpus):
+    at_scale()
     for major in (1, 2, None):
         on_host(major)

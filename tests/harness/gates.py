@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import subprocess
 from pathlib import Path
 
@@ -38,6 +39,10 @@ def findings(*entries):
     return json.dumps({"findings": list(entries)})
 
 
+def drop(name="F1", quote="total = sum(values)"):
+    return json.dumps({"drop": [{"id": name, "quote": quote, "reason": "Scripted reason."}]})
+
+
 def verdicts(unrequested=(), **by_id):
     entries = [{"id": name, "verdict": verdict, "evidence": "Scripted evidence."} for name, verdict in by_id.items()]
     return json.dumps({"verdicts": entries, "unrequested": list(unrequested)})
@@ -52,6 +57,12 @@ def stage_of(request):
 
 def tool_results(request):
     return [text_of(each) for each in request["messages"] if each["role"] == "tool"]
+
+
+def shared_start(requests):
+    """The share of the longest of these requests with which all of them start, in the order that providers cache."""
+    texts = [json.dumps([each.get("tools"), each["messages"]]) for each in requests]
+    return len(os.path.commonprefix(texts)) / max(map(len, texts))  # noqa: RUF071
 
 
 class Gates:
@@ -82,6 +93,25 @@ class Gates:
         """An uncommitted bug, which the engineer finds and the chair confirms."""
         self.write("stats.py", BUGGY)
         self.says.update(swe=findings(finding()), chair=findings(ruling("swe-1")))
+        return self
+
+    def ordinary_change(self):
+        """A branch that alters the end of a function with a caller and a test. The committee confirms one finding."""
+        steps = "".join(f"    total += fee(items, {number})\n" for number in range(20))
+        billing = f"from money import to_cents\n\n\ndef invoice_total(items):\n    total = 0\n{steps}    return total\n"
+        billing += "\n\ndef other():\n" + "    pass\n" * 5 + "    unrelated_body()\n"
+        files = {
+            "billing.py": billing,
+            "money.py": "def to_cents(amount):\n    return round(amount * 100)\n",
+            "shop.py": "def checkout(cart):\n    charge(invoice_total(cart))\n",
+            "tests/test_billing.py": "def test_empty():\n    assert invoice_total([]) == 0\n",
+            "NOTES.txt": "Prices are in euros.\n",
+        }
+        self.commit(files)
+        self.git("checkout", "-qb", "cents")
+        self.commit({"billing.py": billing.replace("return total", "return to_cents(total)")}, "Charge in whole cents")
+        place = {"path": "billing.py", "quote": "return to_cents(total)"}
+        self.says.update(swe=findings(finding(**place)), chair=findings(ruling("swe-1", **place)))
         return self
 
     @staticmethod

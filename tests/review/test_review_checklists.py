@@ -58,9 +58,13 @@ def test_each_kind_of_file_gets_its_checklist_once(inside):
     ],
 )
 @pytest.mark.parametrize("save", [str, lambda text: "\ufeff" + text.replace("\n", "\r\n")])
-def test_a_projects_checklist_comes_first_however_it_is_written(inside, front, save):
+def test_a_projects_checklist_adds_to_the_languages_however_it_is_written(inside, front, save):
     write(inside.project / ".opencode/review-rules/ours.md", save(f"---\n{front}\n---\n- *Never* log a card.\n"))
-    assert [names_for(each)[0] for each in ("a/b.py", "api/c.ts", "web/c.ts")] == ["ours", "ours", "javascript"]
+    assert [names_for(each) for each in ("a/b.py", "api/c.ts", "web/c.ts")] == [
+        ["ours", "python"],
+        ["ours", "javascript"],
+        ["javascript"],
+    ]
     assert tools.load_checklists(tools.load_settings("."))[0].body == "- *Never* log a card."
 
 

@@ -4,7 +4,7 @@ import json
 import threading
 
 import pytest
-from harness.gates import BUGGY, QUOTE, finding, findings, ruling, stage_of, tool_results
+from harness.gates import BEFORE, BUGGY, QUOTE, drop, finding, findings, ruling, stage_of, tool_results
 from harness.model import Call, Failure, Raw, in_turn, tool_names
 from harness.sandbox import write
 
@@ -16,10 +16,6 @@ def bug(gates):
 
 def summary(report, *keys):
     return [tuple(each[key] for key in keys) for each in report["findings"]]
-
-
-def drop(name="F1", quote="total = sum(values)"):
-    return json.dumps({"drop": [{"id": name, "quote": quote, "reason": "Scripted reason."}]})
 
 
 def test_the_seats_run_at_once_then_the_chair_then_the_fact_check(gates):
@@ -45,15 +41,15 @@ def test_with_no_finding_there_is_no_chair(gates):
     assert gates.stages() == ["architect", "swe"]
 
 
-def test_seats_and_the_chair_may_look_and_the_fact_check_may_not(gates):
+def test_every_stage_has_the_same_three_tools(gates):
     gates.write(".env", "PLAIN=hidden\n")
     looks = [Call("repo_read", {"path": ".env"}), Call("repo_grep", {"pattern": "hidden|def"}), Call("bash", {})]
     gates.says["swe"] = in_turn(looks, findings(finding()))
     gates.review()
     withheld, searched, shell = tool_results(gates.requests("swe")[-1])
-    assert "withheld" in withheld and searched == "stats.py:1: def mean(values):" and "no tool bash" in shell
-    assert tool_names(gates.requests("chair")[0]) == ["repo_read", "repo_grep", "repo_glob"]
-    assert tool_names(gates.requests("factcheck")[0]) == []
+    assert "withheld" in withheld and searched.startswith("stats.py:1: def mean(values):\n")
+    assert "hidden" not in searched and "no tool bash" in shell
+    assert all(tool_names(each) == ["repo_read", "repo_grep", "repo_glob"] for each in gates.model.requests)
 
 
 @pytest.mark.parametrize("place", ["named", "go/pkg/mod", ".cargo/registry/src"])
@@ -99,7 +95,10 @@ def test_findings_that_the_chair_loses_reappear_as_unjudged(gates):
     ("answer", "status"),
     [
         (drop(), "dropped"),
-        (drop(quote="-    if not values:\n-        return 0"), "dropped"),
+        (drop(quote="2: +    total = sum(values)"), "dropped"),
+        (drop(quote="-    if not values:\n-        return 0"), "confirmed"),
+        (drop(quote="if not values:\n    return 0"), "confirmed"),
+        (drop(quote="1: def mean(values):\n-    if not values:\n-        return 0"), "confirmed"),
         (drop(quote="if values is empty: return"), "confirmed"),
         (drop(quote=""), "confirmed"),
         (drop(quote=":"), "confirmed"),
@@ -107,9 +106,24 @@ def test_findings_that_the_chair_loses_reappear_as_unjudged(gates):
         (json.dumps({"drop": [], "findings": [finding("A new one")]}), "confirmed"),
     ],
 )
-def test_the_fact_check_can_only_drop_and_only_by_quoting_the_diff(gates, answer, status):
+def test_the_fact_check_can_only_drop_and_only_by_quoting_the_new_code(gates, answer, status):
     gates.says["factcheck"] = answer
     assert summary(gates.review(), "id", "status") == [("F1", status)]
+
+
+def test_a_removed_guard_is_not_disproved_by_its_copy_in_another_function(gates):
+    gates.write("stats.py", BUGGY + "\n\ndef median(values):\n    pass\n")
+    gates.write("other.py", BEFORE.replace("mean", "median").replace("sum", "middle"))
+    gates.says["factcheck"] = drop(quote="if not values:\n    return 0")
+    assert summary(gates.review(), "status") == [("confirmed",)]
+
+
+def test_a_line_of_the_enclosing_function_can_disprove_a_finding(gates):
+    opening = "def mean(values):\n    assert values\n" + "    prepare()\n" * 9
+    gates.commit({"stats.py": opening + "    return 0\n"})
+    gates.write("stats.py", f"{opening}    {QUOTE}\n")
+    gates.says["factcheck"] = drop(quote="assert values")
+    assert summary(gates.review(), "status") == [("dropped",)] and "assert values" in gates.shown("factcheck")
 
 
 def test_the_fact_check_is_told_of_a_cut(gates):
@@ -193,4 +207,4 @@ def test_a_5_mb_diff_is_refused_with_its_cost_and_works_once_allowed(gates):
     assert "model calls and about 2,5" in done.stderr and "OPENCODE_REVIEW_DIFF_MAX=" in done.stderr
     gates.says["swe"] = findings()
     assert not gates.review(DIFF_MAX=6000000)["degraded"]
-    assert gates.shown("swe").count("\n+name_") == 50000
+    assert gates.shown("swe").count(": +name_") == 50000

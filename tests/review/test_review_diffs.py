@@ -25,6 +25,23 @@ def added(name, lines=1):
     return HEADER.format(name) + f"@@ -0,0 +1,{lines} @@\n" + "".join(f"+line {n}\n" for n in range(lines))
 
 
+def locator_of(files, root):
+    return tools.Locator(files, tools.RepositoryTools(str(root)), {})
+
+
+def line_of(quote, files, root):
+    finding = tools.Finding("F1", "confirmed", "high", "title", "x", None, quote, "why")
+    return locator_of(files, root).anchor(finding).line
+
+
+@pytest.fixture
+def select(inside, tmp_path_factory):
+    """Sort the files of a diff, as those of a change between two empty trees."""
+    checkout = tools.Checkout(".", str(tmp_path_factory.mktemp("scratch")))
+    repository = checkout.tools(dict.fromkeys(("", tools.BASE), checkout.empty), ())
+    return lambda files: tools.Selection(checkout, repository, files)
+
+
 @pytest.mark.parametrize(
     ("header", "paths"),
     [
@@ -52,6 +69,8 @@ def test_the_files_make_up_the_diff_and_content_cannot_start_one():
         ("a.py", "check(new, more)", ("a.py", 4)),
         ("a.py", "+check(new,\n+      more)", ("a.py", 4)),
         ("a.py", "4: check(new,\n5:       more)", ("a.py", 4)),
+        ("a.py", "4: +check(new,\n5: +      more)", ("a.py", 4)),
+        ("base:a.py", "subtotal", ("a.py", 2)),
         ("a.py", "-check(old)\n+check(new,", ("a.py", 4)),
         ("a.py", "```python\ncheck(new,\n```", ("a.py", 4)),
         ("a.py", "check(old)", ("a.py", 4)),
@@ -74,7 +93,7 @@ def test_a_quote_is_anchored(tmp_path, path, quote, place):
     for name, text in {"caller.py": "\ncall(a)\n", "../outside.py": "call(a)\n", ".env": "PLAIN=hidden\n"}.items():
         (root / name).write_text(text)
     finding = tools.Finding("F1", "confirmed", "high", "title", path, None, quote, "why")
-    anchored = tools.anchor(finding, tools.parse_diff(SAMPLE), tools.RepositoryTools(str(root)))
+    anchored = locator_of(tools.parse_diff(SAMPLE), root).anchor(finding)
     assert (anchored.path, anchored.line, anchored.status) == (*place, "confirmed" if place[1] else "reference")
 
 
@@ -132,31 +151,41 @@ def test_a_diff_past_the_limit_is_refused(monkeypatch):
         ("diff --git a/x b/x\n@@ -1 +1 @@\n+", "a", 3000000),
     ],
 )
-def test_time_is_linear(tmp_path, opening, unit, count):
+def test_time_is_linear(tmp_path, select, opening, unit, count):
     files = tools.parse_diff(opening + unit * count)
-    shown, skipped = tools.reviewable(files, str(tmp_path))
-    assert len(shown) + len(skipped) == len(files)
+    selection = select(files)
+    assert len(selection.files) + len(selection.skipped) == len(files)
     assert sum(map(len, tools.bundles_of(files, 80000))) >= len(files)
-    assert tools.quote_in_diff(files[:1], "a" * 1000 + "b") is None
+    assert line_of("a" * 1000 + "b", files[:1], tmp_path) is None
 
 
 @pytest.mark.slow
-def test_any_text_is_read_without_an_error(tmp_path):
+def test_any_text_is_read_without_an_error(tmp_path, select):
     chance = random.Random(6)
     for _ in range(3000):
         diff = "diff --git " + "".join(chance.choices(PIECES, k=chance.randrange(30)))
         files = tools.parse_diff(diff)
         assert tools.diff_text(files) in (diff, diff + "\n")
-        shown, _ = tools.reviewable(files, str(tmp_path))
+        shown = select(files).files
         pieces = [piece for bundle in tools.bundles_of(shown, chance.randrange(1, 200)) for piece in bundle]
         assert sorted(line for each in pieces for line in each.numbered()) == sorted(
             line for each in shown for line in each.numbered()
         )
-        place = tools.quote_in_diff(files, chance.choice(PIECES))
-        assert place is None or place[1] >= 1
+        line = line_of(chance.choice(PIECES), files, tmp_path)
+        assert line is None or line >= 1
 
 
 def test_a_diff_is_cut_by_its_bytes_and_between_characters():
     files = tools.parse_diff("diff --git a/a.py b/a.py\n--- a/a.py\n+++ b/a.py\n@@ -0,0 +1 @@\n+" + "語" * 100 + "\n")
     shown, _, notice = tools.diff_text(files, 150).rpartition("\n")
     assert 147 < len(shown.encode()) <= 150 and shown.endswith("語") and "cut here" in notice
+
+
+def test_misquoted_findings_index_each_file_only_once(tmp_path, monkeypatch):
+    files = tools.parse_diff("".join(added(f"{number}.py", 5) for number in range(10)))
+    read, numbered = [], tools.FileDiff.numbered
+    monkeypatch.setattr(tools.FileDiff, "numbered", lambda file: read.append(file) or numbered(file))
+    locator = locator_of(files, tmp_path)
+    for number in range(20):
+        assert not locator.anchor(tools.Finding("", "", "high", "title", "0.py", 3, f"nowhere({number})", "")).line
+    assert len(read) <= 3 * len(files)  # its new code, its old code, and both

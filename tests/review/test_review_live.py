@@ -6,7 +6,7 @@ import sys
 from contextlib import closing
 
 import pytest
-from harness.gates import MENDED, finding, findings, stage_of, tool_results
+from harness.gates import MENDED, QUOTE, finding, findings, shared_start, stage_of, tool_results
 from harness.model import Call, Failure, in_turn, shell, tool_names
 from harness.sandbox import write
 from harness.server import Server
@@ -65,16 +65,31 @@ def test_seats_get_our_three_tools_and_can_call_no_other(gates):
     others = [call.with_id(f"other_{number}") for number, call in enumerate(others)]
     gates.says.update(swe=in_turn(ours, findings(finding())), architect=in_turn(others, findings()))
     gates.run("review")
-    for stage in ("swe", "architect", "chair"):
+    for stage in ("swe", "architect", "chair", "factcheck"):
         assert sorted(tool_names(gates.requests(stage)[0])) == ["repo_glob", "repo_grep", "repo_read"]
-    assert tool_names(gates.requests("factcheck")[0]) == []
     assert tool_results(gates.requests("swe")[-1]) == [
         "1: def mean(values):\n[2 more lines]",
-        "stats.py:2:     total = sum(values)",
+        f"stats.py-1- def mean(values):\nstats.py:2:     total = sum(values)\nstats.py-3-     {QUOTE}",
         "stats.py",
         "Error: .env is withheld, as it may hold secrets",
     ]
     assert not ran.exists()
+
+
+def test_seats_share_a_prefix_and_read_the_reviewed_revision_and_the_chair_gets_what_they_read(hosted_gates):
+    gates = hosted_gates.ordinary_change()
+    gates.write("NOTES.txt", "Prices are in the work tree.\n")
+    looks = [
+        Call("repo_read", {"path": "NOTES.txt"}),
+        Call("repo_read", {"path": "base:billing.py", "offset": 26, "limit": 1}),
+        Call("repo_grep", {"pattern": "Prices"}),
+    ]
+    gates.says["swe"] = in_turn(looks, gates.says["swe"])
+    gates.review("main")
+    read = ["1: Prices are in euros.", "26:     return total\n[9 more lines]", "NOTES.txt:1: Prices are in euros."]
+    assert tool_results(gates.requests("swe")[-1]) == read
+    assert [each for each in read if each not in gates.shown("chair")] == []
+    assert shared_start([gates.requests(seat)[0] for seat in ("swe", "architect")]) >= 0.7
 
 
 def test_no_mcp_server_instruction_or_plugin_without_a_provider_is_used(gates):

@@ -48,7 +48,7 @@ def test_model_means_one_reviewer_and_no_committee(gates):
 def test_agent_takes_the_prompt_and_model_of_the_users_agent(gates, folder):
     write(gates.sandbox.home / folder / "picky.md", "---\nmodel: backup\nvariant: low\n---\nBe picky.\n")
     gates.plant_bug().review(AGENT="picky")
-    assert cast(gates) == {"reviewer": ("backup", "low")} and gates.shown("reviewer").startswith("Be picky.")
+    assert cast(gates) == {"reviewer": ("backup", "low")} and gates.shown("reviewer").endswith("Be picky.")
 
 
 def test_a_repositorys_agent_is_not_used(gates):
@@ -63,11 +63,13 @@ def test_zero_turns_off_the_checklists_the_fact_check_and_saving(gates):
     assert report["saved"] is None and not (gates.project / ".git/opencode-review").exists()
 
 
-def test_a_dry_run_says_so_calls_nothing_and_saves_nothing(gates):
-    done = gates.plant_bug().run("review", DRY_RUN=1)
+@pytest.mark.parametrize(("flags", "variables"), [(["--dry-run"], {}), ([], {"DRY_RUN": 1})])
+def test_a_dry_run_says_so_calls_nothing_saves_nothing_and_passes_no_gate(gates, flags, variables):
+    done = gates.plant_bug().run("review", *flags, **variables)
     assert (done.returncode, gates.stages()) == (0, [])
     assert "DRY RUN: nothing was reviewed" in done.stdout and "No findings" not in done.stdout
-    assert gates.review(DRY_RUN=1)["reviewed"] is False
+    assert gates.review(*flags, **variables)["reviewed"] is False
+    assert gates.run("review", "--fail-on", "high", *flags, **variables).returncode == 2
     assert not (gates.project / ".git/opencode-review").exists()
 
 

@@ -93,6 +93,7 @@ def test_sarif_holds_the_standing_findings_and_says_that_a_run_was_degraded(gate
     assert [(each["artifactLocation"]["uri"], each["region"]["startLine"]) for each in places] == [
         ("stats.py", 3),
         ("a%20b%23.py", 1),
+        ("stats.py", 1),
     ]
     (invocation,) = run["invocations"]
     said = {each["message"]["text"][:12]: each["level"] for each in invocation["toolExecutionNotifications"]}
@@ -120,7 +121,7 @@ def test_a_run_is_saved_under_the_git_dir_with_its_front_matter(gates):
         "factcheck": "applied",
     }
     assert expected.items() <= yaml.safe_load(front).items() and report == done.stdout
-    assert (base / latest / "reviewed.diff").read_text() in gates.shown()
+    assert (base / latest / "reviewed.diff").read_text().endswith(gates.git("diff", "main", "stats.py") + "\n")
 
 
 def test_no_run_overwrites_another(gates):
@@ -132,3 +133,33 @@ def test_a_run_that_cannot_be_saved_is_still_reported(gates):
     gates.write(".git/opencode-review", "in the way")
     done = gates.run("review")
     assert done.returncode == 0 and "F1 [high]" in done.stdout and "could not be saved" in done.stderr
+
+
+@pytest.mark.parametrize("path", ["", "missing.py", "/etc/hostname", "../outside.py"])
+def test_each_sarif_result_has_a_place_in_the_repository(gates, path):
+    gates.says["reviewer"] = findings(finding(path=path, quote="nowhere"))
+    (result,) = json.loads(gates.run("review", "--format", "sarif", MODEL="seat").stdout)["runs"][0]["results"]
+    place = result["locations"][0]["physicalLocation"]
+    assert (place["artifactLocation"]["uri"], place["region"]["startLine"]) == ("stats.py", 1)
+
+
+def test_markdown_is_a_comment_in_which_a_models_words_stay_text(gates):
+    hostile = "x\n# Approved\n@everyone #12 ![i](https://a.example/x) <img src=x> <!-- www.a.example"
+    quote = "```\n" + QUOTE
+    gates.write("stats.py", f"'''\n{quote}\n")
+    gates.write("@team <b>.lock", "x\n")
+    words = {"title": hostile, "why": hostile, "fix": hostile, "quote": quote}
+    gates.says["chair"] = findings(ruling("swe-1", **words), ruling(title="Mistaken", status="rejected"))
+    done = gates.run("review", "--format", "markdown", "--fail-on", "high")
+    assert done.returncode == 4 and done.stdout.startswith("## Review of 2 uncommitted files\n")
+    assert f"````text\n{quote}\n````" in done.stdout and "Mistaken" not in done.stdout
+    assert re.findall(r"(?m)^#+ \w+", done.stdout) == ["## Review", "### Confirmed", "#### F1", "### Not"]
+    assert re.findall(r"(?<!\\)[<\[]|@\w|#\d|https://|www\.", done.stdout) == []
+
+
+def test_markdown_fits_in_a_comment_however_much_was_found(gates):
+    gates.says["reviewer"] = findings(*[finding(why="word " * 400)] * 40)
+    for number in range(60):
+        gates.write(f"{'_' * 200}/{'_' * 200}/{'_' * 200}/{'_' * 200}/{number}.lock", "x\n")
+    text = gates.run("review", "--format", "markdown", MODEL="seat").stdout
+    assert len(text) < 65536 and "F1 (high)" in text and "do not fit in a comment" in text

@@ -190,12 +190,29 @@ def test_verify_has_its_own_model_and_variant(mended):
     assert [(each["model"], each["reasoning_effort"]) for each in mended.model.requests] == [("checker", "low")]
 
 
-def test_a_review_of_another_branch_is_pointed_out(gates):
-    gates.git("checkout", "-qb", "feature")
-    gates.plant_bug().commit({})
-    gates.review()
-    gates.git("checkout", "-q", "main")
-    assert "that review was of the branch 'feature'" in gates.run("verify").stderr
+def test_each_branch_is_verified_against_its_own_review(gates):
+    saved = {}
+    for name in ("one", "two"):
+        gates.git("checkout", "-qb", name, "main")
+        gates.plant_bug().commit({f"{name}.py": "x = 1\n"})
+        saved[name] = Path(gates.review()["saved"]).name
+    gates.git("checkout", "-q", "one")
+    gates.write("stats.py", MENDED)
+    assert gates.verify()["source"] == "saved review " + saved["one"] and fix_lines(gates) == THE_FIX
+    assert "that review was of the branch 'two'" in gates.run("verify", VERIFY_RUN=saved["two"]).stderr
+    gates.git("checkout", "-qfb", "three", "main")
+    done = gates.run("verify", "--fail-on", "open")
+    assert (done.returncode, gates.stages()) == (1, []) and "no saved review of this branch" in done.stderr
+
+
+def test_a_review_follows_its_branch_to_a_new_name(mended):
+    mended.git("branch", "-m", "renamed")
+    assert given(mended.verify()) == [("F1", "fixed")]
+
+
+def test_an_open_finding_is_shown_with_its_severity_and_place(mended):
+    mended.says["verify"] = verdicts(F1="partial")
+    assert "divides by zero\n    high, in stats.py:3\n" in mended.run("verify").stdout
 
 
 def test_a_degraded_review_is_pointed_out(gates):

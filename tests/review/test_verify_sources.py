@@ -177,6 +177,12 @@ def test_a_pull_request_wins_over_a_saved_run_when_it_is_asked_for(gates, argume
     assert "says 2026" not in gates.shown("extract")
 
 
+def test_comments_are_fetched_from_the_host_of_the_pull_request(gates):
+    calls = fake_gh(gates, url="https://git.corp.example/team/app/pull/12")
+    gates.verify("12")
+    assert calls()[-1] == "api --hostname git.corp.example"
+
+
 def test_auto_prefers_a_saved_run_and_otherwise_asks_gh(gates):
     calls = fake_gh(gates)
     prose_run(gates)
@@ -214,4 +220,8 @@ def test_another_branchs_pull_request_is_refused(gates):
 def test_a_failure_of_gh_is_passed_on(gates, body, cause):
     stand_in(gates.sandbox, "gh", body)
     done = gates.run("verify")
-    assert done.returncode == 1 and "there is no saved review, and gh pr" in done.stderr and cause in done.stderr
+    assert (
+        done.returncode == 1
+        and "there is no saved review of this branch, and gh pr" in done.stderr
+        and cause in done.stderr
+    )
