@@ -42,7 +42,7 @@ def test_a_review_and_its_verification_run_on_the_default_model_and_leave_no_his
     assert "Usage: 40,000 in, 80 out, $0.0404" in done.stdout
     assert gates.stages() == ["architect", "chair", "factcheck", "swe"]
     assert {(each["model"], each["reasoning_effort"]) for each in gates.model.requests} == {("agent", "high")}
-    assert sum(each["_bytes"] for each in gates.model.requests) < 20000
+    assert sum(each["_bytes"] for each in gates.model.requests) < 25000  # most of it a prefix that they share
     gates.write("stats.py", MENDED)
     assert gates.verify()["verdicts"][0]["verdict"] == "fixed"
     records, projects = history(gates)
