@@ -136,6 +136,23 @@ def test_a_concern_mid_run_is_held_and_checked_when_the_agent_stops(live, still_
     )
 
 
+@pytest.mark.parametrize("still_applies", [True, False])
+def test_a_slow_blocker_is_checked_against_the_newer_steps_before_it_wakes_the_agent(live, still_applies):
+    watchdog(live)
+    stopped = threading.Event()
+    live.model.answers["advisor"] = when(
+        discarded=advise("blocker") if still_applies else "OK",
+        FIRST=lambda _request: stopped.wait(30) and advise("blocker"),
+    )
+    mend = after(live, lambda: live.model.calls("advisor"), shell("echo MENDED"))
+    session = live.start(shell("echo FIRST"), mend, "Finished.")
+    live.wait(lambda: live.todo(session), session)
+    stopped.set()
+    settled(live, session, [("blocker", "wake" if still_applies else "withdrawn")])
+    assert "MENDED" in text_of(live.model.calls("advisor", "discarded")[0]["messages"][-1])
+    assert bool(live.model.calls("agent", NOTE)) == still_applies
+
+
 @pytest.mark.parametrize("how", ["escape", "reject"])
 def test_after_the_human_stops_it_a_blocker_is_a_card(live, how):
     watchdog(live)

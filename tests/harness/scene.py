@@ -240,6 +240,9 @@ class Scene:
         """Our process ends and another starts, while OpenCode goes on. The user does not speak."""
         working = [name for name, session in self.conversation.sessions.items() if session.busy]
         self.close_project()
+        os.close(self.lock)
+        self.host.owner += "x"
+        self.lock = tools.take_lock(tools.owner_lock(self.host.owner))
         self.open_project()
         for name in working:
             self.send("started", name, at=0)

@@ -158,7 +158,7 @@ def test_an_unsafe_banner_keeps_markup_as_text_is_replaced_by_reminders_and_appr
     until(dunst.displayed)
     assert dunst.take()[-1]["body"].splitlines() == [
         "Unsafe permission needs human approval (Reminder)",
-        "Läuft &lt;a href='x'&gt;a&lt;/a&gt; &amp;amp; C:\\new",
+        "bash: touch made · Läuft &lt;a href='x'&gt;a&lt;/a&gt; &amp;amp; C:\\new",
     ]
     assert "Allow once" in terminal.screen()
     assert "All over." not in terminal.screen()

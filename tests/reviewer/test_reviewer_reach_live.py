@@ -85,7 +85,7 @@ def test_an_answer_is_evidence_and_our_own_reminder_is_not(live):
     shown = transcript(live.wait(lambda: live.model.calls("judge", "touch reminded"), session)[0])
     assert shown.count("HUMAN-CHOICE") == 1
     assert "Automatic reminder" not in shown
-    live.ended(session)
+    live.blocked(session)  # with todos still open
 
 
 def test_an_active_goal_keeps_the_reminder_silent(live):

@@ -33,9 +33,9 @@ def reminders(live, session):
     return json.dumps(live.server.messages(session)).count(f'"text": "[{REMINDER}')
 
 
-def decided(live, session, reason):
+def decided(live, session, reason, state="ended"):
     live.wait(lambda: reason in live.todo(session).get("reason", ""), session)
-    live.ended(session)
+    live.reaches(session, state)
 
 
 def alert_types(live, session, count):
@@ -57,7 +57,7 @@ def test_a_nudge_keeps_the_agent_model_and_variant_and_ended_comes_once_at_the_e
 
 def test_it_pauses_without_progress_and_tells_the_human_until_they_speak(live):
     session = live.start(todos("pending"))
-    decided(live, session, "3 reminders brought no progress")
+    decided(live, session, "3 reminders brought no progress", "blocked")
     assert reminders(live, session) == 3
     assert alert_types(live, session, 1) == ["attention"]
     assert "reminders are paused" in live.alerts(session)[0]["message"]
@@ -73,26 +73,26 @@ def test_an_edit_is_progress_and_the_limit_for_a_prompt_still_holds(live):
     )
     edits = [step for n in range(5) for step in ("Stopping.", Call("write", {"filePath": f"f{n}", "content": "x"}))]
     session = live.start(todos("pending", "in_progress"), *edits)
-    decided(live, session, "maxPerPrompt (3)")
+    decided(live, session, "maxPerPrompt (3)", "blocked")
     assert transcript(live.model.calls("agent")[-1]).count("\n2!") == 3
 
 
 @pytest.mark.parametrize(
-    ("agent", "last", "reason"),
+    ("agent", "last", "reason", "alert"),
     [
-        ("plan", "Here is the plan.", "may not edit"),
-        ("reader", "Read it.", "may not edit"),
-        ("build", "Shall I use A or B?", "asked you something"),
-        ("build", "BLOCKED: I need a password.", "blocked"),
-        ("build", Failure(400), "error"),
+        ("plan", "Here is the plan.", "may not edit", "ended"),
+        ("reader", "Read it.", "may not edit", "ended"),
+        ("build", "Shall I use A or B?", "asked you something", "attention"),
+        ("build", "BLOCKED: I need a password.", "blocked", "attention"),
+        ("build", Failure(400), "error", "error"),
     ],
     ids=["plan", "no-edit", "question", "blocked", "error"],
 )
-def test_it_stays_silent(live, agent, last, reason):
+def test_it_stays_silent(live, agent, last, reason, alert):
     session = live.start(todos("pending"), last, agent=agent)
-    decided(live, session, reason)
+    decided(live, session, reason, "blocked" if alert == "attention" else "ended")
     assert reminders(live, session) == 0
-    assert alert_types(live, session, 1) == ["error" if reason == "error" else "ended"]
+    assert alert_types(live, session, 1) == [alert]
 
 
 @pytest.mark.parametrize("how", ["interrupted", "rejected"])
@@ -119,7 +119,7 @@ def test_a_subagent_is_not_nudged_and_does_not_end_the_conversation(live):
 
 def test_a_compaction_brings_no_nudge(live):
     session = live.start(todos("pending"), "Shall I?")
-    decided(live, session, "asked you something")
+    decided(live, session, "asked you something", "blocked")
     live.model.answers["agent"] = "## Objective\nA summary."
     live.server.compact(session)
     decided(live, session, "no final answer")
@@ -158,7 +158,7 @@ def test_only_the_front_blocker_notifies_and_only_after_its_review(live):
     assert not live.alerts(session)
     gate.set()
     assert alert_types(live, session, 1) == ["unsafe"]
-    assert live.alerts(session)[0]["message"].endswith("\nIt does harm.")
+    assert live.alerts(session)[0]["message"].endswith(("touch a · It does harm.", "touch b · It does harm."))
     live.server.answer(min(live.server.pending(session), key=lambda each: each["id"]), "once")
     assert alert_types(live, session, 2) == ["unsafe", "unsafe"]
     live.server.interrupt(session)
