@@ -6352,6 +6352,10 @@ class FileUse:
         rules = self.workspace.edit_rules
         if not rules.guards:
             return None
+        if effects.name == "git" and effects.operands and not effects.leads_with("only_read_git"):
+            ban = rules.guard(self.workspace.root + "/.git")
+            if ban and ban.blanket:  # as in plan mode
+                return "the repository", ban
         # These add to a folder, and leave the rest in it alone.
         fills_a_folder = effects.among("copiers") or effects.name in ("mkdir", "touch")
         for word in (*effects.written(), *effects.deleted(), *self.patched()):
@@ -9324,6 +9328,14 @@ class WorkTreeCopy:
             self.note_private(kept)
         return [name for name in candidates if name not in kept and self.is_left_out(name)]
 
+    def drop_untracked_secrets(self) -> None:
+        """Stop holding the secret files that the project's repository no longer tracks."""
+        held = git(self.root, "ls-files", "-z", variables={"GIT_DIR": self.folder}, check=False).split("\0")
+        untracked = set(held).difference(git(self.root, "ls-files", "-z").split("\0"))
+        secrets = list(filter(is_secret_name, untracked))
+        if secrets:
+            self.git("update-index", "-z", "--force-remove", "--stdin", stdin=nul_separated(secrets))
+
     def private_names(self) -> set[str]:
         """Return the files that only their owner could read when we last saw them, which git does not record."""
         path = self.folder + "/private"
@@ -9476,6 +9488,7 @@ class Checkpoint(NamedTuple):
     label: str  # the message or the request that it came before, redacted
     state: ProjectState
     moved: list[str]  # for an undo, the refs that it then moved
+    went_to: int = 0  # for an undo, the checkpoint that it then restored
 
 
 def copy_entry(source: str, target: str) -> None:
@@ -9542,6 +9555,7 @@ class Checkpoints:
         if git_dir and index != notes.get("index"):
             notes["trackedIgnored"] = git(self.root, "ls-files", "-z", "-ci", "--exclude-standard").split("\0")[:-1]
             notes["index"] = index
+            self.copy.drop_untracked_secrets()
         left_out = self.copy.update(notes.get("trackedIgnored", ()), bool(git_dir))
         if list(stamp(self.copy.folder + "/index")) != notes.get("ownIndex"):
             notes["tree"] = self.copy.git("write-tree")
@@ -9573,11 +9587,18 @@ class Checkpoints:
         return state._replace(head=head, refs=refs, stash=stash, has_other_worktrees=len(worktrees_of(self.root)) > 1)
 
     def record(
-        self, state: ProjectState, occasion: Occasion, session: str = "", label: str = "", moved: Sequence[str] = ()
+        self,
+        state: ProjectState,
+        occasion: Occasion,
+        session: str = "",
+        label: str = "",
+        moved: Sequence[str] = (),
+        went_to: int = 0,
     ) -> Checkpoint:
         """Make a checkpoint of what `survey` has just found. Its folder gets its name last, so none is ever partial."""
         number = max(self.numbers(), default=0) + 1
-        checkpoint = Checkpoint(number, now_ms(), occasion, session, one_line(redact(label), 100), state, list(moved))
+        label = one_line(redact(label), 100)
+        checkpoint = Checkpoint(number, now_ms(), occasion, session, label, state, list(moved), went_to)
         draft = self.folder + "/draft"
         shutil.rmtree(draft, ignore_errors=True)
         git_dir = self.git_dir()
@@ -9595,9 +9616,10 @@ class Checkpoints:
 
     def keep_for_rebuilding(self, common: str) -> None:
         """Keep what a lost `.git` needs besides its objects and refs, but no settings that hold a credential."""
-        sources = {
-            name: f"{common}/{name}" for name in ("config", "shallow", "info/exclude", "objects/info/alternates")
-        }
+        names = ["HEAD", "config", "shallow", "info/exclude", "objects/info/alternates"]
+        for worktree in {*names_in(common + "/worktrees"), *names_in(self.folder + "/rebuild/worktrees")}:
+            names += [f"worktrees/{worktree}/{name}" for name in ("HEAD", "gitdir", "commondir", "locked")]
+        sources = {name: f"{common}/{name}" for name in names}
         for name, source in {**sources, "pointer": self.root + "/.git"}.items():
             kept = f"{self.folder}/rebuild/{name}"
             content = read_bytes(source) if os.path.isfile(source) else None
@@ -9606,6 +9628,21 @@ class Checkpoints:
                     os.unlink(kept)
             elif not os.path.exists(kept) or read_bytes(kept) != content:
                 write_file(kept, content, 0o600)
+
+    def folders_to_rebuild(self) -> tuple[str, str]:
+        """Say where git's folder for this work tree was, and the one with its history. Refuse if we cannot make it."""
+        git_dir, pointer = self.root + "/.git", self.folder + "/rebuild/pointer"
+        if os.path.exists(pointer) and not os.path.isdir(git_dir):
+            git_dir = os.path.normpath(os.path.join(self.root, read_text(pointer).removeprefix("gitdir:").strip()))
+        common = re.sub(r"/worktrees/[^/]+$", "", git_dir)
+        if os.path.isfile(common):
+            raise Problem(f"the file {tilde(common)} stands where the repository was", "Move it away, and try again.")
+        if not os.path.isdir(os.path.dirname(common)):
+            raise Problem(
+                f"{tilde(os.path.dirname(common))}, which held the repository, is gone, so nothing was changed",
+                "If you moved it, run `git worktree repair` there. If not, make that folder, and try again.",
+            )
+        return git_dir, common
 
     def take(self, occasion: Occasion, session: str = "", label: str = "", holding: Sequence[str] = ()) -> Checkpoint:
         """Take a checkpoint, and prove that it has each of the files `holding` that exists.
@@ -9677,6 +9714,7 @@ class Checkpoints:
 
 UNDO_MESSAGE = f"{NAME} undo"  # in git's reflog
 MAX_UNDO_LINES = 40  # for the files
+USERS_MARK = " (changed after the agent stopped: your own work?)"
 OCCASION_TEXTS: dict[Occasion, str] = {
     "message": "before the agent acted on",
     "change": "before",
@@ -9748,15 +9786,21 @@ class RefOwnership:
 class UndoPlan:
     """What going back to a checkpoint would change, and what it would leave as it is."""
 
-    def __init__(self, checkpoints: Checkpoints, target: Checkpoint, now: ProjectState) -> None:
+    def __init__(self, checkpoints: Checkpoints, target: Checkpoint, now: ProjectState, until: int = UNLIMITED) -> None:
+        """The checkpoints from the number `until` on are disregarded."""
         self.checkpoints = checkpoints
         self.target = target
         self.now = now
-        self.later = [each for each in checkpoints.all() if each.number > target.number]
+        self.known = {each.number: each for each in checkpoints.all() if each.number < until}
+        self.later = [each for each in self.known.values() if each.number > target.number]
+        self.users_refs = self.refs_that_the_user_moved()
         self.left: list[str] = []  # what stays as it is, each with the reason
         self.plan_files()
         then = target.state
         self.rebuilds = bool(then.head) and not now.head  # the repository is lost
+        self.repository = checkpoints.folders_to_rebuild()[1] if self.rebuilds else ""
+        if not then.head and not now.head:
+            self.left.append("the repository lost (this checkpoint has none, but an older one does)")
         self.lacks_objects = bool(then.head) and (self.rebuilds or self.finds_objects_missing())
         self.refs: list[RefChange] = []
         self.head = now.head
@@ -9766,9 +9810,17 @@ class UndoPlan:
             self.plan_refs()
 
     def plan_files(self) -> None:
-        """Sort the changed files. One that seems new may only have been left out of the checkpoint, and then stays."""
+        """Sort the changed files. One that seems new may only have been left out of the checkpoint, and then stays.
+
+        A secret file is never removed, and one that we do not hold is never replaced.
+        """
         copy, then = self.checkpoints.copy, self.target.state
         changes = copy.differences(then.tree, self.now.tree)
+        secrets = [name for name in changes if changes[name] in "AD" and is_secret_name(name)]
+        staying = list(filter(copy.is_left_out, secrets))  # those that are there
+        for name in staying:
+            del changes[name]
+        left_out = sorted({*self.now.left_out, *staying})
         added = [name for name, letter in changes.items() if letter == "A"]
         ignored = copy.ignored_then(then.tree, then.excluded, added) if added else set()
         unseen = {name for name in added if name in ignored or any(inside(name, each) for each in then.left_out)}
@@ -9780,8 +9832,8 @@ class UndoPlan:
         self.set_aside = sorted(set(filter(None, obstacles)))
         if unseen:
             self.left.append(f"{name_list(sorted(unseen), 5)} (ignored or left out at the time of the checkpoint)")
-        if self.now.left_out:
-            self.left.append(f"{name_list(self.now.left_out, 5)} (secret, too large, or a repository of its own)")
+        if left_out:
+            self.left.append(f"{name_list(left_out, 5)} (secret, too large, or a repository of its own)")
         for name in then.left_out:
             if not os.path.lexists(f"{self.checkpoints.root}/{name}"):
                 self.left.append(f"{name} (it is gone, and no checkpoint holds it)")
@@ -9826,11 +9878,14 @@ class UndoPlan:
             change = RefChange(name, then.refs.get(name, ""), now.refs.get(name, ""))
             if change.then == change.now:
                 continue
-            if (self.lacks_objects and not change.now) or owners.is_ours(change):
+            is_users = bool(change.now) and name in self.users_refs and name != then.head
+            if (self.lacks_objects and not change.now) or (owners.is_ours(change) and not is_users):
                 self.refs.append(change)
                 continue
             stuck.add(name)
-            why = "undo takes back no push or fetch" if name.startswith("refs/remotes/") else "not moved from here"
+            why = "made or moved after the agent stopped" if is_users else "not moved from here"
+            if name.startswith("refs/remotes/"):
+                why = "undo takes back no push or fetch"
             self.left.append(f"{change}, then {change.then[:8] or 'absent'}, now {change.now[:8] or 'gone'} ({why})")
         self.head = then.refs.get(then.head, then.head) if then.head in stuck else then.head
         self.left += [f"the stash entry {entry[:8]}{entry[40:]}" for entry in now.stash if entry not in then.stash]
@@ -9840,31 +9895,44 @@ class UndoPlan:
         changes = (self.written, self.removed, self.refs, self.stash, self.resets_index, self.head != self.now.head)
         return not any(changes)
 
-    def users_changes(self) -> set[str]:
-        """Return the files that changed while no agent was at work, which is the user's own doing."""
-        since = [self.target, *self.later]
-        next_trees = [*(each.state.tree for each in self.later), self.now.tree]
-        copy = self.checkpoints.copy
-        idle = [(each.state.tree, tree) for each, tree in zip(since, next_trees) if each.occasion == "stop"]
-        return {name for old, new in idle for name in copy.differences(old, new)}
+    def idle_spans(self) -> Iterator[tuple[ProjectState, ProjectState]]:
+        """Yield how each time began and ended in which no agent was at work. What changed then is the user's doing."""
+        ends = [*(each.state for each in self.later), self.now]
+        for start, end in zip([self.target, *self.later], ends):
+            if start.occasion in ("stop", "undo"):
+                yield self.known.get(start.went_to, start).state, end
+
+    def refs_that_the_user_moved(self) -> set[str]:
+        """Name them, and HEAD if the user checked out something else."""
+        moved: set[str] = set()
+        for old, new in self.idle_spans():
+            if old.head and new.head:
+                moved.update(
+                    name
+                    for name, _ in {*old.refs.items(), ("HEAD", old.head)} ^ {*new.refs.items(), ("HEAD", new.head)}
+                )
+        return moved
+
+    def mark(self, ref: str) -> str:
+        return USERS_MARK if ref in self.users_refs else ""
 
     def lines(self) -> list[str]:
         """Describe the plan. The user's own later work comes first, so that a long list cannot hide it."""
-        users = self.users_changes()
+        differences = self.checkpoints.copy.differences
+        users = {name for old, new in self.idle_spans() for name in differences(old.tree, new.tree)}
         verbs = {name: "bring back" if name in self.missing else "restore" for name in self.written}
         verbs.update(dict.fromkeys(self.removed, "remove"))
         names = sorted(verbs, key=lambda name: (name not in users, name))
-        note = " (changed after the agent stopped: your own work?)"
-        rows = [(verbs[name], name + (note if name in users else "")) for name in names[:MAX_UNDO_LINES]]
+        rows = [(verbs[name], name + (USERS_MARK if name in users else "")) for name in names[:MAX_UNDO_LINES]]
         if len(names) > MAX_UNDO_LINES:
             rows.append(("and", counted(len(names) - MAX_UNDO_LINES, "more file")))
         rows += [("set aside", f"{name}, as {name}.bak, since no checkpoint holds it") for name in self.set_aside]
         if self.rebuilds:
-            rows.append(("bring back", "the repository, .git, with its history"))
+            rows.append(("bring back", f"the repository, {tilde(self.repository)}, with its history"))
         else:
             rows += map(self.ref_row, self.refs)
         if self.head != self.now.head and not self.rebuilds:
-            rows.append(("check out", self.head.removeprefix("refs/heads/")))
+            rows.append(("check out", self.head.removeprefix("refs/heads/") + self.mark("HEAD")))
         if self.resets_index and not self.rebuilds:
             rows.append(("restore", "what was staged, and any merge or rebase under way"))
         rows += [("bring back", f"the stash entry {entry[:8]}{entry[40:]}") for entry in self.stash]
@@ -9874,16 +9942,15 @@ class UndoPlan:
         return [f"  {verb:<10}  {one_line(text, 300)}" for verb, text in rows]
 
     def ref_row(self, change: RefChange) -> tuple[str, str]:
+        named = f"{change}{self.mark(change.name)}"
         if not change.now:
-            return "bring back", f"{change}, at {change.then[:8]}"
+            return "bring back", f"{named}, at {change.then[:8]}"
         others = [change.then] if change.then else sorted(set(self.target.state.refs.values()))
         excluded = "".join(f"^{commit}\n" for commit in others).encode()
         arguments = ("log", "--format=%h %s", "--ignore-missing", "--stdin", change.now, "--")
         dropped = git(self.checkpoints.root, *arguments, stdin=excluded, check=False).splitlines()
         dropping = f", dropping {name_list(dropped, 5)}" if dropped else ""
-        return (
-            ("move", f"{change} to {change.then[:8]}{dropping}") if change.then else ("remove", f"{change}{dropping}")
-        )
+        return ("move", f"{named} to {change.then[:8]}{dropping}") if change.then else ("remove", f"{named}{dropping}")
 
 
 def restore_files(plan: UndoPlan) -> None:
@@ -9910,20 +9977,36 @@ def restore_files(plan: UndoPlan) -> None:
             os.chmod(path, os.stat(path).st_mode & (mode | (mode & 0o444) >> 2) | mode & 0o666)
 
 
-def rebuild_repository(checkpoints: Checkpoints, state: ProjectState) -> None:
-    """Make a lost `.git` again, still without its objects and refs. In a linked worktree it is only a pointer."""
-    root, kept = checkpoints.root, checkpoints.folder + "/rebuild"
-    if os.path.exists(kept + "/pointer") and not os.path.lexists(root + "/.git"):
+def rebuild_repository(plan: UndoPlan) -> None:
+    """Make a lost repository again, as the last checkpoint saw it, or only the part that a linked worktree lost."""
+    checkpoints, root = plan.checkpoints, plan.checkpoints.root
+    git_dir, common = checkpoints.folders_to_rebuild()
+    kept = checkpoints.folder + "/rebuild"
+    refs = [each.state.refs for each in (plan.target, *plan.later) if each.state.head][-1]
+    is_lost = not is_git_folder(common)
+    places = {path: common + path[len(kept) :] for path in files_under(kept) if path != kept + "/pointer"}
+    missing = {path: place for path, place in places.items() if not os.path.lexists(place)}
+    if is_lost:
+        long_ids = ["--object-format=sha256"] if any(len(commit) > 40 for commit in refs.values()) else []
+        git(os.path.dirname(common), "init", "-q", "--template=", *long_ids, variables={"GIT_DIR": common})
+    for path, place in missing.items():
+        content = read_bytes(path)
+        needs_another_layout = re.search(rb"(?i)refstorage|refs/heads/\.invalid", content)
+        if (is_lost or os.path.dirname(place) == git_dir) and not needs_another_layout:
+            write_file(place, content)
+    if git_dir != root + "/.git":
         shutil.copyfile(kept + "/pointer", root + "/.git")
-    if checkpoints.git_dir():
+    if not checkpoints.git_dir():
+        raise Problem(f"{tilde(git_dir)} is damaged", "Move it away, and try again.")
+    checkpoints.mirror.give_back(common + "/objects")
+    if not is_lost:
         return
-    if os.path.isfile(root + "/.git"):
-        raise Problem("the files are restored, but this worktree's repository is lost", "Run `undo` in the main one.")
-    is_long = any(len(commit) > 40 for commit in state.refs.values())
-    git(root, "init", "-q", "--template=", *(["--object-format=sha256"] if is_long else []))
-    for path in files_under(kept):
-        if "refstorage" not in read_bytes(path).decode("utf-8", "replace").lower():  # that needs another layout
-            write_file(root + "/.git" + path[len(kept) :], read_bytes(path))
+    stayed = git(root, "for-each-ref", "--format=%(refname)").splitlines()
+    commands = "".join(f"create {name} {refs[name]}\n" for name in refs.keys() - stayed)
+    git(root, "update-ref", "-m", UNDO_MESSAGE, "--stdin", stdin=os.fsencode(commands))
+    for other in map(Checkpoints, worktrees_of(root)):  # without an index, all its files would look deleted
+        if other.root != root and other.git_dir() and not os.path.exists(other.git_dir() + "/index"):
+            git(other.root, "read-tree", "HEAD", check=False, variables=OFFLINE_GIT)
 
 
 def restore_repository(plan: UndoPlan) -> None:
@@ -9965,18 +10048,18 @@ def carry_out(plan: UndoPlan) -> Checkpoint:
     lock = checkpoints.git_dir() + "/index.lock"
     if plan.now.head and os.path.exists(lock):
         raise Problem(f"git is at work, as {tilde(lock)} exists", "Nothing was changed.")
-    before = checkpoints.record(plan.now, "undo", plan.target.session, moved=[change.name for change in plan.refs])
+    moved = [change.name for change in plan.refs]
+    before = checkpoints.record(plan.now, "undo", plan.target.session, moved=moved, went_to=plan.target.number)
     try:
         restore_files(plan)
         if plan.rebuilds:
-            rebuild_repository(checkpoints, plan.target.state)
-            checkpoints.mirror.give_back(common_git_folder(checkpoints.git_dir()) + "/objects")  # refs may have stayed
-            plan = UndoPlan(checkpoints, plan.target, checkpoints.survey())
+            rebuild_repository(plan)
+            plan = UndoPlan(checkpoints, plan.target, checkpoints.survey(), until=before.number)
         if plan.target.state.head:
             restore_repository(plan)
     except (OSError, Problem) as error:
         raise Problem(
-            f"undo stopped halfway: {explain(error)}", f"Checkpoint {before.number} has what was there."
+            f"undo stopped halfway: {explain(error).rstrip('.')}", f"Checkpoint {before.number} has what was there."
         ) from None
     return before
 
@@ -9986,21 +10069,31 @@ def checkpoints_here(session: str | None) -> Checkpoints:
     folders = ancestors(
         os.path.realpath("."), project_root(".") if os.path.lexists(project_root(".") + "/.git") else "/"
     )
-    if session:
-        folders += [folder for (folder,) in Store().rows("SELECT project FROM conversations WHERE root = ?", session)]
-    for checkpoints in map(Checkpoints, reversed(folders)):
-        if checkpoints.numbers():
+    projects = Store().rows("SELECT project FROM conversations WHERE root = ?", session) if session else []
+    for checkpoints in map(Checkpoints, reversed([*folders, *(folder for (folder,) in projects)])):
+        if any(session in (None, each.session) for each in checkpoints.all()):
             return checkpoints
+    if session:
+        fault = "has no checkpoint" if projects else "is unknown"
+        raise UsageProblem(f"the session {one_line(session, 60)} {fault}", "`undo --list` shows those that have one.")
     why = checkpoint_obstacle(project_root(".")) or "one is taken when an attached agent first changes something"
     raise Problem(f"there is no checkpoint of {tilde(project_root('.'))}: {why}")
 
 
-def usual_target(checkpoints: Sequence[Checkpoint]) -> Checkpoint:
-    """Choose where a plain `undo` goes: to before the last undo, or the last message that led to a change."""
+def usual_target(checkpoints: Sequence[Checkpoint], is_repository_lost: bool) -> Checkpoint:
+    """Choose where a plain `undo` goes: to before the last undo, or the last message that led to a change.
+
+    With the repository lost, no undo is taken back: it goes where that undo went.
+    """
+    with_repository = {each.number: each for each in checkpoints if each.state.head}
     outcome: dict[str, Checkpoint] = {}  # for each conversation, the last checkpoint of the turn that we are in
     for checkpoint in reversed(checkpoints):
         if checkpoint.occasion == "undo":
-            return checkpoint
+            if not is_repository_lost:
+                return checkpoint
+            if checkpoint.went_to in with_repository:
+                return with_repository[checkpoint.went_to]
+            continue
         last = outcome.setdefault(checkpoint.session, checkpoint)
         if checkpoint.occasion == "message":
             if last.occasion != "stop" or last.state != checkpoint.state:
@@ -10033,13 +10126,15 @@ def undo_command(options: argparse.Namespace) -> int:
     if options.list:
         print(plain(columns([(each.number, each.session, checkpoint_text(each)) for each in reversed(known)])))
         return 0
-    target = chosen[0] if options.to else usual_target(known)
+    target = chosen[0] if options.to else usual_target(known, not checkpoints.git_dir())
     with checkpoints.turn():
         plan = UndoPlan(checkpoints, target, checkpoints.survey())
     heading = f"checkpoint {target.number} ({checkpoint_text(target)})"
     if plan.is_empty:
         print(plain("\n".join([f"{tilde(checkpoints.root)} is already as it was at {heading}.", *plan.lines()])))
         return 0
+    if target.occasion == "undo":
+        print("This is a redo: it takes back an undo. To go further back instead, see `undo --list` and `--to`.")
     print(plain("\n".join([f"Going back to {heading} in {tilde(checkpoints.root)} will:", *plan.lines()])))
     print("No other file changes. What is there now is kept as a new checkpoint, your own work included.")
     if not options.yes and not is_confirmed("Go back?"):
@@ -23629,10 +23724,13 @@ def logged_requests(options: argparse.Namespace) -> list[Json]:
     """Return the logged requests that the options select, the oldest first."""
     where, values = project_filter(chosen_root(options))
     fields = "id, at, project, session, agent, permission, patterns, always, response, by, basis"
+    report = "(SELECT body FROM reports WHERE reports.id = requests.id) AS report"
     rows = Store().records(
-        f"SELECT {fields} FROM requests WHERE at >= ? AND {where} ORDER BY at, rowid", options.since, *values
+        f"SELECT {fields}, {report} FROM requests WHERE at >= ? AND {where} ORDER BY at, rowid", options.since, *values
     )
     for row in rows:
+        subject = json.loads(row.pop("report") or "{}").get("subject", "")  # the patterns lack `cd` and the operators
+        row["command"] = subject.removeprefix("bash: ") if subject.startswith("bash: ") else None
         row.update(time=iso_time(row.pop("at")), patterns=json.loads(row["patterns"]), always=json.loads(row["always"]))
     return rows
 
@@ -23644,7 +23742,7 @@ def audit_log_command(options: argparse.Namespace) -> None:
 
     def cells(row: Json) -> Sequence[str]:
         when = row["time"][:19].replace("T", " ")  # to the second
-        patterns = one_line(" ; ".join(row["patterns"]), 100)
+        patterns = one_line(row["command"] or " · ".join(row["patterns"]), 100)
         by = f"{row['by']} ({row['basis']})" if row["basis"] else row["by"] or ""
         return when, row["response"] or "unanswered", by, row["permission"], patterns
 
@@ -23721,9 +23819,9 @@ RISKY_COMMANDS = {
 }
 # The commands for which a rule with a wildcard may be suggested. Each, with any arguments, makes one family.
 WILDCARD_COMMANDS = frozenset(
-    "ls, wc, pwd, which, stat, file, du, df, mkdir, pytest, tox, ruff check, ruff format, mypy, pyright, black, "
+    "ls, wc, pwd, which, stat, file, du, df, pytest, tox, ruff check, ruff format, mypy, pyright, black, "
     "flake8, pylint, eslint, prettier, biome, tsc, jest, vitest, rspec, rubocop, phpunit, ctest, shellcheck, gofmt, "
-    "golangci-lint run, git status, git diff, git log, git show, git blame, git add, git commit, git rev-parse, "
+    "golangci-lint run, git status, git diff, git log, git show, git blame, git rev-parse, "
     "git merge-base, git ls-files, git stash list, go test, go build, go vet, go fmt, go list, go doc, go mod tidy, "
     "cargo test, cargo build, cargo check, cargo clippy, cargo fmt, cargo doc, cargo nextest, npm test, npm ls, "
     "pnpm test, yarn test, bun test, deno test, dotnet test, dotnet build, swift test, swift build, mix test, "
@@ -24201,12 +24299,15 @@ class RuleFinder:
     only in the draft.
     """
 
-    def __init__(self, draft: Draft, directory: str, is_global: bool, rejections: Iterable[Answers]) -> None:
+    def __init__(
+        self, draft: Draft, directory: str, is_global: bool, rejections: Iterable[Answers], from_the_model: bool = False
+    ) -> None:
         """A finder writes rules either for every project, or for the one project that `directory` lies in."""
         self.config = draft.config  # as it was before this finder's suggestions
         self.draft = draft
         self.directory = directory
         self.is_global = is_global
+        self.from_the_model = from_the_model  # whether the approvals are the model's
         self.root = project_root(directory)
         new_file = user_folder(CONFIG_NAMES[0]) if is_global else os.path.join(self.root, CONFIG_NAMES[0])
         self.files = [document.path for document in self.config.documents if self.is_in_scope(document)]
@@ -24270,6 +24371,8 @@ class RuleFinder:
             return False
         if candidate.permission == "bash" and command_risk(candidate.pattern):
             return False
+        if self.from_the_model and candidate.permission == "bash" and not family("bash", candidate.pattern):
+            return False  # the model approved it on the facts of that moment, which a rule would never look at
         return not self.objection(candidate.permission, candidate.pattern)
 
     def positions(self, candidate: Candidate) -> Iterator[tuple[str, Rule | None]]:
@@ -24465,7 +24568,9 @@ def audit_history(options: argparse.Namespace, config: HostConfig, sidecar: str,
     return inferred._replace(rejections=history.rejections + inferred.rejections)
 
 
-def find_rules(draft: Draft, directory: str, history: History, everywhere: bool) -> tuple[list[Json], Draft, int]:
+def find_rules(
+    draft: Draft, directory: str, history: History, everywhere: bool, from_the_model: bool = False
+) -> tuple[list[Json], Draft, int]:
     """Return the suggestions on top of a draft, the files as they would then be, and the number of prompts saved.
 
     A rule for every project needs answers from several. Any other goes to the project in which it was approved.
@@ -24489,7 +24594,7 @@ def find_rules(draft: Draft, directory: str, history: History, everywhere: bool)
                 draft = Draft(draft.texts, HostConfig(documents, major))
             except (Problem, OSError):
                 continue  # an audit of that project says what is wrong with its files
-        finder = RuleFinder(draft, folder, is_global, history.rejections)
+        finder = RuleFinder(draft, folder, is_global, history.rejections, from_the_model)
         needs = SavedPrompts(draft.config, answers, tally_patterns(answers))
         suggestions += finder.suggest(needs.prompts, MAX_SUGGESTIONS - len(suggestions))
         draft = finder.draft
@@ -24509,7 +24614,11 @@ def build_audit(options: argparse.Namespace) -> tuple[Json, Draft]:
     directory = project_folder(options)
     suggestions, draft, saved = find_rules(Draft({}, config), directory, history, options.all_projects)
     models_history = history._replace(answers=list(history.by_the_model))
-    from_the_model, draft, reviews_saved = find_rules(draft, directory, models_history, options.all_projects)
+    from_the_model, fuller, reviews_saved = find_rules(
+        draft, directory, models_history, options.all_projects, from_the_model=True
+    )
+    if options.with_model or not options.patch:
+        draft = fuller
     finder = RuleFinder(Draft({}, config), directory, False, history.rejections)
     if history.answers and inside(os.path.realpath(home()), finder.root):
         notes.append("This is no project's folder, so no rule is suggested for it; name one with --project")
@@ -24572,7 +24681,11 @@ def lines_to_paste(draft: Draft, report: Json) -> Iterator[str]:
         for kind, start, end, first, last in difflib.SequenceMatcher(None, old, new, autojunk=False).get_opcodes():
             if kind == "equal":
                 continue
-            if end == start:
+            if not old:
+                instruction = "a new file, write:"
+            elif not end:
+                instruction = "at the top, add:"
+            elif end == start:
                 instruction = f"after line {start}, add:"
             elif end == start + 1:
                 instruction = f"replace line {end} with:"
@@ -24615,7 +24728,7 @@ def things_to_do(report: Json) -> list[str]:
     if report["modelSuggestions"]:
         totals = report["totals"]
         saved = f"{totals['modelReviewsSaved']:,} of the model's {counted(totals['modelApprovals'], 'review')}"
-        steps.append(f"add {counted(len(report['modelSuggestions']), 'rule')} to save {saved}")
+        steps.append(f"add {counted(len(report['modelSuggestions']), 'rule')} to save {saved} (--patch --with-model)")
     loose = sum(1 for row in report["loosening"] if "suggestedChange" in row)
     if loose and not steps:
         steps.append(f"allow {counted(loose, 'pattern')} that you answered with always")
@@ -24691,6 +24804,7 @@ def audit_text(report: Json, draft: Draft) -> str:
     ALL_PROJECTS,
     MAJOR,
     switch("--patch", "print the suggestions as a diff for `git apply`"),
+    switch("--with-model", "with --patch, include the rules from the model's approvals"),
     switch("--quiet", "print nothing when there is nothing to act on"),
     switch("--check", "exit 1 when there is something to act on"),
     FORMAT,
@@ -24705,6 +24819,8 @@ def audit_command(options: argparse.Namespace) -> int:
     root = project_root(options.project)
     to_do = bool(things_to_do(report))
     if options.patch:
+        if report["modelSuggestions"] and not options.with_model:
+            progress("The rules from the model's approvals are left out. --with-model includes them.")
         if not all(inside(os.path.realpath(path), root) for path in draft.texts):
             progress(f"This changes a file outside the project. In {root}, apply it with: git apply --unsafe-paths")
         sys.stdout.buffer.write(patch_text(draft, root).encode("utf-8", "surrogateescape"))

@@ -61,3 +61,24 @@ def test_only_the_models_approvals_in_this_project_and_period_count(inside, audi
     assert audit()["totals"]["modelApprovals"] == 0
     approve(inside, distinct_runs())
     assert [audit("--since", day)["totals"]["modelApprovals"] for day in ("2026-02-01", "2026-04-01")] == [5, 0]
+
+
+@pytest.mark.parametrize("command", ["git commit", "git add", "git switch", "git fetch", "npm install", "make"])
+def test_what_the_model_judged_by_the_facts_earns_no_rule(inside, audit, command):
+    approve(inside, distinct_runs(4, command) * 4)
+    assert audit()["modelSuggestions"] == []
+
+
+@pytest.mark.parametrize("command", ["git commit", "git add", "mkdir"])
+def test_a_command_that_writes_gets_no_wildcard_from_the_person_either(inside, audit, command):
+    log(inside, [*distinct_runs(5, command), entry(f"{command} *", response="always")])
+    report = audit()
+    assert report["suggestions"] == [] and "suggestedChange" not in report["loosening"][0]
+
+
+def test_the_patch_has_the_models_rules_only_when_asked(inside):
+    log(inside, distinct_runs(4, "go vet"))
+    approve(inside, distinct_runs(6))
+    done = inside.run("audit", "--patch")
+    assert "go vet *" in done.stdout and "go test" not in done.stdout and "--with-model" in done.stderr
+    assert "go test *" in inside.run("audit", "--patch", "--with-model").stdout

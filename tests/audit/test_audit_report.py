@@ -157,3 +157,9 @@ def test_the_audit_loads_neither_asyncio_nor_the_network(sandbox):
     done = sandbox.run(cli=[sys.executable, "-S", "-c", script], env={"PYTHONPATH": str(MODULE.parent)})
     loaded = set(done.stdout.splitlines()[-1].split())
     assert "sqlite3" in loaded and not loaded & {"asyncio", "socket", "ssl", "urllib.request"}
+
+
+def test_a_file_that_does_not_exist_yet_is_called_new(sandbox):
+    write(sandbox.home / ".config/opencode/opencode.json", ASK)
+    day_file(sandbox, distinct_runs())
+    assert sandbox.run("audit").stdout.splitlines()[1].endswith("opencode.json, a new file, write:")

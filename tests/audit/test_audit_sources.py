@@ -2,6 +2,7 @@
 
 import json
 import subprocess
+from contextlib import closing
 
 import pytest
 from harness import CACHED_CLI
@@ -148,3 +149,15 @@ def test_an_unknown_host_database_is_a_note(inside, audit, schema):
         connection.close()
     report = audit()
     assert not report["inferred"] and "OpenCode's database" in report["notes"][0]
+
+
+def test_the_log_shows_a_command_as_it_was_typed_where_a_report_has_it(inside):
+    typed = "cd src && make | tail"
+    log(inside, [{**entry(""), "patterns": ["make", "tail"]}] * 2)
+    body = json.dumps({"subject": f"bash: {typed}"})
+    with closing(tools.Store()) as store:
+        store.rows("INSERT INTO reports (id, body) SELECT id, ? FROM requests WHERE rowid = 1", body)
+    assert [line.partition("bash")[2].strip() for line in inside.run("audit", "log").stdout.splitlines()] == [
+        typed,
+        "make · tail",
+    ]

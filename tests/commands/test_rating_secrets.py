@@ -6,6 +6,8 @@ import pytest
 from harness.rating import FILES, link_packages, misrated, rate, rows
 from harness.sandbox import write
 
+import opencode_tools as tools
+
 READ_DENIED = ["read *appsettings.json deny"]
 
 
@@ -84,6 +86,26 @@ def test_an_edit_rule_binds_every_command(project, action):
     """
     allow = [f"{name} *" for name in "echo tee touch sed cp mv rm".split()]
     assert approvable(commands, allow=allow, more=[f"edit locked/* {action}"]) == []
+
+
+def test_an_agent_that_may_not_edit_leaves_changes_to_the_repository_to_the_person(project):
+    changes = """
+        git commit -m x
+        git -C src switch -c topic
+        git add -A
+        git stash
+        git tag v1
+        git branch topic
+        git merge topic
+        git config user.name x
+        env git cherry-pick topic
+        echo topic | xargs git branch
+    """
+    assert approvable(changes, more=["edit * deny"]) == []
+    assert rate("git commit -m x", more=["edit * deny"], by=tools.rate_routine_command).referral
+    reading = "git status\ngit branch -a\ngit stash list\ngit log --unheard-of\ngit ls-remote origin"
+    assert approvable(reading, more=["edit * deny"]) == rows(reading)
+    assert approvable("git commit -m x", more=["edit .git* deny"]) == ["git commit -m x"]
 
 
 def test_an_edit_denial_unsettles_a_program_that_may_write_and_leaves_the_rest(project):

@@ -356,3 +356,39 @@ def test_with_no_checkpoint_or_no_change_it_says_so(tree):
     tree.message()
     assert "already as it was" in tree.undo()
     assert tree.store.numbers() == [1]
+
+
+def test_an_unknown_session_is_called_unknown(tree):
+    tree.message()
+    assert "the session nope is unknown" in tree.run("--session", "nope").stderr
+
+
+def test_a_redo_says_so_and_marks_what_was_edited_since_the_undo(tree):
+    tree.message()
+    tree.write("a.txt", "the agent's\n")
+    tree.stop()
+    assert "is a redo" not in tree.undo()
+    tree.write("src/b.txt", "the user's\n")
+    said = tree.run().stdout
+    assert said.startswith("This is a redo")
+    assert "your own work" in line_about("src/b.txt", said) and "your own work" not in line_about("a.txt", said)
+
+
+@pytest.mark.parametrize("ignored", [False, True])
+def test_a_secret_file_that_is_untracked_again_is_no_longer_held_and_stays_as_it_is(tree, ignored):
+    tree.write(".git/info/exclude", ".env\n" * ignored)
+    oldest = tree.message()
+    tree.write(".env", "KEY=1\n")
+    tree.message()
+    tree.git("add", "-f", ".env")
+    tree.git("commit", "-qm", "Add everything")
+    committed = tree.stop()
+    tree.undo()
+    later = tree.store.get(tree.message())
+    assert ".env" not in tree.store.copy.names("ls-tree", "-z", "--name-only", later.state.tree)
+    tree.undo("--to", oldest)
+    assert tree.read(".env") == "KEY=1\n"
+    tree.write(".env", "KEY=2\n")
+    for number in (committed, oldest):
+        assert any(line.split()[:2] == ["leave", ".env"] for line in tree.undo("--to", number).splitlines())
+        assert (tree.read(".env"), tree.has(".env.bak")) == ("KEY=2\n", False)

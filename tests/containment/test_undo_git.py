@@ -324,3 +324,89 @@ def test_an_old_checkpoint_outlives_later_ones_that_follow_a_collection(busy):
     busy.store.prune()
     busy.undo("--to", first)
     assert busy.state() == before
+
+
+@pytest.mark.parametrize("lost", [".git", ".git/worktrees"])
+def test_a_lost_repository_comes_back_for_every_worktree_from_the_checkpoint_of_one(pair, tree, lost):
+    ours, other = pair
+    ours = other if lost != ".git" and ours is tree else ours  # the main one has then lost nothing
+    tree.git("branch", "spare")
+    tree.git("update-ref", "refs/remotes/origin/main", "HEAD")
+    before = [each.state() for each in pair]
+    ours.message()
+    ours.commit("a.txt", "changed\n")
+    ours.stop()
+    shutil.rmtree(tree.root / lost)
+    ours.undo()
+    assert [each.state() for each in pair] == before
+    tree.git("fsck", "--no-dangling")
+
+
+def test_the_other_worktrees_commits_since_the_checkpoint_come_back_with_the_repository(pair, tree):
+    ours, other = pair
+    ours.message()
+    ours.write("a.txt", "changed\n")
+    other.commit("a.txt", "theirs\n")
+    theirs = other.state()
+    ours.stop()
+    shutil.rmtree(tree.root / ".git")
+    ours.undo()
+    assert other.state() == theirs
+
+
+def test_without_the_main_folder_nothing_changes_and_the_remedy_works(tree):
+    tree.git("clone", "-q", ".", "build/main")
+    main = WorkTree(tree.sandbox, tree.root / "build/main")
+    main.git("remote", "remove", "origin")
+    linked = main.linked("linked")
+    before = linked.state()
+    linked.message()
+    linked.write("a.txt", "changed\n")
+    shutil.rmtree(main.root)
+    done = linked.run("--yes")
+    assert (done.returncode, done.stdout, linked.read("a.txt")) == (1, "", "changed\n")
+    assert "make that folder" in done.stderr
+    main.root.mkdir()
+    linked.undo()
+    assert linked.state() == before
+
+
+def test_a_repository_that_is_lost_again_comes_back_again(busy):
+    before = busy.state()
+    busy.message()
+    (busy.root / "a.txt").unlink()
+    for _ in range(3):
+        shutil.rmtree(busy.root / ".git")
+        assert "is a redo" not in busy.undo()
+        assert busy.state() == before
+
+
+# The user's later work
+
+
+@pytest.mark.parametrize("after", ["stop", "undo"])
+def test_refs_that_the_user_made_or_moved_afterwards_are_named_and_left(tree, after):
+    tree.git("branch", "old")
+    tree.message()
+    tree.git("branch", "agents")
+    commit = tree.commit("a.txt", "changed\n")
+    tree.stop()
+    if after == "undo":
+        tree.undo()
+    for command in ("branch mine", "tag v9", "branch -f old"):
+        tree.git(*command.split(), commit)
+    left = [line for line in tree.undo("--to", 1).splitlines() if "after the agent stopped" in line]
+    assert [line.split()[:3:2] for line in left] == [["leave", name] for name in ("mine,", "old,", "v9,")]
+    assert tree.git("rev-parse", "mine", "old", "v9").split() == [commit] * 3
+    assert not tree.git("branch", "--list", "agents")
+
+
+def test_the_users_commit_on_the_checkpoints_branch_is_marked(tree):
+    start = tree.git("rev-parse", "HEAD")
+    tree.message()
+    tree.commit("a.txt", "the agent's\n")
+    tree.stop()
+    assert "your own work?" not in tree.run().stdout
+    tree.commit("a.txt", "the user's\n")
+    assert "branch main (changed after the agent stopped: your own work?)" in tree.undo()
+    assert tree.git("rev-parse", "main") == start

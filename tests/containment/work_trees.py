@@ -94,7 +94,7 @@ class WorkTree:
         """Every file of our state folder, and every object in it, unpacked."""
         state = self.sandbox.state
         everything = [path.read_bytes() for path in state.rglob("*") if path.is_file()]
-        for head in state.rglob("HEAD"):
+        for head in state.rglob("files/HEAD"):
             command = ["git", f"--git-dir={head.parent}", "cat-file", "--batch-all-objects", "--batch"]
             everything.append(subprocess.run(command, env=self.sandbox.env, capture_output=True, check=True).stdout)
         return b"".join(everything)
