@@ -14,7 +14,7 @@ with its job, its main types and what must stay true.
     Foundations         errors, text, files, secrets, file formats, processes, git and HTTP
     Settings and store  options, trust, switches, SQLite and its migrations
     Commands            permission rules, the shell reader, the local rating of a command, and the facts about it
-    Containment         checkpoints, and `undo`
+    Containment         checkpoints, `undo`, and the sandbox
     Models              one way to call a model, one retry policy, and the repository tools
     OpenCode            all that knows a major: configuration, database, adapters, the private server
     Runtime             conversations, the dispatcher, steering and the panel
@@ -117,6 +117,7 @@ if TYPE_CHECKING:
     import bisect
     import codecs
     import compileall
+    import ctypes
     import datetime
     import difflib
     import fcntl
@@ -125,7 +126,10 @@ if TYPE_CHECKING:
     import hashlib
     import html
     import ipaddress
+    import marshal
+    import py_compile
     import queue
+    import select
     import shlex
     import shutil
     import signal
@@ -154,6 +158,7 @@ else:
     tarfile, threading, traceback, wave, zipfile = map(
         deferred_import, "tarfile threading traceback wave zipfile".split()
     )
+    ctypes, marshal, py_compile, select = map(deferred_import, "ctypes marshal py_compile select".split())
     email_utils, ssl, textwrap = map(deferred_import, "email.utils ssl textwrap".split())
     http_client, url_parse, url_request = map(deferred_import, "http.client urllib.parse urllib.request".split())
 
@@ -2494,7 +2499,7 @@ class EventStream:
 ProjectAccess = Literal["always", "trust", "tighter with trust", "never"]
 # The way in which a value becomes more careful, if there is one. "more" and "fewer" are about the entries of a list.
 Tightening = Literal["", "lower", "higher", "more", "fewer"]
-OptionKind = Literal["boolean", "integer", "number", "string", "path", "url", "list", "table", "choice"]
+OptionKind = Literal["boolean", "integer", "number", "string", "path", "url", "list", "ports", "table", "choice"]
 
 
 class Option(NamedTuple):
@@ -2548,6 +2553,7 @@ OPTION_TYPES: dict[OptionKind, tuple[tuple[type, ...], str]] = {
     "path": ((str,), "a path"),
     "url": ((str,), "an http or https address"),
     "list": ((list,), "a list of texts"),
+    "ports": ((list,), "a list of port numbers"),
     "table": ((dict,), "a mapping"),
 }
 BOOLEAN_WORDS = {"0": False, "false": False, "off": False, "1": True, "true": True, "on": True}
@@ -2582,6 +2588,8 @@ def option_accepts(option: Option, value: Any) -> bool:
         if option.allowed:
             return bool(value) and all(entry in option.allowed for entry in value)
         return all(isinstance(entry, str) for entry in value)
+    if option.kind == "ports":
+        return all(type(entry) is int and 0 < entry < 1 << 16 for entry in value)
     if option.kind == "path":
         return not CONTROLS.search(value)
     if option.kind == "url":
@@ -2631,6 +2639,8 @@ def option_schema(option: Option) -> Json:
         if option.allowed:
             return {**schema, "type": "array", "items": {"enum": list(option.allowed)}, "minItems": 1}
         return {**schema, "type": "array", "items": {"type": "string"}}
+    if option.kind == "ports":
+        return {**schema, "type": "array", "items": {"type": "integer", "minimum": 1, "maximum": 65535}}
     if option.kind == "table":
         return {**schema, "type": "object"}
     kind = "string" if option.kind in ("path", "url") else option.kind
@@ -7000,7 +7010,7 @@ def api_subjects() -> tuple[str, ...]:
 MAX_RATING_STEPS = 5000
 CHARS_IN_A_STEP = 100
 Safety = Literal["safe", "unsafe", "unknown", "unavailable"]  # unknown to the local rules; unavailable from a model
-Basis = Literal["read-only", "your-rules", "routine", "repeat", "danger", "model", "none"]
+Basis = Literal["read-only", "your-rules", "routine", "repeat", "sandbox", "danger", "model", "none"]
 
 
 class Cause(enum.Enum):
@@ -7012,6 +7022,7 @@ class Cause(enum.Enum):
     UNREADABLE = enum.auto()  # the shell reader could not follow it
     UNIDENTIFIED = enum.auto()  # what will really run is not known
     UNSEEN = enum.auto()  # the model was not shown all that will run
+    UNCONFINED = enum.auto()  # the project's code would run outside the sandbox
     CHANGED = enum.auto()  # what was rated is no longer what is there
     STOPPED = enum.auto()  # the person interrupted the agent, or cancelled the approval
 
@@ -9221,8 +9232,12 @@ def gather_facts(workspace: Workspace, calls: Sequence[ShellCall], programs: Map
 # `Checkpoint` names the files, of which `WorkTreeCopy` holds the bytes, and git's index, HEAD and refs, whose objects
 # `HistoryMirror` holds. `UndoPlan` works out what going back to one would change, and `carry_out` does it.
 #
+# Also confines the agent's commands. The `SandboxKeeper` holds a project's namespaces, `SandboxLayout` says what is
+# seen in them, and `enter_sandbox` runs one command there. `outside_need` tells from a command's text if it must leave.
+#
 # What must stay true: taking a checkpoint changes nothing that git shows, and runs nothing of the repository's; no
-# untracked secret file is copied; `undo` first takes a checkpoint, and removes or overwrites only what that holds.
+# untracked secret file is copied; `undo` first takes a checkpoint, and removes or overwrites only what that holds; a
+# command that cannot be confined does not run.
 # ======================================================================================================================
 
 
@@ -10146,6 +10161,920 @@ def undo_command(options: argparse.Namespace) -> int:
         before = carry_out(UndoPlan(checkpoints, target, plan.now))
     print(f"Done. `{invocation()} undo --to {before.number}` takes this back.")
     return 0
+
+
+# ---- The sandbox's launcher ------------------------------------------------------------------------------------------
+
+# This section runs before every confined command, so `write_launcher` compiles it into a small file of its own. It may
+# use nothing from the rest of the module, and no import but ctypes, marshal, os and sys.
+
+NOT_CONFINED = 125  # the exit status when the command was not run
+NEW_MOUNTS, NEW_IPC, NEW_USERS, NEW_PIDS, NEW_NETWORK = 0x20000, 0x8000000, 0x10000000, 0x20000000, 0x40000000
+READ_ONLY, NO_SETUID, NO_DEVICES, NO_PROGRAMS = 1, 2, 4, 8  # the same bits in mount(2) and mount_setattr(2)
+PRIVATE_THROUGHOUT = 0x44000  # MS_PRIVATE and MS_REC
+FROM_HERE, EMPTY_PATH, RECURSIVE = -100, 0x1000, 0x8000  # AT_FDCWD, AT_EMPTY_PATH and AT_RECURSIVE
+OPEN_TREE, MOVE_MOUNT, MOUNT_SETATTR = 428, 429, 442  # these system calls have one number on every architecture
+LANDLOCK_CREATE, LANDLOCK_ADD, LANDLOCK_RESTRICT = 444, 445, 446
+LANDLOCK_WITH_SOCKETS = 9  # the first version that governs connecting to a Unix socket
+SOCKETS_AND_RENAMES = 1 << 16 | 1 << 13  # any ruleset forbids a rename between folders, unless it grants that
+SET_DEATH_SIGNAL, SET_SECCOMP, SET_SECURE_BITS, SET_NO_NEW_PRIVILEGES = 1, 22, 28, 38  # for prctl(2)
+NO_POWERS_FOR_ROOT = 3  # SECBIT_NOROOT, locked
+STOP_SIGNALS = (1, 2, 3, 15)  # the signal module takes too long to import
+IGNORED_BY_PYTHON = (13, 25)  # SIGPIPE and SIGXFSZ, which a command would inherit
+
+
+class Kernel:
+    """The system calls that Python's own modules lack. Each raises OSError if it fails."""
+
+    def __init__(self) -> None:
+        self.library = ctypes.CDLL(None, use_errno=True)
+
+    def call(self, name: str, *arguments: int | str | bytes | None) -> int:
+        encoded = (os.fsencode(each) if isinstance(each, str) else each for each in arguments)
+        result = getattr(self.library, name)(
+            *(ctypes.c_long(each) if isinstance(each, int) else each for each in encoded)
+        )
+        if result == -1:
+            number = ctypes.get_errno()
+            raise OSError(number, f"{name}: {os.strerror(number)}")
+        return int(result)
+
+    def copy_mount(self, path: str) -> int:
+        """Return a detached copy of what is mounted at a path, and below it."""
+        return self.call("syscall", OPEN_TREE, FROM_HERE, path, 1 | os.O_CLOEXEC | RECURSIVE)
+
+    def restrict_mount(self, descriptor: int, path: str, attributes: int, flags: int) -> None:
+        request = attributes.to_bytes(8, sys.byteorder) + bytes(24)
+        self.call("syscall", MOUNT_SETATTR, descriptor, path, flags, request, len(request))
+
+    def attach_mount(self, copy: int, target: str, attributes: int) -> None:
+        self.restrict_mount(copy, "", attributes, EMPTY_PATH | RECURSIVE)
+        self.call("syscall", MOVE_MOUNT, copy, "", FROM_HERE, target, 0x14)  # from a descriptor, following links
+        os.close(copy)
+
+    def join(self, pid: int, names: Iterable[str], identity: int) -> None:
+        """Enter a process's namespaces. Process ids are reused, so its PID namespace must have this inode."""
+        process = os.open(f"/proc/{pid}", os.O_RDONLY | os.O_DIRECTORY)
+        if os.stat("ns/pid", dir_fd=process).st_ino != identity:
+            raise OSError("the sandbox has ended")
+        for namespace in [os.open(f"ns/{name}", os.O_RDONLY, dir_fd=process) for name in names]:
+            self.call("setns", namespace, 0)
+            os.close(namespace)
+        os.close(process)
+
+
+def make_mounts(kernel: Kernel, mounts: Iterable[tuple[str, str, int]]) -> None:
+    """Make all files read-only, and then lay each source over its target, with these attributes, in order.
+
+    An empty source stands for an empty folder. What has vanished since the list was made is passed over.
+    """
+    kernel.call("unshare", NEW_MOUNTS)
+    kernel.call("mount", None, "/", None, PRIVATE_THROUGHOUT, None)
+    copies = [
+        (kernel.copy_mount(source) if source else None, os.path.isdir(source or target), target, attributes)
+        for source, target, attributes in mounts
+        if os.path.exists(source or target) and os.path.exists(target)
+    ]
+    kernel.restrict_mount(FROM_HERE, "/", READ_ONLY | NO_SETUID | NO_DEVICES, RECURSIVE)
+    emptied = []
+    for copy, is_folder, target, attributes in copies:
+        if is_folder:
+            os.makedirs(target, exist_ok=True)  # it may lie in a folder that has just been covered
+        elif not os.path.exists(target):
+            os.makedirs(os.path.dirname(target), exist_ok=True)
+            os.close(os.open(target, os.O_CREAT))
+        if copy is None:
+            kernel.call("mount", "tmpfs", target, "tmpfs", NO_SETUID | NO_DEVICES, "mode=755")
+            emptied.append(target)
+        else:
+            kernel.attach_mount(copy, target, attributes)
+    for target in emptied:
+        kernel.restrict_mount(FROM_HERE, target, READ_ONLY, 0)
+    kernel.call("mount", "devpts", "/dev/pts", "devpts", NO_SETUID | NO_PROGRAMS, "newinstance,ptmxmode=666")
+    kernel.call("mount", "proc", "/proc", "proc", READ_ONLY | NO_SETUID | NO_DEVICES | NO_PROGRAMS, None)
+
+
+def allow_sockets_only_in(kernel: Kernel, folders: Iterable[str]) -> None:
+    """Forbid connecting to Unix sockets elsewhere, where the kernel can. Those that we know of are covered anyway."""
+    if kernel.library.syscall(LANDLOCK_CREATE, None, 0, 1) < LANDLOCK_WITH_SOCKETS:
+        return
+    rights = SOCKETS_AND_RENAMES.to_bytes(8, sys.byteorder)
+    ruleset = kernel.call("syscall", LANDLOCK_CREATE, rights, len(rights), 0)
+    for folder in filter(os.path.isdir, folders):
+        rule = rights + os.open(folder, os.O_RDONLY).to_bytes(4, sys.byteorder)
+        kernel.call("syscall", LANDLOCK_ADD, ruleset, 1, rule, 0)
+    kernel.call("syscall", LANDLOCK_RESTRICT, ruleset, 0)
+
+
+def give_up_powers(kernel: Kernel, plan: dict[str, Any], writable: Iterable[str]) -> None:
+    """See to it that the next program, even root's, cannot undo the mounts or reach past them."""
+    kernel.call("prctl", SET_SECURE_BITS, NO_POWERS_FOR_ROOT, 0, 0, 0)
+    kernel.call("prctl", SET_NO_NEW_PRIVILEGES, 1, 0, 0, 0)
+    allow_sockets_only_in(kernel, writable)
+    instructions = ctypes.create_string_buffer(plan["filter"])
+    program = (ctypes.c_ulong * 2)(len(plan["filter"]) // 8, ctypes.addressof(instructions))
+    kernel.call("prctl", SET_SECCOMP, 2, ctypes.addressof(program), 0, 0)
+
+
+def confined_variables(plan: dict[str, Any]) -> dict[str, str]:
+    """Return the variables that we were started with, less the secret ones, and with the sandbox's own."""
+    with open("/proc/self/environ", "rb") as file:  # Python has already added to its own copy
+        pairs = [os.fsdecode(entry).partition("=") for entry in file.read().split(b"\0")]
+    kept = {}
+    for name, _, value in pairs:
+        is_secret = name in plan["secrets"] or name.endswith("_API_KEY") or name.rpartition("_")[2] in plan["words"]
+        if name and not is_secret and not (name == "BASH_ENV" and value == plan["tripwire"]):
+            kept[name] = value
+    return {**kept, **plan["variables"]}
+
+
+def enter_sandbox(plan_file: str, view: str, *words: str) -> NoReturn:
+    """Run a program in the sandbox, with one of the plan's views of the files, and exit as it does."""
+    try:
+        with open(plan_file, "rb") as file:
+            plan = marshal.loads(file.read())
+        kernel, folder, variables = Kernel(), os.getcwd(), confined_variables(plan)
+        kernel.join(plan["pid"], ("user", "net", "ipc", "pid"), plan["identity"])
+        child = os.fork()  # only a child is in the PID namespace
+        if not child:
+            kernel.call("prctl", SET_DEATH_SIGNAL, 9, 0, 0, 0)
+            mounts = plan["views"][view]
+            make_mounts(kernel, mounts)
+            os.chdir(folder)  # which may now be another mount
+            give_up_powers(kernel, plan, (target for _, target, attributes in mounts if attributes == NO_DEVICES))
+            for number in IGNORED_BY_PYTHON:
+                kernel.library.signal(number, None)
+            os.execve(words[0], words, variables)
+    except (OSError, ValueError, EOFError) as error:
+        advice = "If that goes on, the user must restart OpenCode."
+        os.write(2, os.fsencode(f"opencode-tools: not run, as it could not be confined ({error}). {advice}\n"))
+        os._exit(NOT_CONFINED)
+    for number in STOP_SIGNALS:  # they go to the whole process group, and we end when the command does
+        kernel.library.signal(number, ctypes.c_void_p(1))
+    status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+    os._exit(status if status >= 0 else 128 - status)
+
+
+# ---- What is seen in the sandbox -------------------------------------------------------------------------------------
+
+SANDBOX_OPTIONS = [
+    flag_option("sandbox.enabled", False, "Confine the agent's commands, and approve those that stay inside.", "never"),
+    Option("sandbox.write", "list", [], "Further folders that a confined command may write.", (), "never"),
+    Option("sandbox.ports", "ports", [], "Ports of this machine's loopback that it may reach.", (), "never"),
+    Option("sandbox.outside", "list", [], "Commands that always run outside, such as `docker compose *`.", (), "never"),
+]
+CONFINED_VARIABLE = "OPENCODE_TOOLS_SANDBOX"  # set for a command that is to be confined, and so also inside
+REAL_SHELL_VARIABLE = "OPENCODE_TOOLS_SHELL"  # names the shell that a wrapper stands for
+SHARED_TEMPORARY = "/tmp/opencode"  # both majors tell the agent to use it, and its other tools can read it
+DEVICES = ("null", "zero", "full", "random", "urandom")
+DEVICE_LINKS = {"fd": "/proc/self/fd", "ptmx": "pts/ptmx"}
+GITLINK_ROW = regex(r"(?:^|\0)160000 \w+ \d\t([^\0]+)")
+UNTRACKED_ROW = regex(r"(?:^|\0)(?!\d{6} \w+ \d\t)([^\0]+)")
+# For each architecture: its id in seccomp, the number of socket(2), and those of the keyring's calls and of io_uring.
+SYSTEM_CALLS = {"x86_64": (0xC000003E, 41, (248, 249, 250, 425)), "aarch64": (0xC00000B7, 198, (217, 218, 219, 425))}
+VSOCK = 40  # the family of sockets to a virtual machine's host, which no network namespace confines
+Mount = tuple[str, str, int]  # a source, its target, and their attributes
+
+
+def seccomp_filter() -> bytes:
+    """Return a BPF program that refuses the calls which lead past namespaces, and any of another architecture."""
+    architecture, socket_call, refused = SYSTEM_CALLS[os.uname().machine]
+    load, if_equal, if_at_least, give = 0x20, 0x15, 0x35, 0x06
+    refuse, allow = (give, 0, 0, 0x50001), (give, 0, 0, 0x7FFF0000)
+    steps = [(load, 0, 0, 4), (if_equal, 1, 0, architecture), refuse]
+    steps += [(load, 0, 0, 0), (if_at_least, 0, 1, 0x40000000), refuse]  # the calls of x32
+    for number in refused:
+        steps += [(if_equal, 0, 1, number), refuse]
+    steps += [(if_equal, 0, 3, socket_call), (load, 0, 0, 16), (if_equal, 0, 1, VSOCK), refuse, allow]
+    return b"".join(struct.pack("HBBI", *step) for step in steps)
+
+
+def host_sockets() -> set[str]:
+    """Return the paths at which this machine's programs listen."""
+    rows = read_bytes("/proc/net/unix", UNLIMITED).decode("utf-8", "surrogateescape")
+    paths = {os.path.realpath(path) for path in re.findall(r"(?m)^(?:\S+ +){7}(/.*)$", rows)}
+    return {path for path in paths if os.path.exists(path) and stat.S_ISSOCK(os.stat(path).st_mode)}
+
+
+def secret_variables() -> set[str]:
+    names = {
+        name for name, value in os.environ.items() if secrecy(name) in ("certain", "possible") or redact(value) != value
+    }
+    return (names - {"PATH", "HOME", "PWD"}) | table_words("sandbox", "host_variables")
+
+
+def further_folders(settings: Settings) -> list[str]:
+    """Return the real paths of `sandbox.write`."""
+    return [
+        os.path.realpath(os.path.join(settings.root, os.path.expanduser(each))) for each in settings["sandbox.write"]
+    ]
+
+
+def git_controls(top: str) -> list[str]:
+    """List the files and folders, whether or not they exist, that tell a work tree's git which programs to run."""
+    common = os.path.realpath(common_git_folder(git_folder(top)))
+    paths = [top + "/.git"] if os.path.isfile(top + "/.git") else []
+    others = glob.glob(glob.escape(common) + "/worktrees/*")
+    for folder in (common, *others):
+        paths += [f"{folder}/{name}" for name in ("config", "config.worktree", "commondir", "gitdir", "hooks")]
+    origins = git(top, "config", "--list", "--show-origin", "--name-only", "-z", check=False).split("\0")[::2]
+    paths += [origin.removeprefix("file:") for origin in set(origins) if origin.startswith("file:")]
+    paths.append(git(top, "rev-parse", "--git-path", "hooks", check=False) or common + "/hooks")
+    return [os.path.join(top, path) for path in paths]
+
+
+def in_mounting_order(mounts: Iterable[Mount]) -> list[Mount]:
+    """Sort mounts from the top down. Of two on one target, the later counts."""
+    by_target = {target: (source, target, attributes) for source, target, attributes in mounts}
+    return [by_target[target] for target in sorted(by_target)]
+
+
+class SandboxLayout:
+    """Works out the mounts of one project's sandbox, and writes them into the plan that the launcher reads.
+
+    What may be written is settled once, as the agent could otherwise widen it. What is hidden is looked for again
+    before each command. `folder` holds the plan, the wrappers and the private temporary folder.
+    """
+
+    def __init__(self, directory: str, folder: str, settings: Settings) -> None:
+        self.directory = directory
+        self.root = project_root(directory)
+        self.folder = folder
+        self.home = os.path.realpath(home())
+        self.is_repository = os.path.lexists(self.root + "/.git")
+        self.common = os.path.realpath(common_git_folder(git_folder(self.root))) if self.is_repository else ""
+        self.cache = os.path.realpath(xdg("cache", NAME, "sandbox", digest(main_worktree(self.root))[:16]))
+        self.further = further_folders(settings)
+        self.nested: set[str] = set()  # the repositories inside the project, as last seen
+        for path in (self.root, *self.further):
+            is_above = path != self.root and inside(self.root, path)
+            if is_above or any(inside(os.path.realpath(own), path) for own in (home(), user_folder(), state_folder())):
+                cause = f"{tilde(path)} cannot be made writable, as it holds the project, your home or OpenCode's files"
+                raise Problem(
+                    cause, "Start OpenCode in a project's own folder, and name narrower ones in sandbox.write."
+                )
+
+    def furnish(self) -> None:
+        """Make the folders and files that the mounts are taken from."""
+        for path in (*(f"{self.folder}/{name}" for name in ("tmp", "shm", "dev/pts", "dev/shm")), self.cache):
+            os.makedirs(path, mode=0o700, exist_ok=True)
+        for name in ("empty", *(f"dev/{device}" for device in DEVICES)):
+            write_file(f"{self.folder}/{name}", "")
+        streams = {name: f"/proc/self/fd/{number}" for number, name in enumerate(("stdin", "stdout", "stderr"))}
+        links = {f"{self.folder}/dev/{name}": target for name, target in {**DEVICE_LINKS, **streams}.items()}
+        for name in table_words("sandbox", "shared_caches") & {*names_in(xdg("cache"))}:
+            links[f"{self.cache}/{name}"] = xdg("cache", name)
+        for path, target in links.items():
+            with contextlib.suppress(FileExistsError):
+                os.symlink(target, path)
+        with contextlib.suppress(OSError):
+            os.mkdir(SHARED_TEMPORARY, 0o700)
+
+    def writable(self) -> list[str]:
+        folders = [self.root, self.common, self.cache, *self.further]
+        with contextlib.suppress(OSError):
+            is_ours = os.lstat(SHARED_TEMPORARY).st_uid == os.getuid() and not os.path.islink(SHARED_TEMPORARY)
+            if is_ours and not inside(self.root, SHARED_TEMPORARY):
+                folders.append(SHARED_TEMPORARY)
+        return [folder for folder in folders if os.path.exists(folder)]
+
+    def protected(self, workspace: Workspace) -> list[str]:
+        """List what stays read-only, though it may lie in a writable folder."""
+        paths = [*workspace.protected_folders]
+        for folder in ancestors(self.directory, self.root):
+            paths += [f"{folder}/{name}" for name in names_in(folder) if workspace.is_protected(f"{folder}/{name}")]
+        for top in (self.root, *self.nested) if self.is_repository else ():
+            with contextlib.suppress(Problem, OSError):
+                paths += git_controls(top)
+        return sorted({os.path.realpath(path) for path in paths} - {self.root})
+
+    def untracked_secrets(self, workspace: Workspace) -> list[str]:
+        """Find the project's untracked secret and guarded files, and note the repositories inside it."""
+        if not self.is_repository:
+            return workspace.withheld_files
+        packages = [f"--exclude={name}/" for name in table_words("read-only", "package_folders")]
+        rows = git(self.root, "ls-files", "-z", "--stage", "--others", *packages)
+        others = [f"{self.root}/{name}" for name in UNTRACKED_ROW.findall(rows)]
+        tops = [
+            *(f"{self.root}/{name}" for name in GITLINK_ROW.findall(rows)),
+            *(each for each in others if each[-1] == "/"),
+        ]
+        self.nested = {top.rstrip("/") for top in tops if os.path.lexists(f"{top}/.git")}
+        found = [path for path in others if workspace.is_withheld_name(path)]
+        for top in (*self.nested, *(each for each in worktrees_of(self.root) if each != self.root)):
+            names = git(top, "ls-files", "-z", "--others", "--directory", check=False).split("\0")
+            found += [f"{top}/{name}" for name in names if name and is_secret_name(name)]
+        return found
+
+    def logins(self) -> list[str]:
+        """List what is hidden outside the project: logins, and OpenCode's and our own settings and records."""
+        paths = [xdg("data", "opencode"), xdg("state", "opencode"), state_folder(), "/etc/shadow", "/etc/gshadow"]
+        paths += [f"{self.home}/{name}" for name in names_in(self.home) if is_secret_name(name)]
+        paths += [user_folder(name) for name in names_in(user_folder()) if name in CONFIG_NAMES or is_secret_name(name)]
+        for name in table_words("sandbox", "logins"):
+            paths.append(
+                xdg("config", name.removeprefix(".config/")) if name.startswith(".config/") else f"{self.home}/{name}"
+            )
+        return paths
+
+    def covering(self, paths: Iterable[str]) -> list[Mount]:
+        """Return the mounts that make these files and folders read as empty."""
+        real = {os.path.realpath(path) for path in paths if os.path.exists(path)}
+        folders = {path for path in real if os.path.isdir(path) and path != self.root}
+        files = {path for path in real if not os.path.isdir(path) and not path.startswith("/dev/")}
+        mounts = [("", folder, READ_ONLY) for folder in folders]
+        return mounts + [(self.folder + "/empty", file, READ_ONLY) for file in files]
+
+    def exclusions(self, secrets: Iterable[str]) -> list[Mount]:
+        """Have git pass over the hidden files, which it would otherwise commit as empty."""
+        path = self.common + "/info/exclude"
+        if not self.common or not os.path.isfile(path):
+            return []
+        names = (each.removeprefix(self.root) for each in secrets if inside(each, self.root) and "\n" not in each)
+        text = "\n".join([os.fsdecode(read_bytes(path)), *(re.sub(r"[][*?\\ ]", r"\\\g<0>", name) for name in names)])
+        write_file(self.folder + "/exclude", os.fsencode(text + "\n"))
+        return [(self.folder + "/exclude", path, READ_ONLY)]
+
+    def system(self, temporary: str) -> list[Mount]:
+        """Return the mounts that replace what this machine's programs share."""
+        private = f"{self.folder}/{temporary}"
+        os.makedirs(private, exist_ok=True)
+        mounts = [(private, "/tmp", NO_DEVICES), (self.folder + "/dev", "/dev", READ_ONLY)]
+        mounts += [(private, "/var/tmp", NO_DEVICES)] if os.path.isdir("/var/tmp") else []
+        mounts += [(self.folder + "/shm", "/dev/shm", NO_DEVICES), *self.covering(["/run"])]
+        mounts += [(f"/dev/{name}", f"/dev/{name}", READ_ONLY) for name in DEVICES]
+        # Programs and the home folder stay in view, even where they lie in a folder that is replaced.
+        needed = (self.home, sys.base_prefix, "/run/current-system", *os.environ.get("PATH", "").split(os.pathsep))
+        for path in {os.path.realpath(each) for each in needed if os.path.isabs(each) and os.path.isdir(each)}:
+            is_own = inside(path, self.root) or inside(path, os.path.realpath(state_folder()))
+            if path.startswith(("/tmp/", "/var/tmp/", "/run/")) and not is_own:
+                mounts.append((path, path, READ_ONLY))
+        return mounts
+
+    @staticmethod
+    def granted(writable: Sequence[str], protected: Iterable[str]) -> list[Mount]:
+        """Return the mounts of the writable folders, and of what is protected in them.
+
+        Each folder on the way to that becomes a mount too, since a mount cannot be renamed and then replaced.
+        """
+        mounts = [(folder, folder, NO_DEVICES) for folder in writable]
+        locked: list[str] = []
+        for path in filter(os.path.exists, protected):
+            top = max((folder for folder in writable if inside(path, folder)), key=len, default="")
+            if top and not any(inside(path, each) for each in locked):
+                locked.append(path)
+                mounts += [(folder, folder, NO_DEVICES) for folder in ancestors(path, top)[1:-1]]
+                mounts.append((path, path, READ_ONLY))
+        return mounts
+
+    def views(
+        self, writable: Sequence[str], protected: Sequence[str], secrets: Sequence[str]
+    ) -> dict[str, list[Mount]]:
+        """Return the mounts for the agent's commands, and for OpenCode's own git as it reads or restores the project.
+
+        That git must see the secret files, or `/undo` would empty them. So it may write the project only to restore it.
+        """
+        sockets = [path for path in host_sockets() if not path.startswith("/run/")]
+        logins = self.covering(self.logins())
+        data = os.path.realpath(xdg("data", "opencode"))
+        outputs = [(path, path, READ_ONLY) for path in (f"{data}/tool-output", f"{data}/shell")]
+        agents = [*self.system("tmp"), *self.granted(writable, protected), *logins, *outputs, *self.exclusions(secrets)]
+        in_view = [target for _, target, _ in agents if target.startswith(("/tmp/", "/var/tmp/"))]
+        sockets = [
+            each
+            for each in sockets
+            if not each.startswith(("/tmp/", "/var/tmp/")) or any(inside(each, target) for target in in_view)
+        ]
+        agents += self.covering([*secrets, *sockets])
+        stores = [f"{data}/{name}" for name in ("snapshot", "worktree")]
+        for store in stores:
+            os.makedirs(store, exist_ok=True)
+        hosts = [*self.system("git-tmp"), *logins, *((store, store, NO_DEVICES) for store in stores)]
+        reading = [(folder, folder, READ_ONLY) for folder in filter(None, (self.root, self.common))]
+        restoring = self.granted([folder for folder in (self.root, self.common) if folder], protected)
+        views = {"agent": agents, "git": hosts + reading, "git-restoring": hosts + restoring}
+        return {name: in_mounting_order(mounts) for name, mounts in views.items()}
+
+    def variables(self) -> dict[str, str]:
+        table = rule_table("sandbox")
+        caches = {name: os.path.join(self.cache, folder) for name, folder in table["caches"].items()}
+        inherited = {"BASH_ENV": os.environ["BASH_ENV"]} if "BASH_ENV" in os.environ else {}
+        return {**caches, **table["offline"], **inherited, "TMPDIR": "/tmp", CONFINED_VARIABLE: "1"}
+
+
+# ---- Placeholders for what the sandbox must not create ---------------------------------------------------------------
+
+PLACEHOLDER_MARK = f"A placeholder of the sandbox of {NAME}. It goes when OpenCode ends, unless you change it."
+CONFIG_PLACEHOLDER = f'// {PLACEHOLDER_MARK}\n{{"$schema": "https://opencode.ai/config.json"}}\n'
+INSTALLED_BY_OPENCODE = ("node_modules", "package.json", "package-lock.json", "bun.lock", ".gitignore")
+IGNORE_PLACEHOLDER = "\n".join([f"# {PLACEHOLDER_MARK}", *INSTALLED_BY_OPENCODE, ""])
+EXCLUSIONS_HEADING = f"# Placeholders of the sandbox of {NAME}\n"
+OUR_EXCLUSIONS = regex(re.escape(EXCLUSIONS_HEADING) + r"(?:/.*opencode\.jsonc?\n)*")
+
+
+def has_content(path: str, content: str) -> bool:
+    with contextlib.suppress(OSError, Problem):
+        return not os.path.islink(path) and read_bytes(path) == content.encode()
+    return False
+
+
+class Placeholders:
+    """Files that stand where OpenCode or git would obey a new one, since only what exists can be made read-only.
+
+    A placeholder is known by its content, so one that the user has changed is theirs. All sandboxes of a repository
+    share a lock and a list of folders, and the last to leave removes the placeholders.
+    """
+
+    def __init__(self, root: str) -> None:
+        self.record = state_folder("sandbox", digest(main_worktree(root))[:16] + ".folders")
+        is_repository = os.path.lexists(root + "/.git")
+        self.common = os.path.realpath(common_git_folder(git_folder(root))) if is_repository else ""
+        self.lock: int | None = None
+
+    def folders(self) -> list[str]:
+        return list(dict.fromkeys(os.fsdecode(read_bytes(self.record)).split("\0")[:-1]))
+
+    def lay(self, folders: Sequence[str]) -> None:
+        """Put the missing placeholders in these folders, having first recorded them."""
+        while self.lock is None or not os.fstat(self.lock).st_nlink:  # the last to leave may just have removed it
+            self.lock = os.open(self.record, os.O_CREAT | os.O_RDWR | os.O_APPEND, 0o600)
+            fcntl.flock(self.lock, fcntl.LOCK_SH)
+        os.write(self.lock, nul_separated(set(folders) - set(self.folders())))
+        files = {f"{folder}/{name}": CONFIG_PLACEHOLDER for folder in folders for name in CONFIG_NAMES}
+        for folder in folders:
+            if not os.path.lexists(folder + "/.opencode"):
+                files[folder + "/.opencode/.gitignore"] = IGNORE_PLACEHOLDER
+        if self.common:
+            files[self.common + "/commondir"] = ".\n"
+            os.makedirs(self.common + "/hooks", exist_ok=True)
+        for path, content in files.items():
+            os.makedirs(os.path.dirname(path), exist_ok=True)
+            with contextlib.suppress(FileExistsError), open(path, "x") as file:
+                file.write(content)
+        self.exclude()
+
+    def exclude(self) -> None:
+        """Have git ignore the placeholders, but no name under which the user has a file of their own."""
+        if not self.common:
+            return
+        ours, theirs = set(), set()
+        for folder, name in itertools.product(self.folders(), CONFIG_NAMES):
+            pattern = re.sub(r"[][*?\\]", r"\\\g<0>", f"{folder.removeprefix(project_root(folder))}/{name}\n")
+            if has_content(f"{folder}/{name}", CONFIG_PLACEHOLDER):
+                ours.add(pattern)
+            elif os.path.lexists(f"{folder}/{name}"):
+                theirs.add(pattern)
+        path = self.common + "/info/exclude"
+        before = os.fsdecode(read_bytes(path)) if os.path.exists(path) else ""
+        block = "".join([EXCLUSIONS_HEADING, *sorted(ours - theirs)]) if ours - theirs else ""
+        after = block + OUR_EXCLUSIONS.sub("", before)
+        if after != before or not os.path.exists(path):
+            write_file(path, os.fsencode(after))
+
+    def remove(self) -> None:
+        """Remove the placeholders, unless another sandbox still needs them."""
+        if self.lock is not None:
+            os.close(self.lock)
+        self.lock = take_lock(self.record) if os.path.exists(self.record) else None
+        if self.lock is None:
+            return
+        for folder in self.folders():
+            for name in CONFIG_NAMES:
+                if has_content(f"{folder}/{name}", CONFIG_PLACEHOLDER):
+                    os.unlink(f"{folder}/{name}")
+            inner = folder + "/.opencode"
+            if has_content(inner + "/.gitignore", IGNORE_PLACEHOLDER) and {*names_in(inner)} <= {
+                *INSTALLED_BY_OPENCODE
+            }:
+                shutil.rmtree(inner)
+        if self.common and has_content(self.common + "/commondir", ".\n"):
+            os.unlink(self.common + "/commondir")
+        self.exclude()
+        os.unlink(self.record)
+        os.close(self.lock)
+        self.lock = None
+
+
+# ---- Keeping a sandbox -----------------------------------------------------------------------------------------------
+
+LAUNCHER_SECTION = regex(r"^# -+ The sandbox's launcher -+$(.*?)^# ----", re.M | re.S)
+SHELL_NAMES = ("bash", "zsh", "sh", "dash", "ksh")  # OpenCode chooses a shell's syntax by its name
+SELF_TEST_SECONDS = 20
+SET_INTERFACE_FLAGS, INTERFACE_UP = 0x8914, 1
+FILE_CHANGES_WATCHED = 0x3C8  # for inotify: a file is written, moved, made or deleted
+USER_NAMESPACE_REMEDY = (
+    "It needs Linux 5.12, and user namespaces for your account. On Ubuntu 24.04, `sudo sysctl "
+    "kernel.apparmor_restrict_unprivileged_userns=0` allows them. A container needs `--security-opt seccomp=unconfined "
+    "--security-opt apparmor=unconfined --security-opt systempaths=unconfined`."
+)
+# Run in the sandbox, it fails unless it can write the folder $1, cannot write the file $2, and has no other network.
+SELF_TEST = 'test -w "$1" && ! (echo x >>"$2") 2>/dev/null && ! test -s "$2" && ! grep -qv "^Iface" /proc/net/route'
+# OpenCode's own git would run what a confined command has configured. Other callers get the next git on PATH.
+GIT_SHIM = """
+PATH=$(printf %s ":$PATH:" | sed "s|:${0%/git}:|:|g; s|^:||; s|:$||")
+[ "$PPID" = @host ] || exec git "$@"
+case "$(pwd -P)/ $* $GIT_WORK_TREE/" in *@root/* | *@root" "*) ;; *) exec git "$@" ;; esac
+view=git
+for word; do case $word in @restoring) view=git-restoring ;; esac; done
+exec @launch $view "$(command -v git)" "$@"
+"""
+
+
+def write_launcher(folder: str) -> list[str]:
+    """Compile the launcher's section into a file in this folder, and return the command line that runs it."""
+    section = cast("re.Match[str]", LAUNCHER_SECTION.search(read_bytes(MODULE, UNLIMITED).decode()))[1]
+    source = f"from __future__ import annotations\nimport ctypes, marshal, os, sys{section}enter_sandbox(*sys.argv[1:])"
+    write_file(folder + "/launcher.py", source)
+    py_compile.compile(folder + "/launcher.py", folder + "/launcher.pyc", doraise=True)
+    return [sys.executable, "-I", "-S", folder + "/launcher.pyc", folder + "/plan"]
+
+
+def make_namespaces(channel: socket.socket, ports: Sequence[int]) -> NoReturn:
+    """In a forked process: make the namespaces, and leave a first process in them, which ends when the channel does.
+
+    That process's id is sent over the channel, with a listening socket for each port. A failure is sent as text.
+    """
+    try:
+        maps = {
+            "setgroups": "deny",
+            "uid_map": f"{os.getuid()} {os.getuid()} 1",
+            "gid_map": f"{os.getgid()} {os.getgid()} 1",
+        }
+        Kernel().call("unshare", NEW_USERS | NEW_NETWORK | NEW_IPC | NEW_PIDS)
+        for name, text in maps.items():
+            with open(f"/proc/self/{name}", "w") as file:
+                file.write(text)
+        fcntl.ioctl(socket.socket(), SET_INTERFACE_FLAGS, struct.pack("16sH22x", b"lo", INTERFACE_UP))
+        listeners = [socket.create_server(("127.0.0.1", port)) for port in ports]
+        first = os.fork()
+        if first:
+            socket.send_fds(channel, [b"%d" % first], [listener.fileno() for listener in listeners])
+        else:
+            signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # so that orphans leave no zombies
+            signal.signal(signal.SIGINT, signal.SIG_IGN)
+            os.closerange(0, channel.fileno())
+            os.closerange(channel.fileno() + 1, 1024)
+            channel.recv(1)
+    except OSError as error:
+        channel.send(str(error).encode())
+    finally:
+        os._exit(0)
+
+
+def forward_port(listener: socket.socket) -> None:
+    """Connect each caller inside the sandbox to the same port of this machine's loopback, for ever."""
+
+    def copy(source: socket.socket, sink: socket.socket) -> None:
+        with contextlib.suppress(OSError):
+            while chunk := source.recv(1 << 16):
+                sink.sendall(chunk)
+        with contextlib.suppress(OSError):
+            sink.shutdown(socket.SHUT_WR)
+
+    def connect(caller: socket.socket) -> None:
+        with contextlib.suppress(OSError), caller, socket.create_connection(("localhost", port)) as server:
+            answering = threading.Thread(target=copy, args=(server, caller), daemon=True)
+            answering.start()
+            copy(caller, server)
+            answering.join()
+
+    port = listener.getsockname()[1]
+    while True:
+        threading.Thread(target=connect, args=[listener.accept()[0]], daemon=True).start()
+
+
+class SandboxKeeper:
+    """Holds one project's sandbox for as long as OpenCode runs: its namespaces, its plan and its placeholders.
+
+    It is a process of its own, so that a confined server outlives a restart of the resident process.
+    """
+
+    def __init__(self, directory: str, settings: Settings, rules: Callable[[], Ruleset | None]) -> None:
+        if sys.platform != "linux" or os.uname().machine not in SYSTEM_CALLS:
+            raise Problem(
+                "the sandbox is only for Linux on x86-64 and ARM64", "Run OpenCode in a Linux virtual machine."
+            )
+        self.folder = os.path.realpath(state_folder("sandbox", f"{os.getpid()}x{time.time_ns()}"))
+        self.layout = SandboxLayout(directory, self.folder, settings)
+        self.placeholders = Placeholders(self.layout.root)
+        self.rules = rules  # gives the user's permission rules as they stand
+        self.ports = list(dict.fromkeys(settings["sandbox.ports"]))
+        self.channel: socket.socket | None = None  # while it is open, the namespaces last
+        self.plan: Json = {}
+        self.launch: list[str] = []
+        self.writable: list[str] = []
+        self.protected: list[str] = []
+        self.secrets: list[str] = []
+        self.own_repositories: set[str] = set()  # those in the project before any command was confined
+        self.guarded: dict[str, int] = {}  # the inode of each file or folder that is protected or hidden
+
+    def open(self, is_trial: bool) -> None:
+        """Make the sandbox, and prove that it confines. A trial leaves the project as it is."""
+        take_lock(self.folder + "/lock")
+        self.layout.furnish()
+        self.launch = write_launcher(self.folder)
+        self.channel, theirs = socket.socketpair()
+        maker = os.fork()
+        if not maker:
+            make_namespaces(theirs, self.ports)
+        theirs.close()
+        os.waitpid(maker, 0)
+        said, listeners, _, _ = socket.recv_fds(self.channel, 1000, len(self.ports) + 1)
+        if not said.isdigit():
+            raise Problem(f"no namespace could be made ({said.decode()})", USER_NAMESPACE_REMEDY)
+        self.plan = {
+            "pid": int(said),
+            "identity": os.stat(f"/proc/{int(said)}/ns/pid").st_ino,
+            "filter": seccomp_filter(),
+            "secrets": secret_variables(),
+            "words": table_words("sandbox", "secret_words"),
+            "variables": self.layout.variables(),
+            "tripwire": self.folder + "/tripwire",
+        }
+        self.writable = self.layout.writable()
+        self.write_plan()
+        self.test()
+        if not is_trial:
+            self.look(is_first=True)
+        for descriptor in listeners:
+            threading.Thread(target=forward_port, args=[socket.socket(fileno=descriptor)], daemon=True).start()
+
+    def test(self) -> None:
+        canary = self.folder + "/canary"
+        write_file(canary, "kept\n")
+        line = [*self.launch, "agent", "/bin/sh", "-c", SELF_TEST, NAME, self.layout.cache, canary]
+        done = subprocess.run(line, cwd="/", input=b"", capture_output=True, timeout=SELF_TEST_SECONDS)
+        if done.returncode or read_text(canary) != "kept\n":
+            said = re.search(r"\((.*)\)", done.stderr.decode("utf-8", "replace"))
+            raise Problem(f"its self-test failed ({said[1] if said else 'it did not confine'})", USER_NAMESPACE_REMEDY)
+
+    def write_plan(self) -> None:
+        self.plan["views"] = self.layout.views(self.writable, self.protected, self.secrets)
+        write_file(self.folder + "/plan", marshal.dumps(self.plan), 0o600)
+
+    def look(self, is_first: bool = False) -> list[str]:
+        """Bring the placeholders and the plan up to date. Return the repositories that have appeared in the project."""
+        layout = self.layout
+        self.placeholders.lay(ancestors(layout.directory, layout.root))
+        workspace = Workspace(layout.directory, self.rules())
+        self.secrets = layout.untracked_secrets(workspace)
+        if is_first:
+            self.own_repositories = set(layout.nested)
+        new = sorted(layout.nested - self.own_repositories)
+        layout.nested &= self.own_repositories
+        self.protected = sorted({*self.protected, *layout.protected(workspace)})
+        self.write_plan()
+        self.guard_again()
+        return new
+
+    def guard_again(self) -> None:
+        """Protect, for the commands that are running, each file that the host has replaced, which undoes its mount."""
+        mounts = [mount for mount in self.plan["views"]["agent"] if mount[2] == READ_ONLY and mount[0]]
+        inodes = {}
+        for _, target, _ in mounts:
+            with contextlib.suppress(OSError):
+                inodes[target] = os.stat(target).st_ino
+        replaced = [mount for mount in mounts if inodes.get(mount[1]) != self.guarded.get(mount[1])]
+        self.guarded = inodes
+        by_namespace = {}
+        for name in filter(str.isdecimal, names_in("/proc") if replaced else ()):
+            with contextlib.suppress(OSError):
+                if os.stat(f"/proc/{name}/ns/pid").st_ino == self.plan["identity"] and int(name) != self.plan["pid"]:
+                    by_namespace[os.stat(f"/proc/{name}/ns/mnt").st_ino] = int(name)
+        for pid in by_namespace.values():
+            child = os.fork()
+            if not child:
+                self.mount_again(pid, replaced)
+            os.waitpid(child, 0)
+
+    def mount_again(self, pid: int, mounts: Iterable[Mount]) -> NoReturn:
+        """In a forked process: lay these mounts in a running command's namespace, where /dev/null serves as empty."""
+        try:
+            kernel = Kernel()
+            kernel.join(pid, ("user", "mnt"), self.plan["identity"])
+            for source, target, attributes in mounts:
+                with contextlib.suppress(OSError):
+                    is_hiding = source == self.folder + "/empty"
+                    kernel.attach_mount(kernel.copy_mount("/dev/null" if is_hiding else target), target, attributes)
+        finally:
+            os._exit(0)
+
+    def write_wrappers(self, host: int) -> Json:
+        """Write the shells and the git that OpenCode is to start, and return what the relay must know of them."""
+        launch = shlex.join(self.launch)
+        opening = "#!/bin/bash -p" if os.path.exists("/bin/bash") else "#!/bin/sh"  # with -p, it reads no BASH_ENV
+        for name in SHELL_NAMES:
+            real = f'"$(command -v "${{{REAL_SHELL_VARIABLE}:-{name}}}")"'
+            found = f"shell=${REAL_SHELL_VARIABLE}\ncase $shell in /*) ;; *) shell={real} ;; esac"
+            confining = f'exec {launch} agent "$shell" "$@"'
+            choosing = f'[ -n "${CONFINED_VARIABLE}" ] && {confining}\nexec "$shell" "$@"'
+            write_file(f"{self.folder}/inside/{name}", f"{opening}\n{found}\n{confining}\n", 0o700)
+            write_file(f"{self.folder}/either/{name}", f"{opening}\n{found}\n{choosing}\n", 0o700)
+        write_file(self.plan["tripwire"], f'echo "{NAME}: not run, as it was not confined" >&2; exit {NOT_CONFINED}\n')
+        restoring = "|".join(sorted(table_words("sandbox", "git_restores")))
+        values = {"host": str(host), "root": shlex.quote(self.layout.root), "restoring": restoring, "launch": launch}
+        write_file(
+            self.folder + "/bin/git", "#!/bin/sh" + re.sub(r"@(\w+)", lambda found: values[found[1]], GIT_SHIM), 0o700
+        )
+        return {"folder": self.folder, "shells": SHELL_NAMES, "mark": CONFINED_VARIABLE, "shell": REAL_SHELL_VARIABLE}
+
+    def serve(self) -> None:
+        """Until our input ends, answer each line of it with a new look, and guard what the host replaces meanwhile."""
+        kernel = Kernel()
+        changes = kernel.call("inotify_init1", os.O_CLOEXEC)
+        while True:
+            watched = {
+                os.path.dirname(path) for path in self.guarded if any(inside(path, top) for top in self.writable)
+            }
+            for folder in filter(os.path.isdir, watched):
+                kernel.library.inotify_add_watch(changes, os.fsencode(folder), FILE_CHANGES_WATCHED)
+            ready, _, _ = select.select([0, changes], [], [])
+            if changes in ready:
+                events = os.read(changes, 1 << 16)
+                with contextlib.suppress(OSError, Problem):
+                    self.guard_again()
+                    if b"opencode.json" in events:
+                        self.placeholders.exclude()
+            if 0 in ready:
+                asked = os.read(0, 1 << 16)
+                if not asked:
+                    return
+                try:
+                    answer: Json = {"repositories": self.look()}
+                except (OSError, Problem) as error:
+                    answer = {"failure": explain(error)}
+                os.write(1, (json.dumps(answer) + "\n").encode() * asked.count(b"\n"))
+
+    def close(self) -> None:
+        if self.channel:
+            self.channel.close()
+        self.placeholders.remove()
+        shutil.rmtree(self.folder, ignore_errors=True)
+
+
+def remove_sandbox_litter(root: str) -> None:
+    """Remove what sandboxes that were killed have left: this project's placeholders, and their own folders."""
+    for name in names_in(state_folder("sandbox")):
+        folder = state_folder("sandbox", name)
+        if os.path.isdir(folder) and time.time() - os.path.getmtime(folder) > 60 and not is_locked(folder + "/lock"):
+            shutil.rmtree(folder, ignore_errors=True)
+    Placeholders(root).remove()
+
+
+def sandbox_obstacle(directory: str) -> str:
+    """Try a whole sandbox for this folder, and say why there can be none, or return ""."""
+    line = own_command("confine", directory, "--trial")
+    done = subprocess.run(line, input=b"", capture_output=True, timeout=2 * SELF_TEST_SECONDS)
+    return str(json.loads(done.stdout or '{"failure": "its trial crashed"}').get("failure", ""))
+
+
+# ---- Which commands need the outside ---------------------------------------------------------------------------------
+
+# The comment with which the agent asks to run a command outside, and gives its reason.
+OUTSIDE_COMMENT = regex(r"(?:^|\s)# *outside: *(\S[^\n]*)\s*\Z")
+OWN_LOOPBACK = regex(r"(?:\w+://)?(?:localhost|127\.0\.0\.1|0\.0\.0\.0|\[::1\])?(?::[\w${}]+|(?<=[t10\]]))(?:[/?]|$)")
+Way = Literal["inside", "outside"]
+
+
+class OutsideNeed(NamedTuple):
+    """What a line's text shows about where it must run."""
+
+    reason: str = ""  # why it needs the outside; "" if it shows no need
+    code: str = ""  # a command in it that may run the project's code, and does not itself need the outside
+    is_listed: bool = False  # all that it does, besides reading, matches `sandbox.outside`
+    is_requested: bool = False  # by the agent's comment
+
+    @property
+    def must_split(self) -> bool:
+        return bool(self.reason and self.code and not self.is_requested)
+
+
+def written_paths(call: ShellCall) -> list[str]:
+    """Return the files that a redirection or a plain file command names for writing, where they are known."""
+    name, operands = program_name(call.words[0]), operands_of(call.words[1:])
+    if name in table_words("sandbox", "writes_last_operand"):
+        operands = operands[-1:]
+    elif ">" not in name and name not in table_words("sandbox", "writes_every_operand"):
+        operands = []
+    known = (each for each in operands if not isinstance(each, UnknownWord) and "\0" not in each)
+    return [os.path.realpath(os.path.join(call.folder, each)) for each in known]
+
+
+def fetches_from_outside(words: Sequence[str]) -> bool:
+    """Whether a program such as curl is aimed at anything but the sandbox's own loopback."""
+    addresses = [word for word in words[1:] if re.match(r"\w+://", word) or OWN_LOOPBACK.match(word)]
+    return not addresses or not all(map(OWN_LOOPBACK.match, addresses))
+
+
+def call_needs_outside(call: ShellCall, settings: Settings) -> bool:
+    """Whether one simple command plainly needs the network, a login, or a file that the sandbox cannot write."""
+    words = call.words
+    while inner := launched(call.folder, words):
+        words = inner
+    name, arguments = program_name(words[0]), words[1:]
+    if name == "git":
+        arguments = arguments[git_verb_position(arguments) :]
+        if arguments[:1] and arguments[0] in ("branch", "checkout", "switch"):  # these would write git's configuration
+            return has_flag(arguments, "-u -t --track --set-upstream-to --unset-upstream")
+    operands = operands_of(arguments, ("-C", "--prefix", "--cwd", "--dir", "--filter"))
+    phrases = {" ".join([name, *operands[:length]]) for length in (1, 2, 3)}
+    if name in table_words("sandbox", "outside_programs") or phrases & table_phrases("sandbox", "outside_phrases"):
+        return True
+    if name == "python" and operands and program_name(operands[0]) in table_words("sandbox", "outside_programs"):
+        return True
+    if name in table_words("sandbox", "fetchers"):
+        return fetches_from_outside(words)
+    if name in table_words("sandbox", "database_clients"):
+        return not settings["sandbox.ports"]
+    if (name == "rsync" and any(":" in operand for operand in operands)) or (name == "yarn" and not operands):
+        return True
+    writable = (settings.root, "/tmp", "/var/tmp", "/dev", "/proc", *further_folders(settings))
+    return any(not any(inside(path, folder) for folder in writable) for path in written_paths(call))
+
+
+def outside_need(command_line: str, calls: Sequence[ShellCall], settings: Settings) -> OutsideNeed:
+    """Tell from a line's text whether it must run outside the sandbox. A wrong "no" only makes it fail inside."""
+    listed, needing, others = [], [], []
+    for call in calls:
+        if call.reads_only or call.is_remote:
+            continue
+        text = " ".join(call.words)
+        if any(matches(pattern, text) for pattern in settings["sandbox.outside"]):
+            listed.append(text)
+        elif call_needs_outside(call, settings):
+            needing.append(text)
+        else:
+            others.append(call)
+    inert = table_words("sandbox", "runs_no_project_code")
+    # A launcher such as rtk or npx is listed beside the command that it starts.
+    outside = [*listed, *needing]
+    code = [
+        " ".join(call.words)
+        for call in others
+        if call.words[0] not in inert and not re.match(r"[\d&]*[<>]", call.words[0])
+        if not any(" ".join(call.words).endswith(" " + text) for text in outside)
+    ]
+    request = OUTSIDE_COMMENT.search(command_line)
+    reason = f"it runs `{one_line(outside[0], 60)}`" if outside else ""
+    if request:
+        reason = f"the agent says: {one_line(request[1], 200)}"
+    is_listed = bool(listed) and not needing and not others
+    return OutsideNeed(redact(reason), redact(one_line(code[0], 60)) if code else "", is_listed, bool(request))
+
+
+def unheld_deletion(calls: Sequence[ShellCall], root: str) -> str:
+    """Say what a line's text deletes in the project that no checkpoint holds, or return ""."""
+    paths = []
+    for call in calls:
+        name, words = program_name(call.words[0]), call.words[1:]
+        if name == "find" and "-delete" in words:
+            operands = list(itertools.takewhile(lambda word: not word.startswith(("-", "(", "!")), words)) or ["."]
+        elif name == "git" and "clean" in words and has_flag(words, "-x -X") and not call.reads_only:
+            operands = ["."]
+        elif name in table_words("sandbox", "removers"):
+            operands = operands_of(words) or ["."]  # with none, xargs supplies them
+        else:
+            continue
+        for word in operands:
+            is_known = not isinstance(word, UnknownWord) and word != "{}"
+            folder, last = os.path.split(os.path.join(call.folder, word)) if is_known else (root, "")
+            if is_known or not word.startswith("/tmp/"):
+                paths.append(os.path.normpath(os.path.join(os.path.realpath(folder), last)))
+    present = [path for path in paths if inside(path, root) and os.path.lexists(path)]
+    if not present:
+        return ""
+    names = git(root, "ls-files", "-z", "--others", "--ignored", "--exclude-standard", "--directory", "--", *present)
+    for name in filter(None, names.split("\0")):
+        if os.path.basename(name.rstrip("/")) not in (*CONFIG_NAMES, ".opencode"):  # the placeholders
+            return f"it may delete {one_line(name, 80)}, which git ignores and no checkpoint holds"
+    for name in git(root, "ls-files", "-z", "--cached", "--others", "--", *present).split("\0")[:-1]:
+        path = f"{root}/{name}"
+        is_large = os.path.isfile(path) and os.path.getsize(path) > MAX_CHECKPOINT_FILE_BYTES
+        if is_large or os.path.lexists(path + "/.git"):
+            return f"it may delete {one_line(name, 80)}, which no checkpoint holds"
+    return ""
+
+
+def as_confined(rating: Rating, need: OutsideNeed, workspace: Workspace) -> Rating:
+    """Rate as safe a line that the other rules left open and that will run in the sandbox, or refer it."""
+    if rating.rating == "unsafe" or rating.referral:
+        return rating
+    if need.reason and need.code and not need.is_listed:
+        text = f"it would run `{need.code}` outside the sandbox"
+        return rating._replace(rating="unknown", basis="none", referral=Referral(Cause.UNCONFINED, text))
+    if need.reason or rating.rating == "safe" or rating.exposures or checkpoint_obstacle(workspace.root):
+        return rating
+    changing = (call for call in rating.calls if not call.reads_only)
+    named = (os.path.join(call.folder, word) for call in changing for word in call.words[1:] if "\0" not in word)
+    rules = workspace.edit_rules
+    if workspace.rules.decide("edit", "*").action == "deny" or any(
+        rules.guard(os.path.normpath(each)) for each in named
+    ):
+        return rating
+    lost = unheld_deletion(rating.calls, workspace.root)
+    if lost:
+        return rating._replace(reason=sentence(lost), referral=Referral(Cause.DANGER, lost))
+    return Rating("safe", "sandbox", "It shows no need of the outside, and runs in the sandbox.", (), rating.calls)
 
 
 # ======================================================================================================================
@@ -12930,6 +13859,7 @@ class Link:
     """A way to call one OpenCode server about one directory."""
 
     relayed = False
+    sandbox: Json = {}  # what the sandbox's keeper told the relay: its `folder`, or a `failure`
 
     async def call(self, route: Route, arguments: Json, tail: int = 0) -> Any:
         """Make one call and return its answer. With `tail`, only that many entries from the end are needed."""
@@ -14520,12 +15450,17 @@ PROVIDER_KEYS = (*PROVIDER_SECTIONS, "enabled_providers", "disabled_providers", 
 TOOL_REGISTRATION_SECONDS = 0.2
 
 
+def users_rules(directory: str) -> Ruleset | None:
+    """Return the main agent's permission rules, as the files give them."""
+    try:
+        return load_host_config(directory).ruleset()
+    except (Problem, OSError):  # OpenCode itself would not start with these files, so no rule is in force
+        return None
+
+
 def repository_tools(root: str, folders: Sequence[str] = (), revisions: Revisions | None = None) -> RepositoryTools:
     """The tools for a project, which also withhold what the user's read rules keep from the main agent."""
-    try:
-        rules = load_host_config(root).ruleset()
-    except (Problem, OSError):  # OpenCode itself would not start with these files, so no rule is in force
-        rules = None
+    rules = users_rules(root)
     if revisions:
         return RevisionTools(root, folders, rules, revisions)
     return RepositoryTools(root, folders, rules)
@@ -15065,8 +16000,15 @@ class Closing(NamedTuple):
     waits: bool
 
 
+class Ran(NamedTuple):
+    """A command of the agent's has run, while there was a sandbox."""
+
+    command: str
+    way: Way
+
+
 # What a tool may publish on a conversation. The notifier, `status` and `report` read these, never a tool's own state.
-Fact = Union[InHand, NeedsPerson, Approved, Stopped, Halted, Stalled, Checked, Spent, Closing]
+Fact = Union[InHand, NeedsPerson, Approved, Stopped, Halted, Stalled, Checked, Spent, Closing, Ran]
 
 
 class Job(NamedTuple):
@@ -16014,6 +16956,117 @@ class Checkpointing(Tool[None]):
 
 
 register_tool("checkpoints", listeners=[Checkpointing], switch="the taking of checkpoints")
+
+
+# ---- Confining the agent's commands ----------------------------------------------------------------------------------
+
+WAY_TEXTS = {"inside": "in the sandbox", "outside": "outside the sandbox"}
+
+
+def need_of_line(command_line: str, directory: str, settings: Settings, workdir: str = "") -> OutsideNeed:
+    return outside_need(command_line, rate_command(command_line, Workspace(directory), workdir).calls, settings)
+
+
+def blocked_note(output: str) -> str:
+    """Return what to tell the agent if a confined command's output shows that it was blocked, or else ""."""
+    kinds = [kind for kind, pattern in rule_table("sandbox")["blocked"].items() if re.search(pattern, output)]
+    return prompt("sandbox-blocked", what=" and ".join(kinds)) if kinds else ""
+
+
+class Confining(Tool[Counter[str]]):
+    """Tells the relay which commands may leave the sandbox, and the agent what it blocked.
+
+    The relay confines every command unless we answer in time. For each conversation, this counts those of each way.
+    """
+
+    def __init__(self, project: Project) -> None:
+        super().__init__(project)
+        self.latest: dict[str, Ran] = {}  # by conversation
+        for hook in ("line", "way", "ran"):
+            project.want_hook(hook, bool(project.sandbox))
+        if not project.sandbox and os.path.isdir(state_folder("sandbox")):
+            self.tasks.spawn(self.tidy())
+
+    async def tidy(self) -> None:
+        await in_thread(remove_sandbox_litter, self.project.root)
+
+    def new_state(self) -> Counter[str]:
+        return Counter()
+
+    def on_event(self, conversation: Conversation, event: Event) -> None:
+        if event.kind == "prompt" and self.project.settings["sandbox.enabled"] and not self.project.sandbox:
+            why = self.host.link.sandbox.get("failure") or "It starts with OpenCode, so restart that."
+            self.project.notices.warn_of([f"There is no sandbox, so commands are reviewed as without it. {why}"])
+
+    async def on_hook(self, conversation: Conversation, name: str, data: Json) -> object:
+        """Before a call, refuse a line that must be split.
+
+        Before its process, say where it runs. After it, note that.
+        """
+        if name == "ran":
+            return self.note_run(conversation, data)
+        if name not in ("line", "way"):
+            return None
+        directory = conversation.sessions[data["session"]].info.directory or self.host.directory
+        workdir = data.get("workdir") or ""
+        need = await in_thread(need_of_line, data["command"], directory, self.project.settings, workdir)
+        if name == "line":
+            self.warn_of_repositories(data["repositories"])
+            return prompt("sandbox-split", need=need.reason, code=need.code) if need.must_split else None
+        # A request was raised, and the process starts only if that is approved.
+        is_let_out = need.is_listed or (need.reason and data["asked"] and not need.must_split)
+        return "outside" if is_let_out else None
+
+    def warn_of_repositories(self, folders: Iterable[str]) -> None:
+        self.project.notices.warn_of(
+            f"{tilde(folder)} is a new repository. Your own git may run what its configuration names, unconfined."
+            for folder in folders
+        )
+
+    def note_run(self, conversation: Conversation, data: Json) -> str:
+        ran = Ran(one_line(redact(data["command"])), data["way"])
+        self.state(conversation)[ran.way] += 1
+        remember(self.latest, conversation.id, ran, KEPT_IDS)
+        self.project.publish(conversation, ran)
+        return blocked_note(data["output"]) if ran.way == "inside" else ""
+
+    def view(self, conversation: Conversation) -> View:
+        if not self.project.sandbox:
+            return View()
+        counts = self.state(conversation)
+        lines: list[Line] = [
+            [Span("Sandbox ", bold=True), Span(f"{counts['inside']} inside, {counts['outside']} outside", "muted")]
+        ]
+        if conversation.id in self.latest:
+            ran = self.latest[conversation.id]
+            lines.append([Span(f"Ran {ran.way}: {one_line(ran.command, 70)}", "muted")])
+        return View(lines)
+
+
+@command("confine", "", argument("directory", "OpenCode's"), switch("--trial", "only try whether it works"))
+def confine_command(options: argparse.Namespace) -> None:
+    """Keep a sandbox for the relay that starts this process, which reads one line of JSON about it."""
+    directory, host = os.path.realpath(options.directory), os.getppid()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with contextlib.ExitStack() as stack:
+        try:
+            settings = load_settings(directory).require("sandbox")
+            if not settings["sandbox.enabled"] and not options.trial:
+                print("{}")
+                return
+            keeper = SandboxKeeper(directory, settings, lambda: users_rules(directory))
+            stack.callback(keeper.close)
+            if not options.trial:
+                remove_sandbox_litter(keeper.layout.root)
+            keeper.open(options.trial)
+            print(json.dumps(keeper.write_wrappers(host)), flush=True)
+        except (Problem, OSError, subprocess.SubprocessError) as error:
+            print(json.dumps({"failure": sentence(explain(error).rstrip("."))}))
+            return
+        keeper.serve()
+
+
+register_tool("sandbox", ToolSettings(SANDBOX_OPTIONS), relay_listeners=[Confining])
 
 # ---- Steering the agent ----------------------------------------------------------------------------------------------
 
@@ -16973,6 +18026,7 @@ class Project:
         self.main_root = main_worktree(self.root)  # under which the history of all its worktrees is kept
         self.is_local = True  # whether the host's files are the ones that we see
         self.reloading = Reloading(lambda stamps: load_settings(host.directory, stamps))
+        self.sandbox = host.link.sandbox.get("folder", "")  # of the keeper; "" while commands are not confined
         self.hooks: dict[str, bool] = {}  # those that the tools want, by name
         self.recently_changed: set[Conversation] = set()
         self.tasks = Tasks()
@@ -17439,24 +18493,27 @@ def check_reviewer_settings(settings: Settings) -> None:
     settings.values["reviewer.autoApprove"] = mode
 
 
-Level = Literal["advise", "reads", "routine"]
+Level = Literal["advise", "reads", "routine", "sandbox"]
 LEVEL_MEANINGS: dict[Level, str] = {
     "advise": "Rate each request, and approve nothing.",
     "reads": "Approve commands that only read.",
     "routine": "Also approve what `undo` can take back: edits, file commands and local git work.",
+    "sandbox": "Also confine the agent's commands, and approve those that stay inside, such as tests.",
 }
 
 
-def level_of(settings: Settings) -> Level:
-    """Say how much these settings let us approve without a model."""
+def level_of(settings: Settings, has_sandbox: bool = True) -> Level:
+    """Say how much these settings let us approve without a model, where there is a sandbox or is none."""
     if not settings["reviewer.autoApprove"] or "reviewer" in settings.errors:
         return "advise"
+    if has_sandbox and settings["sandbox.enabled"] and "sandbox" not in settings.errors:
+        return "sandbox"
     return "routine" if settings["reviewer.routine"] else "reads"
 
 
-def level_text(settings: Settings) -> str:
+def level_text(settings: Settings, has_sandbox: bool = True) -> str:
     """Name the level, and the model if that may approve too."""
-    level = level_of(settings)
+    level = level_of(settings, has_sandbox)
     if level != "advise" and settings["reviewer.autoApprove"] is True:
         return f"{level}, with {settings['reviewer.model']}"
     return level
@@ -18490,6 +19547,7 @@ def check_command(options: argparse.Namespace) -> int:
     settings = load_settings(".")
     is_routine_on = settings["reviewer.routine"] and "reviewer" not in settings.errors
     rate = rate_routine_command if is_routine_on and choice_in_force("checkpoints", settings.root, "") else rate_command
+    is_confined = level_of(settings) == "sandbox" and not sandbox_obstacle(workspace.directory)
     failures = []
 
     def local_verdicts() -> Iterator[tuple[str, Rating]]:
@@ -18498,8 +19556,11 @@ def check_command(options: argparse.Namespace) -> int:
             if isinstance(line, Problem):
                 failures.append(line)
                 yield "", Rating("unavailable", "none", str(line))
-            else:
-                yield line, rate(line, workspace)
+                continue
+            rating = rate(line, workspace)
+            if is_confined and choice_in_force("checkpoints", settings.root, ""):
+                rating = as_confined(rating, outside_need(line, rating.calls, settings), workspace)
+            yield line, rating
 
     def report(verdict: Verdict) -> None:
         if options.batch or options.format == "json":
@@ -18993,6 +20054,7 @@ class Assessment:
         self.preview: Verdict | None = None  # from an answer that is still arriving
         self.action: Action | None = None
         self.calls: Sequence[ShellCall] = ()  # every command that the action may run
+        self.way = ""  # where the command runs if it is approved, and why; "" while there is no sandbox
         self.stamps = Stamps()  # of the files that the verdict rests on
         self.fingerprint = ""  # of the evidence
         self.gather_again: Callable[[], Evidence] | None = None  # gives the evidence as it is by then
@@ -19009,6 +20071,8 @@ class Assessment:
         """Draw what stands below the heading: the request, any countdown, the note, the report and the model."""
         shown = self.verdict or self.preview
         lines: list[Line] = [[Span(self.pending.subject, "muted")]]
+        if self.way:
+            lines += text_lines(self.way, "muted")
         if self.remaining:
             lines += [[Span(f"Approving in {self.remaining} s", "warning", True)], self.buttons()]
         if self.note:
@@ -19090,6 +20154,8 @@ def is_cleared(assessment: Assessment, settings: Settings) -> bool:
     if not verdict or verdict.rating != "safe" or "reviewer" in settings.errors:
         return False
     if verdict.basis in ("routine", "repeat") and not settings["reviewer.routine"]:
+        return False
+    if verdict.basis == "sandbox" and level_of(settings) != "sandbox":
         return False
     if verdict.basis in ("model", "repeat"):
         return mode is True and bool(assessment.named_model)
@@ -19341,6 +20407,30 @@ class Reviewer(Tool[Assessments]):
         """Ask the host what the request would run, under the rules of the agent that made it."""
         return await self.host.action(pending.request, conversation.session_of(pending))
 
+    async def place(
+        self, conversation: Conversation, assessment: Assessment, rating: Rating, settings: Settings
+    ) -> Rating:
+        """Settle whether a command will run in the sandbox, and rate it accordingly."""
+        action, request = cast(Action, assessment.action), assessment.pending.request
+        need = await in_thread(outside_need, action.command, rating.calls, settings)
+        assessment.way = (
+            f"Runs {WAY_TEXTS['outside']}, as {need.reason}." if need.reason else f"Runs {WAY_TEXTS['inside']}."
+        )
+        if action.permission != "bash":
+            return rating
+        if not need.reason:  # before any approval, so that nothing can let it out afterwards
+            self.host.link.send({"type": "confine", "session": request.session, "id": request.call})
+        placed = await in_thread(as_confined, rating, need, Workspace(action.directory, action.rules))
+        if placed.basis != "sandbox":
+            return placed
+        if level_of(settings) != "sandbox":
+            return rating
+        try:
+            await self.project.checkpoints.hold(conversation, assessment.pending.subject, ())
+        except Problem as problem:
+            return rating._replace(doubts=[*rating.doubts, f"no checkpoint could be taken: {problem}"])
+        return placed
+
     async def look_locally(
         self, conversation: Conversation, assessment: Assessment, settings: Settings
     ) -> Rating | None:
@@ -19357,6 +20447,8 @@ class Reviewer(Tool[Assessments]):
             except Problem as problem:
                 rating = await in_thread(rate_action, action)
                 rating = rating._replace(doubts=[*rating.doubts, f"it is not routine: {problem}"])
+        if self.project.sandbox and action.command:
+            rating = await self.place(conversation, assessment, rating, settings)
         assessment.calls = rating.calls
         if not self.project.is_local and rating.rating != "unsafe":
             referral = Referral(Cause.UNIDENTIFIED, "the server's files cannot be seen from here")
@@ -19412,7 +20504,7 @@ class Reviewer(Tool[Assessments]):
         assessment.gather_again = lambda: Evidence(
             action, rate_action(action), list(conversation.said), self.project.settings, beside, room
         )
-        assessment.may_repeat = level_of(settings) == "routine" and not is_rated_every_time(evidence)
+        assessment.may_repeat = level_of(settings, has_sandbox=False) == "routine" and not is_rated_every_time(evidence)
         earlier = self.state(conversation).approved.get(assessment.named_model + evidence.fingerprint)
         if earlier and assessment.may_repeat and not evidence.referral:
             return earlier._replace(basis="repeat", text=f"Approved before, and unchanged since. {earlier.text}")
@@ -19582,7 +20674,7 @@ class Reviewer(Tool[Assessments]):
             "outcome": assessment.note,
             "rating": verdict.rating,
             "basis": verdict.basis,
-            "report": verdict.report,
+            "report": f"{assessment.way}\n\n{verdict.report}".lstrip(),
             "seconds": assessment.seconds,
             "provider": model.provider,
             "model": model.id,
@@ -19639,14 +20731,18 @@ class Reviewer(Tool[Assessments]):
                 self.begin(conversation, pending)
 
     def on_attached(self) -> None:
-        self.project.notices.toast(f"Attached. Level: {level_text(self.project.settings)}.")
+        self.project.notices.toast(f"Attached. Level: {level_text(self.project.settings, bool(self.project.sandbox))}.")
 
     def view(self, conversation: Conversation) -> View:
         """Draw the assessment at hand, or with none, the level at which we work."""
         view = reviewer_view(self.state(conversation), conversation.queue())
         if view.sidebar:
             return view
-        level = level_text(self.project.settings) if self.project.is_on("reviewer", conversation) else "off"
+        level = (
+            level_text(self.project.settings, bool(self.project.sandbox))
+            if self.project.is_on("reviewer", conversation)
+            else "off"
+        )
         lines: list[Line] = [[Span("Reviewer ", bold=True), Span(one_line(f"Level: {level}"), "muted")]]
         if self.sees_nothing:
             lines.append([Span("Idle: OpenCode asks about no command or edit. `setup` changes that.", "muted")])
@@ -20248,10 +21344,12 @@ def folder_with_our_command() -> str:
     return folder
 
 
-async def run_check(line: str, folder: str, seconds: float) -> tuple[int | None, str]:
-    """Run a shell line, and return its exit status, or None past the deadline, and the end of its output."""
+async def run_check(line: str, folder: str, seconds: float, shell: str = "") -> tuple[int | None, str]:
+    """Run a shell line, in bash or the given `shell`, and return its exit status, or None past the deadline, and the
+    end of its output.
+    """
     path = os.environ.get("PATH", os.defpath) + os.pathsep + folder_with_our_command()
-    shell = find_program("bash") or "/bin/sh"
+    shell = shell or find_program("bash") or "/bin/sh"
     variables = {**os.environ, "PATH": path, CHECK_VARIABLE: "1"}
     child = Child([shell, "-c", line], cwd=folder, env=variables, stderr=subprocess.STDOUT)
     chunks: deque[bytes] = deque()
@@ -20277,6 +21375,13 @@ async def run_check(line: str, folder: str, seconds: float) -> tuple[int | None,
         child.end()
     await asyncio.wait([collecting], timeout=1)  # a child that has left the session may hold the pipe open
     return status, b"".join(list(chunks)).decode("utf-8", "replace")
+
+
+def is_listed_line(line: str, folder: str, patterns: Sequence[str]) -> bool:
+    """Whether all that a line does, besides reading, matches these patterns."""
+    rating = rate_command(line, Workspace(folder))
+    texts = [" ".join(call.words) for call in rating.calls if not call.reads_only]
+    return bool(texts) and all(any(matches(pattern, text) for pattern in patterns) for text in texts)
 
 
 class ChecksState:
@@ -20389,7 +21494,13 @@ class Checks(Tool[ChecksState]):
     async def check(self, conversation: Conversation, line: str, settings: Settings) -> tuple[Checked, str]:
         """Run one check. Return its result, and if it failed, the message for the agent."""
         seconds, name = settings["checks.timeoutSeconds"], one_line(redact(line), 400)
-        status, output = await run_check(line, self.project.root, seconds)
+        shell = ""
+        if self.project.sandbox:
+            ours = [f"{NAME} review *", f"{NAME} review"]
+            is_outside = await in_thread(is_listed_line, line, self.project.root, [*settings["sandbox.outside"], *ours])
+            shell = "" if is_outside else f"{self.project.sandbox}/inside/bash"
+            self.project.publish(conversation, Ran(name, "outside" if is_outside else "inside"))
+        status, output = await run_check(line, self.project.root, seconds, shell)
         if status == 0:
             return Checked(name, True, "check"), ""
         end = await in_thread(end_of_output, output, await self.project.known_secrets(conversation))
@@ -20429,13 +21540,14 @@ register_tool("checks", ToolSettings(CHECK_OPTIONS, warns_the_user=True), listen
 
 # ---- The report ------------------------------------------------------------------------------------------------------
 
-JournalKind = Literal["prompt", "said", "spent", "closed", "check", "todos"]
+JournalKind = Literal["prompt", "said", "spent", "closed", "check", "ran", "todos"]
 FILE_CHANGES = {"A": "added", "D": "deleted", "M": "changed", "T": "changed"}
 # How a report names each basis of an approval.
 BASIS_TEXTS = {
     "read-only": "read-only",
     "your-rules": "by your rules",
     "routine": "routine",
+    "sandbox": "as confined",
     "repeat": "as repeats",
     "model": "by the model",
     "human": "by you",
@@ -20528,6 +21640,7 @@ def build_report(session: str) -> Json:
                 (each["source"], each["source"] == "check" and each["command"]): each for each in entries["check"]
             }.values()
         ),
+        "commands": entries["ran"],
         "todos": dig(entries["todos"], -1, default=[]),
         **answers_in(entries["closed"]),
         "advice": [
@@ -20558,6 +21671,7 @@ def report_lists(report: Json) -> dict[str, list[str]]:
     """Word each list of a report, under its heading. Those that say something even when empty get a line for that."""
     bases = Counter(BASIS_TEXTS.get(each["basis"], "by you") for each in report["approved"])
     judged = [each["subject"] for each in report["approved"] if each["basis"] == "model"]
+    outside = dict.fromkeys(f"outside: {each['command']}" for each in report["commands"] if each["way"] == "outside")
     waited, costs = report["waitedSeconds"], report["costs"]
     if report["checkpoint"]:
         no_files = "none changed"
@@ -20572,6 +21686,9 @@ def report_lists(report: Json) -> dict[str, list[str]]:
         "Open todos": report["todos"],
         "Approved": [tally_text(bases), *(f"by the model: {subject}" for subject in dict.fromkeys(judged))]
         if bases
+        else [],
+        "Sandbox": [tally_text(Counter(f"ran {each['way']}" for each in report["commands"])), *outside]
+        if report["commands"]
         else [],
         "Declined": list(map(declined_line, report["declined"])),
         "Advice": [f"{each['severity']}: {each['note']}" for each in report["advice"]],
@@ -20666,6 +21783,8 @@ class Journal(Tool[None]):
             self.write(conversation, "spent", fact._asdict())
         elif isinstance(fact, Checked):
             self.write(conversation, "check", fact._asdict())
+        elif isinstance(fact, Ran):
+            self.write(conversation, "ran", fact._asdict())
         elif isinstance(fact, Closing) and fact.words:
             self.write(conversation, "said", fact.words)
 
@@ -27831,6 +28950,7 @@ class RelayedProject:
         kind = host_class(hello["version"])
         directory = hello["directory"]
         owner, _ = become_owner()  # its lock stays open until this process ends
+        self.link.sandbox = hello.get("sandbox") or {}
         host = kind(self.link, directory, owner)
         host.own_address = address_of_server(hello.get("argv", ()))
         self.project = project = Project(host, self.recorder, listeners_for(self.link))
@@ -28676,7 +29796,7 @@ class Doctor:
     def examine(self) -> list[DoctorFinding]:
         """Run every check in turn. One that fails does not stop the others."""
         checks = []
-        for part in ("opencode", "relay", "settings", "rules", "models", "store", "notifications"):
+        for part in ("opencode", "relay", "settings", "rules", "sandbox", "models", "store", "notifications"):
             try:
                 for status, detail in getattr(self, f"check_{part}")():
                     checks.append(DoctorFinding(part, status, redact(detail)))
@@ -28726,7 +29846,7 @@ class Doctor:
         yield "ok", f"autoApprove is {json.dumps(self.settings['reviewer.autoApprove'])}"
         yield "ok", f"the level here is {level_text(self.settings)}"
         obstacle = checkpoint_obstacle(self.settings.root)
-        if obstacle and level_of(self.settings) == "routine":
+        if obstacle and level_of(self.settings) in ("routine", "sandbox"):
             yield "warning", f"nothing is routine here, as no checkpoint can be taken: {obstacle}"
         for tool, registration in TOOLS.items():
             if registration.has_switch and not choice_in_force(tool, self.settings.root, ""):
@@ -28743,6 +29863,17 @@ class Doctor:
             yield "failed", f"{tilde(path)}: the agent {agent} runs without rules that you wrote: {cause}"
         if not config.keeps_todos:
             yield "warning", '2.x keeps no todos to remind of until opencode.json has "experimental": {"todo": true}'
+
+    def check_sandbox(self) -> Iterator[CheckResult]:
+        """Try real confinement, so that the user learns whether that level is open to them."""
+        obstacle = sandbox_obstacle(os.path.realpath("."))
+        if self.settings["sandbox.enabled"]:
+            yield ("warning", f"commands are not confined. {obstacle}") if obstacle else ("ok", "commands are confined")
+        else:
+            yield (
+                "ok",
+                f"off, and not available here. {obstacle}" if obstacle else "off; `setup --level sandbox` turns it on",
+            )
 
     def check_models(self) -> Iterator[CheckResult]:
         """Check each configured model. Those of OpenCode's need OpenCode to have been found."""
@@ -28854,8 +29985,11 @@ class SetupChoices(NamedTuple):
     topic: str  # the address of an ntfy topic; empty to leave that as it is
 
 
-def ask_for_level(default: Level) -> Level:
-    levels = list(LEVEL_MEANINGS)
+def ask_for_level(default: Level, obstacle: str) -> Level:
+    """Offer the levels, the sandbox only if there is no `obstacle` to it."""
+    levels = [level for level in LEVEL_MEANINGS if level != "sandbox" or not obstacle]
+    if obstacle:
+        print(plain(f"The sandbox level is not available. {obstacle}"))
     print("How much may be approved without you?")
     print(columns([(f"  {number}", level, LEVEL_MEANINGS[level]) for number, level in enumerate(levels, 1)]))
     by_answer = {str(answer): level for number, level in enumerate(levels, 1) for answer in (number, level)}
@@ -28893,13 +30027,21 @@ def private_topic(server: str, present: str) -> str:
 def setup_choices(options: argparse.Namespace, settings: Settings, root: str) -> SetupChoices:
     """Take the choices from the flags, and ask for the others on a terminal. The present settings are the defaults."""
     has_chosen = "reviewer.autoApprove" in settings.origins
-    level: Level = options.level or (level_of(settings) if has_chosen else "reads")
+    level: Level = options.level or (level_of(settings, has_sandbox=False) if has_chosen else "reads")
+    obstacle = ""
+    if options.level in (None, "sandbox"):
+        with tempfile.TemporaryDirectory() as folder:  # since setup may be run in the home folder
+            obstacle = sandbox_obstacle(folder)
+        if obstacle and options.level:
+            raise Problem(f"the sandbox level is not available. {obstacle}", "Nothing was changed.")
+        if level_of(settings) == "sandbox" and not obstacle:
+            level = "sandbox"
     approving_model = settings["reviewer.model"] if settings["reviewer.autoApprove"] is True else ""
     model = approving_model if options.model is None else options.model.strip()
     is_for_here = options.here
     if is_interactive() and not options.yes:
         if not options.level:
-            level = ask_for_level(level)
+            level = ask_for_level(level, obstacle)
         if options.model is None and level != "advise":
             print("A model can judge the rest, and approve what it finds safe after a countdown.")
             print("It is sent each request, your messages and the files involved. `opencode models` lists the names.")
@@ -28931,7 +30073,7 @@ def settings_change(choices: SetupChoices, root: str) -> FileChange:
     approves = (True if choices.model else "rules") if choices.level != "advise" else False
     values: dict[tuple[str, ...], object] = {
         (*reviewer, "autoApprove"): approves,
-        (*reviewer, "routine"): choices.level == "routine",
+        (*reviewer, "routine"): choices.level in ("routine", "sandbox"),
     }
     optional = {
         (*reviewer, "model"): choices.model,
@@ -28939,6 +30081,8 @@ def settings_change(choices: SetupChoices, root: str) -> FileChange:
         ("ntfy", "url"): choices.topic,
     }
     values.update({keys: value for keys, value in optional.items() if value})
+    if choices.level == "sandbox" or '"sandbox"' in text:
+        values[(*reviewer[:-1], "sandbox", "enabled")] = choices.level == "sandbox"
     for keys, value in values.items():
         text = parse_file(path, functools.partial(json_put, path=keys, value=value), text)
     return FileChange(path, before, text)
