@@ -4,7 +4,8 @@
 import { spawn } from "node:child_process"
 import { existsSync, readFileSync } from "node:fs"
 import { homedir } from "node:os"
-import { join } from "node:path"
+import { basename, delimiter, join } from "node:path"
+import { createInterface } from "node:readline"
 import { fileURLToPath } from "node:url"
 
 const NAME = "opencode-tools"
@@ -17,6 +18,8 @@ const BOOTSTRAP =
 const HOOK_MS = 1000
 const GATHER_MS = 15
 const TOOL_MS = 30000
+const SANDBOX_MS = 30000
+const JUDGED_OUTPUT = 8000
 const HUNG_MS = 8000
 const MAX_BUFFERED = 64 << 20
 const MAX_UNRECEIPTED = 5000
@@ -30,10 +33,11 @@ const RPC = {
 const read = (...path) => readFileSync(join(BUNDLE, ...path), "utf8")
 const quietly = (work) => Promise.resolve().then(work).catch(() => {})
 
+const userFolder = () => join(process.env.XDG_CONFIG_HOME || join(homedir(), ".config"), "opencode")
+
 // One copy serves a directory, and a user's install comes before a repository's.
 function claim(directory) {
-  const user = join(process.env.XDG_CONFIG_HOME || join(homedir(), ".config"), "opencode")
-  const outranked = /\.opencode\/?$/.test(BASE) && existsSync(join(user, "plugins", NAME, "index.js"))
+  const outranked = /\.opencode\/?$/.test(BASE) && existsSync(join(userFolder(), "plugins", NAME, "index.js"))
   const claims = (globalThis[Symbol.for(NAME)] ??= new Map())
   const holder = claims.get(directory)
   if (outranked || (holder && holder.base !== BASE)) return undefined
@@ -47,13 +51,73 @@ function python() {
   return process.env.OPENCODE_TOOLS_PYTHON || (recorded && existsSync(recorded) ? recorded : "python3")
 }
 
+function startPython(words, options) {
+  const args = ["-I", "-S", "-c", BOOTSTRAP, join(BUNDLE, "opencode_tools.py"), ...words]
+  return spawn(python(), args, { cwd: "/", stdio: ["pipe", "pipe", "ignore"], ...options })
+}
+
+// The process that keeps the sandbox. It ends when we do, and answers each line with one of JSON. What it said first is
+// `about`: a `folder` if commands are confined, or a `failure`.
+class Sandbox {
+  waiting = []
+  about = {}
+
+  // Only a user whose settings speak of a sandbox waits for that process to start.
+  static async open(directory) {
+    const sandbox = new Sandbox()
+    const files = ["json", "jsonc"].map((ending) => join(userFolder(), `${NAME}.${ending}`)).filter(existsSync)
+    await quietly(() => files.some((file) => readFileSync(file, "utf8").includes('"sandbox"')) && sandbox.start(directory))
+    return sandbox
+  }
+
+  async start(directory) {
+    this.keeper = startPython(["confine", directory], { detached: true })
+    const ended = () => ((this.hasEnded = true), this.waiting.splice(0).forEach((resolve) => resolve()))
+    this.keeper.on("error", ended).on("close", ended).stdin.on("error", () => {})
+    createInterface(this.keeper.stdout).on("line", (line) => this.waiting.shift()?.(JSON.parse(line)))
+    this.about = (await this.answer()) ?? { failure: "Its process did not start." }
+    this.folder = this.about.folder
+    if (this.folder) process.env.PATH = join(this.folder, "bin") + delimiter + process.env.PATH // for OpenCode's own git
+    else this.keeper.stdin.end()
+  }
+
+  answer() {
+    if (!this.hasEnded) return new Promise((resolve) => (this.waiting.push(resolve), setTimeout(resolve, SANDBOX_MS).unref?.()))
+  }
+
+  // Have the keeper look at the project again. Throwing stops the call, and the agent reads why.
+  async refresh() {
+    this.keeper.stdin.write("\n")
+    const { repositories, failure } = (await this.answer()) ?? { failure: "the sandbox has ended; the user must restart OpenCode" }
+    if (failure) throw new Error(`Not run, as it could not be confined: ${failure}`)
+    return repositories
+  }
+
+  // The wrapper of this kind for a shell, and the variable that tells it which shell that is.
+  wrap(kind, shell = "") {
+    const isKnown = this.about.shells.includes(basename(shell))
+    return { path: join(this.folder, kind, isKnown ? basename(shell) : "bash"), env: { [this.about.shell]: isKnown ? shell : "bash" } }
+  }
+
+  async close() {
+    if (!this.folder) return
+    process.env.PATH = process.env.PATH.replace(join(this.folder, "bin") + delimiter, "")
+    this.keeper.stdin.end()
+    await Promise.race([this.answer(), new Promise((resolve) => setTimeout(resolve, 1500).unref?.())])
+  }
+}
+
 // The tool calls that have begun and not ended. It holds OpenCode's own objects, and reads them only when Python
 // asks, so that it shows what every other plugin has made of them.
 class LiveCalls {
   calls = []
+  agentsIds = [] // of the latest calls, ended or not
 
   begin(call) {
-    this.calls = [...this.calls.slice(-MAX_LIVE_CALLS), { ...call, processes: [] }]
+    const begun = { ...call, processes: [] }
+    this.calls = [...this.calls.slice(-MAX_LIVE_CALLS), begun]
+    this.agentsIds = [...this.agentsIds.slice(-MAX_LIVE_CALLS), call.id]
+    return begun
   }
 
   // 2.x does not say for which call it prepares a process.
@@ -82,9 +146,10 @@ class LiveCalls {
 }
 
 class Relay {
-  // `host` has the directory, and version(), call(message) and toPanel(text).
-  constructor(host) {
+  // `host` has the directory and its shell tool's name, and version(), call(message) and toPanel(text).
+  constructor(host, sandbox) {
     this.host = host
+    this.sandbox = sandbox
     this.failures = 0
     this.count = 0
     this.calls = new LiveCalls()
@@ -104,7 +169,6 @@ class Relay {
     const version = await this.host.version().catch(() => "")
     if (this.stopped) return
     const began = Date.now()
-    const args = ["-I", "-S", "-c", BOOTSTRAP, join(BUNDLE, "opencode_tools.py"), "relay"]
     let child
     const ended = () => {
       if (this.child !== child) return
@@ -115,7 +179,7 @@ class Relay {
       this.timer.unref?.()
     }
     try {
-      this.child = child = spawn(python(), args, { cwd: "/", stdio: ["pipe", "pipe", "ignore"] })
+      this.child = child = startPython(["relay"])
     } catch {
       return ended()
     }
@@ -126,7 +190,7 @@ class Relay {
       partial = lines.pop()
       for (const line of lines) quietly(() => this.child === child && this.receive(JSON.parse(line)))
     })
-    this.write({ type: "hello", version, directory: this.host.directory, argv: process.argv })
+    this.write({ type: "hello", version, directory: this.host.directory, argv: process.argv, sandbox: this.sandbox.about })
     for (const message of this.unreceipted) this.write(message)
   }
 
@@ -160,6 +224,7 @@ class Relay {
     else if (type === "receipt") this.unreceipted = this.unreceipted.filter((each) => each.number > message.number)
     else if (type === "hooks") this.hooks = message.hooks
     else if (type === "hide") this.hidden = message
+    else if (type === "confine") for (const call of this.calls.find(message)) call.staysInside = true
     else if (type === "own") message.own ? this.own.set(message.session, message.own) : this.own.delete(message.session)
     else if (type === "answer") this.waiting.get(id)?.finish(message.value)
     else if (type === "wait") this.waiting.get(id)?.extend()
@@ -213,8 +278,29 @@ class Relay {
 
   // The call waits for Python's answer, so that a checkpoint can come before it.
   async beginCall(call) {
-    this.calls.begin(call)
+    const begun = this.calls.begin(call)
     if (!this.own.has(call.session)) await this.ask("call", { session: call.session, tool: call.tool })
+    if (!this.sandbox.folder || call.tool !== this.host.shellTool) return
+    const refusal = await this.askAboutLine("line", begun, { repositories: await this.sandbox.refresh() })
+    if (!refusal) return
+    this.calls.end((each) => each === begun)
+    throw new Error(refusal)
+  }
+
+  askAboutLine(name, call, more) {
+    const { command, workdir } = call.input()
+    return this.ask(name, { session: call.session, command: String(command), workdir, ...more }, SANDBOX_MS)
+  }
+
+  // Only Python's word lets a call out of the sandbox, and nothing does once Python has said that it stays inside.
+  async letOut(call, more) {
+    call.isLetOut = (await this.askAboutLine("way", call, more)) === "outside"
+  }
+
+  // Tell Python where a call ran. Resolves to any note for the agent.
+  afterRun(call, output) {
+    if (!this.sandbox.folder || call?.tool !== this.host.shellTool) return undefined
+    return this.askAboutLine("ran", call, { way: call.ranOutside ? "outside" : "inside", output: String(output).slice(-JUDGED_OUTPUT) })
   }
 
   // Take what Python wants hidden out of a field of a tool's result, or of a message.
@@ -238,10 +324,12 @@ class Relay {
     const child = this.child
     this.stopped = true
     clearTimeout(this.timer)
-    if (!child?.pid) return
-    this.write({ type: "stop" })
-    await new Promise((resolve) => (child.once("exit", resolve), setTimeout(resolve, 1500).unref?.()))
-    child.kill("SIGKILL")
+    if (child?.pid) {
+      this.write({ type: "stop" })
+      await new Promise((resolve) => (child.once("exit", resolve), setTimeout(resolve, 1500).unref?.()))
+      child.kill("SIGKILL")
+    }
+    await this.sandbox.close()
   }
 }
 
@@ -274,6 +362,47 @@ const MESSAGES_OF_2 = {
   replace: (part, value) => (part.result = { type: "text", value }),
 }
 
+const runsOutside = (call) => (call.ranOutside = !!call.isLetOut && !call.staysInside)
+
+// On 1.x every shell is our wrapper, which confines a command if a variable says so. That is settled after the answer.
+function confinementOn1(relay, sandbox) {
+  let config, wrapper
+  return {
+    configure(merged) {
+      config = merged
+      wrapper = sandbox.wrap("either", config.shell || process.env.SHELL)
+      config.shell = wrapper.path
+    },
+    async prepare({ sessionID, callID }, output) {
+      Object.assign(output.env, wrapper.env)
+      if (!relay.calls.agentsIds.includes(callID)) return // the user's own command, or terminal
+      const calls = relay.calls.find({ session: sessionID, id: callID })
+      if (calls.length === 1) await relay.letOut(calls[0], { asked: !!calls[0].wasAsked })
+      if (calls.length === 1 && runsOutside(calls[0])) return
+      if (config.shell !== wrapper.path) throw new Error("Not run, as another plugin has replaced the sandbox's shell.")
+      // If OpenCode has fallen back to plain bash, the tripwire ends that before it runs anything.
+      Object.assign(output.env, { [sandbox.about.mark]: "1", BASH_ENV: join(sandbox.folder, "tripwire") })
+    },
+  }
+}
+
+// 2.x reads a prepared process again as it starts it, so its shell is ours then, whatever another plugin has set.
+// A process is the user's own only if no call of the agent's is waiting for one.
+function confineOn2(prepared, relay, sandbox) {
+  const waiting = relay.calls.calls.filter((call) => call.tool === relay.host.shellTool && !call.process)
+  const same = waiting.filter((call) => call.input().command === prepared.command)
+  if (!waiting.length) return
+  const call = same.length === 1 ? same[0] : {}
+  call.process = prepared
+  let { shell, env } = prepared
+  const wrapper = () => sandbox.wrap("inside", shell)
+  const isOutside = () => call.judged === prepared.command && runsOutside(call)
+  Object.defineProperties(prepared, {
+    shell: { enumerable: true, get: () => (isOutside() ? shell : wrapper().path), set: (value) => value.startsWith(sandbox.folder) || (shell = value) },
+    env: { enumerable: true, get: () => Object.assign(env, wrapper().env), set: (value) => (env = value) },
+  })
+}
+
 // OpenCode 1.x.
 async function server(input) {
   const client = input.client?._client
@@ -286,24 +415,37 @@ async function server(input) {
     return data
   }
   const publish = (command) => ({ method: "POST", url: "/tui/publish", body: { type: "tui.command.execute", properties: { command } } })
-  const relay = new Relay({
+  const host = {
     directory: input.directory,
+    shellTool: "bash",
     call,
     version: async () => (await call({ method: "GET", url: "/global/health" })).version,
     toPanel: (text) => quietly(() => call(publish(text))),
-  })
+  }
+  const sandbox = await Sandbox.open(input.directory)
+  const relay = new Relay(host, sandbox)
+  const confinement = sandbox.folder ? confinementOn1(relay, sandbox) : undefined
   const { tools, one: wanted } = JSON.parse(read("relay.json"))
   return {
-    event: async ({ event }) => void (event.properties?.command?.startsWith?.(PANEL + '{"to":"panel"') || relay.event(event)),
+    event: async ({ event }) => {
+      const { command, permission, sessionID, tool } = event.properties ?? {}
+      if (event.type === "permission.asked" && permission === host.shellTool)
+        for (const call of relay.calls.find({ session: sessionID, id: tool?.callID ?? "" })) call.wasAsked = true
+      if (!command?.startsWith?.(PANEL + '{"to":"panel"')) relay.event(event)
+    },
+    "shell.env": async (input, output) => confinement?.prepare(input, output),
     dispose: async () => (release(), relay.stop()),
     "tool.execute.before": ({ tool, sessionID, callID }, { args }) =>
       relay.beginCall({ session: sessionID, id: callID, tool, input: () => args }),
     "tool.execute.after": async ({ args }, result) => {
+      const note = await relay.afterRun(relay.calls.calls.find((call) => call.input() === args), result?.output)
+      if (note) result.output += `\n\n${note}`
       relay.calls.end((call) => call.input() === args)
       relay.hide(result, "output")
       for (const field of ["output", "preview"]) relay.hide(result?.metadata, field) // what the TUI draws
     },
     config: async (config) => {
+      confinement?.configure(config)
       config.agent ??= {}
       for (const holder of [config, ...Object.values(config.agent)])
         if (holder) holder.permission = { ...holder.permission, ...wanted.lastPermissions }
@@ -341,8 +483,9 @@ async function setup(ctx) {
   if (!release) return undefined
   const { tools, two: wanted } = JSON.parse(read("relay.json"))
   let rpc
-  const relay = new Relay({
+  const host = {
     directory,
+    shellTool: "shell",
     version: async () => ctx.app.version,
     toPanel: (text) => quietly(() => rpc.events.emit("message", { text })),
     call: async ({ member, arguments: args, tail }) => {
@@ -350,7 +493,9 @@ async function setup(ctx) {
       const value = await ctx[domain][method](args)
       return tail ? value.slice(-tail) : value
     },
-  })
+  }
+  const sandbox = await Sandbox.open(directory)
+  const relay = new Relay(host, sandbox)
   const aborter = new AbortController()
   const listen = async () => {
     for await (const event of ctx.event.subscribe({ signal: aborter.signal }))
@@ -374,7 +519,13 @@ async function setup(ctx) {
   }
   const evaluate = async (request) => {
     const { sessionID, agent, action, resources, source, effect } = request
-    for (const call of relay.calls.find({ session: sessionID, id: source?.id ?? "" })) call.asked ||= call.processes.length > 0
+    const calls = relay.calls.find({ session: sessionID, id: source?.id ?? "" })
+    for (const call of calls) call.asked ||= call.processes.length > 0
+    if (action === host.shellTool && calls.length === 1 && calls[0].process) {
+      const [call] = calls
+      call.judged = call.process.command
+      await relay.letOut(call, { command: call.judged, asked: effect === "ask" })
+    }
     if (effect === "ask" && (await relay.ask("evaluate", { session: sessionID, agent, action, resources, source })) === "allow") request.effect = "allow"
   }
   ;[rpc] = await Promise.all([
@@ -391,12 +542,18 @@ async function setup(ctx) {
     ctx.tool.hook("execute.before", (call) =>
       relay.beginCall({ session: call.sessionID, message: call.messageID, id: call.id, tool: call.tool, input: () => call.input }),
     ),
-    ctx.tool.hook("execute.after", ({ sessionID, id, tool, result }) => {
+    ctx.tool.hook("execute.after", async ({ sessionID, id, tool, result }) => {
+      const parts = [result?.content].flat()
+      const note = result && (await relay.afterRun(relay.calls.find({ session: sessionID, id })[0], parts.map((part) => part?.text ?? part).join("\n")))
+      if (note) result.content = Array.isArray(result.content) ? [...parts, { type: "text", text: note }] : `${result.content}\n\n${note}`
       relay.calls.end((call) => call.session === sessionID && call.id === id && call.tool === tool)
       relay.hide(result, "content")
       if (Array.isArray(result?.content)) for (const part of result.content) relay.hide(part, "text")
     }),
-    ctx.shell.hook("create.before", (process) => relay.calls.prepare(process)),
+    ctx.shell.hook("create.before", (prepared) => {
+      relay.calls.prepare(prepared)
+      if (sandbox.folder) confineOn2(prepared, relay, sandbox)
+    }),
     ctx.session.hook("context", (request) => quietly(() => context(request))),
     ctx.session.hook("compaction", (request) => quietly(() => relay.hideInMessages(request.messages, MESSAGES_OF_2))),
     ctx.permission.hook("evaluate", (request) => quietly(() => evaluate(request))),
