@@ -12638,6 +12638,9 @@ def default_rules(major: int, agent: str) -> list[Rule]:
     return rules
 
 
+PROBE = "x"  # stands for a command, a path or an address that no rule names
+
+
 class HostConfig:
     """The permission rules that one major of OpenCode derives from its documents.
 
@@ -12817,6 +12820,10 @@ class HostConfig:
                 rules.append(Rule(*own_output, "allow"))
             self.rulesets[agent] = Ruleset(rules)
         return self.rulesets[agent]
+
+    def catch_all(self, permission: str) -> str:
+        """Return what the build agent's rules say of a request that none of them names."""
+        return self.ruleset().decide(permission, PROBE).action
 
 
 def by_permission(switches: Json) -> Json:
@@ -13008,7 +13015,6 @@ def key_that_allows(permission: str, pattern: str, after: Rule) -> str:
 
 
 ASKED_PERMISSIONS = ("bash", "edit", "webfetch")
-PROBE = "x"  # stands for a command, a path or an address that no rule names
 
 
 class RuleEdit(NamedTuple):
@@ -13054,22 +13060,48 @@ def revert_edit(text: str, edit: RuleEdit) -> str | None:
     return text
 
 
-def restated(rules: Ruleset, permission: str) -> dict[str, str]:
-    """Write the rules that decide a permission as one map of patterns, from the last catch-all on."""
+def examples(rules: Iterable[Rule]) -> list[str]:
+    """Return texts that each of these rules matches, and one that none names."""
+    return [PROBE, *sorted({rule.pattern.replace("*", filler) for rule in rules for filler in (PROBE, "")})]
+
+
+def lifted_denials(rules: Ruleset, major: int, agent: str) -> dict[Rule, Rule]:
+    """Map each denial by name in the user's own files that does not hold in `rules` to a rule that overrides it."""
+    own = HostConfig(read_documents("", major), major).ruleset(agent)
+    denials = {rule for rule in own.rules if rule.file and rule.action == "deny" and rule[:2] != ("*", "*")}
+    names = {rule.permission for rule in denials}
+    lifted = {}
+    for permission in sorted(names | {name for name in BUILT_IN_PERMISSIONS if "*" in names}):
+        for example in examples([*own.about(permission), *rules.about(permission)]):
+            meant, in_force = own.decide(permission, example), rules.decide(permission, example)
+            if meant in denials and in_force.action != "deny":
+                lifted[meant._replace(permission=permission)] = in_force
+    return lifted
+
+
+def restated(rules: Ruleset, permission: str, personal: Sequence[str]) -> dict[str, str]:
+    """Write the rules that decide a permission as one map of patterns, from the last catch-all on.
+
+    What the `personal` files allow is left to the catch-all, as the reviewer never approves what an `ask` names. Only
+    an exception to another rule is written, as `ask`.
+    """
     patterns: dict[str, str] = {}
     for rule in rules.about(permission):
         if rule.pattern == "*":
             patterns.clear()
         pattern = tilde(rule.pattern) if permission == "edit" else rule.pattern
         patterns.pop(pattern, None)
-        patterns[pattern] = rule.action
+        if rule.action != "allow" or (pattern != "*" and rule.file not in personal):
+            patterns[pattern] = rule.action
+        elif pattern == "*" or any(overlap(each[0], pattern) for each in patterns.items() if each != ("*", "ask")):
+            patterns[pattern] = "ask"
     return patterns
 
 
 def can_ask_everywhere(major: int) -> bool:
     """Whether an `ask` rule can go into the user's own file without lifting the denial of a project that we do not see.
 
-    1.x merges the files key by key, and keeps the order of the user's keys. So no spelling is safe there.
+    1.x merges the files key by key, and keeps the order of the user's keys. So no new permission is safe there.
     """
     return major != 1
 
@@ -13079,43 +13111,59 @@ class AskRules:
 
     The last rule that matches wins, so an `ask` in the wrong place overrides a denial, even OpenCode's own of edits in
     plan mode. Each way of writing it is therefore tried on the draft, and kept only if it loosens nothing.
+
+    `in_maps` limits it to these permissions, and to putting `"*": "ask"` first in a map that the file has already.
+    `beside` is the draft for another file, which will be written too.
     """
 
-    def __init__(self, directory: str, major: int, for_project: bool) -> None:
+    def __init__(
+        self,
+        directory: str,
+        major: int,
+        for_project: bool,
+        in_maps: Sequence[str] | None = None,
+        beside: AskRules | None = None,
+    ) -> None:
         self.major = major
+        self.is_limited = in_maps is not None
+        self.drafts: dict[str, str] = {beside.path: beside.text} if beside and beside.edits else {}
         self.folders = [directory] if for_project else ["", directory]  # the rules are proved as seen from these
         config = HostConfig(read_documents(self.folders[0], major), major)
         root = project_root(directory)
         in_project = [each for each in config.documents if each.scope == "project" and inside(each.path, root)]
+        self.personal = [each.path for each in config.documents if for_project and each not in in_project]
         if for_project:
-            self.path = strongest_file(in_project) or f"{root}/{CONFIG_NAMES[0]}"
+            self.path: str = strongest_file(in_project) or f"{root}/{CONFIG_NAMES[0]}"
         else:
             self.path = config_file(config, "global") or user_folder(CONFIG_NAMES[0])
         self.before = read_text(self.path) if os.path.exists(self.path) else None
-        self.text = self.before or "{}\n"
+        self.text: str = self.before or "{}\n"
         self.edits: list[list[RuleEdit]] = []  # for each permission that was added; they go or stay together
         self.refused: list[str] = []  # the permissions for which no way could be proved
-        for permission in ASKED_PERMISSIONS:
-            if self.config(self.text).ruleset().decide(permission, PROBE).action == "allow" and not self.add(
-                permission
-            ):
+        self.narrowed: list[Rule] = []  # the allow rules of the `personal` files that no longer hold
+        for permission in ASKED_PERMISSIONS if in_maps is None else in_maps:
+            if self.config(self.text).catch_all(permission) == "allow" and not self.add(permission):
                 self.refused.append(permission)
         if self.before is None:  # a new file has no layout to keep
             self.text = json.dumps(json.loads(self.text), indent=2) + "\n"
 
     def config(self, text: str, folder: str | None = None) -> HostConfig:
         directory = self.folders[0] if folder is None else folder
-        return HostConfig(read_documents(directory, self.major, {self.path: text}), self.major)
+        return HostConfig(read_documents(directory, self.major, {**self.drafts, self.path: text}), self.major)
 
     def add(self, permission: str) -> bool:
-        for edits in self.ways(permission):
+        for may_narrow, edits in itertools.product((False, True), self.ways(permission)):
             with contextlib.suppress(FormatProblem, ValueError, IndexError):  # {env:…} can hide a file's structure
                 text, done = self.applied(self.text, edits)
                 loosened = self.loosened(permission, text, self.folders[0])
-                for agent in () if "build" in loosened else loosened:  # the others have stricter rules built in
+                may_restate = "build" not in loosened and not self.is_limited
+                for agent in loosened if may_restate else ():  # the others have stricter rules built in
                     text, more = self.applied(text, self.for_agent(agent, permission, text))
                     done += more
-                if self.is_proved(permission, text):
+                changed = self.overridden(permission, text)
+                is_narrowing = all(rule.file in self.personal and action == "ask" for rule, action in changed)
+                if (not changed or (may_narrow and is_narrowing)) and self.is_proved(permission, text):
+                    self.narrowed += [rule for rule, _ in changed]
                     self.text = text
                     self.edits.append(done)
                     return True
@@ -13132,7 +13180,12 @@ class AskRules:
     def ways(self, permission: str) -> Iterator[list[RuleEdit]]:
         """Yield the ways to make OpenCode ask, the smallest first. The last ones say the user's other rules again."""
         data = parse_json_object(self.text)
-        whole = {**restated(self.config(self.text).ruleset(), permission), "*": "ask"}
+        if self.is_limited:
+            present = dig(data, "permission", permission)
+            if isinstance(present, dict) and "*" not in present and "*" not in data["permission"]:
+                yield [RuleEdit(["permission", permission, "*"], "ask", "first")]
+            return
+        whole = {**restated(self.config(self.text).ruleset(), permission, self.personal), "*": "ask"}
         if isinstance(data.get("permissions"), list):
             for patterns, position in itertools.product(({"*": "ask"}, whole), range(len(data["permissions"]) + 1)):
                 yield self.as_list(["permissions"], permission, patterns, position)
@@ -13149,6 +13202,8 @@ class AskRules:
             yield [RuleEdit(keys, "ask")]
         if rules and name not in rules:
             yield [RuleEdit(keys, "ask", "first")]
+        if not isinstance(dig(rules, name), dict):
+            yield [RuleEdit(keys, {"*": "ask"})]  # 1.x merges a map with the user's, where a word would replace it
         yield [RuleEdit(keys, whole)]
 
     @staticmethod
@@ -13158,7 +13213,7 @@ class AskRules:
 
     def for_agent(self, agent: str, permission: str, text: str) -> list[RuleEdit]:
         """Return the edits that say again, for one agent, what held for it before."""
-        patterns = restated(self.config(self.text).ruleset(agent), permission)
+        patterns = restated(self.config(self.text).ruleset(agent), permission, self.personal)
         data = parse_json_object(text)
         if dig(data, "agents", agent) is not None:
             keys = ["agents", agent, "permissions"]
@@ -13171,8 +13226,7 @@ class AskRules:
         old, new = self.config(self.text, folder), self.config(text, folder)
         for agent in old.agent_names():
             before, after = old.ruleset(agent), new.ruleset(agent)
-            patterns = {rule.pattern for rule in (*before.about(permission), *after.about(permission))}
-            for example in {PROBE, *(pattern.replace("*", filler) for pattern in patterns for filler in (PROBE, ""))}:
+            for example in examples([*before.about(permission), *after.about(permission)]):
                 yield agent, before.decide(permission, example), after.decide(permission, example)
 
     def loosened(self, permission: str, text: str, folder: str) -> list[str]:
@@ -13184,14 +13238,17 @@ class AskRules:
                 agents.add(agent)
         return sorted(agents)
 
-    def is_proved(self, permission: str, text: str) -> bool:
-        """Whether a draft makes OpenCode ask, loosens nothing, and keeps what the user allowed by name."""
-        if self.config(text).ruleset().decide(permission, PROBE).action != "ask":
-            return False
-        if any(self.loosened(permission, text, folder) for folder in self.folders):
-            return False
+    def overridden(self, permission: str, text: str) -> list[tuple[Rule, str]]:
+        """List the rules that the user wrote by name and that this draft overrides, each with the new action."""
         own = (each for each in self.decisions(permission, text, self.folders[0]) if each[1].file)
-        return all(before.blanket or before.action == after.action for _, before, after in own)
+        changed = [(old, new.action) for _, old, new in own if not old.blanket and old.action != new.action]
+        return list(dict.fromkeys(changed))
+
+    def is_proved(self, permission: str, text: str) -> bool:
+        """Whether a draft makes OpenCode ask, and loosens nothing."""
+        if self.config(text).catch_all(permission) != "ask":
+            return False
+        return not any(self.loosened(permission, text, folder) for folder in self.folders)
 
 
 # ---- What a host tells us --------------------------------------------------------------------------------------------
@@ -14094,6 +14151,12 @@ class Host:
         rules = await self.ruleset(session.agent)
         if session.rules:
             rules = Ruleset([*rules.rules, *session.rules])
+        try:
+            lifted = lifted_denials(rules, self.major, session.agent)
+        except (Problem, OSError) as error:
+            raise HostProblem(f"your own rules cannot be read: {explain(error)}") from error
+        if lifted:  # a project's file can make OpenCode ask about what the user denies, but cannot make us approve it
+            rules = Ruleset([*rules.rules, *lifted])
         directory = session.directory or self.directory
         live = await self.link.live_calls(request.session, request.call)
         if live is not None:
@@ -20302,8 +20365,9 @@ class Reviewer(Tool[Assessments]):
 
     async def check_rules(self) -> None:
         """Find out whether OpenCode ever asks about a command or an edit, so that the panel can say if not."""
-        rules = await self.host.ruleset("build")
-        self.sees_nothing = not any(rule.action == "ask" for kind in ("bash", "edit") for rule in rules.about(kind))
+        rules = (await self.host.read_agents()).get("build")  # not kept, as OpenCode may still be starting
+        if rules:
+            self.sees_nothing = not any(rule.action == "ask" for kind in ("bash", "edit") for rule in rules.about(kind))
         self.project.panel.refresh()
 
     def begin(self, conversation: Conversation, pending: Pending) -> None:
@@ -20731,7 +20795,17 @@ class Reviewer(Tool[Assessments]):
                 self.begin(conversation, pending)
 
     def on_attached(self) -> None:
-        self.project.notices.toast(f"Attached. Level: {level_text(self.project.settings, bool(self.project.sandbox))}.")
+        self.tasks.spawn(self.greet())
+
+    async def greet(self) -> None:
+        """Say that we are attached, and at what level, unless no request will ever reach us."""
+        with contextlib.suppress(HostProblem):
+            await self.check_rules()
+        if self.sees_nothing:
+            self.project.notices.toast(f"Attached, but OpenCode asks nothing here. Run `{NAME} setup` in this folder.")
+        else:
+            level = level_text(self.project.settings, bool(self.project.sandbox))
+            self.project.notices.toast(f"Attached. Level: {level}.")
 
     def view(self, conversation: Conversation) -> View:
         """Draw the assessment at hand, or with none, the level at which we work."""
@@ -25132,6 +25206,8 @@ def rule_problems(rule: Rule, later: Rule | None, config: HostConfig) -> Iterato
             cover = later.pattern if later.permission == rule.permission else later.permission
             yield "shadowed", f"never matches: the later rule `{cover}` ({later.action}) covers it"
         return
+    if rule.pattern != "*" and any(rule[:3] == own[:3] for own in default_rules(config.major, agent_of(rule))):
+        return  # one of OpenCode's own, as `setup` says them again
     if never_matches(rule):
         yield "never", "never matches: in this syntax the names are shell and subagent"
     elif meant := permission_meant_by(rule.permission):
@@ -29857,8 +29933,18 @@ class Doctor:
         config = load_host_config(self.directory, self.major)
         listed = ", ".join(tilde(document.path) for document in config.documents)
         yield "ok", f"read {listed or 'no file'}"
-        for warning in config.skipped + ask_advice(self.directory, self.major):
+        for warning in config.skipped:
             yield "warning", warning
+        for permission, requests in (("bash", "shell commands"), ("edit", "edits")):
+            if config.catch_all(permission) == "allow":
+                remedy = f"`{invocation()} setup` adds the rules, or says what to do."
+                yield "warning", f"{requests} are allowed by a catch-all, and never reach the reviewer. {remedy}"
+        lifted: dict[Rule, Rule] = {}
+        for agent in config.agent_names():
+            lifted.update(lifted_denials(config.ruleset(agent), config.major, agent))
+        for denial, rule in lifted.items():
+            cause = f"{tilde(rule.file)} turns your denial of {denial.permission} `{denial.pattern}` into {rule.action}"
+            yield "warning", f"{cause}. Repeat the denial in that file, after `{rule.pattern}`."
         for path, agent, cause in ignored_rules(config):
             yield "failed", f"{tilde(path)}: the agent {agent} runs without rules that you wrote: {cause}"
         if not config.keeps_todos:
@@ -29970,9 +30056,17 @@ ROUTINE_WARNING = (
     "the agent does not bind it; reviewer.neverAutoApprove does."
 )
 PROJECT_RULES_NOTE = (
-    "On OpenCode 1.x, an ask rule in your own configuration could lift a project's denial, so the rules go only into "
+    "On OpenCode 1.x, an ask rule in your own configuration could lift a project's denial, so new rules go into "
     "a project's opencode.json: run `setup` in each project."
 )
+OWN_MAP_NOTE = (
+    'Even with --here, "*": "ask" goes first among your own rules in {}, as in a project\'s file it '
+    "would override them. OpenCode then asks in every project, and what you allow by name holds even where a "
+    'project\'s rules for that permission say "*": "deny".'
+)
+
+
+NO_MODEL = ("", "none", "no", "n")
 
 
 class SetupChoices(NamedTuple):
@@ -29996,6 +30090,23 @@ def ask_for_level(default: Level, obstacle: str) -> Level:
     while (answer := ask_user(f"Level [{default}]:", default).lower()) not in by_answer:
         print(f"Answer with one of {', '.join(levels)}.")
     return by_answer[answer]
+
+
+def model_fault(model: str, settings: Settings) -> str:
+    """Say what is wrong with the name of a model, or return "" if nothing is."""
+    if model.lower() in NO_MODEL or "/" in model or settings["reviewer.baseURL"]:
+        return ""
+    return f"the model {one_line(model, 60)!r} is not of the form provider/model"
+
+
+def ask_for_model(default: str, settings: Settings) -> str:
+    print("A model can judge the rest, and approve what it finds safe after a countdown.")
+    print("It is sent each request, your messages and the files involved. `opencode models` lists the names.")
+    default = "" if model_fault(default, settings) else default
+    question = f"Model, as provider/model, or none [{default or 'none'}]:"
+    while fault := model_fault(answer := ask_user(question, default), settings):
+        print(plain(f"Try again: {fault}."))
+    return answer
 
 
 def chosen_check(options: argparse.Namespace, root: str) -> str:
@@ -30039,21 +30150,17 @@ def setup_choices(options: argparse.Namespace, settings: Settings, root: str) ->
     approving_model = settings["reviewer.model"] if settings["reviewer.autoApprove"] is True else ""
     model = approving_model if options.model is None else options.model.strip()
     is_for_here = options.here
+    if options.model and model_fault(model, settings):  # before any question, so that no answer is lost
+        raise UsageProblem(model_fault(model, settings), "Nothing was changed.")
     if is_interactive() and not options.yes:
         if not options.level:
             level = ask_for_level(level, obstacle)
         if options.model is None and level != "advise":
-            print("A model can judge the rest, and approve what it finds safe after a countdown.")
-            print("It is sent each request, your messages and the files involved. `opencode models` lists the names.")
-            model = ask_user(f"Model, as provider/model, or none [{model or 'none'}]:", model)
+            model = ask_for_model(model, settings)
         if not options.level and not options.here and not checkpoint_obstacle(root):
             is_for_here = is_confirmed(f"Only for {tilde(main_worktree(root))}, and not for every project?")
-    if model.lower() in ("none", "no", "n"):
+    if model.lower() in NO_MODEL:
         model = ""
-    if model and "/" not in model and not settings["reviewer.baseURL"]:
-        raise UsageProblem(
-            f"the model {one_line(model, 60)!r} is not of the form provider/model", "Nothing was changed."
-        )
     if is_for_here and inside(os.path.realpath(home()), root):
         raise UsageProblem("--here needs a project's folder, and this one holds your whole home")
     topic = private_topic(options.phone, settings["ntfy.url"]) if options.phone else ""
@@ -30094,19 +30201,32 @@ def is_project(root: str) -> bool:
     return not is_users and any(os.path.lexists(f"{root}/{name}") for name in (".git", *CONFIG_NAMES))
 
 
-def draft_ask_rules(major: int, root: str, is_for_here: bool) -> tuple[AskRules | None, list[str]]:
-    """Draft the rules that `setup` adds, if it may add any here, and return them with what to tell the user."""
+def draft_ask_rules(major: int, root: str, is_for_here: bool) -> tuple[list[AskRules], list[str]]:
+    """Draft the rules that `setup` adds, for each file that gains any, and return them with what to tell the user."""
     is_confined = not is_for_here and not can_ask_everywhere(major)
     notes = [PROJECT_RULES_NOTE] if is_confined else []
     if is_confined and not is_project(root):
-        return None, [*notes, "This folder is not a project, so no rule is added."]
-    rules = AskRules(os.path.realpath("."), major, for_project=is_for_here or is_confined)
+        return [], [*notes, "This folder is not a project, so no rule is added."]
+    draft = functools.partial(AskRules, os.path.realpath("."), major)
+    own = None
+    if not can_ask_everywhere(major):
+        own = draft(for_project=False, in_maps=draft(for_project=True).refused if is_for_here else ASKED_PERMISSIONS)
+        notes += [OWN_MAP_NOTE.format(tilde(own.path))] if own.edits else []
+    rules = draft(for_project=is_for_here or is_confined, beside=own)
+    if rules.narrowed:
+        named = ", ".join(f"{rule.permission} `{rule.pattern}`" for rule in rules.narrowed)
+        notes.append(f"What you allow is never copied into a project's file, so here these become ask: {named}.")
     for permission in rules.refused:
         notes.append(
             f"No rule is added for {permission}, as it would override one of yours. "
             f"The reviewer sees only those {permission} requests that your rules already ask about."
         )
-    return rules, notes
+        if rules.config(rules.text).takes_patterns(permission):
+            notes[-1] += (
+                f' To change that safely, put "*": "ask" and then each of your denials for {permission} under '
+                f"agent.build.permission.{permission} in the project's opencode.json."
+            )
+    return [each for each in (own, rules) if each and each.edits], notes
 
 
 def how_to_call() -> str:
@@ -30136,10 +30256,10 @@ def setup_command(options: argparse.Namespace) -> int:
     if options.here:
         lay_project_entries(present)
     choices = setup_choices(options, present.require("reviewer"), root)
-    rules, notes = draft_ask_rules(major, root, choices.is_for_here)
+    drafts, notes = draft_ask_rules(major, root, choices.is_for_here)
     ours = settings_change(choices, root)
     changes = {ours: 0o600} if ours.after != ours.before else {}  # each with the mode of a new file
-    if rules and rules.edits:
+    for rules in drafts:
         changes[FileChange(rules.path, rules.before, rules.text)] = 0o644
     lines = [f"This installs {NAME} in {tilde(user_folder())}.", *(change.diff() for change in changes), *notes]
     if choices.level == "routine":
@@ -30155,7 +30275,7 @@ def setup_command(options: argparse.Namespace) -> int:
     if choices.topic:
         os.chmod(ours.path, 0o600)
         print(f"In the ntfy app, subscribe to {choices.topic}\nKeep it secret: whoever has it can answer for you.")
-    if rules and rules.edits:
+    for rules in drafts:
         record = records.setdefault(rules.path, {"isOurs": rules.before is None, "edits": []})
         record["edits"] += [[edit._asdict() for edit in group] for group in rules.edits]
         write_file(added_rules_file(), json.dumps(records), 0o600)

@@ -50,8 +50,22 @@ def test_a_new_user_gets_every_part_and_only_warnings(capsys):
 
 
 def test_the_advice_ends_once_it_is_followed(inside):
-    write(inside.config / "opencode.json", {"permission": {"bash": "ask"}, "experimental": {"todo": True}})
+    write(inside.config / "opencode.json", {"permission": "ask", "experimental": {"todo": True}})
     assert findings("rules", "warning") == ""
+
+
+@pytest.mark.parametrize(("asked", "unseen"), [("bash", "edits"), ("edit", "shell commands")])
+def test_commands_and_edits_that_never_reach_the_reviewer_are_each_warned_of(inside, asked, unseen):
+    write(inside.config / "opencode.json", {"permission": {asked: "ask"}})
+    said = findings("rules", "warning")
+    assert f"{unseen} are allowed by a catch-all" in said and said.count("catch-all") == 1
+
+
+@pytest.mark.parametrize("action", ["ask", "allow", "deny"])
+def test_a_denial_of_the_users_that_a_project_overrides_is_warned_of(inside, action):
+    write(inside.config / "opencode.json", {"permission": {"bash": {"terraform *": "deny"}}})
+    write(inside.project / "opencode.json", {"permission": {"bash": action}})
+    assert findings("rules", "warning").count("your denial of bash `terraform *`") == (action != "deny")
 
 
 def test_a_missing_or_unknown_opencode_fails_and_the_rest_is_still_checked(inside, capsys):

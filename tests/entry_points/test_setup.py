@@ -179,8 +179,9 @@ def test_here_is_refused_in_the_home_folder(inside, run, monkeypatch):
         ("\n\n\ny\n", ("rules", False, ""), ("rules", False, "")),
         ("1\nn\ny\n", (False, False, ""), (False, False, "")),
         ("9\nRoutine\np/small\ny\nyes\n", (True, True, "p/small"), (False, False, "")),
+        ("3\nhaiku\np/small\ny\ny\n", (True, True, "p/small"), (False, False, "")),
     ],
-    ids=["the defaults", "advise, with no model", "a wrong answer, then routine here"],
+    ids=["the defaults", "advise, with no model", "a wrong answer, then routine here", "a bad model, asked again"],
 )
 def test_on_a_terminal_it_asks(inside, run, typed, here, elsewhere):
     run("setup", typed)
@@ -275,7 +276,7 @@ def test_a_rule_that_would_override_the_users_is_left_out_and_named(inside, run)
         inside.config / "opencode.json", {"permission": {"edit": "deny"}, "agent": {"build": {"tools": {"edit": True}}}}
     )
     said = run("setup --yes")
-    assert "No rule is added for edit" in said and "yourself" not in said
+    assert "No rule is added for edit" in said and "under agent.build.permission.edit" in said
     assert [decided()["general", name, "make"] for name in ASKED] == ["ask", "deny", "ask"]
 
 
@@ -302,6 +303,58 @@ def test_on_1_the_rules_go_into_this_project_and_the_level_holds_everywhere(insi
     assert chosen(other) == ("rules", True, "") and not (inside.config / "opencode.json").exists()
     run("uninstall --yes")
     assert decided(1, here)["build", "bash", "make"] == "allow"
+
+
+@pytest.mark.parametrize("flags", ["", "--here"])
+def test_on_1_the_users_own_map_gains_a_catch_all_in_front_until_uninstall(inside, run, flags):
+    stand_in(inside, "opencode", "print('1.19.5')")
+    path = write(inside.config / "opencode.jsonc", COMMENTED)
+    said = run(f"setup --yes {flags}")
+    assert "goes first among your own rules" in said and "No rule is added" not in said and "catch-all" not in said
+    assert [decided(1)["build", "bash", each] for each in ("git status", "make", "rm -rf x")] == [
+        "allow",
+        "ask",
+        "deny",
+    ]
+    assert "bash" not in (inside.project / "opencode.json").read_text()
+    run("uninstall --yes")
+    assert path.read_text() == COMMENTED
+
+
+@pytest.mark.parametrize(
+    ("own", "theirs"),
+    [({"edit": {".env": "deny"}}, {}), ({"bash": {"git status": "allow"}}, {"bash": {"*": "deny"}})],
+    ids=["plan mode's ban", "this project's denial"],
+)
+def test_on_1_the_users_own_map_is_left_alone_if_a_catch_all_there_would_lift_a_denial(inside, run, own, theirs):
+    stand_in(inside, "opencode", "print('1.19.5')")
+    path = write(inside.config / "opencode.json", {"permission": own})
+    write(inside.project / "opencode.json", {"permission": theirs})
+    run("setup --yes")
+    assert json.loads(path.read_text()) == {"permission": own}
+
+
+def test_here_copies_the_users_denials_and_none_of_their_allows(inside, run):
+    own = {"ls *": "allow", "git *": "deny", "git status": "allow"}
+    write(inside.config / "opencode.json", {"permission": {"bash": own}})
+    assert "become ask: bash `git status`, bash `ls *`." in run("setup --yes --here")
+    copied = json.loads((inside.project / "opencode.json").read_text())["permission"]["bash"]
+    assert list(copied.items()) == [("*", "ask"), ("git *", "deny"), ("git status", "ask")]
+
+
+def test_on_1_nothing_is_copied_where_the_users_map_has_a_catch_all(inside, run):
+    stand_in(inside, "opencode", "print('1.19.5')")
+    write(inside.config / "opencode.json", {"permission": {"bash": {"*": "allow", "git status": "allow"}}})
+    run("setup --yes --here")
+    assert json.loads((inside.project / "opencode.json").read_text())["permission"]["bash"] == {"*": "ask"}
+    assert decided(1)["build", "bash", "git status"] == "allow"
+
+
+@pytest.mark.parametrize("major", [1, 2])
+def test_the_audit_finds_no_fault_with_what_setup_wrote(inside, run, major):
+    stand_in(inside, "opencode", f"print({('1.19.5', '2.2.5')[major - 1]!r})")
+    run("setup --yes")
+    assert "plan/" not in run(f"audit --check --opencode {major}")
 
 
 @pytest.mark.parametrize("place", ["home", "plain folder", "configuration"])

@@ -60,3 +60,14 @@ def test_opencode_asks_after_setup_and_no_agent_may_do_more_than_before(inside, 
     assert (
         tools.parse_json_object(users_file.read_text()).keys() - {"$schema"} == tools.parse_json_object(original).keys()
     )
+
+
+def test_here_makes_opencode_ask_beside_the_users_own_map_and_keeps_its_denial(inside, major, model):
+    inside.configure_opencode(model, permission={"bash": {"git status *": "allow", "rm *": "deny"}})
+    done = inside.run("setup", "--yes", "--here")
+    assert done.returncode == 0 and "catch-all" not in done.stdout and "your denial" not in done.stdout, done
+    with closing(Server(inside)) as server:
+        now = resolved(server, inside.project)
+    expected = ["ask", "deny", "allow" if major == 1 else "ask"]
+    assert [now["build", "bash", text] for text in ("make", "rm -rf x", "git status")] == expected
+    assert "git status" not in (inside.project / "opencode.json").read_text()

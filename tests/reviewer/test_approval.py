@@ -127,7 +127,43 @@ def test_an_approval_that_opencode_refuses_is_left_to_the_person(scene):
     assert scene.log() == [("a", None, None)]
 
 
+@pytest.mark.parametrize(("action", "toast"), [("ask", "Attached. Level: reads"), ("allow", "asks nothing here")])
+def test_the_first_toast_gives_the_level_only_if_opencode_asks(scene, monkeypatch, action, toast):
+    toasts = []
+    monkeypatch.setattr(scene.project.notices, "toast", toasts.append)
+    scene.host.rules[:] = [tools.Rule("*", "*", action)]
+    scene.attach_tui()
+    scene.passes(1)
+    assert [toast in each for each in toasts] == [True]
+
+
 # Referrals
+
+
+@pytest.mark.parametrize("command", [SETTLED, UNSETTLED, f"true && env {SETTLED}", "touch notes.txt"])
+def test_what_the_users_own_rules_deny_is_not_approved_where_a_project_asks_about_it(inside, scene, command):
+    denials = {"bash": {"cat *": "deny", "sh *": "deny"}, "edit": {"notes.txt": "deny"}}
+    write(inside.config / "opencode.json", {"permission": denials})
+    scene.configure(routine=True)
+    scene.ask("a", command)
+    assert scene.is_left_to_the_person()
+    assert scene.cause() is Cause.YOUR_RULE and "says deny" in scene.sidebar()
+
+
+def test_nothing_is_approved_while_the_users_own_rules_cannot_be_read(inside, scene):
+    write(inside.config / "opencode.json", "{")
+    scene.ask("a", SETTLED)
+    assert scene.is_left_to_the_person()
+    assert "your own rules cannot be read" in scene.sidebar()
+
+
+def test_an_exception_to_the_users_own_denial_is_approved_where_no_project_overrides_it(inside, scene):
+    own = {"*": "ask", "cat *": "deny", SETTLED: "allow"}
+    write(inside.config / "opencode.json", {"permission": {"bash": own}})
+    scene.host.rules += [tools.Rule("bash", *each) for each in own.items()]
+    scene.host.known.clear()
+    scene.ask("a", SETTLED)
+    assert scene.host.approved == ["a"]
 
 
 def asking(command):
