@@ -70,9 +70,11 @@ def test_a_run_is_stopped_at_the_limit_on_cost(away):
 
 
 def test_the_agent_is_resumed_after_an_error_that_opencode_has_given_up_on(away):
+    """1.x soon runs out of tries with the first header, and 2.x makes none with the second."""
+
     def provider(request):
         is_resumed = "passing error" in transcript(request)
-        return "Done." if is_resumed else Failure(503, "Overloaded", {"Retry-After-Ms": "1", "Retry-After": "0"})
+        return "Done." if is_resumed else Failure(503, "Overloaded", {"Retry-After-Ms": "1", "X-Should-Retry": "false"})
 
     away.model.answers["agent"] = provider
     session = away.start()
@@ -94,7 +96,7 @@ def test_a_failed_check_is_mended_and_the_report_tells_of_it(live):
 
 def test_the_agents_failed_tests_outrank_its_words(live):
     session = live.start(shell("echo 'exit 1' > test.sh; sh test.sh"), "All tests pass.")
-    assert alerts(live, session, "last test run") == ["ended"]
+    assert alerts(live, session, "last test run") == ["attention"]
     assert live.ended(session)["outcome"] == "checks_failed"
 
 

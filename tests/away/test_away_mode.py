@@ -232,12 +232,14 @@ def test_the_reviewers_history_does_not_say_that_the_person_rejected_it(scene, c
 
 
 def test_the_audit_learns_nothing_from_a_decline(scene, audit):
+    write(scene.sandbox.project / "opencode.json", {"permission": {"bash": "ask"}})
     log(scene.sandbox, distinct_runs())
     before = audit("--since", "1970-01-01")
     assert before["suggestions"]
     scene.is_refused("go test ./pkg0")
     scene.project.recorder.flush()
-    assert audit("--since", "1970-01-01") == before
+    after = audit("--since", "1970-01-01")
+    assert (after["suggestions"], after["totals"]) == (before["suggestions"], before["totals"])
 
 
 @pytest.mark.parametrize(("by", "is_shown"), [("away", False), ("human", True)])

@@ -80,7 +80,7 @@ def test_a_failure_goes_back_at_most_max_rounds_times_and_is_then_the_outcome(sc
             scene.restart()
         scene.writes("a.txt", f"bad {attempt}\n")
         scene.stops("All tests pass.")
-    assert (len(scene.host.steered), scene.outcome(), scene.alerts()) == (rounds, "checks_failed", ["ended"])
+    assert (len(scene.host.steered), scene.outcome(), scene.alerts()) == (rounds, "checks_failed", ["attention"])
     assert "checks failed" in scene.messages()[0]
 
 
@@ -175,7 +175,7 @@ def test_an_agent_that_stops_again_with_the_same_files_is_not_checked_again_and_
     if restarts:
         scene.restart()
     scene.runs("cat a.txt")
-    assert scene.stops("All is well now.") == ["ended"]
+    assert scene.stops("All is well now.") == ["attention"]
     assert (scene.times_checked(), len(scene.host.steered), scene.outcome()) == (1, 1, "checks_failed")
 
 
@@ -230,7 +230,7 @@ def test_a_repositorys_checks_run_only_as_the_user_trusted_them(scene, trust):
 def test_checks_that_cannot_be_read_do_not_pass_for_a_clean_finish(scene):
     scene.configure(maxRounds="many")
     scene.writes("a.txt", "good\n")
-    assert (scene.stops(), scene.outcome(), scene.host.steered) == (["ended"], "checks_failed", [])
+    assert (scene.stops(), scene.outcome(), scene.host.steered) == (["attention"], "checks_failed", [])
 
 
 # The deadline
@@ -242,10 +242,10 @@ def test_a_check_past_its_deadline_has_failed_and_the_agent_hears_why(scene, mon
         return None, "so far"
 
     monkeypatch.setattr(tools, "run_check", run_check)
-    scene.configure(timeoutSeconds=7)
+    scene.configure(timeoutSeconds=4)
     scene.writes("a.txt", "")
     scene.stops()
-    assert ["7 s" in text and "so far" in text for text in scene.host.steered] == [True]
+    assert ["4 s" in text and "so far" in text for text in scene.host.steered] == [True]
 
 
 @pytest.mark.parametrize(("rest", "seconds", "status"), [("wait", 0.5, None), ("exit 3", 30, 3)])
@@ -270,7 +270,7 @@ def test_with_no_check_the_agents_last_test_run_outranks_its_words(scene):
     scene.configure([])
     scene.runs("pytest -q", 1, "1 failed, 3 passed")
     scene.runs("git status")
-    assert scene.stops("All tests pass.") == ["ended"]
+    assert scene.stops("All tests pass.") == ["attention"]
     assert (scene.outcome(), scene.host.steered) == ("checks_failed", [])
     assert scene.messages()[0].endswith("the agent's last test run `pytest -q` failed")
 
@@ -286,10 +286,10 @@ def test_a_failed_test_run_is_not_forgotten_in_a_restart(scene):
 @pytest.mark.parametrize("since", ["a run that passes", "a message", "a check that passes"])
 def test_a_failed_test_run_is_overtaken(scene, since):
     scene.runs("pytest", 1, "1 failed")
+    scene.configure([CHECK] if since == "a check that passes" else [])
     if since == "a message":
         scene.begin()
     elif since == "a run that passes":
-        scene.configure([])
         scene.runs("pytest -x", 0, "4 passed")
     else:
         scene.writes("a.txt", "good\n")

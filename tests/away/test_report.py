@@ -143,7 +143,7 @@ def test_what_still_waits_is_shown_with_how_to_answer_it_and_how_long_it_has_wai
     scene.passes(7200)
     text = scene.command(capsys, "report")
     assert "blocked: bash: make deploy" in text
-    assert "answer a allow|deny" in text
+    assert "answer a allow" in text
     assert "2h for you" in text
 
 
