@@ -26522,6 +26522,7 @@ class Checkout:
 @contextlib.contextmanager
 def temporary_checkout() -> Iterator[Checkout]:
     """Open the repository of the current folder, with a scratch folder that is removed afterwards."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # or a copy of the work would stay behind
     with tempfile.TemporaryDirectory(prefix=NAME + "-") as scratch:
         yield Checkout(".", scratch)
 
@@ -26751,14 +26752,14 @@ class Selection:
         old, new = self.content(BASE + file.old_path), self.content(file.location)
         if old.startswith(b"\0GITCRYPT") or any(path in self.repository.revisions.withheld for path in paths):
             return "encrypted file"
+        if file.path.startswith((".opencode/", ".claude/")) and new == self.installed.get(file.path):
+            return f"as {NAME} installs it"
         opening = (new or old)[:8000].decode("utf-8", "replace")
         is_odd = opening.count("\0") + opening.count("\ufffd") > len(opening) * MAX_ODD_SHARE
         if BINARY.search(file.header) and (is_odd or not opening):
             return "binary"
         if LFS_POINTER.match(opening):
             return "stored in LFS"
-        if file.path.startswith((".opencode/", ".claude/")) and new == self.installed.get(file.path):
-            return f"as {NAME} installs it"
         return self.reason_by_kind(file, old)
 
     def reason_by_kind(self, file: FileDiff, old: bytes) -> str:
@@ -26961,11 +26962,11 @@ def numbered_lines(repository: RepositoryTools, path: str) -> dict[int, str]:
 class Locator:
     """Finds quotes in one bundle of the diff and in the reviewed files. It keeps each index that it has made."""
 
-    def __init__(self, files: Sequence[FileDiff], repository: RepositoryTools) -> None:
+    def __init__(self, files: Sequence[FileDiff], repository: RepositoryTools, wholes: dict[str, QuoteIndex]) -> None:
         self.files = files
         self.repository = repository
         self.diffs: dict[tuple[FileDiff, str], QuoteIndex] = {}
-        self.wholes: dict[str, QuoteIndex] = {}
+        self.wholes = wholes  # by path; the bundles share them, as one large file may be in all
 
     def diff_without(self, file: FileDiff, mark: str) -> QuoteIndex:
         """Return the index of a file's diff without the lines of one mark: "-" leaves the new code."""
@@ -27016,12 +27017,19 @@ class Locator:
         return finding._replace(path=named, line=None, status=status, remark="The quoted code was not found.")
 
     def is_in_new_code(self, quote: str, finding: Finding) -> bool:
-        """Whether a quote that is to disprove a finding stands in the diff's new code.
+        """Whether a quote that is to disprove a finding stands in the new code, and holds nothing that was removed.
 
-        Where the finding's file is staged in another version, only that version counts, as it will be committed.
+        Where the finding's file is staged in another version, the quote must be in both.
         """
-        staged = [file for file in self.files if file.is_staged and file.path == finding.path]
-        return any(self.diff_without(file, "-").find(quote) for file in staged or self.files)
+        own = [file for file in self.files if file.path == finding.path]
+        removed = QuoteIndex(line for file in own for line in file.numbered() if line.mark == "-")
+        marked = [line for line in quote.splitlines() if line.startswith("-")]
+        if any(map(removed.find, (quote, *marked))):  # even if another function has the same lines
+            return False
+        versions = {finding.path, *(file.location for file in own)}
+        if all(self.whole(version).find(quote) for version in versions):
+            return True
+        return len(versions) == 1 and any(self.diff_without(file, "-").find(quote) for file in self.files)
 
 
 def numbered_findings(findings: Iterable[Finding], numbers: Iterable[int]) -> list[Finding]:
@@ -27112,7 +27120,7 @@ def markdown_list(heading: str, entries: Sequence[str]) -> list[str]:
     """Return a heading and a list as blocks of Markdown, or nothing if the list is empty."""
     if not entries:
         return []
-    rows = [f"- {as_markdown_text(entry)}" for entry in entries[:MAX_LIST_ROWS]]
+    rows = [f"- {as_markdown_text(one_line(entry, 200))}" for entry in entries[:MAX_LIST_ROWS]]
     if len(entries) > MAX_LIST_ROWS:
         rows.append(f"- and {len(entries) - MAX_LIST_ROWS:,} more")
     return [f"### {heading}", "\n".join(rows)]
@@ -27741,6 +27749,7 @@ MAX_HELPER_LINES = 40  # of a function that the change calls
 USE_LINES = 3  # on each side of a use of a changed name
 USES_OF_A_NAME = 4  # in the code, and half as many in tests
 MAX_NAMES = 40
+MAX_USES_IN_FILE = 1000  # as each bundle of a huge file would go through all of it
 NAME_SEARCH_SECONDS = 10
 # A line that opens a function or a type, in the usual languages. The last group that matches is its name.
 DEFINITION = regex(
@@ -27821,16 +27830,18 @@ class Surroundings:
     functions that the new lines call. `shown` has the numbers of the chosen lines of each file.
     """
 
-    def __init__(self, repository: RevisionTools, files: Sequence[FileDiff], budget: int) -> None:
+    def __init__(
+        self, repository: RevisionTools, sources: dict[str, Source], files: Sequence[FileDiff], budget: int
+    ) -> None:
         self.repository = repository
         self.files = files
         self.budget = budget
-        self.sources: dict[str, Source] = {}
+        self.sources = sources  # by path; the bundles share them, as one large file may be in all
         self.shown: dict[str, set[int]] = defaultdict(set)
         self.changed_names: dict[str, None] = {}
         self.called_names: dict[str, None] = {}
         self.kinds: set[str] = set()  # patterns such as *.py, for the files in which the names are sought
-        repository.fetch(file.location for file in files)
+        repository.fetch(file.location for file in files if file.location not in sources)
         for file in files:
             self.shown[file.location].update(line.number for line in file.numbered() if line.mark != "-")
         for file in sorted(files, key=lambda file: bool(TEST_PATH.search(file.path))):
@@ -27881,9 +27892,11 @@ class Surroundings:
             given = "\n".join(names).encode()
             printed = git(self.repository.root, *search, stdin=given, seconds=NAME_SEARCH_SECONDS, variables=variables)
         found: dict[str, list[tuple[str, int, str]]] = {name: [] for name in names}
-        for path, number, code in re.findall(rf"(?m)^{tree}:([^\0]+)\0(\d+)\0(.{{0,300}})", printed):
-            for name in found.keys() & re.findall(r"\w+", code):
-                found[name].append((path, int(number), code))
+        rows = re.findall(rf"(?m)^{tree}:([^\0]+)\0(\d+)\0(.{{0,300}})", printed)
+        for _, in_file in itertools.groupby(rows, key=lambda row: row[0]):
+            for path, number, code in itertools.islice(in_file, MAX_USES_IN_FILE):
+                for name in found.keys() & re.findall(r"\w+", code):
+                    found[name].append((path, int(number), code))
         return found
 
     def add_related(self) -> None:
@@ -27975,6 +27988,7 @@ class Briefing:
         self.intent = intent
         self.checklists = checklists
         self.guides: dict[str, str] = {}  # each file of conventions that was sought, by its path
+        self.sources: dict[str, Source] = {}
 
     def guide(self, path: str) -> str:
         """Return a file of conventions as the base has it, since a change cannot rewrite its own standards."""
@@ -28023,7 +28037,8 @@ class Briefing:
             parts.append(prompt("review-part", others=others))
         size = utf8_size(diff_text(files))
         least, most = SURROUNDINGS_BYTES
-        diff, related = Surroundings(self.repository, files, min(max(least, 2 * size), most, room - size)).texts()
+        budget = min(max(least, 2 * size), most, room - size)
+        diff, related = Surroundings(self.repository, self.sources, files, budget).texts()
         parts.append(prompt("review-request", scope=self.scope.text, diff=fenced("diff", diff)))
         if related:
             parts.append(prompt("review-related", code=fenced("code", related)))
@@ -28209,6 +28224,7 @@ class Committee:
         total = len(self.parts)
         paths = list(dict.fromkeys(file.path for file in self.files))
         bundles = []
+        wholes: dict[str, QuoteIndex] = {}
         for at, files in enumerate(self.parts, 1):
             suffix = others = ""
             if total > 1:
@@ -28217,7 +28233,7 @@ class Committee:
                 named = itertools.islice((path for path in paths if path not in own), 300)
                 others = one_line(", ".join(named), 3000) or "the same files"
             briefing = self.briefing.text(files, others, self.room)
-            bundles.append(Bundle(files, suffix, briefing, Locator(files, self.stages.repository), {}))
+            bundles.append(Bundle(files, suffix, briefing, Locator(files, self.stages.repository, wholes), {}))
         return bundles
 
     async def run(self) -> list[Finding]:
