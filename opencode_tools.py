@@ -8714,6 +8714,32 @@ def is_script_file(path: str) -> bool:
     return path.endswith(tuple(table_words("scripts", "endings"))) and os.path.isfile(path)
 
 
+def recipe_files(program: str) -> list[str]:
+    """List the files in which a program such as make or npm looks for recipes, in order. Others have none."""
+    return str(rule_table("scripts")["runners"].get(program, "")).split()
+
+
+def launched(folder: str, words: Sequence[str]) -> Sequence[str]:
+    """Return the command that a launcher such as `uv run` starts, or that `python -m` stands for. Else it is empty."""
+    name = program_name(words[0])
+    if name == "python" and words[1:2] and words[1] == "-m":
+        return words[2:]
+    length = 1 if name in LAUNCHERS else 2
+    if " ".join([name, *words[1:length]]) in LAUNCHERS:
+        rest = list(itertools.dropwhile(lambda word: word.startswith("-"), words[length:]))
+        scripts = [at for at, word in enumerate(rest) if word.endswith(".py")]
+        if scripts and not recipe_files(rest[0]):  # as in `uv run x.py`
+            return ["python", *rest[scripts[0] :]]
+        return rest
+    if name in SHELLS or name in INTERPRETERS or name in WRAPPING_PROGRAMS:
+        return ()
+    for at, word in enumerate(words[1:], 1):  # a launcher that we do not know, as in `xvfb-run python x.py`
+        is_interpreter = word != "." and program_name(word) in SHELLS | INTERPRETERS
+        if is_interpreter and any(is_script_file(os.path.join(folder, each)) for each in words[at + 1 :]):
+            return words[at:]
+    return ()
+
+
 def files_at(path: str) -> Iterator[str]:
     """Yield a file or a link itself, or else the files in a folder. A repository in it counts as its `.git` alone."""
     if not os.path.isdir(path) or os.path.islink(path) or path.endswith("/.git"):
@@ -18638,32 +18664,6 @@ MAKE_VARIABLE = regex(r"^(?:export +)?(\w+) *[:?]?= *(.*)$", re.M)
 MAKE_INCLUDE = regex(r"^(-?)include +([\w./ -]+)$", re.M)
 MAX_MAKE_VALUE = 500  # characters of a variable's value, so that expanding a makefile cannot make it huge
 HUSKY_STUB = regex(r'#!/usr/bin/env sh\n\. "(?:\$\(dirname "\$0"\)|\$\{0%/\*\})/h"\n?')
-
-
-def recipe_files(program: str) -> list[str]:
-    """List the files in which a program such as make or npm looks for recipes, in order. Others have none."""
-    return str(rule_table("scripts")["runners"].get(program, "")).split()
-
-
-def launched(folder: str, words: Sequence[str]) -> Sequence[str]:
-    """Return the command that a launcher such as `uv run` starts, or that `python -m` stands for. Else it is empty."""
-    name = program_name(words[0])
-    if name == "python" and words[1:2] and words[1] == "-m":
-        return words[2:]
-    length = 1 if name in LAUNCHERS else 2
-    if " ".join([name, *words[1:length]]) in LAUNCHERS:
-        rest = list(itertools.dropwhile(lambda word: word.startswith("-"), words[length:]))
-        scripts = [at for at, word in enumerate(rest) if word.endswith(".py")]
-        if scripts and not recipe_files(rest[0]):  # as in `uv run x.py`
-            return ["python", *rest[scripts[0] :]]
-        return rest
-    if name in SHELLS or name in INTERPRETERS or name in WRAPPING_PROGRAMS:
-        return ()
-    for at, word in enumerate(words[1:], 1):  # a launcher that we do not know, as in `xvfb-run python x.py`
-        is_interpreter = word != "." and program_name(word) in SHELLS | INTERPRETERS
-        if is_interpreter and any(is_script_file(os.path.join(folder, each)) for each in words[at + 1 :]):
-            return words[at:]
-    return ()
 
 
 def make_recipes(makefile: str, targets: Sequence[str]) -> Iterator[str]:
@@ -30071,6 +30071,11 @@ ROUTINE_WARNING = (
     "code the agent has written since, with all your rights. No model reads a routine request, so what you tell "
     "the agent does not bind it; reviewer.neverAutoApprove does."
 )
+SANDBOX_WARNING = (
+    "At the sandbox level, the agent's edits are approved unread, and its commands run at once in a sandbox. That "
+    "contains mistakes, not a determined attacker. What it writes in the project may run outside later, and a script "
+    "can destroy files that git ignores. Restart OpenCode for it to take effect."
+)
 PROJECT_RULES_NOTE = (
     "On OpenCode 1.x, an ask rule in your own configuration could lift a project's denial, so new rules go into "
     "a project's opencode.json: run `setup` in each project."
@@ -30280,6 +30285,8 @@ def setup_command(options: argparse.Namespace) -> int:
     lines = [f"This installs {NAME} in {tilde(user_folder())}.", *(change.diff() for change in changes), *notes]
     if choices.level == "routine":
         lines.append(ROUTINE_WARNING)
+    elif choices.level == "sandbox":
+        lines.append(SANDBOX_WARNING)
     print(plain("\n\n".join(lines)) + "\n")
     if not options.yes and not is_confirmed("Go ahead?"):
         print("Nothing was changed." if is_interactive() else "Nothing was changed. Add --yes to go ahead.")
