@@ -11314,14 +11314,15 @@ class TreeEntry(NamedTuple):
 
     mode: str
     id: str
-    size: int
 
 
 def read_blobs(root: str, ids: Collection[str], variables: Mapping[str, str]) -> dict[str, bytes]:
-    """Return the content of git's blobs, by their ids. Those that are missing are left out."""
+    """Return the content of git's blobs, by their ids. Those that are missing or too large are left out."""
     if not ids:
         return {}
-    printed = git(root, "cat-file", "--batch", stdin="\n".join([*ids, ""]).encode(), variables=variables)
+    sizes = git(root, "cat-file", "--batch-check", stdin="\n".join([*ids, ""]).encode(), variables=variables)
+    fitting = [name for name, size in re.findall(r"(\w+) blob (\d+)", sizes) if int(size) <= MAX_SEARCHED_BYTES]
+    printed = git(root, "cat-file", "--batch", stdin="\n".join([*fitting, ""]).encode(), variables=variables)
     stream = io.BytesIO(printed.encode("utf-8", "surrogateescape"))
     blobs = {}
     while words := stream.readline().split():
@@ -11344,15 +11345,15 @@ class RevisionTools(RepositoryTools):
         return ["--revisions", json.dumps(self.revisions), *self.folders]
 
     def listing(self, prefix: str) -> dict[str, TreeEntry]:
-        """Return the files of one tree, by their paths."""
+        """Return the files of one tree, by their paths. To tell their sizes, a partial clone would fetch each."""
         if prefix not in self.listings:
             tree = self.revisions.trees[prefix]
             entries = {}
-            for row in git(self.root, "ls-tree", "-rlz", tree, variables=self.revisions.variables).split("\0")[:-1]:
+            for row in git(self.root, "ls-tree", "-rz", tree, variables=self.revisions.variables).split("\0")[:-1]:
                 details, _, name = row.partition("\t")
-                mode, _, object_id, size = details.split()
-                if size.isdecimal():  # a submodule has none
-                    entries[name] = TreeEntry(mode, object_id, int(size))
+                mode, kind, object_id = details.split()
+                if kind == "blob":  # and so no submodule
+                    entries[name] = TreeEntry(mode, object_id)
             self.listings[prefix] = entries
         return self.listings[prefix]
 
@@ -11364,7 +11365,15 @@ class RevisionTools(RepositoryTools):
 
     def is_on_disk(self, name: str) -> bool:
         """Whether a path that is in no tree lies outside the repository, or is ignored by git."""
-        return os.path.isabs(name) or bool(name and ignored_by_git(self.root, [os.path.join(self.root, name)]))
+        full = os.path.join(self.root, name)
+        asked = next(filter(os.path.islink, ancestors(full)), full)  # git refuses a path that goes beyond a link
+        return os.path.isabs(name) or bool(name and ignored_by_git(self.root, [asked]))
+
+    def permitted(self, path: str) -> str:
+        real = super().permitted(path)
+        if real.removeprefix(self.root + "/") in self.revisions.withheld:  # on the disk, it is decrypted
+            raise Problem(f"{path} is withheld, as it may hold secrets")
+        return real
 
     def check(self, name: str) -> None:
         """Raise a Problem if a file of a tree is withheld, whatever now stands under its name in the work tree."""
@@ -11402,7 +11411,7 @@ class RevisionTools(RepositoryTools):
 
     def fetch(self, paths: Iterable[str]) -> None:
         entries = (self.listing(prefix).get(name) for prefix, name in map(self.split, paths))
-        ids = {entry.id for entry in entries if entry and entry.size <= MAX_SEARCHED_BYTES}
+        ids = {entry.id for entry in entries if entry}
         self.fetched = read_blobs(self.root, ids, self.revisions.variables)
 
     def content(self, path: str) -> bytes:
@@ -11414,11 +11423,11 @@ class RevisionTools(RepositoryTools):
                 return super().content(name)
             if not entry:
                 raise Problem(f"{path} is not in this revision")
-            if entry.size > MAX_SEARCHED_BYTES:
-                raise Problem(f"{path} is larger than {MAX_SEARCHED_BYTES:,} bytes")
             blob = self.fetched.get(entry.id)
             if blob is None:
-                blob = read_blobs(self.root, [entry.id], self.revisions.variables).get(entry.id, b"")
+                blob = read_blobs(self.root, [entry.id], self.revisions.variables).get(entry.id)
+            if blob is None:
+                raise Problem(f"{path} is larger than {MAX_SEARCHED_BYTES:,} bytes, or is missing from this clone")
             if entry.mode != LINK_MODE:
                 return blob
             _, name = self.split(os.path.join(self.root, os.path.dirname(name), os.fsdecode(blob)))
@@ -15549,10 +15558,9 @@ def users_rules(directory: str) -> Ruleset | None:
 
 def repository_tools(root: str, folders: Sequence[str] = (), revisions: Revisions | None = None) -> RepositoryTools:
     """The tools for a project, which also withhold what the user's read rules keep from the main agent."""
-    rules = users_rules(root)
-    if revisions:
-        return RevisionTools(root, folders, rules, revisions)
-    return RepositoryTools(root, folders, rules)
+    if revisions:  # a review may run without OpenCode, so it must not go on without rules that cannot be read
+        return RevisionTools(root, folders, load_host_config(root).ruleset(), revisions)
+    return RepositoryTools(root, folders, users_rules(root))
 
 
 @command(
@@ -26103,9 +26111,7 @@ def review_option(
 
 REVIEW_OPTIONS = [
     *endpoint_options("review"),
-    review_option(
-        "seats", "list", ["swe", "architect"], "The committee's reviewers.", allowed=tuple(SEATS), tighter="fewer"
-    ),
+    review_option("seats", "list", ["swe", "architect"], "The committee's reviewers.", allowed=tuple(SEATS)),
     review_option("model", "string", "", "One reviewer on this model, with no committee."),
     review_option("variant", "string", "", "That reviewer's variant."),
     review_option("agent", "string", "", "One reviewer, with the prompt and model of this agent of yours."),
@@ -26576,6 +26582,8 @@ def branch_scope(checkout: Checkout, base: str, fork: str, tip: str = "HEAD") ->
 def commit_before_push() -> str:
     """Return where the branch stood before the push that CI is running for, or "" if that is not known."""
     before = os.environ.get("CI_COMMIT_BEFORE_SHA", "")
+    if os.environ.get("CI_COMMIT_BRANCH") != os.environ.get("CI_DEFAULT_BRANCH"):
+        before = ""  # GitLab detaches HEAD, so only this tells a branch that is to be reviewed whole
     if os.environ.get("GITHUB_EVENT_NAME") == "push":
         with contextlib.suppress(KeyError, OSError, ValueError):
             before = str(dig(json.loads(read_text(os.environ["GITHUB_EVENT_PATH"])), "before", default=""))
@@ -26589,6 +26597,8 @@ def find_base(checkout: Checkout) -> tuple[str, Problem | None]:
     target = next(filter(None, map(os.environ.get, CI_TARGET_VARIABLES)), "").removeprefix("refs/heads/")
     if target:
         base = checkout.nearest(checkout.copies_of(target))
+        if checkout.fork_point(base) == checkout.head:
+            return base, Problem(f"there is no commit here that {target} lacks", "Check out the pull request itself.")
         cause = f"this clone lacks the history that it shares with {target}, the pull request's base"
         return base, None if base else Problem(cause, FETCH_REMEDY)
     before = commit_before_push()
@@ -26693,9 +26703,22 @@ def parent_of(checkout: Checkout, commit: str) -> str:
 GENERATED_MARK = regex(r"@generated|^[^\w\n]*Code generated .* DO NOT EDIT|<auto-generated", re.M)
 # The line of a diff's header that gives a submodule's mode.
 SUBMODULE_HEADER = regex(rf"^(?:index \S+|new file mode|deleted file mode) {SUBMODULE_MODE}$", re.M)
-LFS_POINTER = regex(r"\A(?:version https://git-lfs\S+\n)(?:(?:oid|size|ext-\S+) \S+\n?)+\Z")
+LFS_POINTER = regex(r"\A(?:version https://git-lfs[\w./]{1,40}\n)(?:(?:oid|size|ext-[\w-]+) [\w:]{1,80}\n){1,12}\Z")
 MAX_ODD_SHARE = 0.05  # of NULs and bytes that are no UTF-8, in a file that still counts as text
 GUARDED = "guarded by a read rule"
+
+
+def looks_binary(content: bytes) -> bool:
+    """Whether a file does not start as text. One that is absent or too large has no content, and counts as binary."""
+    opening = content[:8000].decode("utf-8", "replace")
+    return not opening or opening.count("\0") + opening.count("\ufffd") > len(opening) * MAX_ODD_SHARE
+
+
+def is_binary_change(path: str, old: bytes, new: bytes) -> bool:
+    """Whether a file is binary and was so before. Code can be padded with odd bytes, so a new file's name counts."""
+    if old and not LFS_POINTER.match(old[:8000].decode("utf-8", "replace")):
+        return looks_binary(old) and looks_binary(new)
+    return looks_binary(new) and not path_pattern(SOURCE_FILE_NAMES).search(path)
 
 
 class Selection:
@@ -26726,8 +26749,9 @@ class Selection:
         if BINARY.search(file.header):  # an attribute or a stray byte made git say so
             trees = self.repository.revisions.trees
             tip = trees[STAGED if file.is_staged else ""]
-            again = self.checkout.diff(trees[BASE], tip, "--text", paths=(file.path, file.old_path))
-            file = file._replace(text="".join(each.text for each in again).replace("\0", "\ufffd"))
+            again = self.checkout.diff(trees[BASE], tip, "--text", paths=filter(None, (file.path, file.old_path)))
+            text = "".join(each.text for each in again if each.path == file.path)  # a folder may have had its name
+            file = file._replace(text=text.replace("\0", ""))  # so that UTF-16 can be read, and redacted
         self.files.append(file._replace(text=redact(cast(str, storable(file.text)))))
 
     def content(self, path: str) -> bytes:
@@ -26755,8 +26779,7 @@ class Selection:
         if file.path.startswith((".opencode/", ".claude/")) and new == self.installed.get(file.path):
             return f"as {NAME} installs it"
         opening = (new or old)[:8000].decode("utf-8", "replace")
-        is_odd = opening.count("\0") + opening.count("\ufffd") > len(opening) * MAX_ODD_SHARE
-        if BINARY.search(file.header) and (is_odd or not opening):
+        if BINARY.search(file.header) and is_binary_change(file.path, old, new):
             return "binary"
         if LFS_POINTER.match(opening):
             return "stored in LFS"
@@ -27994,10 +28017,9 @@ class Briefing:
         """Return a file of conventions as the base has it, since a change cannot rewrite its own standards."""
         if path not in self.guides:
             in_base = path in self.repository.listing(BASE)
-            is_there = (
-                in_base or path in self.repository.listing("") or os.path.exists(f"{self.repository.root}/{path}")
-            )
-            lines = numbered_lines(self.repository, BASE + path if in_base else path) if is_there else {}
+            is_there = in_base or os.path.exists(f"{self.repository.root}/{path}")  # git may ignore the user's own
+            is_added = not in_base and path in self.repository.listing("")
+            lines = numbered_lines(self.repository, BASE + path) if is_there and not is_added else {}
             text = "\n".join(lines.values())
             if path in CONTRIBUTING_FILES:
                 text = head_and_tail(
@@ -28271,6 +28293,7 @@ class Committee:
 
 
 HOST_CONFIG_PATH = regex(r"(?:^|/)(?:opencode\.jsonc?|\.opencode/agents?/.*)$")
+EXCLUDING_PATHSPEC = regex(r":(?:/?[!^]|\([^)]*\bexclude\b)")  # as in ":!docs" or ":(exclude)docs"
 
 
 def requested_scope(checkout: Checkout, options: argparse.Namespace, snapshot: str) -> Scope:
@@ -28328,9 +28351,9 @@ class ReviewRun:
         changed = {each.path for each in changes}
         if not pathspecs:
             return changed
-        trees = (self.scope.base, self.scope.tip)
+        trees = {self.scope.base, self.scope.tip, self.checkout.staged or self.scope.tip}
         for pathspec in pathspecs:
-            if not pathspec.startswith(":") and not self.checkout.matching([pathspec], trees):
+            if not EXCLUDING_PATHSPEC.match(pathspec) and not self.checkout.matching([pathspec], trees):
                 raise UsageProblem(f"{pathspec} matches no file of this repository")
         chosen = changed & self.checkout.matching(pathspecs, trees)
         self.filtered = len(changed - chosen)
@@ -28928,6 +28951,8 @@ def verify_command(options: argparse.Namespace) -> int:
         prior = gather_findings(checkout, settings, number, run)
         fix = Fix(checkout, find_start(checkout, settings, run, prior), now, dependency_folders(settings))
         verification = Verification(StageRunner(settings, fix.repository), prior, fix)
+        if options.fail_on and prior.degraded:
+            verification.stages.failures.append("the review did not read the whole change. Run `review` again.")
         verification.run()
     show(options, verification.data(), verification.text)
     threshold_reached = bool(options.fail_on) and verification.is_open()
