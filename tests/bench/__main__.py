@@ -3,7 +3,7 @@ import os
 import platform
 from pathlib import Path
 
-from . import checkpoints, commands, gates, records, resident
+from . import checkpoints, commands, gates, records, resident, sandbox
 
 PARTS = {
     "commands": commands.run,
@@ -11,6 +11,7 @@ PARTS = {
     "resident": resident.run,
     "checkpoints": checkpoints.run,
     "gates": gates.run,
+    "sandbox": sandbox.run,
 }
 
 parser = argparse.ArgumentParser(prog="make bench")
