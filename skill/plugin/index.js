@@ -282,9 +282,9 @@ class Relay {
     if (!this.own.has(call.session)) await this.ask("call", { session: call.session, tool: call.tool })
     if (!this.sandbox.folder || call.tool !== this.host.shellTool) return
     const refusal = await this.askAboutLine("line", begun, { repositories: await this.sandbox.refresh() })
-    if (!refusal) return
+    if (!refusal && !this.isUnloaded) return
     this.calls.end((each) => each === begun)
-    throw new Error(refusal)
+    throw new Error(refusal || "Not run, as OpenCode was reloading the sandbox. Try again.") // our successor would take it for the user's
   }
 
   askAboutLine(name, call, more) {
@@ -322,7 +322,7 @@ class Relay {
 
   async stop() {
     const child = this.child
-    this.stopped = true
+    this.stopped = this.isUnloaded = true
     clearTimeout(this.timer)
     if (child?.pid) {
       this.write({ type: "stop" })
