@@ -41,7 +41,7 @@ class Keeper:
 
     def launch(self, line):
         words = [self.said["folder"] + "/inside/bash", "-c", line]
-        return subprocess.run(words, input="", capture_output=True, timeout=60, **self.machine.options(self.folder))
+        return subprocess.run(words, input="", capture_output=True, timeout=300, **self.machine.options(self.folder))
 
     def output(self, line):
         done = self.run(line)

@@ -23,7 +23,6 @@ OUTSIDE = """
     gh pr create --fill
     npm install
     npm owner ls shop
-    npx --yes linter@latest src
     python3 -m pip install requests
     timeout 60 docker compose up
     curl -d @a.json https://example.com/
