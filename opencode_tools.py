@@ -27908,11 +27908,11 @@ class Surroundings:
         """Return the path, number and text of the lines that hold each name, in files of the changed kinds."""
         revisions = self.repository.revisions
         tree = revisions.trees[""]
-        search = ("grep", "-nzwFI", "--no-column", "--no-recurse-submodules", "-f", "-", tree, "--", *self.kinds)
+        search = ("grep", "-nzwEI", "--no-column", "--no-recurse-submodules", "-f", "-", tree, "--", *self.kinds)
         variables = {**revisions.variables, **OFFLINE_GIT, "GIT_LITERAL_PATHSPECS": "0"}
         printed = ""
         with contextlib.suppress(Problem):  # with no match, or too slow: the model can still search for itself
-            given = "\n".join(names).encode()
+            given = "|".join(names).encode()  # as several patterns, they would take quadratic time in a large file
             printed = git(self.repository.root, *search, stdin=given, seconds=NAME_SEARCH_SECONDS, variables=variables)
         found: dict[str, list[tuple[str, int, str]]] = {name: [] for name in names}
         rows = re.findall(rf"(?m)^{tree}:([^\0]+)\0(\d+)\0(.{{0,300}})", printed)
