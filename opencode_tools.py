@@ -15443,6 +15443,7 @@ class PastCall(NamedTuple):
     arguments: Json
     completed: bool
     rejected: bool
+    session: str = ""
 
 
 def past_calls(connection: sqlite3.Connection) -> Iterator[PastCall]:
@@ -15453,10 +15454,10 @@ def past_calls(connection: sqlite3.Connection) -> Iterator[PastCall]:
         raise ValueError("it has no table of tool calls")
     for parts, sessions in layouts:
         query = (
-            f"SELECT s.directory, p.time_created, p.data FROM {parts} p JOIN {sessions} s ON s.id = p.session_id "
+            f"SELECT s.id, s.directory, p.time_created, p.data FROM {parts} p JOIN {sessions} s ON s.id = p.session_id "
             f"""WHERE instr(p.data, '"state"') ORDER BY p.rowid DESC LIMIT {MAX_PAST_CALLS}"""
         )
-        for directory, at, data in connection.execute(query):
+        for session, directory, at, data in connection.execute(query):
             record = json.loads(data)
             agent = str(record.get("agent") or "build")
             for part in record.get("content") or [record]:  # a row is a whole message, or one part
@@ -15466,7 +15467,7 @@ def past_calls(connection: sqlite3.Connection) -> Iterator[PastCall]:
                     completed = state.get("status") == "completed"
                     error = str(state.get("error", ""))
                     rejected = bool(re.search(r"user (?:rejected|declined)", error)) and not is_automatic(error)
-                    yield PastCall(directory, agent, int(at), permission, state["input"], completed, rejected)
+                    yield PastCall(directory, agent, int(at), permission, state["input"], completed, rejected, session)
 
 
 def inferred_patterns(call: PastCall) -> list[str]:
@@ -16076,7 +16077,7 @@ class Checked(NamedTuple):
 
     command: str
     passed: bool
-    source: Literal["check", "agent"]
+    source: Literal["check", "agent", "removed"]  # the last withdraws a check that is no longer configured
     output: str = ""  # its redacted end, if it failed
 
 
@@ -16097,6 +16098,13 @@ class Closing(NamedTuple):
     waits: bool
 
 
+class AnsweredInAbsence(NamedTuple):
+    """Away mode has sent its automatic reply to a question in the agent's last words."""
+
+    question: str
+    asked: float  # in seconds since 1970
+
+
 class Ran(NamedTuple):
     """A command of the agent's has run, while there was a sandbox."""
 
@@ -16105,7 +16113,7 @@ class Ran(NamedTuple):
 
 
 # What a tool may publish on a conversation. The notifier, `status` and `report` read these, never a tool's own state.
-Fact = Union[InHand, NeedsPerson, Approved, Stopped, Halted, Stalled, Checked, Spent, Closing, Ran]
+Fact = Union[InHand, NeedsPerson, Approved, Stopped, Halted, Stalled, Checked, Spent, Closing, AnsweredInAbsence, Ran]
 
 
 class Job(NamedTuple):
@@ -16210,6 +16218,16 @@ class Pending:
 PROGRESS_EVENTS = ("prompt", "stepped", "result", "asked", "replied", "question", "answered", "compacting", "ended")
 UNCHANGING_TOOLS = frozenset("read grep glob list webfetch websearch todowrite todoread question skill task".split())
 
+# What `status` says while a tool holds a conversation, by the start of the hold's name. The first that applies counts.
+HOLD_TEXTS = {
+    "steering": "sending the agent a message",
+    "refusal": "seeing that the agent goes on after a refusal",
+    "ending": "reading the agent's last words",
+    "advisor": "the advisor is reading the agent's last steps",
+    "todo": "looking for open todos to remind the agent of",
+    "checks": "about to run the checks",
+}
+
 
 class RecordedStatus(NamedTuple):
     """What was last written to a conversation's row in the store, kept to avoid writing the same again."""
@@ -16288,6 +16306,8 @@ class Conversation:
             self.user_stop = fact.ending.text
         elif isinstance(fact, Stalled):
             self.stall = fact
+        elif isinstance(fact, Checked) and fact.source == "removed":
+            self.checked.pop(fact.command, None)
         elif isinstance(fact, Checked):
             self.checked[fact.command if fact.source == "check" else ""] = fact
         elif isinstance(fact, (InHand, NeedsPerson)) and fact.pending in self.pending_by_id:
@@ -16315,11 +16335,12 @@ class Conversation:
         if self.root.busy and (self.root.retrying or self.root.compacting):
             return "working", "retrying" if self.root.retrying else "compacting"
         if self.root.busy:
-            return "working", self.root.info.agent
+            return "working", f"the {self.root.info.agent or 'main'} agent is at work"
         if self.busy:
             return "working", "a subagent works"
         if self.holds:
-            return "working", self.doing or "may be woken"
+            reasons = (text for name, text in HOLD_TEXTS.items() if any(hold.startswith(name) for hold in self.holds))
+            return "working", self.doing or next(reasons, "it has stopped, and we are deciding whether to wake it")
         ending = self.root.ending() if self.root.failure else self.ending  # a prompt can fail before any run starts
         if not ending and self.user_stop:
             return "stopped", self.user_stop
@@ -17285,13 +17306,28 @@ def closing_passage(text: str) -> str:
     return last
 
 
-def asks_the_user(text: str) -> str:
-    """Return the words with which the agent's answer waits for the user, or "" if by our rules it does not."""
-    blocked = BLOCKED_LINE.search(FENCED_CODE.sub("", text))
+def why_it_gave_up(text: str) -> str:
+    """Return the words with which the agent's answer says that it cannot go on, or "" if it has none."""
+    prose = FENCED_CODE.sub("", text)
+    blocked = BLOCKED_LINE.search(prose)
     if blocked:
         return blocked[1][:MAX_LAST_WORDS].strip() or "it gave no reason"
-    last = closing_passage(text)
-    return last if QUESTION_IN_PROSE.search(last) or ending_pattern("waits").search(last) else ""
+    return next(filter(ending_pattern("gave_up").search, prose.split("\n")), "")[:MAX_LAST_WORDS].strip()
+
+
+def asks_the_user(text: str, has_open_todos: bool = False) -> str:
+    """Return the words with which the agent's answer waits for the user, or "" if by our rules it does not."""
+    last = rest = closing_passage(text)
+    if not has_open_todos and ending_pattern("finished_work").search(text):
+        rest = ending_pattern("offer").sub("", last)
+    is_waiting = QUESTION_IN_PROSE.search(rest) or ending_pattern("waits").search(rest)
+    return why_it_gave_up(text) or (last if is_waiting else "")
+
+
+def is_open_question(text: str) -> bool:
+    """Whether last words that wait for the user ask something that the agent might get on without."""
+    is_stuck = why_it_gave_up(text) or ending_pattern("credential").search(closing_passage(text))
+    return not is_stuck and bool(QUESTION_IN_PROSE.search(closing_passage(text)))
 
 
 def may_be_waiting(text: str, has_open_todos: bool) -> bool:
@@ -17455,6 +17491,9 @@ class Endings:
                 redact((await self.project.known_secrets(conversation)).hide(answers[-1])).strip() if answers else ""
             )
             asked = asks_the_user(words) if conversation.root.answered else ""
+            if conversation.root.answered and not asked and asks_the_user(words, has_open_todos=True):  # an offer
+                todos = conversation.todos or await self.project.host.todos(conversation.id)
+                asked = asks_the_user(words, any(todo.status in ("pending", "in_progress") for todo in todos))
             if conversation.root.answered and not asked:
                 await self.wait_for_jobs(conversation)
                 asked = closing_passage(words) if await self.model_finds_waiting(conversation, words) else ""
@@ -17469,7 +17508,6 @@ class Endings:
         finally:
             if self.readings.get(conversation.id) is asyncio.current_task():
                 conversation.holds.discard(ENDING_HOLD)
-                conversation.doing = ""
                 self.project.changed(conversation)
         return closing
 
@@ -17488,6 +17526,7 @@ class Endings:
             self.project.changed(conversation)
             if left > 0 and await self.project.tasks.until(functools.partial(has_ended, name), left):
                 await asyncio.sleep(MERGE_SECONDS)  # in which the agent wakes
+            conversation.doing = ""
 
     async def model_finds_waiting(self, conversation: Conversation, words: str) -> bool:
         """In doubt, ask the reviewer's model, if the user has named one. Without an answer, our rules stand."""
@@ -18273,7 +18312,8 @@ class RequestLog(Tool[None]):
 
 
 LOST_SECONDS = SECONDS_IN["d"]  # for which `status` goes on showing a run whose OpenCode has died
-LOST_TEXT = "error: OpenCode ended unexpectedly while the agent was at work"
+CRASH_TEXT = "OpenCode ended unexpectedly while the agent was at work"
+LOST_TEXT = f"error: {CRASH_TEXT}"
 
 
 def standing_rows(store: Store, where: str, *values: object) -> list[Json]:
@@ -18299,6 +18339,21 @@ def live_rows(store: Store) -> list[Json]:
     return standing_rows(store, where, *owners, now_ms() - LOST_SECONDS * 1000)
 
 
+def away_since(root: str, conversation: str) -> int:
+    """Return when the user said that they are away, or 0 if they are not. Of two switches, the later one counts."""
+    scopes = filter(None, (main_worktree(root), conversation))
+    switches = [read_choices(scope).get("away") or {"at": 0, "on": False} for scope in scopes]
+    latest = max(switches, key=lambda each: each["at"])
+    return int(latest["at"]) if latest["on"] else 0
+
+
+def is_away(root: str, conversation: str = "") -> bool:
+    """A switch that cannot be read counts as off."""
+    with contextlib.suppress(Problem, OSError):
+        return bool(away_since(root, conversation))
+    return False
+
+
 def pending_lines(entries: Iterable[Json]) -> list[str]:
     """Show each pending request or question whole, with a command for each answer, as any line may be pasted.
 
@@ -18321,6 +18376,7 @@ def status_command(options: argparse.Namespace) -> None:
     rows.sort(key=lambda row: (urgency.index(row["state"]), -row["since"]))
     for row in rows:
         del row["owner"]
+        row["away"] = is_away(row["project"], row["session"])
         totals = store.totals(row["session"])
         row["seconds"] = max(0, now_ms() - row["since"]) // 1000
         row["since"] = iso_time(row["since"])
@@ -18328,15 +18384,18 @@ def status_command(options: argparse.Namespace) -> None:
         row["cost"] = totals["cost"] + totals["advisor_cost"]
 
     def render() -> str:
+        here = project_root(".")
+        away = [f"Away is on for {tilde(main_worktree(here))}."] if is_away(here) else []
         if not rows:
-            return "No conversation is live."
+            return " ".join(["No conversation is live.", *away])
         table: list[Sequence[object]] = [("STATE", "FOR", "PROJECT", "CONVERSATION", "WHY", "WE SPENT", "SESSION")]
         for row in rows:
             spent = f"{row['tokens']:,} tokens, {money(row['cost'])}" if row["tokens"] else "nothing"
             texts = tilde(row["project"]), one_line(row["title"], 30), one_line(row["why"], 80)
-            table.append((row["state"], duration(row["seconds"]), *texts, spent, row["session"]))
+            state = row["state"] + (" (away)" if row["away"] else "")
+            table.append((state, duration(row["seconds"]), *texts, spent, row["session"]))
         waiting = pending_lines(entry for row in rows for entry in row["pending"])
-        return "\n".join([columns(table), *(["", "Waiting for an answer:"] if waiting else []), *waiting])
+        return "\n".join([columns(table), *away, *(["", "Waiting for an answer:"] if waiting else []), *waiting])
 
     show(options, rows, render)
 
@@ -21151,14 +21210,6 @@ SWITCH_CHECK_SECONDS = 30  # a long wait looks this often at whether its terms h
 MAX_RESUMES = 15  # for one message of the user's
 
 
-def away_since(root: str, conversation: str) -> int:
-    """Return when the user said that they are away, or 0 if they are not. Of two switches, the later one counts."""
-    scopes = filter(None, (main_worktree(root), conversation))
-    switches = [read_choices(scope).get("away") or {"at": 0, "on": False} for scope in scopes]
-    latest = max(switches, key=lambda each: each["at"])
-    return int(latest["at"]) if latest["on"] else 0
-
-
 def switch_away(scope: str, on: bool) -> str:
     return set_switch(scope, away={"on": on, "at": now_ms()})
 
@@ -21188,6 +21239,16 @@ class Absence(NamedTuple):
     def keep(self, conversation: Conversation) -> None:
         conversation.kept["away"] = list(self) if any(self) else []
 
+    def with_refusal(self) -> Absence:
+        return self._replace(in_a_row=self.in_a_row + 1, refusals=self.refusals + 1, counted_at=time.time())
+
+    def ending(self, subject: str) -> Stopped | None:
+        """Return how the run ends if the refusal of `subject` was one too many."""
+        if self.in_a_row < MAX_REFUSALS_IN_A_ROW and self.refusals < MAX_REFUSALS:
+            return None
+        how = f"{self.in_a_row} in a row" if self.refusals < MAX_REFUSALS else f"{self.refusals} in all"
+        return Stopped("blocked", f"it kept asking for what needs you ({how}), last for {subject}")
+
 
 class AwayState:
     """What away mode is doing about one conversation just now. Only `AwayMode` changes it."""
@@ -21195,6 +21256,8 @@ class AwayState:
     def __init__(self) -> None:
         self.declining: asyncio.Task[None] | None = None
         self.resuming: asyncio.Task[None] | None = None
+        self.replying: asyncio.Task[None] | None = None
+        self.question: AnsweredInAbsence | None = None  # that the agent has stopped with, until it is dealt with
 
 
 class AwayMode(Tool[AwayState]):
@@ -21223,10 +21286,12 @@ class AwayMode(Tool[AwayState]):
     def on_event(self, conversation: Conversation, event: Event) -> None:
         counts, state = Absence.of(conversation), self.state(conversation)
         is_root = event.session == conversation.id
-        if is_root and event.kind in ("prompt", "started", "deleted", "moved") and state.resuming:
-            state.resuming.cancel()
-            state.resuming = None
-            conversation.holds.discard("away")
+        if is_root and event.kind in ("prompt", "started", "deleted", "moved"):
+            state.question = None
+            if state.resuming:
+                state.resuming.cancel()
+                state.resuming = None
+                conversation.holds.discard("away")
         if is_root and event.kind == "prompt":
             Absence(counts.since, counts.cost).keep(conversation)
         elif event.call and event.call.status == "completed" and event.call.name not in ("question", "todowrite"):
@@ -21239,6 +21304,8 @@ class AwayMode(Tool[AwayState]):
             self.consider_resuming(conversation, state)
 
     def on_fact(self, conversation: Conversation, fact: Fact) -> None:
+        if isinstance(fact, Closing) and fact.waits and is_open_question(fact.words):
+            self.state(conversation).question = AnsweredInAbsence(one_line(closing_passage(fact.words)), time.time())
         counts = self.absence(conversation) if isinstance(fact, Spent) else None
         if counts and isinstance(fact, Spent):
             counts._replace(cost=counts.cost + fact.dollars).keep(conversation)
@@ -21277,6 +21344,38 @@ class AwayMode(Tool[AwayState]):
         is_waiting = any(map(conversation.need_of, conversation.pending_by_id.values()))
         if is_waiting and not state.declining and self.since(conversation):
             state.declining = self.tasks.spawn(self.decline_in_time(conversation, state))
+        may_reply = state.question and not state.replying and "away" not in self.project.settings.errors
+        if may_reply and self.since(conversation):
+            state.replying = self.tasks.spawn(self.reply_in_time(conversation, state))
+
+    def seconds_left(self, waiting_since: float, counts: Absence) -> float:
+        start = max(waiting_since, counts.since / 1000)
+        return float(start + self.project.settings["away.declineAfterSeconds"] - time.time())
+
+    async def reply_in_time(self, conversation: Conversation, state: AwayState) -> None:
+        """Once a question in the agent's last words has waited its time, give it our answer that is none."""
+
+        def still_due() -> bool:
+            return not conversation.root.busy and bool(self.since(conversation))
+
+        try:
+            while (question := state.question) and (counts := self.absence(conversation)):
+                left = self.seconds_left(question.asked, counts)
+                if left > 0:
+                    await self.tasks.until(lambda: not state.question, min(left, SWITCH_CHECK_SECONDS))
+                    continue
+                state.question = None
+                if conversation.user_stop:
+                    return
+                counts = counts.with_refusal()
+                counts.keep(conversation)
+                steer = Steer("away", MAX_REFUSALS, prompt("away-answer"), True, still_due)
+                if ending := counts.ending(question.question):
+                    self.halt(conversation, ending)
+                elif not await self.project.steering.send(conversation, conversation.root, steer):
+                    self.project.publish(conversation, question)
+        finally:
+            state.replying = None
 
     async def decline_in_time(self, conversation: Conversation, state: AwayState) -> None:
         """Decline each thing that has waited its time for the person, for as long as they are away."""
@@ -21286,8 +21385,7 @@ class AwayMode(Tool[AwayState]):
                 if not waiting or conversation.halt:
                     return
                 pending = min(waiting, key=lambda each: each.handed_over)
-                start = max(pending.handed_over, counts.since / 1000)
-                left = start + self.project.settings["away.declineAfterSeconds"] - time.time()
+                left = self.seconds_left(pending.handed_over, counts)
                 if left > 0:
                     await self.project.replies.is_closed(conversation, pending, min(left, SWITCH_CHECK_SECONDS))
                     continue
@@ -21304,12 +21402,10 @@ class AwayMode(Tool[AwayState]):
     async def decline(self, conversation: Conversation, pending: Pending, counts: Absence) -> None:
         """Refuse a request, with those that fall along with it, or give a question our answer that is none."""
         if pending.handed_over >= counts.counted_at:
-            counts = counts._replace(in_a_row=counts.in_a_row + 1, refusals=counts.refusals + 1, counted_at=time.time())
+            counts = counts.with_refusal()
         counts.keep(conversation)
         replies = self.project.replies
-        if counts.in_a_row >= MAX_REFUSALS_IN_A_ROW or counts.refusals >= MAX_REFUSALS:
-            how = f"{counts.in_a_row} in a row" if counts.refusals < MAX_REFUSALS else f"{counts.refusals} in all"
-            ending = Stopped("blocked", f"it kept asking for what needs you ({how}), last for {pending.subject}")
+        if ending := counts.ending(pending.subject):
             self.project.publish(conversation, Halted(ending))
             with contextlib.suppress(HostProblem):
                 await replies.refuse(conversation, pending, "away", "")
@@ -21415,6 +21511,10 @@ CHECK_OPTIONS = [
 ]
 MAX_KEPT_OUTPUT = 1 << 16  # bytes from the end of a check's output, of which less is sent on
 OTHERS_FIRST_SECONDS = 3  # for another tool to wake the agent, which would make the checks needless
+# Words of the shell's own with which a check may start.
+SHELL_OPENINGS = (
+    ". case cd command eval exec exit export for if pushd set source time trap ulimit umask unset while".split()
+)
 
 
 def folder_with_our_command() -> str:
@@ -21466,6 +21566,18 @@ def is_listed_line(line: str, folder: str, patterns: Sequence[str]) -> bool:
     return bool(texts) and all(any(matches(pattern, text) for pattern in patterns) for text in texts)
 
 
+def check_name(line: str) -> str:
+    return one_line(redact(line), 400)
+
+
+def missing_program(line: str, root: str) -> str:
+    """Return the program that a check starts with, if it cannot be found. Return "" if it can, or we cannot tell."""
+    first = re.match(r"\s*([\w./+-]+)(?:\s|$)", line)
+    if not first or first[1] == NAME or first[1] in SHELL_OPENINGS:
+        return ""
+    return "" if shutil.which(os.path.join(root, first[1]) if "/" in first[1] else first[1]) else first[1]
+
+
 class ChecksState:
     """What `Checks` is doing about one conversation just now. Only it changes this."""
 
@@ -21499,6 +21611,11 @@ class Checks(Tool[ChecksState]):
             state.task.cancel()
             self.release(conversation, state)
         settings = self.project.settings
+        if event.kind == "ended" and "checks" not in settings.errors:
+            names = set(map(check_name, settings["checks.commands"]))
+            for result in list(conversation.checked.values()):
+                if result.source == "check" and result.command not in names:
+                    self.project.publish(conversation, result._replace(source="removed"))
         is_wanted = settings["checks.commands"] or "checks" in settings.errors
         if event.kind == "ended" and conversation.root.answered and is_wanted and self.project.is_local:
             conversation.holds.add("checks")
@@ -21565,6 +21682,8 @@ class Checks(Tool[ChecksState]):
             conversation.doing = f"running the check `{one_line(redact(line), 60)}`"
             self.project.changed(conversation)
             result, failure = await self.check(conversation, line, settings)
+            if line not in self.project.settings.require("checks")["checks.commands"]:  # removed while it ran
+                result, failure = result._replace(source="removed"), ""
             self.project.publish(conversation, result)
             results.append(list(result))
             if failure:
@@ -21575,7 +21694,7 @@ class Checks(Tool[ChecksState]):
 
     async def check(self, conversation: Conversation, line: str, settings: Settings) -> tuple[Checked, str]:
         """Run one check. Return its result, and if it failed, the message for the agent."""
-        seconds, name = settings["checks.timeoutSeconds"], one_line(redact(line), 400)
+        seconds, name = settings["checks.timeoutSeconds"], check_name(line)
         shell = ""
         if self.project.sandbox:
             ours = [f"{NAME} review *", f"{NAME} review"]
@@ -21604,7 +21723,7 @@ class Checks(Tool[ChecksState]):
 
 
 def usual_check(root: str) -> str:
-    """Return the command with which this project seems to run its tests, or "" if we cannot tell."""
+    """Return the command with which this project seems to run its tests, or "" if we know none that can run."""
     with contextlib.suppress(Doubt, Problem):
         workspace = Workspace(root)
         script = str(dig(parse_jsonc(workspace.text_of(root + "/package.json")), "scripts", "test", default=""))
@@ -21612,7 +21731,7 @@ def usual_check(root: str) -> str:
         for row in rule_table("endings")["usual_checks"]:
             path = f"{root}/{row['file']}"
             is_there = os.path.isfile(path) and re.search(row["holds"], workspace.text_of(path), re.M)
-            if is_there and (has_script or not row.get("needs_script")):
+            if is_there and (has_script or not row.get("needs_script")) and not missing_program(row["command"], root):
                 return str(row["command"])
     return ""
 
@@ -21622,7 +21741,7 @@ register_tool("checks", ToolSettings(CHECK_OPTIONS, warns_the_user=True), listen
 
 # ---- The report ------------------------------------------------------------------------------------------------------
 
-JournalKind = Literal["prompt", "said", "spent", "closed", "check", "ran", "todos"]
+JournalKind = Literal["prompt", "said", "spent", "closed", "check", "ran", "todos", "acted", "trouble"]
 FILE_CHANGES = {"A": "added", "D": "deleted", "M": "changed", "T": "changed"}
 # How a report names each basis of an approval.
 BASIS_TEXTS = {
@@ -21672,7 +21791,7 @@ def changes_since(checkpoints: Checkpoints, checkpoint: Checkpoint) -> Json:
     return {"checkpoint": checkpoint.number, "files": files, "commits": commits}
 
 
-def answers_in(closed: Sequence[Json]) -> Json:
+def answers_in(closed: Sequence[Json], open_waits: Sequence[tuple[float, float]] = ()) -> Json:
     """Sort what was answered into the approved and the declined, and add up how long it waited, and for whom."""
     approved, declined = [], []
     for entry in closed:
@@ -21682,7 +21801,7 @@ def answers_in(closed: Sequence[Json]) -> Json:
         elif entry["kind"] == "permission" and entry["response"]:
             approved.append({"subject": entry["subject"], "basis": entry["basis"] if by == "reviewer" else by})
     for_us = covered_seconds((entry["times"][0], entry["times"][1]) for entry in closed)
-    for_you = covered_seconds((entry["times"][1], entry["times"][2]) for entry in closed)
+    for_you = covered_seconds([*((entry["times"][1], entry["times"][2]) for entry in closed), *open_waits])
     return {"approved": approved, "declined": declined, "waitedSeconds": {"forYou": for_you, "forUs": for_us}}
 
 
@@ -21703,6 +21822,9 @@ def build_report(session: str) -> Json:
     checkpoint = turn_checkpoint(checkpoints, session, since) if os.path.isdir(row["project"]) else None
     costs = {by: sum(each["dollars"] for each in entries["spent"] if each["by"] == by) for by in get_args(Spender)}
     notes = store.rows("SELECT advisor, body FROM advice WHERE root = ? AND kind = 'note' AND at >= ?", session, since)
+    open_waits = [(row["since"] / 1000, time.time())] if row["pending"] and row["state"] == "blocked" else []
+    has_only_talked = entries["prompt"] and entries["said"] and not entries["acted"] and row["state"] != "working"
+    is_crash_untold = row["why"] == LOST_TEXT and CRASH_TEXT not in entries["trouble"][-1:]
     return {
         "session": session,
         "project": row["project"],
@@ -21713,18 +21835,18 @@ def build_report(session: str) -> Json:
         "summary": row["why"],
         "said": dig(entries["said"], -1, default=""),
         "pending": row["pending"],
+        "trouble": [*entries["trouble"], *([CRASH_TEXT] if is_crash_untold else [])],
+        "filesKnown": bool(checkpoint or has_only_talked),
         "checkpoint": None,
         "files": [],
         "commits": [],
         **(changes_since(checkpoints, checkpoint) if checkpoint else {}),
         "checks": list(
-            {
-                (each["source"], each["source"] == "check" and each["command"]): each for each in entries["check"]
-            }.values()
+            {"" if each["source"] == "agent" else each["command"]: each for each in entries["check"]}.values()
         ),
         "commands": entries["ran"],
         "todos": dig(entries["todos"], -1, default=[]),
-        **answers_in(entries["closed"]),
+        **answers_in(entries["closed"], open_waits),
         "advice": [
             {"advisor": name, **json.loads(body)} for name, body in notes if json.loads(body)["route"] != "withdrawn"
         ],
@@ -21739,7 +21861,7 @@ def file_line(file: Json) -> str:
 
 
 def check_line(check: Json) -> str:
-    whose = "" if check["source"] == "check" else " (the agent's own last test run)"
+    whose = {"agent": " (the agent's own last test run)", "removed": " (no longer configured)"}.get(check["source"], "")
     last = " ".join(check["output"].split("\n")[-2:])
     return f"{'passed' if check['passed'] else 'FAILED'}: {check['command']}{whose}{': ' if last else ''}{last}"
 
@@ -21755,13 +21877,14 @@ def report_lists(report: Json) -> dict[str, list[str]]:
     judged = [each["subject"] for each in report["approved"] if each["basis"] == "model"]
     outside = dict.fromkeys(f"outside: {each['command']}" for each in report["commands"] if each["way"] == "outside")
     waited, costs = report["waitedSeconds"], report["costs"]
-    if report["checkpoint"]:
+    if report["filesKnown"]:
         no_files = "none changed"
     else:
         no_files = "not known, as no checkpoint was taken; one is before the first change"
     shares = ", ".join(f"{by} {money(dollars)}" for by, dollars in costs.items() if dollars)
     return {
         "Waiting for": [entry["subject"] for entry in report["pending"]],
+        "Trouble": report["trouble"],
         "Files": list(map(file_line, report["files"])) or [no_files],
         "Commits": [f"{each['id']} {each['subject']}" for each in report["commits"]],
         "Checks": list(map(check_line, report["checks"])) or ["none ran, and the agent ran no test"],
@@ -21850,9 +21973,13 @@ class Journal(Tool[None]):
             self.project.recorder.run("INSERT INTO journal VALUES (?, ?, ?, ?)", *row)
 
     def on_event(self, conversation: Conversation, event: Event) -> None:
+        if event.call and event.call.name not in UNCHANGING_TOOLS and not conversation.kept.get("acted"):
+            conversation.kept["acted"] = True
+            self.write(conversation, "acted", True)
         if event.session != conversation.id:
             return
         if event.kind == "prompt":
+            conversation.kept["acted"] = False
             self.project.recorder.run("DELETE FROM journal WHERE root = ? AND kind != 'todos'", conversation.id)
             self.write(conversation, "prompt", one_line(redact(event.text), 300))
         elif event.kind == "todos":
@@ -21869,6 +21996,11 @@ class Journal(Tool[None]):
             self.write(conversation, "ran", fact._asdict())
         elif isinstance(fact, Closing) and fact.words:
             self.write(conversation, "said", fact.words)
+        elif isinstance(fact, Stalled):
+            self.write(conversation, "trouble", f"It stalled: {fact.text}")
+        elif isinstance(fact, AnsweredInAbsence):
+            entry = {"kind": "question", "subject": fact.question, "response": "", "by": "away", "reason": ""}
+            self.write(conversation, "closed", {**entry, "times": [fact.asked, fact.asked, time.time()]})
 
     def on_closed(self, conversation: Conversation, pending: Pending) -> None:
         answered = pending.answered or time.time()
@@ -22413,6 +22545,8 @@ NTFY_SECONDS = 15
 NTFY_RETRY_SECONDS = (1, 5, 30, 120)  # before each further try to send an alert
 NTFY_SILENCE_SECONDS = 150  # the server sends a sign of life every 45 seconds
 MAX_PHONE_BYTES = 1500  # of a request; a server takes 8,192 of JSON, whose escapes may triple it
+DEAD_BUTTON_SECONDS = 3600  # for which we listen on, to say that a press came too late
+KEPT_PRESSES = 1000
 MAX_BUTTONS = 3  # that ntfy shows
 MIN_SECRET_TOPIC = 12  # a shorter topic may be an ordinary word, and cannot be hidden
 BUTTON_PRESS = regex(r"Answer sent \(([0-9a-f]{32})\)")
@@ -22487,13 +22621,15 @@ class Button(NamedTuple):
 class Phone:
     """Sends alerts to the user's ntfy topic, and while a button is live, listens there for its press.
 
-    Only we connect. A token is unguessable, is for one request, and is forgotten when that is answered.
+    Only we connect. A token is unguessable, is for one request, and is dead once that is answered.
     """
 
     def __init__(self, project: Project) -> None:
         self.project = project
         self.listening: asyncio.Task[None] | None = None
         self.hidden: set[str] = set()  # what the relay has been told to keep from the agent
+        self.dead: dict[str, Conversation] = {}  # the buttons of what was lately answered, by their token's hash
+        self.heard: dict[str, bool] = {}  # the ids of recent presses, which each new connection tells of again
 
     def live_buttons(self) -> dict[str, tuple[Conversation, Button]]:
         found = {}
@@ -22512,10 +22648,17 @@ class Phone:
     def forget(self, conversation: Conversation, pending: str) -> None:
         buttons = conversation.kept.get("buttons") or {}
         conversation.kept["buttons"] = {token: fields for token, fields in buttons.items() if fields[0] != pending}
+        for token in buttons.keys() - conversation.kept["buttons"].keys():
+            self.dead[token] = conversation
+            self.project.tasks.spawn(self.expire(token))
+
+    async def expire(self, token: str) -> None:
+        await asyncio.sleep(DEAD_BUTTON_SECONDS)
+        self.on_change(self.dead.pop(token))
 
     def on_change(self, conversation: Conversation) -> None:
-        """Listen while any button is live, which after a restart one that was sent before still is."""
-        if self.listening and not self.live_buttons():
+        """Listen while any button is live, which after a restart one that was sent before still is, or lately was."""
+        if self.listening and not self.live_buttons() and not self.dead:
             self.listening.cancel()
             self.listening = None
         elif not self.listening and conversation.kept.get("buttons") and self.live_buttons():
@@ -22592,11 +22735,22 @@ class Phone:
             exchange = await with_deadline(opening, NTFY_SECONDS)
             while chunk := await with_deadline(exchange.chunk(), NTFY_SILENCE_SECONDS):
                 for data in stream.feed(chunk):
-                    press = BUTTON_PRESS.fullmatch(str(dig(json.loads(data), "message")))
-                    pressed = self.live_buttons().get(digest(press[1])) if press else None
-                    if pressed:
-                        self.forget(pressed[0], pressed[1].pending)
-                        self.project.tasks.spawn(self.obey(*pressed))
+                    self.hear(json.loads(data))
+
+    def hear(self, message: object) -> None:
+        """Take in a message on the topic. A press of a button that we do not know may be for another project."""
+        press, name = BUTTON_PRESS.fullmatch(str(dig(message, "message"))), str(dig(message, "id"))
+        if not press or name in self.heard:
+            return
+        remember(self.heard, name, True, KEPT_PRESSES)
+        token = digest(press[1])
+        if pressed := self.live_buttons().get(token):
+            self.forget(pressed[0], pressed[1].pending)
+            self.project.tasks.spawn(self.obey(*pressed))
+        elif conversation := self.dead.get(token):
+            alert = Alert.about("ended", conversation.root.info.title, "", self.project.root)
+            text = "That was already answered, so this press changed nothing."
+            self.project.tasks.spawn(self.tell(conversation, alert._replace(message=text), ""))
 
     async def obey(self, conversation: Conversation, button: Button) -> None:
         """Give the answer of a button as the person's own. A request is allowed only if it is still the one shown."""
@@ -22849,6 +23003,9 @@ class Notifier(Tool[AlertState]):
 
 async def announce_losses(owner: str) -> None:
     """Tell the person of each run that was under way in a process of ours when its OpenCode died."""
+    with contextlib.suppress(StoreProblem):  # for the report, as the next process overwrites how the run stands
+        entry = "INSERT INTO journal SELECT ?, root, 'trouble', ? FROM conversations WHERE owner = ? AND running"
+        Store().rows(entry, now_ms(), json.dumps(CRASH_TEXT), owner)
     for row in Store().records("SELECT root, project, title FROM conversations WHERE owner = ? AND running", owner):
         settings = load_settings(row["project"])
         if not settings["notify"] or "notify" in settings.errors:
@@ -24875,6 +25032,13 @@ def stored_history(store: Store, root: str | None, sidecar: str, since: int) -> 
     )
 
 
+def declined_in_absence() -> set[tuple[str, str, str]]:
+    """Return the session, permission and pattern of all that away mode refused, which OpenCode records as rejected."""
+    query = "SELECT session, permission, patterns FROM requests WHERE by = 'away'"
+    with contextlib.closing(Store()) as store:
+        return {(session, name, each) for session, name, patterns in store.rows(query) for each in json.loads(patterns)}
+
+
 def inferred_history(config: HostConfig, root: str | None, since: int, notes: list[str]) -> History:
     """Guess a history from the tool calls in OpenCode's database, for a user who has no log yet.
 
@@ -24882,12 +25046,15 @@ def inferred_history(config: HostConfig, root: str | None, since: int, notes: li
     """
     history = History([], {}, [], "inferred")
     root_of = functools.cache(project_root)
+    ours = declined_in_absence()
     with host_database(notes) as connection:
         for call in past_calls(connection):
             wanted = call.at >= since and (root is None or inside(call.directory, root))
             if not call.rejected and not (wanted and call.completed):
                 continue
             patterns = list(map(redact, inferred_patterns(call)))
+            if call.rejected and any((call.session, call.permission, each) in ours for each in patterns):
+                continue
             once, reject = (0, 1) if call.rejected else (1, 0)
             project = root_of(call.directory)
             answer = Answers(call.agent, call.permission, once, 0, reject, call.at, json.dumps(patterns), project)
@@ -29962,6 +30129,9 @@ class Doctor:
         yield "ok", f"read {listed or 'no file, so the defaults apply'}"
         yield "ok", f"autoApprove is {json.dumps(self.settings['reviewer.autoApprove'])}"
         yield "ok", f"the level here is {level_text(self.settings)}"
+        for line in self.settings["checks.commands"]:
+            if program := missing_program(line, self.settings.root):
+                yield "warning", f"the check `{one_line(line, 60)}` will fail, as {program} was not found"
         obstacle = checkpoint_obstacle(self.settings.root)
         if obstacle and level_of(self.settings) in ("routine", "sandbox"):
             yield "warning", f"nothing is routine here, as no checkpoint can be taken: {obstacle}"
@@ -30148,6 +30318,7 @@ def model_fault(model: str, settings: Settings) -> str:
 def ask_for_model(default: str, settings: Settings) -> str:
     print("A model can judge the rest, and approve what it finds safe after a countdown.")
     print("It is sent each request, your messages and the files involved. `opencode models` lists the names.")
+    print("`none` only stops approvals by a model. OpenCode's small model, or reviewer.model, still rates requests.")
     default = "" if model_fault(default, settings) else default
     question = f"Model, as provider/model, or none [{default or 'none'}]:"
     while fault := model_fault(answer := ask_user(question, default), settings):

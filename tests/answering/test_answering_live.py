@@ -71,7 +71,7 @@ def test_status_shows_how_to_answer_and_allow_runs_the_command_once_as_the_perso
     session = live.start(shell("touch allowed"))
     entry = waiting(live, session)
     shown = live.sandbox.run("status").stdout
-    assert "bash: touch allowed" in shown and f"answer {entry['id']} allow|deny" in shown
+    assert "bash: touch allowed" in shown and f"answer {entry['id']} allow\n" in shown
     assert "allow or deny" in answer(live, entry, "yes", status=2)
     assert "--message goes with deny" in answer(live, entry, "allow", "--message", "Be careful.", status=2)
     assert answer(live, entry, "Allow") == "Allowed once: bash: touch allowed\n"
@@ -144,6 +144,7 @@ def test_a_press_answers_its_own_request_once_as_the_person_and_replays_do_nothi
     assert "Went on." in told(live, session) and live.model.calls("agent", "declined this from their phone")
     assert answers(live, session) == [("once", "human"), ("reject", "human")]
     assert (live.project / "pressed").read_text() == "x\n"
+    until(lambda: len(phone.alerts("already answered")) == 3)
 
 
 def test_a_questions_buttons_are_its_options_which_outlive_our_process_but_not_an_answer_from_elsewhere(live, phone):

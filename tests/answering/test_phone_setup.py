@@ -114,14 +114,16 @@ def test_a_repository_cannot_send_the_alerts_elsewhere_even_when_trusted(inside,
         ({"README.md": ""}, ""),
     ],
 )
-def test_the_usual_test_command_is_known_by_the_projects_files(inside, files, expected):
+def test_the_usual_test_command_is_known_by_the_projects_files(inside, monkeypatch, files, expected):
+    monkeypatch.setattr(tools, "missing_program", lambda *_: "")
     for name, content in files.items():
         write(inside.project / name, content)
     assert tools.usual_check(str(inside.project)) == expected
 
 
-def test_with_yes_setup_only_proposes_the_check_in_a_form_that_works(inside, run):
+def test_with_yes_setup_only_proposes_the_check_in_a_form_that_works(inside, run, monkeypatch):
     inside.commit({"Makefile": "test:\n"})
+    monkeypatch.setattr(tools, "missing_program", lambda *_: "")
     proposal = re.search(r'"projects": .*', run("setup --yes"))[0]
     assert not setting("checks.commands")
     inside.configure(**json.loads(f"{{{proposal}}}"))
@@ -132,6 +134,7 @@ def test_with_yes_setup_only_proposes_the_check_in_a_form_that_works(inside, run
 @pytest.mark.parametrize(("typed", "expected"), [("y", ["make test"]), ("", [])])
 def test_on_a_terminal_a_typed_yes_sets_the_check_for_this_project_alone(inside, run, monkeypatch, typed, expected):
     inside.commit({"Makefile": "test:\n"})
+    monkeypatch.setattr(tools, "missing_program", lambda *_: "")
     monkeypatch.setattr(tools, "is_interactive", lambda: True)
     monkeypatch.setattr("sys.stdin", io.StringIO(f"{typed}\ny\n"))
     assert "Run `make test` in this project" in run("setup --level advise")
@@ -159,3 +162,10 @@ def test_the_longest_alert_in_another_alphabet_is_taken_by_the_server(inside, ru
     alert = tools.Alert.about("unsafe", "я" * 80, "", ".")._replace(message=f"{request}\n\n{reason}")
     tools.run_async(tools.send_to_phone(tools.load_settings("."), alert, {"Allow": "a" * 32, "Deny": "b" * 32}))
     assert phone.alert(request)["message"] == alert.message
+
+
+def test_the_question_for_a_model_says_what_none_does_not_stop(inside, capsys, monkeypatch):
+    monkeypatch.setattr(tools, "ask_user", lambda *_: "none")
+    tools.ask_for_model("", tools.load_settings("."))
+    said = capsys.readouterr().out
+    assert "only stops approvals by a model" in said and "small model" in said

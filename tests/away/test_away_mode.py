@@ -1,7 +1,7 @@
 """What happens while nobody answers, on a host in memory. No command here is run."""
 
 import json
-from contextlib import closing
+from contextlib import closing, nullcontext
 
 import pytest
 from harness.answers import distinct_runs, log
@@ -469,3 +469,74 @@ def test_nothing_is_resumed_after_esc(scene):
     scene.send("interrupted")
     scene.fails(503)
     assert wait_for_resume(scene) is None
+
+
+# A question in the last words
+
+PROSE = "Should I change the default digest, or keep it?"
+
+
+def test_a_question_in_prose_gets_the_automatic_reply_in_time_and_is_in_the_report(scene, capsys):
+    assert (scene.stops(PROSE), scene.outcome(), scene.host.steered) == (["attention"], "blocked", [])
+    scene.passes(PATIENCE)
+    assert (scene.host.steered, scene.outcome()) == ([tools.prompt("away-answer")], "working")
+    assert f"{PROSE} (while you were away)" in scene.command(capsys, "report")
+
+
+def test_the_third_question_in_a_row_ends_the_run(scene):
+    for _ in range(3):
+        scene.stops(PROSE)
+        scene.passes(PATIENCE)
+    assert (len(scene.host.steered), scene.outcome()) == (2, "blocked")
+    assert "3 in a row" in scene.line()
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "BLOCKED: which digest do you want?",
+        "What is the staging password?",
+        "The API key is missing. Can you add it?",
+        "Awaiting your approval before phase 2.",
+    ],
+)
+def test_an_agent_that_cannot_go_on_gets_no_reply(scene, words):
+    scene.stops(words)
+    scene.passes(10 * PATIENCE)
+    assert (scene.host.steered, scene.outcome()) == ([], "blocked")
+
+
+def test_a_question_in_prose_waits_for_a_user_who_is_here_and_for_its_time_once_they_leave(present):
+    present.stops(PROSE)
+    present.passes(10 * PATIENCE)
+    present.press("away on")
+    present.passes(PATIENCE - 5)
+    assert present.host.steered == []
+    present.passes(SETTLES)
+    assert len(present.host.steered) == 1
+
+
+def test_a_question_that_the_user_has_answered_gets_no_reply(scene):
+    scene.stops(PROSE)
+    scene.begin(text="Keep it.")
+    scene.stops()
+    scene.passes(2 * PATIENCE)
+    assert scene.host.steered == []
+
+
+def test_status_says_when_away_is_on_and_what_the_agent_does(present, capsys):
+    assert "(away)" not in present.command(capsys, "status")
+    tools.switch_away(present.project.root, True)
+    shown = present.command(capsys, "status")
+    assert "working (away)" in shown and "Away is on for" in shown and "agent is at work" in shown
+
+
+def test_a_rejection_in_opencodes_database_is_not_the_users_if_our_log_has_it_as_ours(scene, monkeypatch):
+    scene.is_refused("make wipe")
+    scene.project.recorder.flush()
+    ours = tools.PastCall(scene.project.root, "build", 1, "bash", {"command": "make wipe"}, False, True, "root")
+    theirs = ours._replace(arguments={"command": "make other"})
+    monkeypatch.setattr(tools, "host_database", lambda _: nullcontext())
+    monkeypatch.setattr(tools, "past_calls", lambda _: [ours, theirs])
+    history = tools.inferred_history(tools.load_host_config(scene.project.root, 1), None, 0, [])
+    assert [each.requests for each in history.rejections + history.answers] == ['["make other"]'] * 2

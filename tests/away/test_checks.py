@@ -237,7 +237,7 @@ def test_checks_that_cannot_be_read_do_not_pass_for_a_clean_finish(scene):
 
 
 def test_a_check_past_its_deadline_has_failed_and_the_agent_hears_why(scene, monkeypatch):
-    async def run_check(_line, _folder, seconds):
+    async def run_check(_line, _folder, seconds, _shell):
         await asyncio.sleep(seconds)
         return None, "so far"
 
@@ -346,7 +346,42 @@ def test_a_run_whose_end_cannot_be_seen_is_not_said_to_have_passed(command, outp
         ({}, ""),
     ],
 )
-def test_the_usual_test_command_of_a_project(inside, files, command):
+def test_the_usual_test_command_of_a_project(inside, monkeypatch, files, command):
+    monkeypatch.setattr(tools, "missing_program", lambda *_: "")
     for name, content in files.items():
         write(inside.project / name, content)
     assert tools.usual_check(str(inside.project)) == command
+
+
+@pytest.mark.parametrize("remaining", [[], ["true"]])
+def test_a_check_that_was_removed_during_the_turn_no_longer_decides(scene, capsys, remaining):
+    scene.writes("a.txt", "bad\n")
+    scene.stops()
+    assert scene.host.steered
+    scene.configure(remaining)
+    scene.stops()
+    assert scene.outcome() == "finished"
+    assert "(no longer configured)" in scene.command(capsys, "report")
+
+
+def test_a_check_that_was_removed_while_it_ran_does_not_wake_the_agent(scene, slow):
+    scene.writes("a.txt", "bad\n")
+    scene.stops()
+    scene.configure([])
+    scene.passes(120)
+    assert (scene.outcome(), scene.host.steered) == ("finished", [])
+
+
+def test_only_a_command_that_can_run_is_proposed(inside, monkeypatch):
+    for name in ("Cargo.toml", "gradlew"):
+        write(inside.project / name, "")
+    monkeypatch.setenv("PATH", str(inside.project / "nothing"))
+    assert tools.usual_check(str(inside.project)) == ""
+    (inside.project / "gradlew").chmod(0o755)
+    assert tools.usual_check(str(inside.project)) == "./gradlew test"
+
+
+def test_doctor_warns_of_a_check_whose_program_is_missing(inside):
+    inside.configure(checks={"commands": ["no-such-runner -q", "cd a && sh b", "A=1 sh b", "opencode-tools review"]})
+    warnings = [text for status, text in tools.Doctor().check_settings() if status == "warning"]
+    assert warnings == ["the check `no-such-runner -q` will fail, as no-such-runner was not found"]

@@ -213,3 +213,22 @@ def test_with_nothing_to_report_it_says_so(sandbox, arguments, words):
     done = sandbox.run("report", *arguments)
     assert (bool(done.returncode), done.stdout) == (True, "")
     assert words in done.stderr
+
+
+def test_a_stall_and_a_crash_stay_in_the_report_after_the_run_has_gone_on(scene, capsys):
+    scene.configure(notify=False)
+    scene.passes(400)
+    scene.project.recorder.flush()
+    scene.loop.run_until_complete(tools.announce_losses(scene.host.owner))
+    scene.stops()
+    assert report(scene, capsys)["trouble"] == ["It stalled: the model has not answered for 5m", tools.CRASH_TEXT]
+    assert "Trouble" in scene.command(capsys, "report")
+
+
+def test_without_a_checkpoint_no_file_has_changed_only_if_no_tool_could_have_changed_one(scene, capsys):
+    scene.runs("make", session="sub")
+    scene.stops()
+    assert "not known" in scene.command(capsys, "report")
+    scene.begin()
+    scene.stops("It is a parser.")
+    assert "none changed" in scene.command(capsys, "report")

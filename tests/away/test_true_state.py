@@ -241,3 +241,30 @@ def test_a_background_command_whose_end_wakes_nobody_ends_the_wait(scene):
     scene.stops()
     scene.send("job_ended", id=job)
     assert scene.passes(SETTLES) == ["ended"]
+
+
+# Giving up, and offering more
+
+GAVE_UP = "I could not complete the task: the database credentials are missing."
+OFFER = "Done, and all tests pass.\n\nWould you like me to also update the changelog?"
+
+
+@pytest.mark.parametrize(
+    ("words", "line"),
+    [
+        (GAVE_UP, f"blocked: {GAVE_UP}"),
+        (f"{GAVE_UP}\n\nThe rest is done.", f"blocked: {GAVE_UP}"),
+        (OFFER, "finished"),
+        ("Phase 1 is done.\n\nDo you want me to proceed?", "blocked: Do you want me to proceed?"),
+        ("I read it.\n\nWould you like me to drop it?", "blocked: Would you like me to drop it?"),
+    ],
+)
+def test_giving_up_is_blocked_and_an_offer_after_finished_work_is_not(scene, words, line):
+    scene.stops(words)
+    assert scene.line() == line
+
+
+def test_with_open_todos_an_offer_still_waits_and_brings_no_reminder(scene):
+    scene.plans("Update the changelog")
+    scene.stops(OFFER)
+    assert (scene.outcome(), scene.host.steered) == ("blocked", [])

@@ -109,7 +109,7 @@ def test_status_puts_who_needs_you_first_and_forgets_a_process_that_is_gone(live
     assert [(row["session"], row["state"], row["why"], row["tokens"]) for row in rows] == [
         (blocked, "blocked", "bash: touch two", 10020),
         (ended, "ended", "finished", 0),
-        (working, "working", "build", 0),
+        (working, "working", "the build agent is at work", 0),
     ]
     assert rows[0]["cost"] == pytest.approx(0.0101)
     assert "10,020 tokens, $0.0101" in live.sandbox.run("status").stdout

@@ -448,10 +448,10 @@ def test_alerts_and_status_are_the_same_in_every_order(inside, monkeypatch, caps
 
     with closing(Approving(inside, monkeypatch, kinds)) as scene:
         scene.ask("a", SETTLED)
-        assert after(1) == ([], "working", "build")
+        assert after(1) == ([], "working", "the build agent is at work")
         scene.ask("b", UNSETTLED)
         assert after(5) == ([], "working", f"reviewing bash: {UNSETTLED}")
-        assert after(10) == (["approved"], "working", "build")
+        assert after(10) == (["approved"], "working", "the build agent is at work")
         scene.judge.answer = verdict(False)
         scene.ask("c", UNSETTLED)
         assert after(5) == (["unsafe"], "blocked", f"bash: {UNSETTLED}")
