@@ -10403,10 +10403,13 @@ def git_controls(top: str) -> list[str]:
     others = glob.glob(glob.escape(common) + "/worktrees/*")
     for folder in (common, *others):
         paths += [f"{folder}/{name}" for name in ("config", "config.worktree", "commondir", "gitdir", "hooks")]
-    origins = git(top, "config", "--list", "--show-origin", "--name-only", "-z", check=False).split("\0")[::2]
-    paths += [origin.removeprefix("file:") for origin in set(origins) if origin.startswith("file:")]
-    paths.append(git(top, "rev-parse", "--git-path", "hooks", check=False) or common + "/hooks")
-    return [os.path.join(top, path) for path in paths]
+    listed = git(top, "config", "--list", "--show-origin", "-z", check=False).split("\0")
+    for origin, entry in zip(listed[::2], listed[1::2]):
+        name, _, value = entry.partition("\n")
+        if origin.startswith("file:"):  # and not one of the settings with which we call git
+            paths.append(origin.removeprefix("file:"))
+            paths += [os.path.expanduser(value)] if name == "core.hookspath" and value else []
+    return [os.path.join(top, path) for path in set(paths)]
 
 
 def in_mounting_order(mounts: Iterable[Mount]) -> list[Mount]:
@@ -10518,7 +10521,8 @@ class SandboxLayout:
             return []
         names = (each.removeprefix(self.root) for each in secrets if inside(each, self.root) and "\n" not in each)
         text = "\n".join([os.fsdecode(read_bytes(path)), *(re.sub(r"[][*?\\ ]", r"\\\g<0>", name) for name in names)])
-        write_file(self.folder + "/exclude", os.fsencode(text + "\n"))
+        if not has_content(self.folder + "/exclude", text + "\n"):
+            write_file(self.folder + "/exclude", os.fsencode(text + "\n"))
         return [(self.folder + "/exclude", path, READ_ONLY)]
 
     def system(self, temporary: str) -> list[Mount]:
@@ -10600,8 +10604,18 @@ OUR_EXCLUSIONS = regex(re.escape(EXCLUSIONS_HEADING) + r"(?:/.*opencode\.jsonc?\
 
 def has_content(path: str, content: str) -> bool:
     with contextlib.suppress(OSError, Problem):
-        return not os.path.islink(path) and read_bytes(path) == content.encode()
+        return not os.path.islink(path) and read_bytes(path) == os.fsencode(content)
     return False
+
+
+def holds_nothing_of_the_users(folder: str) -> bool:
+    """Whether a folder has only what OpenCode installs there by itself, which is its own plugin package."""
+    if not {*names_in(folder)} <= {*INSTALLED_BY_OPENCODE}:
+        return False
+    with contextlib.suppress(OSError, Problem, ValueError, TypeError, KeyError):
+        package = json.loads(read_text(folder + "/package.json"))
+        return len(package) == 1 and all(name.startswith("@opencode") for name in package["dependencies"])
+    return not os.path.lexists(folder + "/package.json")
 
 
 class Placeholders:
@@ -10669,10 +10683,11 @@ class Placeholders:
                 if has_content(f"{folder}/{name}", CONFIG_PLACEHOLDER):
                     os.unlink(f"{folder}/{name}")
             inner = folder + "/.opencode"
-            if has_content(inner + "/.gitignore", IGNORE_PLACEHOLDER) and {*names_in(inner)} <= {
-                *INSTALLED_BY_OPENCODE
-            }:
-                shutil.rmtree(inner)
+            if has_content(inner + "/.gitignore", IGNORE_PLACEHOLDER):
+                if holds_nothing_of_the_users(inner):
+                    shutil.rmtree(inner)
+                elif not os.path.exists(inner + "/node_modules"):
+                    os.unlink(inner + "/.gitignore")
         if self.common and has_content(self.common + "/commondir", ".\n"):
             os.unlink(self.common + "/commondir")
         self.exclude()
@@ -10835,8 +10850,10 @@ class SandboxKeeper:
             raise Problem(f"its self-test failed ({said[1] if said else 'it did not confine'})", USER_NAMESPACE_REMEDY)
 
     def write_plan(self) -> None:
-        self.plan["views"] = self.layout.views(self.writable, self.protected, self.secrets)
-        write_file(self.folder + "/plan", marshal.dumps(self.plan), 0o600)
+        views = self.layout.views(self.writable, self.protected, self.secrets)
+        if views != self.plan.get("views"):
+            write_file(self.folder + "/plan", marshal.dumps({**self.plan, "views": views}), 0o600)
+            self.plan["views"] = views
 
     def look(self, is_first: bool = False) -> list[str]:
         """Bring the placeholders and the plan up to date. Return the repositories that have appeared in the project."""
@@ -10862,16 +10879,18 @@ class SandboxKeeper:
                 inodes[target] = os.stat(target).st_ino
         replaced = [mount for mount in mounts if inodes.get(mount[1]) != self.guarded.get(mount[1])]
         self.guarded = inodes
-        by_namespace = {}
+        by_namespace: dict[int, list[int]] = {}
         for name in filter(str.isdecimal, names_in("/proc") if replaced else ()):
             with contextlib.suppress(OSError):
                 if os.stat(f"/proc/{name}/ns/pid").st_ino == self.plan["identity"] and int(name) != self.plan["pid"]:
-                    by_namespace[os.stat(f"/proc/{name}/ns/mnt").st_ino] = int(name)
-        for pid in by_namespace.values():
-            child = os.fork()
-            if not child:
-                self.mount_again(pid, replaced)
-            os.waitpid(child, 0)
+                    by_namespace.setdefault(os.stat(f"/proc/{name}/ns/mnt").st_ino, []).append(int(name))
+        for pids in by_namespace.values():
+            for pid in pids:  # any of them may have ended meanwhile
+                child = os.fork()
+                if not child:
+                    self.mount_again(pid, replaced)
+                if not os.waitpid(child, 0)[1]:
+                    break
 
     def mount_again(self, pid: int, mounts: Iterable[Mount]) -> NoReturn:
         """In a forked process: lay these mounts in a running command's namespace, where /dev/null serves as empty."""
@@ -10882,8 +10901,9 @@ class SandboxKeeper:
                 with contextlib.suppress(OSError):
                     is_hiding = source == self.folder + "/empty"
                     kernel.attach_mount(kernel.copy_mount("/dev/null" if is_hiding else target), target, attributes)
-        finally:
             os._exit(0)
+        finally:
+            os._exit(1)
 
     def write_wrappers(self, host: int) -> Json:
         """Write the shells and the git that OpenCode is to start, and return what the relay must know of them."""
@@ -10908,12 +10928,17 @@ class SandboxKeeper:
         """Until our input ends, answer each line of it with a new look, and guard what the host replaces meanwhile."""
         kernel = Kernel()
         changes = kernel.call("inotify_init1", os.O_CLOEXEC)
-        while True:
-            watched = {
-                os.path.dirname(path) for path in self.guarded if any(inside(path, top) for top in self.writable)
-            }
-            for folder in filter(os.path.isdir, watched):
+
+        def watch() -> None:
+            paths = (path for path in self.guarded if any(inside(path, top) for top in self.writable))
+            for folder in filter(os.path.isdir, {*map(os.path.dirname, paths)}):
                 kernel.library.inotify_add_watch(changes, os.fsencode(folder), FILE_CHANGES_WATCHED)
+
+        watch()
+        with contextlib.suppress(OSError, Problem):
+            self.placeholders.exclude()  # the user may have written over one before it was watched
+        while True:
+            watch()
             ready, _, _ = select.select([0, changes], [], [])
             if changes in ready:
                 events = os.read(changes, 1 << 16)
