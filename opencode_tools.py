@@ -2169,6 +2169,7 @@ INERT_GIT_SETTINGS = (
     "diff.autoRefreshIndex=false diff.relative=false log.showSignature=false color.ui=false"
 ).split()
 GIT_HEAD = regex(r"ref: refs/|[0-9a-f]{40}")  # how a valid HEAD file starts: with a branch or a commit
+GITLINK_ROW = regex(r"(?:^|\0)160000 \w+ \d\t([^\0]+)")
 OFFLINE_GIT = {"GIT_ALLOW_PROTOCOL": "none"}  # so that a partial clone fetches nothing that it lacks
 
 
@@ -2272,6 +2273,19 @@ def git(
     if check:
         raise Problem(f"git {arguments[0]} failed: {one_line(done.stderr.decode('utf-8', 'replace'), 300)}")
     return ""
+
+
+def submodule_filters(top: str, variables: Mapping[str, str]) -> set[str]:
+    """Return the filters, such as filter.lfs, that the repositories staged in this one name, at any depth."""
+    filters: set[str] = set()
+    for name in GITLINK_ROW.findall(git(top, "ls-files", "-z", "--stage", check=False, variables=variables)):
+        inner = f"{top}/{name}"
+        if os.path.exists(inner + "/.git") and os.path.realpath(inner) == inner:
+            own = {"GIT_DIR": inner + "/.git", "GIT_WORK_TREE": inner, **OFFLINE_GIT}
+            keys = git(inner, "config", "--list", "--name-only", "-z", check=False, variables=own).split("\0")
+            filters |= {key.rpartition(".")[0] for key in keys if key.startswith("filter.")}
+            filters |= submodule_filters(inner, own)
+    return filters
 
 
 def nul_separated(names: Iterable[str]) -> bytes:
@@ -10354,8 +10368,9 @@ REAL_SHELL_VARIABLE = "OPENCODE_TOOLS_SHELL"  # names the shell that a wrapper s
 SHARED_TEMPORARY = "/tmp/opencode"  # both majors tell the agent to use it, and its other tools can read it
 DEVICES = ("null", "zero", "full", "random", "urandom")
 DEVICE_LINKS = {"fd": "/proc/self/fd", "ptmx": "pts/ptmx"}
-GITLINK_ROW = regex(r"(?:^|\0)160000 \w+ \d\t([^\0]+)")
-UNTRACKED_ROW = regex(r"(?:^|\0)(?!\d{6} \w+ \d\t)([^\0]+)")
+# A file that git holds as empty counts as untracked, as that is how a command would have staged a hidden one.
+UNTRACKED_ROW = regex(r"(?:^|\0)(?:\d{6} (?:e69de29bb2d1|473a0f4c3be8)\w+ \d\t|(?!\d{6} \w+ \d\t))([^\0]+)")
+TRACKED_ROW = regex(r"(?:^|\0)\d{6} \w+ \d\t([^\0]+)")
 # For each architecture: its id in seccomp, the number of socket(2), and those of the keyring's calls and of io_uring.
 SYSTEM_CALLS = {"x86_64": (0xC000003E, 41, (248, 249, 250, 425)), "aarch64": (0xC00000B7, 198, (217, 218, 219, 425))}
 VSOCK = 40  # the family of sockets to a virtual machine's host, which no network namespace confines
@@ -10400,6 +10415,7 @@ def git_controls(top: str) -> list[str]:
     """List the files and folders, whether or not they exist, that tell a work tree's git which programs to run."""
     common = os.path.realpath(common_git_folder(git_folder(top)))
     paths = [top + "/.git"] if os.path.isfile(top + "/.git") else []
+    paths.append(common + "/info/exclude")  # which the keeper reads and writes
     others = glob.glob(glob.escape(common) + "/worktrees/*")
     for folder in (common, *others):
         paths += [f"{folder}/{name}" for name in ("config", "config.worktree", "commondir", "gitdir", "hooks")]
@@ -10435,6 +10451,7 @@ class SandboxLayout:
         self.cache = os.path.realpath(xdg("cache", NAME, "sandbox", digest(main_worktree(self.root))[:16]))
         self.further = further_folders(settings)
         self.nested: set[str] = set()  # the repositories inside the project, as last seen
+        self.hidden: dict[str, object] = {}  # the stamp of each secret file, as last seen
         for path in (self.root, *self.further):
             is_above = path != self.root and inside(self.root, path)
             if is_above or any(inside(os.path.realpath(own), path) for own in (home(), user_folder(), state_folder())):
@@ -10469,7 +10486,7 @@ class SandboxLayout:
 
     def protected(self, workspace: Workspace) -> list[str]:
         """List what stays read-only, though it may lie in a writable folder."""
-        paths = [*workspace.protected_folders]
+        paths = [*workspace.protected_folders, sys.executable]
         for folder in ancestors(self.directory, self.root):
             paths += [f"{folder}/{name}" for name in names_in(folder) if workspace.is_protected(f"{folder}/{name}")]
         for top in (self.root, *self.nested) if self.is_repository else ():
@@ -10480,7 +10497,7 @@ class SandboxLayout:
     def untracked_secrets(self, workspace: Workspace) -> list[str]:
         """Find the project's untracked secret and guarded files, and note the repositories inside it."""
         if not self.is_repository:
-            return workspace.withheld_files
+            return self.with_earlier(workspace.withheld_files, ())
         packages = [f"--exclude={name}/" for name in table_words("read-only", "package_folders")]
         rows = git(self.root, "ls-files", "-z", "--stage", "--others", *packages)
         others = [f"{self.root}/{name}" for name in UNTRACKED_ROW.findall(rows)]
@@ -10490,10 +10507,26 @@ class SandboxLayout:
         ]
         self.nested = {top.rstrip("/") for top in tops if os.path.lexists(f"{top}/.git")}
         found = [path for path in others if workspace.is_withheld_name(path)]
-        for top in (*self.nested, *(each for each in worktrees_of(self.root) if each != self.root)):
-            names = git(top, "ls-files", "-z", "--others", "--directory", check=False).split("\0")
+        for top in filter(os.path.isdir, {*self.nested, *worktrees_of(self.root)} - {self.root}):
+            names = git(top, "ls-files", "-z", "--others", *packages, check=False, variables=OFFLINE_GIT).split("\0")
             found += [f"{top}/{name}" for name in names if name and is_secret_name(name)]
-        return found
+        return self.with_earlier(found, {f"{self.root}/{name}" for name in TRACKED_ROW.findall(rows)} - {*others})
+
+    def with_earlier(self, found: Iterable[str], tracked: Collection[str]) -> list[str]:
+        """Add the secret files that were found before, even if their folder has been renamed since.
+
+        Leave out what is tracked, or is a link to that, since git would record it as emptied.
+        """
+        paths = {*found, *filter(os.path.lexists, self.hidden)}
+        moved = {(os.path.basename(path), seen) for path, seen in self.hidden.items() if stamp(path) != seen}
+        names = {name for name, _ in moved}
+        for folder, _, files in os.walk(self.root) if moved else ():
+            paths |= {f"{folder}/{name}" for name in names & {*files} if (name, stamp(f"{folder}/{name}")) in moved}
+        for link in list(filter(os.path.islink, paths)):
+            if any(map(functools.partial(inside, folder=os.path.realpath(link)), tracked)):
+                paths.remove(link)
+        self.hidden = {path: stamp(path) for path in paths if path not in tracked}
+        return sorted(self.hidden)
 
     def logins(self) -> list[str]:
         """List what is hidden outside the project: logins, and OpenCode's and our own settings and records."""
@@ -10517,7 +10550,7 @@ class SandboxLayout:
     def exclusions(self, secrets: Iterable[str]) -> list[Mount]:
         """Have git pass over the hidden files, which it would otherwise commit as empty."""
         path = self.common + "/info/exclude"
-        if not self.common or not os.path.isfile(path):
+        if not self.common or not os.path.isfile(path) or os.path.realpath(path) != path:
             return []
         names = (each.removeprefix(self.root) for each in secrets if inside(each, self.root) and "\n" not in each)
         text = "\n".join([os.fsdecode(read_bytes(path)), *(re.sub(r"[][*?\\ ]", r"\\\g<0>", name) for name in names)])
@@ -10655,7 +10688,8 @@ class Placeholders:
 
     def exclude(self) -> None:
         """Have git ignore the placeholders, but no name under which the user has a file of their own."""
-        if not self.common:
+        path = self.common + "/info/exclude"
+        if not self.common or os.path.realpath(path) != path:  # a command could point a link anywhere
             return
         ours, theirs = set(), set()
         for folder, name in itertools.product(self.folders(), CONFIG_NAMES):
@@ -10664,7 +10698,6 @@ class Placeholders:
                 ours.add(pattern)
             elif os.path.lexists(f"{folder}/{name}"):
                 theirs.add(pattern)
-        path = self.common + "/info/exclude"
         before = os.fsdecode(read_bytes(path)) if os.path.exists(path) else ""
         block = "".join([EXCLUSIONS_HEADING, *sorted(ours - theirs)]) if ours - theirs else ""
         after = block + OUR_EXCLUSIONS.sub("", before)
@@ -10727,7 +10760,8 @@ def write_launcher(folder: str) -> list[str]:
     source = f"from __future__ import annotations\nimport ctypes, marshal, os, sys{section}enter_sandbox(*sys.argv[1:])"
     write_file(folder + "/launcher.py", source)
     py_compile.compile(folder + "/launcher.py", folder + "/launcher.pyc", doraise=True)
-    return [sys.executable, "-I", "-S", folder + "/launcher.pyc", folder + "/plan"]
+    python = os.path.realpath(sys.executable)  # a command could replace a link in the project's .venv
+    return [python, "-I", "-S", folder + "/launcher.pyc", folder + "/plan"]
 
 
 def make_namespaces(channel: socket.socket, ports: Sequence[int]) -> NoReturn:
@@ -10984,6 +11018,10 @@ def sandbox_obstacle(directory: str) -> str:
 # The comment with which the agent asks to run a command outside, and gives its reason.
 OUTSIDE_COMMENT = regex(r"(?:^|\s)# *outside: *(\S[^\n]*)\s*\Z")
 OWN_LOOPBACK = regex(r"(?:\w+://)?(?:localhost|127\.0\.0\.1|0\.0\.0\.0|\[::1\])?(?::[\w${}]+|(?<=[t10\]]))(?:[/?]|$)")
+# The variables by which a line has any program load or start another.
+LOADING_VARIABLE = regex(
+    r"(?:PYTHON|NODE_|LD_LIBRARY_)?PATH|BASH_ENV|LD_PRELOAD|NODE_OPTIONS|GIT_(?:SSH|CONFIG|EXEC).*"
+)
 Way = Literal["inside", "outside"]
 
 
@@ -11017,6 +11055,26 @@ def fetches_from_outside(words: Sequence[str]) -> bool:
     return not addresses or not all(map(OWN_LOOPBACK.match, addresses))
 
 
+def brings_own_code(call: ShellCall, root: str) -> bool:
+    """Whether a command may run the project's code, whatever its program is called, as `./gh` or `PATH=. gh` may."""
+    words = call.words
+    while inner := launched(call.folder, words):
+        words = inner
+    name, arguments = program_name(words[0]), words[1:]
+    options = arguments[: git_verb_position(arguments)] if name == "git" else ()
+    settings = [value.partition("=")[0].lower() for option, value in zip(options, options[1:]) if option == "-c"]
+    if any(map(LOADING_VARIABLE.fullmatch, call.variables)) or any(not key.startswith("user.") for key in settings):
+        return True
+    folder = os.path.join(call.folder, *(value for option, value in zip(options, options[1:]) if option == "-C"))
+    top = root if "\0" in folder else project_root(folder)
+    if name in ("git", "gh", NAME) and inside(top, root) and main_worktree(top) != main_worktree(root):
+        return True  # a command can write the hooks and settings of a repository inside the project
+    files = [*(words[:1] if "/" in words[0] else ()), *(operands_of(arguments)[:1] if name == "python" else ())]
+    paths = {os.path.realpath(os.path.join(call.folder, file)) for file in files if "\0" not in file} - {MODULE}
+    packages = table_words("read-only", "package_folders")
+    return any(inside(path, root) and packages.isdisjoint(path[len(root) :].split("/")) for path in paths)
+
+
 def call_needs_outside(call: ShellCall, settings: Settings) -> bool:
     """Whether one simple command plainly needs the network, a login, or a file that the sandbox cannot write."""
     words = call.words
@@ -11045,13 +11103,15 @@ def call_needs_outside(call: ShellCall, settings: Settings) -> bool:
 
 def outside_need(command_line: str, calls: Sequence[ShellCall], settings: Settings) -> OutsideNeed:
     """Tell from a line's text whether it must run outside the sandbox. A wrong "no" only makes it fail inside."""
-    listed, needing, others = [], [], []
+    listed, needing, others, code = [], [], [], []
     for call in calls:
         if call.reads_only or call.is_remote:
             continue
         text = " ".join(call.words)
         if any(matches(pattern, text) for pattern in settings["sandbox.outside"]):
             listed.append(text)
+        elif brings_own_code(call, settings.root):
+            code.append(text)
         elif call_needs_outside(call, settings):
             needing.append(text)
         else:
@@ -11059,17 +11119,18 @@ def outside_need(command_line: str, calls: Sequence[ShellCall], settings: Settin
     inert = table_words("sandbox", "runs_no_project_code")
     # A launcher such as rtk or npx is listed beside the command that it starts.
     outside = [*listed, *needing]
-    code = [
+    is_listed = bool(listed) and not (needing or others or code)
+    code += [
         " ".join(call.words)
         for call in others
         if call.words[0] not in inert and not re.match(r"[\d&]*[<>]", call.words[0])
-        if not any(" ".join(call.words).endswith(" " + text) for text in outside)
+        if not (launched(call.folder, call.words) or call.words[0] in WRAPPING_PROGRAMS)
+        or not any(" ".join(call.words).endswith(" " + text) for text in outside)
     ]
     request = OUTSIDE_COMMENT.search(command_line)
     reason = f"it runs `{one_line(outside[0], 60)}`" if outside else ""
     if request:
         reason = f"the agent says: {one_line(request[1], 200)}"
-    is_listed = bool(listed) and not needing and not others
     return OutsideNeed(redact(reason), redact(one_line(code[0], 60)) if code else "", is_listed, bool(request))
 
 
@@ -11084,14 +11145,23 @@ def unheld_deletion(calls: Sequence[ShellCall], root: str) -> str:
             operands = ["."]
         elif name in table_words("sandbox", "removers"):
             operands = operands_of(words) or ["."]  # with none, xargs supplies them
+        elif name == "rsync" and any(word.startswith("--del") for word in words):
+            operands = operands_of(words)[-1:]
+        elif name == "mv" and not all(inside(path, root) for path in written_paths(call)):
+            operands = operands_of(words)[:-1]  # the private /tmp goes when OpenCode ends
         else:
             continue
         for word in operands:
-            is_known = not isinstance(word, UnknownWord) and word != "{}"
+            is_adrift = "$" in call.folder.removeprefix(root) and not os.path.isabs(word)  # as after `cd $X`
+            is_known = not isinstance(word, UnknownWord) and word != "{}" and not is_adrift
             folder, last = os.path.split(os.path.join(call.folder, word)) if is_known else (root, "")
             if is_known or not word.startswith("/tmp/"):
                 paths.append(os.path.normpath(os.path.join(os.path.realpath(folder), last)))
     present = [path for path in paths if inside(path, root) and os.path.lexists(path)]
+    for path in present:
+        is_nested = path != root and project_root(os.path.dirname(path)) != root
+        if is_nested or (inside(path, root + "/.git") and os.path.isdir(path)):
+            return f"it may delete {one_line(os.path.relpath(path, root), 80)}, which no checkpoint holds"
     if not present:
         return ""
     names = git(root, "ls-files", "-z", "--others", "--ignored", "--exclude-standard", "--directory", "--", *present)
@@ -26680,7 +26750,11 @@ class Checkout:
     def dirty_submodules(self) -> list[str]:
         if f"\0{SUBMODULE_MODE} " not in "\0" + self.git("ls-files", "-z", "--stage"):
             return []
-        fields = self.git("diff-files", "-z", "--raw", WITH_SUBMODULES).split("\0")
+        # Git looks into each with its own settings, which a confined command may have written.
+        filters = submodule_filters(os.path.realpath(self.root), self.variables())
+        off = [f"--config-env={name}.{key}=OFF" for name in filters for key in ("clean", "process", "required")]
+        variables = {**self.variables(), **OFFLINE_GIT, "OFF": ""}
+        fields = git(self.root, *off, "diff-files", "-z", "--raw", WITH_SUBMODULES, variables=variables).split("\0")
         return [name for modes, name in zip(fields[::2], fields[1::2]) if modes.startswith(":" + SUBMODULE_MODE)]
 
     def diff(self, old: str, new: str, *flags: str, paths: Iterable[str] = ()) -> list[FileDiff]:
