@@ -10487,6 +10487,7 @@ class SandboxLayout:
     def protected(self, workspace: Workspace) -> list[str]:
         """List what stays read-only, though it may lie in a writable folder."""
         paths = [*workspace.protected_folders, sys.executable]
+        paths += filter(os.path.isabs, os.environ.get("PATH", "").split(os.pathsep))  # OpenCode and we run these
         for folder in ancestors(self.directory, self.root):
             paths += [f"{folder}/{name}" for name in names_in(folder) if workspace.is_protected(f"{folder}/{name}")]
         for top in (self.root, *self.nested) if self.is_repository else ():
