@@ -195,6 +195,11 @@ def cancelled(scene):
     scene.press("cancel a")
 
 
+def let_out_with_project_code(scene):
+    scene.project.sandbox = "/a/keeper"
+    scene.ask("a", UNSETTLED + " # outside: it needs the network")
+
+
 REFERRALS = [
     (Cause.DANGER, asking("git push --force")),
     (Cause.OWN_CONFIGURATION, asking("mytool opencode.json")),
@@ -203,6 +208,7 @@ REFERRALS = [
     (Cause.UNREADABLE, asking("echo 'unclosed")),
     (Cause.UNIDENTIFIED, without_its_call),
     (Cause.UNSEEN, asking("sh missing.sh")),
+    (Cause.UNCONFINED, let_out_with_project_code),
     (Cause.CHANGED, with_its_script_changed),
     (Cause.STOPPED, cancelled),
 ]

@@ -240,3 +240,11 @@ def test_a_deletion_is_approved_only_if_a_checkpoint_holds_it(inside, line, is_a
     for path in ("data/a", ".git/lfs/a", ".git/index.lock", "sub/src/new.txt", inside.home / "shared/a"):
         write(inside.project / path, "mine")
     assert (placed(line)[1].basis == "sandbox") == is_approved
+
+
+def test_a_folder_of_the_project_that_is_on_path_takes_no_new_program(keeper, sandbox):
+    write(sandbox.project / ".venv/bin/activate", "")
+    sandbox.env["PATH"] = f"{sandbox.project}/.venv/bin:{sandbox.env['PATH']}"
+    keeper.start()
+    keeper.run("touch .venv/bin/git .venv/other")
+    assert sorted(path.name for path in (sandbox.project / ".venv").rglob("*")) == ["activate", "bin", "other"]
