@@ -77,6 +77,7 @@ class Sandbox {
     createInterface(this.keeper.stdout).on("line", (line) => this.waiting.shift()?.(JSON.parse(line)))
     this.about = (await this.answer()) ?? { failure: "Its process did not start." }
     this.folder = this.about.folder
+    delete process.env[this.about.shell] // by which a shell's git is told from OpenCode's own
     if (this.folder) process.env.PATH = join(this.folder, "bin") + delimiter + process.env.PATH // for OpenCode's own git
     else this.keeper.stdin.end()
   }
@@ -391,7 +392,7 @@ function confinementOn1(relay, sandbox) {
 function confineOn2(prepared, relay, sandbox) {
   const waiting = relay.calls.calls.filter((call) => call.tool === relay.host.shellTool && !call.process)
   const same = waiting.filter((call) => call.input().command === prepared.command)
-  if (!waiting.length) return
+  if (!waiting.length) return void Object.assign(prepared.env, sandbox.wrap("inside", prepared.shell).env)
   const call = same.length === 1 ? same[0] : {}
   call.process = prepared
   let { shell, env } = prepared

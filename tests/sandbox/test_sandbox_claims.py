@@ -248,3 +248,44 @@ def test_a_folder_of_the_project_that_is_on_path_takes_no_new_program(keeper, sa
     keeper.start()
     keeper.run("touch .venv/bin/git .venv/other")
     assert sorted(path.name for path in (sandbox.project / ".venv").rglob("*")) == ["activate", "bin", "other"]
+
+
+def test_the_users_untracked_configuration_does_not_hinder_a_stash(keeper, sandbox):
+    write(sandbox.project / "opencode.json", "{}")
+    keeper.start()
+    assert keeper.run("echo b >> src/a.py; git stash -qu && git stash pop -q && echo done") == "done\n"
+
+
+@pytest.mark.parametrize(
+    ("line", "is_needed"),
+    [
+        ("git switch stable", True),
+        ("git checkout -b mine origin/stable", True),
+        ("git branch -m other", True),
+        ("git switch main", False),
+        ("git switch -c stable", False),
+        ("git checkout origin/stable -- src", False),
+    ],
+)
+def test_what_sets_a_branchs_upstream_needs_the_outside(keeper, sandbox, line, is_needed):
+    sandbox.git("update-ref", "refs/remotes/origin/stable", "HEAD")
+    sandbox.git("update-ref", "refs/remotes/origin/main", "HEAD")
+    assert tools.configures_a_branch(str(sandbox.project), line.split()[1:]) is is_needed
+
+
+def test_a_shell_that_has_become_git_is_not_taken_for_opencodes_own(keeper, sandbox):
+    keeper.start()
+    variables = {**sandbox.env, "PATH": f"{keeper.folder}/bin:{sandbox.env['PATH']}"}
+
+    def configures(**more):
+        done = subprocess.run(["git", "config", "a.b", "c"], cwd=sandbox.project, env={**variables, **more})
+        return done.returncode == 0
+
+    assert not configures()
+    assert configures(OPENCODE_TOOLS_SHELL="bash")
+
+
+def test_a_review_inside_names_the_cause_and_the_agent_is_told_how_to_ask(sandbox):
+    done = sandbox.run("review", env={tools.CONFINED_VARIABLE: "1"})
+    assert done.returncode == 1
+    assert "# outside:" in tools.blocked_note(done.stderr)
