@@ -10548,12 +10548,12 @@ class SandboxLayout:
         mounts = [("", folder, READ_ONLY) for folder in folders]
         return mounts + [(self.folder + "/empty", file, READ_ONLY) for file in files]
 
-    def exclusions(self, secrets: Iterable[str]) -> list[Mount]:
-        """Have git pass over the hidden files, which it would otherwise commit as empty."""
+    def exclusions(self, files: Iterable[str]) -> list[Mount]:
+        """Have git pass over these files, if untracked: it would commit them as empty, or fail to stash them."""
         path = self.common + "/info/exclude"
         if not self.common or not os.path.isfile(path) or os.path.realpath(path) != path:
             return []
-        names = (each.removeprefix(self.root) for each in secrets if inside(each, self.root) and "\n" not in each)
+        names = (each.removeprefix(self.root) for each in files if inside(each, self.root) and "\n" not in each)
         text = "\n".join([os.fsdecode(read_bytes(path)), *(re.sub(r"[][*?\\ ]", r"\\\g<0>", name) for name in names)])
         if not has_content(self.folder + "/exclude", text + "\n"):
             write_file(self.folder + "/exclude", os.fsencode(text + "\n"))
@@ -10602,7 +10602,8 @@ class SandboxLayout:
         logins = self.covering(self.logins())
         data = os.path.realpath(xdg("data", "opencode"))
         outputs = [(path, path, READ_ONLY) for path in (f"{data}/tool-output", f"{data}/shell")]
-        agents = [*self.system("tmp"), *self.granted(writable, protected), *logins, *outputs, *self.exclusions(secrets)]
+        agents = [*self.system("tmp"), *self.granted(writable, protected), *logins, *outputs]
+        agents += self.exclusions([*secrets, *filter(os.path.isfile, protected)])
         in_view = [target for _, target, _ in agents if target.startswith(("/tmp/", "/var/tmp/"))]
         sockets = [
             each
@@ -10746,8 +10747,9 @@ USER_NAMESPACE_REMEDY = (
 SELF_TEST = 'test -w "$1" && ! (echo x >>"$2") 2>/dev/null && ! test -s "$2" && ! grep -qv "^Iface" /proc/net/route'
 # OpenCode's own git would run what a confined command has configured. Other callers get the next git on PATH.
 GIT_SHIM = """
-PATH=$(printf %s ":$PATH:" | sed "s|:${0%/git}:|:|g; s|^:||; s|:$||")
-[ "$PPID" = @host ] || exec git "$@"
+own=${0%/git}:
+PATH=${PATH%%"$own"*}${PATH#*"$own"}
+[ "$PPID" = @host ] && [ -z "$OPENCODE_TOOLS_SHELL" ] || exec git "$@"  # a shell may have become git
 case "$(pwd -P)/ $* $GIT_WORK_TREE/" in *@root/* | *@root" "*) ;; *) exec git "$@" ;; esac
 view=git
 for word; do case $word in @restoring) view=git-restoring ;; esac; done
@@ -11076,6 +11078,21 @@ def brings_own_code(call: ShellCall, root: str) -> bool:
     return any(inside(path, root) and packages.isdisjoint(path[len(root) :].split("/")) for path in paths)
 
 
+def configures_a_branch(folder: str, arguments: Sequence[str]) -> bool:
+    """Whether `git branch`, `checkout` or `switch` would write git's configuration, to rename or to set an upstream."""
+    renames = arguments[0] == "branch" and has_flag(arguments, "-m -M -c -C --move --copy")
+    if renames or has_flag(arguments, "-u -t --track --set-upstream-to --unset-upstream"):
+        return True
+    names = operands_of(arguments[1:])
+    if not names or "--" in arguments or not os.path.isdir(folder):
+        return False
+    refs = set(git(folder, "for-each-ref", "--format=%(refname)", "refs/heads", "refs/remotes", check=False).split())
+    if len(names) == 1 and arguments[0] != "branch" and not has_flag(arguments, "-b -B -c -C"):
+        is_remote = any(ref.split("/", 3)[3:] == names for ref in refs if ref.startswith("refs/remotes/"))
+        return is_remote and f"refs/heads/{names[0]}" not in refs
+    return len(names) == 2 and f"refs/remotes/{names[1]}" in refs
+
+
 def call_needs_outside(call: ShellCall, settings: Settings) -> bool:
     """Whether one simple command plainly needs the network, a login, or a file that the sandbox cannot write."""
     words = call.words
@@ -11084,8 +11101,8 @@ def call_needs_outside(call: ShellCall, settings: Settings) -> bool:
     name, arguments = program_name(words[0]), words[1:]
     if name == "git":
         arguments = arguments[git_verb_position(arguments) :]
-        if arguments[:1] and arguments[0] in ("branch", "checkout", "switch"):  # these would write git's configuration
-            return has_flag(arguments, "-u -t --track --set-upstream-to --unset-upstream")
+        if arguments[:1] and arguments[0] in ("branch", "checkout", "switch"):
+            return configures_a_branch(call.folder, arguments)
     operands = operands_of(arguments, ("-C", "--prefix", "--cwd", "--dir", "--filter"))
     phrases = {" ".join([name, *operands[:length]]) for length in (1, 2, 3)}
     if name in table_words("sandbox", "outside_programs") or phrases & table_phrases("sandbox", "outside_phrases"):
@@ -26934,7 +26951,8 @@ def named_scope(checkout: Checkout, target: str) -> Scope:
     name = next(filter(checkout.commit, (first, f"origin/{first}")), "")
     tip = second or "HEAD"
     if not name or not checkout.commit(tip):
-        raise UsageProblem(f"{target} is neither a ref nor a commit of this repository")
+        remedy = "Put paths after --." if os.path.lexists(target) else ""
+        raise UsageProblem(f"{target} is neither a ref nor a commit of this repository", remedy)
     full_name = ""
     if name not in ("HEAD", "@"):  # these mean the last commit, though git would name the branch
         full_name = checkout.git("rev-parse", "--symbolic-full-name", name, check=False)
@@ -27467,6 +27485,8 @@ def log_review(text: str) -> None:
 
 def review_settings() -> Settings:
     """Load the settings for a gate, and log the warnings about them."""
+    if os.environ.get(CONFINED_VARIABLE):
+        raise Problem("no model can be reached from inside the sandbox", "Run this outside it.")
     settings = load_settings(".").require("review")
     for warning in settings.warnings_for("review"):
         log_review(f"warning: {warning}")
@@ -28652,7 +28672,10 @@ class ReviewRun:
             log_review(f"skipped: {path} ({reason})")
         if len(self.skipped) > MAX_LIST_ROWS:
             log_review(f"skipped: {len(self.skipped) - MAX_LIST_ROWS:,} more, which the report names")
-        if scope.mode not in ("commit", "staged") and self.head == checkout.head and checkout.was_pushed():
+        for file in self.files[:MAX_LIST_ROWS] if self.is_dry else ():
+            log_review(f"would review: {file.location}")
+        is_own_work = scope.mode not in ("commit", "staged") and self.head == checkout.head
+        if is_own_work and checkout.was_pushed() and not checkout.is_on_trunk():
             log_review(f"warning: '{checkout.branch}' has been pushed, so a pull request may exist")
 
     def run(self) -> None:
