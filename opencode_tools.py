@@ -10677,8 +10677,13 @@ class Placeholders:
         os.write(self.lock, nul_separated(set(folders) - set(self.folders())))
         files = {f"{folder}/{name}": CONFIG_PLACEHOLDER for folder in folders for name in CONFIG_NAMES}
         for folder in folders:
-            if not os.path.lexists(folder + "/.opencode"):
-                files[folder + "/.opencode/.gitignore"] = IGNORE_PLACEHOLDER
+            ignore = folder + "/.opencode/.gitignore"
+            # As 1.x reloads, it makes again the folder that it has just seen, with a .gitignore of its own.
+            is_bare = {*names_in(folder + "/.opencode")} == {".gitignore"}
+            if is_bare and has_content(ignore, "\n".join(INSTALLED_BY_OPENCODE)):
+                write_file(ignore, IGNORE_PLACEHOLDER)
+            elif not os.path.lexists(folder + "/.opencode"):
+                files[ignore] = IGNORE_PLACEHOLDER
         if self.common:
             files[self.common + "/commondir"] = ".\n"
             os.makedirs(self.common + "/hooks", exist_ok=True)
@@ -11000,12 +11005,17 @@ class SandboxKeeper:
         shutil.rmtree(self.folder, ignore_errors=True)
 
 
-def remove_sandbox_litter(root: str) -> None:
-    """Remove what sandboxes that were killed have left: this project's placeholders, and their own folders."""
+def remove_dead_sandboxes() -> None:
+    """Remove the folders of the sandboxes that were killed."""
     for name in names_in(state_folder("sandbox")):
         folder = state_folder("sandbox", name)
         if os.path.isdir(folder) and time.time() - os.path.getmtime(folder) > 60 and not is_locked(folder + "/lock"):
             shutil.rmtree(folder, ignore_errors=True)
+
+
+def remove_sandbox_litter(root: str) -> None:
+    """Remove what sandboxes that were killed have left: this project's placeholders, and their own folders."""
+    remove_dead_sandboxes()
     Placeholders(root).remove()
 
 
@@ -17288,7 +17298,7 @@ def confine_command(options: argparse.Namespace) -> None:
             keeper = SandboxKeeper(directory, settings, lambda: users_rules(directory))
             stack.callback(keeper.close)
             if not options.trial:
-                remove_sandbox_litter(keeper.layout.root)
+                remove_dead_sandboxes()  # their placeholders become ours, as 1.x may be installing into one
             keeper.open(options.trial)
             print(json.dumps(keeper.write_wrappers(host)), flush=True)
         except (Problem, OSError, subprocess.SubprocessError) as error:
