@@ -140,7 +140,7 @@ def test_after_opencode_is_killed_in_a_countdown_nothing_runs_and_the_next_one_i
     live.wait(lambda: live.model.calls("judge", "touch during") and live.row(session))
     live.server.process.kill()  # and not its group, so that ours must notice by itself
     until(lambda: not is_alive(first))
-    assert live.sandbox.json("status") == []
+    assert [(row["session"], row["outcome"]) for row in live.sandbox.json("status")] == [(session, "error")]
     live.server.close()
     live.configure(reviewer=APPROVING)
     live.serve()
