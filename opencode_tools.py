@@ -22750,6 +22750,7 @@ class Phone:
     def __init__(self, project: Project) -> None:
         self.project = project
         self.listening: asyncio.Task[None] | None = None
+        self.topic = ""  # to which it listens
         self.hidden: set[str] = set()  # what the relay has been told to keep from the agent
         self.dead: dict[str, Conversation] = {}  # the buttons of what was lately answered, by their token's hash
         self.heard: dict[str, bool] = {}  # the ids of recent presses, which each new connection tells of again
@@ -22781,10 +22782,12 @@ class Phone:
 
     def on_change(self, conversation: Conversation) -> None:
         """Listen while any button is live, which after a restart one that was sent before still is, or lately was."""
-        if self.listening and not self.live_buttons() and not self.dead:
+        is_needless = self.listening and not self.live_buttons() and not self.dead
+        if self.listening and (is_needless or self.topic != self.project.settings["ntfy.url"]):
             self.listening.cancel()
             self.listening = None
-        elif not self.listening and conversation.kept.get("buttons") and self.live_buttons():
+        if not self.listening and conversation.kept.get("buttons") and self.live_buttons():
+            self.topic = self.project.settings["ntfy.url"]
             self.listening = self.project.tasks.spawn(self.listen())
 
     async def action_of(self, conversation: Conversation, pending: Pending) -> Action:
