@@ -36,7 +36,7 @@ def rejections_by_the_user(live):
     """Those that the audit finds in OpenCode's own database."""
     code = (
         "import sys; sys.path.append(sys.argv[1]); import opencode_tools as tools\n"
-        "with tools.host_database([]) as db: print([x.arguments for x in tools.past_calls(db) if x.rejected])"
+        "print(tools.inferred_history(tools.load_host_config('.'), None, 0, []).rejections)"
     )
     return live.sandbox.run(ROOT, cli=[sys.executable, "-c", code]).stdout.strip()
 
