@@ -96,7 +96,7 @@ def test_it_catches_up_on_what_is_pending_and_alerts_for_what_still_blocks(live,
     assert [each["type"] for each in live.wait(lambda: live.alerts(unsafe), unsafe)] == ["unsafe"]
 
 
-def test_status_puts_who_needs_you_first_and_forgets_a_process_that_is_gone(live, watch):
+def test_status_puts_who_needs_you_first_and_takes_no_run_of_a_dead_process_for_live(live, watch):
     running = watch()
     ended = live.start("Hello.")
     live.ended(ended)
@@ -179,7 +179,7 @@ def test_it_reconnects_after_a_restart_and_meanwhile_claims_nothing_is_live(live
     live.blocked(live.start(shell("touch never")))
     live.server.close()
     running.says("Reconnecting.")
-    until(lambda: not live.sandbox.json("status"))
+    until(lambda: {row["state"] for row in live.sandbox.json("status")} == {"ended"})
     restart(live)
     running.says("Watching OpenCode", 2)
     live.model.answers["judge"] = verdict(True)
