@@ -115,7 +115,7 @@ def test_status_puts_who_needs_you_first_and_takes_no_run_of_a_dead_process_for_
     assert "10,020 tokens, $0.0101" in live.sandbox.run("status").stdout
     live.server.interrupt(working)
     running.close()
-    assert live.sandbox.run("status").stdout == "No conversation is live.\n"
+    assert {row["state"] for row in live.sandbox.json("status")} == {"ended"}
 
 
 def test_each_project_has_its_own_settings(live, watch, monkeypatch):
