@@ -15536,6 +15536,8 @@ def host_database(notes: list[str]) -> Iterator[sqlite3.Connection]:
     """
     path = xdg("data", "opencode", "opencode.db")
     quiet = "" if os.path.exists(path + "-wal") else "&immutable=1"  # else opening it would create files beside it
+    if os.path.exists(path + "-shm"):  # a reader that thinks itself alone truncates it, which would crash OpenCode
+        quiet += "&readonly_shm=1"
     escaped = path.replace("%", "%25").replace("?", "%3f").replace("#", "%23")
     with contextlib.closing(sqlite3.connect(":memory:", uri=True)) as connection:
         try:
