@@ -20987,7 +20987,10 @@ class Reviewer(Tool[Assessments]):
                 self.begin(conversation, pending)
 
     def on_attached(self) -> None:
-        self.tasks.spawn(self.greet())
+        settings = self.project.settings
+        unsaid = {*settings.errors.values(), *settings.warnings} - self.project.notices.given
+        if not unsaid:  # a warning follows, which a later toast would replace
+            self.tasks.spawn(self.greet())
 
     async def greet(self) -> None:
         """Say that we are attached, and at what level, unless no request will ever reach us."""
@@ -22143,7 +22146,7 @@ class Journal(Tool[None]):
     on_question_closed = on_closed
 
     async def on_control(self, conversation: Conversation | None, control: str, argument: str, viewer: str) -> None:
-        if control == "report":
+        if control == "report" and not argument:  # with a request's id, it asks the reviewer why
             session = needs_conversation(conversation).id
             await in_thread(self.project.recorder.flush)
             text = await in_thread(lambda: report_text(build_report(session), DIALOG_REPORT_WIDTH))
