@@ -41,7 +41,7 @@ def test_each_command_is_listed_and_has_help_with_an_example_that_parses(run, na
     assert ("--format" in text) >= (name in REPORTING)
     example = text.rpartition("example: opencode-tools ")[2].partition(" > ")[0]
     assert example.startswith(name)
-    tools.parser_for(tools.COMMANDS[name]).parse_args(shlex.split(example.removeprefix(name)))
+    tools.parse_options(tools.COMMANDS[name], shlex.split(example.removeprefix(name)))
 
 
 @pytest.mark.parametrize("name", PUBLIC)

@@ -40,7 +40,7 @@ def test_a_new_user_gets_every_part_and_only_warnings(capsys):
     assert tools.dispatch(["doctor", "--format", "json"]) == 0
     report = json.loads(capsys.readouterr().out)
     parts = list(dict.fromkeys(each["part"] for each in report["checks"]))
-    assert (report["ok"], parts) == (True, "opencode relay settings rules models store notifications".split())
+    assert (report["ok"], parts) == (True, "opencode relay settings rules sandbox models store notifications".split())
     assert findings("opencode", "ok").startswith("2.2.5, at ")
     assert "`install`" in findings("relay", "warning")
     assert "setup` adds the rules" in findings("rules", "warning")

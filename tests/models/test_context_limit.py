@@ -109,7 +109,7 @@ def test_the_gates_fit_the_smallest_context_and_review_still_shows_every_line(ga
     gates.configure(seats=["swe"], chairModel="chair", verifyModel="chair")
     gates.plant_bug().write("long.py", CODE)
     gates.review()
-    shown = set(gates.shown().splitlines())
+    shown = {line.partition(": ")[2] for line in gates.shown().splitlines()}  # each follows its number
     assert largest_request(model) < ROOM and all("+" + line in shown for line in CODE.splitlines())
     gates.write("long.py", CODE.upper())
     notes = gates.verify()["notes"]

@@ -197,8 +197,8 @@ def test_a_long_report_scrolls_and_a_failure_says_why(desk):
     terminal.shows("point 0.")
     terminal.press("C-o")
     terminal.shows("Reviewer: Report")
-    # The dialog is drawn a moment before it takes keys.
-    until(lambda: terminal.press("NPage") or "point 59." in terminal.screen(), what=terminal.screen)
+    terminal.press(*["NPage"] * 6)
+    terminal.shows("point 59.")
     desk.dismiss("Reviewer: Report")
     terminal.press("Enter")
     desk.finishes(path)
