@@ -10434,6 +10434,12 @@ def in_mounting_order(mounts: Iterable[Mount]) -> list[Mount]:
     return [by_target[target] for target in sorted(by_target)]
 
 
+def has_content(path: str, content: str) -> bool:
+    with contextlib.suppress(OSError, Problem):
+        return not os.path.islink(path) and read_bytes(path) == os.fsencode(content)
+    return False
+
+
 class SandboxLayout:
     """Works out the mounts of one project's sandbox, and writes them into the plan that the launcher reads.
 
@@ -10635,12 +10641,6 @@ INSTALLED_BY_OPENCODE = ("node_modules", "package.json", "package-lock.json", "b
 IGNORE_PLACEHOLDER = "\n".join([f"# {PLACEHOLDER_MARK}", *INSTALLED_BY_OPENCODE, ""])
 EXCLUSIONS_HEADING = f"# Placeholders of the sandbox of {NAME}\n"
 OUR_EXCLUSIONS = regex(re.escape(EXCLUSIONS_HEADING) + r"(?:/.*opencode\.jsonc?\n)*")
-
-
-def has_content(path: str, content: str) -> bool:
-    with contextlib.suppress(OSError, Problem):
-        return not os.path.islink(path) and read_bytes(path) == os.fsencode(content)
-    return False
 
 
 def holds_nothing_of_the_users(folder: str) -> bool:
