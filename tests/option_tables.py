@@ -17,6 +17,7 @@ TABLES = {
     "notify": tools.NOTIFY_OPTIONS,
     "away": tools.AWAY_OPTIONS,
     "checks": tools.CHECK_OPTIONS,
+    "sandbox": tools.SANDBOX_OPTIONS,
     "ntfy": tools.NTFY_OPTIONS,
     "review": tools.REVIEW_OPTIONS,
     "watchdog": list(tools.ADVISOR_OPTIONS.values()),

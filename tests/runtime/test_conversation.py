@@ -75,7 +75,7 @@ def test_a_subagent_is_found_after_one_failed_look_up_of_its_parent():
 def test_the_steps_that_are_copied_into_a_fork_start_no_run(is_backlog):
     conversation = after()
     conversation.apply(Event("stepped", "root", text="stop"), is_backlog)
-    assert conversation.status() == ("ended", "finished")
+    assert conversation.status() == ("finished", "finished")
     assert conversation.root.missed_start == is_backlog
 
 
@@ -88,7 +88,7 @@ def test_a_run_whose_start_we_missed_keeps_its_answer():
 
 def test_a_prompt_that_fails_before_its_run_shows_as_an_error_until_the_next_run():
     conversation = after(*ANSWERED, Event("ended", "root"), Event("failed", "root", text="No such agent"))
-    assert conversation.status() == ("ended", "error: No such agent")
+    assert conversation.status() == ("error", "error: No such agent")
     for event in (*ANSWERED, Event("ended", "root")):
         conversation.apply(event)
-    assert conversation.status() == ("ended", "finished")
+    assert conversation.status() == ("finished", "finished")

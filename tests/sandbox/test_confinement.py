@@ -221,6 +221,7 @@ def test_a_projects_tests_run_with_the_programs_that_the_user_has(machine, progr
     if not shutil.which(line.split()[0]):
         pytest.skip(f"needs {program}")
     machine.env["PATH"] += os.pathsep + os.environ["PATH"]
+    machine.env["PATH"] += os.pathsep + sys.prefix  # which then stays in view, even if this checkout lies in /tmp
     machine.env["RUSTUP_HOME"] = os.environ.get("RUSTUP_HOME", os.path.expanduser("~/.rustup"))
     machine.sandbox.commit(files)
     output = machine.start().output(line)
