@@ -4,11 +4,11 @@ import json
 import os
 import pty
 import sys
-from contextlib import ExitStack, asynccontextmanager
-from types import SimpleNamespace
+from contextlib import ExitStack
 
 import pytest
 from ask_rules import ASKED, CONFIGURATIONS, decisions, wrong_changes
+from harness.pretended import pretend_opencode
 from harness.programs import stand_in
 from harness.sandbox import write
 
@@ -43,20 +43,7 @@ REFUSED_ON_1 = {
 
 @pytest.fixture(autouse=True)
 def opencode(inside, monkeypatch):
-    async def catalog():
-        return tools.Catalog({name: tools.ModelOffer((), (0, 0)) for name in ("p/big", "p/small")}, "p/big", "p/small")
-
-    async def model_for(name, conversation_model):
-        return (await catalog()).find_or_usual(name, conversation_model)
-
-    @asynccontextmanager
-    async def private_server(*_):
-        yield SimpleNamespace(catalog=catalog, model_for=model_for)
-
-    stand_in(inside, "opencode", "print('2.2.5')")
-    monkeypatch.setenv("PATH", str(inside.bin))
-    monkeypatch.setattr(tools, "USUAL_PROGRAM_FOLDERS", ())
-    monkeypatch.setattr(tools, "private_server", private_server)
+    pretend_opencode(inside, monkeypatch)
 
 
 @pytest.fixture
