@@ -3014,11 +3014,7 @@ MAX_UNWRITTEN = 10000  # statements that wait while the store is unavailable; pa
 MAX_GATHERED = 500  # statements that join the first one in a batch
 STORE_RETRY_SECONDS = 2
 DAY_MS = 86400000
-# The last four columns of `answers`, worked out from a group of rows of `requests`.
-ANSWER_COUNTS = "sum(response = 'once'), sum(response = 'always'), sum(response = 'reject'), max(at)"
-# The rows of `answers` that say more than "allowed one time". A query must repeat this exactly to use their index.
-NOT_JUST_ONCE = "(once != 1 OR always != 0 OR reject != 0)"
-# The body of the two triggers that add an answered request to the running sums.
+# The body of format 1's two triggers that add an answered request to the running sums.
 TALLY_NEW_ANSWER = f"""
     INSERT INTO days VALUES (new.project, new.at / {DAY_MS}, new.by = 'human', new.by = 'reviewer')
         ON CONFLICT (project, day) DO UPDATE SET human = human + excluded.human, ours = ours + excluded.ours;
@@ -3034,7 +3030,8 @@ CREATE TABLE IF NOT EXISTS requests (id TEXT UNIQUE, at INTEGER, project TEXT, s
 CREATE INDEX IF NOT EXISTS requests_by_time ON requests (at);
 CREATE TABLE IF NOT EXISTS answers (project TEXT, agent TEXT, permission TEXT, patterns TEXT, once INTEGER,
     always INTEGER, reject INTEGER, last INTEGER, PRIMARY KEY (project, agent, permission, patterns)) WITHOUT ROWID;
-CREATE INDEX IF NOT EXISTS unusual ON answers (project, once, always, reject, last) WHERE {NOT_JUST_ONCE};
+CREATE INDEX IF NOT EXISTS unusual ON answers (project, once, always, reject, last)
+    WHERE (once != 1 OR always != 0 OR reject != 0);
 CREATE TABLE IF NOT EXISTS days (project TEXT, day INTEGER, human INTEGER, ours INTEGER,
     PRIMARY KEY (project, day)) WITHOUT ROWID;
 CREATE TRIGGER IF NOT EXISTS imported AFTER INSERT ON requests WHEN new.by NOT NULL BEGIN {TALLY_NEW_ANSWER} END;
@@ -3065,9 +3062,38 @@ ALTER TABLE conversations ADD COLUMN pending TEXT;
 CREATE TABLE journal (at INTEGER, root TEXT, kind TEXT, body TEXT);
 CREATE INDEX journal_by_root ON journal (root)
 """
+# `tallies` takes the place of `answers`. It has a row for each pattern of a request, so that SQLite can count for the
+# audit. The row of the longest pattern stands for the whole request, and has the other patterns as JSON in `rest`.
+TALLIES = """tallies (by TEXT, permission TEXT, pattern TEXT, project TEXT, agent TEXT, rest TEXT, once INTEGER,
+    always INTEGER, reject INTEGER, last INTEGER, PRIMARY KEY (by, permission, pattern, project, agent, rest))
+    WITHOUT ROWID"""
+# Adds to `tallies` the requests that meet a condition, if the person or the model answered them.
+ADD_TO_TALLIES = """
+    INSERT INTO tallies SELECT coalesce(basis, by), permission, value, project, coalesce(nullif(agent, ''), 'build'),
+            CASE WHEN max(key = (SELECT key FROM json_each(patterns) ORDER BY length(value) DESC, key LIMIT 1))
+                THEN json_remove(patterns, '$[' || min(key) || ']') ELSE '' END,
+            response = 'once', response = 'always', response = 'reject', at * (response = 'reject')
+        FROM requests, json_each(patterns) WHERE {} AND coalesce(basis, by) IN ('human', 'model')
+        GROUP BY requests.rowid, value
+        ON CONFLICT (by, permission, pattern, project, agent, rest) DO UPDATE SET once = once + excluded.once,
+            always = always + excluded.always, reject = reject + excluded.reject, last = max(last, excluded.last)"""
+SUM_NEW_ANSWER = f"""
+    INSERT INTO days VALUES (new.project, new.at / {DAY_MS}, new.by = 'human', new.by = 'reviewer')
+        ON CONFLICT (project, day) DO UPDATE SET human = human + excluded.human, ours = ours + excluded.ours;
+    {ADD_TO_TALLIES.format("requests.rowid = new.rowid")};
+"""
+FORMAT_3 = f"""
+DROP TRIGGER imported; DROP TRIGGER answered; DROP TABLE answers;
+CREATE TABLE {TALLIES};
+{ADD_TO_TALLIES.format("by NOT NULL")};
+CREATE INDEX rejected ON tallies (permission, reject) WHERE reject > 0;
+CREATE TRIGGER imported AFTER INSERT ON requests WHEN new.by NOT NULL BEGIN {SUM_NEW_ANSWER} END;
+CREATE TRIGGER answered AFTER UPDATE OF by ON requests WHEN old.by IS NULL AND new.by NOT NULL
+    BEGIN {SUM_NEW_ANSWER} END
+"""
 # Step N takes a store from format N - 1 to format N, where 0 is an empty file. A released step never changes: a new
 # format is a further step, which keeps every record.
-MIGRATIONS = [FORMAT_1, FORMAT_2]
+MIGRATIONS = [FORMAT_1, FORMAT_2, FORMAT_3]
 
 
 def format_of(connection: sqlite3.Connection) -> int:
@@ -3113,6 +3139,8 @@ class Store:
         self.connection = sqlite3.connect(self.path, timeout=10)
         self.connection.execute("PRAGMA synchronous = NORMAL")
         self.connection.execute("PRAGMA secure_delete = ON")  # a deleted record is overwritten with zeros
+        # Text that SQLite takes out of JSON can hold a lone surrogate.
+        self.connection.text_factory = functools.partial(str, encoding="utf-8", errors="surrogatepass")
         return self.connection
 
     def connect(self) -> sqlite3.Connection:
@@ -3171,10 +3199,15 @@ class Store:
 
     def records(self, statement: str, *values: object) -> list[Json]:
         """Run one query, and return its rows as dictionaries, by column name."""
+        return list(self.stream(statement, *values))
+
+    def stream(self, statement: str, *values: object) -> Iterator[Json]:
+        """Yield the records of a query one by one, for those that are too many to hold."""
         with self.transaction() as connection:
             cursor = connection.execute(statement, values)
             names = [column[0] for column in cursor.description or ()]
-            return [dict(zip(names, row)) for row in cursor]
+            for row in cursor:
+                yield dict(zip(names, row))
 
     def empty_log(self) -> bool:
         """Empty the write-ahead log, which keeps old copies of pages, and say whether that worked.
@@ -3324,11 +3357,8 @@ def delete_records(connection: sqlite3.Connection, before: int) -> None:
     connection.execute("DELETE FROM totals WHERE root IN (SELECT root FROM conversations WHERE at < ?)", (before,))
     for table in RECORD_NOUNS:
         connection.execute(f"DELETE FROM {table} WHERE at < ?", (before,))
-    connection.execute("DELETE FROM answers")
-    connection.execute(
-        f"INSERT INTO answers SELECT project, agent, permission, patterns, {ANSWER_COUNTS} FROM requests "
-        "WHERE by = 'human' GROUP BY 1, 2, 3, 4"
-    )
+    connection.execute("DELETE FROM tallies")
+    connection.execute(ADD_TO_TALLIES.format("by NOT NULL"))
     connection.execute("DELETE FROM days")
     connection.execute(
         f"INSERT INTO days SELECT project, at / {DAY_MS}, sum(by = 'human'), sum(by = 'reviewer') FROM requests "
@@ -24973,8 +25003,8 @@ register_tool("advisor", relay_listeners=[AdvisorTool])  # its settings are in W
 # ======================================================================================================================
 # Part: Audit
 #
-# `build_audit` reads the `History` of answers, groups the approved patterns into `Candidate`s, and has a `RuleFinder`
-# write each into a `Draft` of the configuration. It also checks the rules that the user already has.
+# `build_audit` has the store count the `History` of answers, groups the approved patterns into `Candidate`s, and has a
+# `RuleFinder` write each into a `Draft` of the configuration. It also checks the rules that the user already has.
 #
 # What must stay true: it changes no configuration; it runs from the lone file, with no data folder; a suggestion is
 # proved on the draft to take effect, to override no denial, and to allow nothing that was rejected; a rule for every
@@ -24986,47 +25016,69 @@ register_tool("advisor", relay_listeners=[AdvisorTool])  # its settings are in W
 
 RESPONSES = ("once", "always", "reject")
 SIDECAR = "sidecar:"  # day files name no project, so their entries are filed under their folder
-BATCH_CHARACTERS = 20000  # of JSON that is parsed at once
 
 
-class Answers(NamedTuple):
-    """A group of requests, each of which the person answered `once`, `always` and `reject` times in those ways."""
+FRICTION = 3  # approvals of the same thing that make it worth a rule
+LOG_PAGE_ROWS = 1000  # that `audit log` holds at once
 
-    agent: str
+
+class PatternTally(NamedTuple):
+    """How one pattern was answered."""
+
     permission: str
+    pattern: str
+    agent: str  # the one that asked most
     once: int
     always: int
     reject: int
-    last: int  # the time of a rejected request's last answer
-    requests: str  # the patterns of each as a line of JSON, which takes a fifth of the memory of lists
-    project: str = ""  # its root, or the folder of the day files that it came from
-
-    def batches(self) -> Iterator[list[list[str]]]:
-        """Yield the requests, each as its list of patterns, a batch at a time so that few are in memory at once."""
-        start = 0
-        while start < len(self.requests):
-            end = self.requests.find("\n", start + BATCH_CHARACTERS)
-            if end < 0:
-                end = len(self.requests)
-            yield json.loads("[" + self.requests[start:end].replace("\n", ",") + "]")
-            start = end + 1
-
-    def patterns(self) -> Iterator[str]:
-        """Yield each pattern, once for each request that has it."""
-        requests = itertools.chain.from_iterable(self.batches())
-        if '", "' in self.requests:  # only a request with several patterns can repeat one, and sets are costly
-            return itertools.chain.from_iterable(map(set, requests))
-        return itertools.chain.from_iterable(requests)
+    last: int  # the time at which it was last rejected
 
 
-class History(NamedTuple):
-    """The answers that an audit works from, and where they came from."""
+class Answers:
+    """The answers that the person, or the model, gave in some projects. They stay in the store, which counts them."""
 
-    answers: list[Answers]
-    days: dict[int, list[int]]  # for each day, how many prompts the human and the reviewer answered
-    rejections: list[Answers]  # of any age and project: a suggestion is proved against them all
-    source: Literal["log", "inferred", "none", "day files"]  # the last when the log is unavailable
-    by_the_model: Sequence[Answers] = ()  # the requests that the reviewer's model approved, each as answered once
+    def __init__(self, store: Store, by: Literal["human", "model"], projects: Sequence[str]) -> None:
+        self.store = store
+        self.by = by
+        self.projects = projects
+
+    def rows(self, query: str, *values: object) -> list[Any]:
+        """Run a query, in which {chosen} is the condition for these answers, and the values are ?2 and so on."""
+        projects = ", ".join(f"?{len(values) + 2 + at}" for at in range(len(self.projects)))
+        chosen = f"by = ?1 AND project IN ({projects})"
+        return self.store.rows(query.format(chosen=chosen), self.by, *values, *self.projects)
+
+    @functools.cached_property
+    def tallies(self) -> list[PatternTally]:
+        """Each pattern's answers, but for the many of built-in tools that were only approved once or twice."""
+        query = """
+            SELECT permission, pattern, CASE WHEN count(*) = 1 THEN agent ELSE (
+                    SELECT agent FROM tallies WHERE {chosen} AND permission = one.permission AND pattern = one.pattern
+                    GROUP BY agent ORDER BY sum(once + always + reject) DESC) END,
+                sum(once), sum(always), sum(reject), max(last)
+            FROM tallies AS one WHERE {chosen} GROUP BY permission, pattern
+            HAVING sum(once) >= ?2 OR sum(always) OR sum(reject) OR permission NOT IN (SELECT value FROM json_each(?3))
+        """
+        return list(map(PatternTally._make, self.rows(query, FRICTION, json.dumps(list(BUILT_IN_PERMISSIONS)))))
+
+    def approvals(self, agent: str, permission: str, exact: Iterable[str], starts: Mapping[str, bool]) -> list[Any]:
+        """Return the approved requests whose longest pattern is one of `exact`, or has one of the `starts`.
+
+        A row has the lowest and highest of those patterns, the other patterns as JSON, the project and the number of
+        approvals. Where a start maps to True, the patterns that have it share a row.
+        """
+        query = """
+            SELECT min(pattern), max(pattern), rest, project, sum(once + always) FROM (
+                SELECT pattern AS name, * FROM tallies WHERE pattern IN (SELECT value FROM json_each(?4))
+                UNION ALL
+                SELECT CASE WHEN start.value THEN start.id ELSE pattern END, tallies.*
+                FROM json_each(?5) AS start CROSS JOIN tallies
+                WHERE pattern >= start.key AND pattern < start.key || char(0x10ffff)
+                    AND pattern NOT IN (SELECT value FROM json_each(?4))
+            ) WHERE {chosen} AND agent = ?2 AND permission = ?3 AND rest != '' AND once + always > 0
+            GROUP BY name, rest, project
+        """
+        return self.rows(query, agent, permission, json.dumps(list(exact)), json.dumps(starts))
 
 
 def default_sidecar() -> str:
@@ -25116,51 +25168,40 @@ def project_filter(root: str | None, sidecar: str = "") -> tuple[str, Sequence[o
     return among_worktrees(root, SIDECAR + sidecar)
 
 
-def stored_answers(store: Store, source: str, where: str, values: Sequence[object]) -> list[Answers]:
-    """Read the answers from `source`, a table or a query, in groups that were answered alike.
+class History:
+    """The answers that an audit works from: those of one project, or of all if `root` is None, from a time on."""
 
-    Most requests were approved just once. They have their own query, as they need no sorting to be gathered.
-    """
-    select = (
-        "SELECT coalesce(nullif(agent, ''), 'build'), permission, once, always, reject, last * (reject > 0), "
-        f"group_concat(patterns, char(10)), project FROM {source} WHERE {where}"
-    )
-    rows = store.rows(f"{select} AND NOT {NOT_JUST_ONCE} GROUP BY project, agent, permission", *values)
-    # The others are grouped by the first six columns: the agent, the permission, the three counts and the time.
-    rows += store.rows(f"{select} AND {NOT_JUST_ONCE} GROUP BY 1, 2, 3, 4, 5, 6, project", *values)
-    return list(map(Answers._make, rows))
-
-
-def stored_history(store: Store, root: str | None, sidecar: str, since: int) -> History:
-    """Read from our log the history of one project, or of all if `root` is None, from the time `since` on."""
-    where, values = project_filter(root, sidecar)
-    answers, days = "answers", "days"  # the tables of running sums, or else queries with the same columns
-    if since:  # the running sums cannot be cut at a time
-        recent = f"FROM requests WHERE at >= {since} AND by"
-        responses = ", ".join(f"response = '{each}' AS {each}" for each in RESPONSES)
-        answers = f"(SELECT project, agent, permission, patterns, {responses}, at AS last {recent} = 'human')"
-        days = (
-            f"(SELECT project, at / {DAY_MS} AS day, by = 'human' AS human, by = 'reviewer' AS ours {recent} NOT NULL)"
+    def __init__(self, store: Store, root: str | None, sidecar: str, since: int) -> None:
+        self.store = store
+        self.sidecar = sidecar
+        self.rejected = functools.cache(self.read_rejected)
+        self.inferred_from: History | None = None  # our own log, where this history is only a guess
+        where, values = project_filter(root, sidecar)
+        projects = store.rows(f"SELECT DISTINCT project FROM days WHERE {where} AND human + ours > 0", *values)
+        self.of_the_person = Answers(store, "human", [project for (project,) in projects])
+        self.of_the_model = Answers(store, "model", self.of_the_person.projects)
+        days = "days"
+        if since:  # the running sums cannot be cut at a time, so a temporary table of the same name hides them
+            store.rows(f"CREATE TEMP TABLE {TALLIES}")
+            store.rows(ADD_TO_TALLIES.format(f"at >= ? AND {where}"), since, *values)
+            counts = f"project, at / {DAY_MS} AS day, by = 'human' AS human, by = 'reviewer' AS ours"
+            days = f"(SELECT {counts} FROM requests WHERE at >= {since})"
+        # For each day, how many prompts the human and the reviewer answered.
+        self.days = store.rows(
+            f"SELECT day, sum(human), sum(ours) FROM {days} WHERE {where} AND human + ours GROUP BY 1 ORDER BY 1",
+            *values,
         )
-    counts = store.rows(f"SELECT day, sum(human), sum(ours) FROM {days} WHERE {where} GROUP BY 1", *values)
-    anywhere, anywhere_values = project_filter(None, sidecar)
-    rejections = store.rows(
-        "SELECT coalesce(nullif(agent, ''), 'build'), permission, 0, 0, 1, 0, group_concat(patterns, char(10)), '' "
-        f"FROM answers INDEXED BY unusual WHERE {NOT_JUST_ONCE} AND reject > 0 AND {anywhere} GROUP BY 1, 2",
-        *anywhere_values,
-    )
-    logged = store.rows(f"SELECT 1 FROM days WHERE {where} AND human + ours > 0 LIMIT 1", *values)
-    approved = (
-        "(SELECT project, agent, permission, patterns, 1 AS once, 0 AS always, 0 AS reject, 0 AS last "
-        f"FROM requests WHERE basis = 'model' AND at >= {since})"
-    )
-    return History(
-        by_the_model=stored_answers(store, approved, where, values),
-        answers=stored_answers(store, answers, where, values),
-        days={day: [human, ours] for day, human, ours in counts if human or ours},
-        rejections=list(map(Answers._make, rejections)),
-        source="log" if logged else "none",
-    )
+        query = f"SELECT count(*) FROM requests WHERE basis = 'model' AND at >= ? AND {where}"
+        self.model_approvals = int(store.rows(query, since, *values)[0][0])
+
+    def read_rejected(self, permission: str) -> list[str]:
+        """List in order the patterns that were rejected, at any time and in any project, as OpenCode matches them."""
+        where, values = project_filter(None, self.sidecar)
+        query = f"SELECT pattern FROM main.tallies INDEXED BY rejected WHERE permission = ? AND reject > 0 AND {where}"
+        texts = [text.replace("\\", "/") for (text,) in self.store.rows(query, permission, *values)]
+        if self.inferred_from:
+            texts += self.inferred_from.rejected(permission)
+        return sorted(texts)
 
 
 def declined_in_absence() -> set[tuple[str, str, str]]:
@@ -25170,34 +25211,33 @@ def declined_in_absence() -> set[tuple[str, str, str]]:
         return {(session, name, each) for session, name, patterns in store.rows(query) for each in json.loads(patterns)}
 
 
-def inferred_history(config: HostConfig, root: str | None, since: int, notes: list[str]) -> History:
-    """Guess a history from the tool calls in OpenCode's database, for a user who has no log yet.
+def inferred_log(config: HostConfig, root: str | None, since: int, notes: list[str]) -> Store:
+    """Guess a log, in memory, from the tool calls in OpenCode's database, for a user who has none yet.
 
     A call that ran, and that today's rules would ask about, is taken as approved once.
     """
-    history = History([], {}, [], "inferred")
+    rows = []
     root_of = functools.cache(project_root)
     ours = declined_in_absence()
     with host_database(notes) as connection:
         for call in past_calls(connection):
-            wanted = call.at >= since and (root is None or inside(call.directory, root))
-            if not call.rejected and not (wanted and call.completed):
+            is_here = root is None or inside(call.directory, root)
+            if not call.rejected and not (is_here and call.at >= since and call.completed):
                 continue
             patterns = list(map(redact, inferred_patterns(call)))
             if call.rejected and any((call.session, call.permission, each) in ours for each in patterns):
                 continue
-            once, reject = (0, 1) if call.rejected else (1, 0)
-            project = root_of(call.directory)
-            answer = Answers(call.agent, call.permission, once, 0, reject, call.at, json.dumps(patterns), project)
             rules = config.ruleset(call.agent)
-            asked = any(rules.decide(call.permission, each).action == "ask" for each in patterns)
-            if call.rejected:
-                history.rejections.append(answer)
-            if wanted and (call.rejected or asked):
-                history.answers.append(answer)
-                day_counts = history.days.setdefault(call.at // DAY_MS, [0, 0])
-                day_counts[0] += 1  # the human's
-    return history
+            if call.rejected or any(rules.decide(call.permission, each).action == "ask" for each in patterns):
+                project = root if root and is_here else root_of(call.directory)
+                response = "reject" if call.rejected else "once"
+                row = (call.at, project, call.agent, call.permission, json.dumps(patterns), response)
+                rows.append(list(map(storable, row)))
+    store = Store(":memory:")
+    with store.transaction() as connection:
+        fields = "at, project, agent, permission, patterns, response, by"
+        connection.executemany(f"INSERT INTO requests ({fields}) VALUES (?, ?, ?, ?, ?, ?, 'human')", rows)
+    return store
 
 
 PROJECT = argument("--project", "the project's folder", default=".", metavar="DIR")
@@ -25219,19 +25259,19 @@ def chosen_root(options: argparse.Namespace) -> str | None:
     return None if options.all_projects else root
 
 
-def logged_requests(options: argparse.Namespace) -> list[Json]:
-    """Return the logged requests that the options select, the oldest first."""
+def logged_requests(options: argparse.Namespace) -> Iterator[Json]:
+    """Yield the logged requests that the options select, the oldest first."""
     where, values = project_filter(chosen_root(options))
     fields = "id, at, project, session, agent, permission, patterns, always, response, by, basis"
     report = "(SELECT body FROM reports WHERE reports.id = requests.id) AS report"
-    rows = Store().records(
+    rows = Store().stream(
         f"SELECT {fields}, {report} FROM requests WHERE at >= ? AND {where} ORDER BY at, rowid", options.since, *values
     )
     for row in rows:
         subject = json.loads(row.pop("report") or "{}").get("subject", "")  # the patterns lack `cd` and the operators
         row["command"] = subject.removeprefix("bash: ") if subject.startswith("bash: ") else None
         row.update(time=iso_time(row.pop("at")), patterns=json.loads(row["patterns"]), always=json.loads(row["always"]))
-    return rows
+        yield row
 
 
 @command("audit log", "audit log --since 7d", PROJECT, SINCE, ALL_PROJECTS, FORMAT)
@@ -25245,7 +25285,16 @@ def audit_log_command(options: argparse.Namespace) -> None:
         by = f"{row['by']} ({row['basis']})" if row["basis"] else row["by"] or ""
         return when, row["response"] or "unanswered", by, row["permission"], patterns
 
-    show(options, rows, lambda: columns(list(map(cells, rows))) or "No request is logged.")
+    pages = iter(lambda: list(itertools.islice(rows, LOG_PAGE_ROWS)), [])
+    if options.format == "json":
+        first = next(pages, [])
+        sys.stdout.write(json.dumps(first)[:-1])
+        sys.stdout.writelines(", " + json.dumps(page)[1:-1] for page in pages)
+        print("]")
+        return
+    tables = (plain(columns(list(map(cells, page)))) for page in pages)
+    print(next(tables, "No request is logged."))
+    sys.stdout.writelines(table + "\n" for table in tables)
 
 
 @command(
@@ -25259,13 +25308,15 @@ def audit_log_command(options: argparse.Namespace) -> None:
 )
 def audit_export_command(options: argparse.Namespace) -> None:
     """Write a human's answers as version 1 day files, keeping the entries that those already hold."""
-    rows = [row for row in logged_requests(options) if row["by"] == "human"]
-    files = {}
+    rows = (row for row in logged_requests(options) if row["by"] == "human")
+    files = []
+    exported = 0
     for date, group in itertools.groupby(rows, lambda row: row["time"][:10]):
         path = os.path.join(options.sidecar, date + ".json")
         entries = parse_file(path, parse_day_file) if os.path.exists(path) else []
         held = Counter(map(day_file_row, entries))
         for row in group:
+            exported += 1
             entry = {"timestamp": row["time"], "sessionID": row["session"]}
             entry.update({key: row[key] for key in ("permission", "patterns", "response")})
             identity = day_file_row(entry)
@@ -25273,11 +25324,10 @@ def audit_export_command(options: argparse.Namespace) -> None:
                 held[identity] -= 1
             else:
                 entries.append(entry)
-        files[path] = {"version": 1, "date": date, "entries": entries}
-    for path, content in files.items():
-        write_file(path, json.dumps(content, indent=2) + "\n", 0o600)
-    summary = f"Exported {counted(len(rows), 'answer')} to {counted(len(files), 'day file')} in {options.sidecar}."
-    show(options, {"entries": len(rows), "files": list(files)}, lambda: summary)
+        write_file(path, json.dumps({"version": 1, "date": date, "entries": entries}, indent=2) + "\n", 0o600)
+        files.append(path)
+    summary = f"Exported {counted(exported, 'answer')} to {counted(len(files), 'day file')} in {options.sidecar}."
+    show(options, {"entries": exported, "files": files}, lambda: summary)
 
 
 # ---- The audit's limits on a rule ------------------------------------------------------------------------------------
@@ -25374,7 +25424,6 @@ def command_risk(pattern: str) -> RiskyStart | None:
     return None
 
 
-@functools.lru_cache(maxsize=1024)
 def command_family(*words: str) -> str:
     """Return the family of a command that starts with these words, such as "git diff ", or "" if it has none."""
     for count in (3, 2, 1):
@@ -25390,36 +25439,17 @@ def command_family(*words: str) -> str:
     return ""
 
 
-@functools.cache
-def family_programs() -> frozenset[str]:
-    """Return the programs with which a family of commands can start."""
-    return frozenset(name.partition(" ")[0] for name in WILDCARD_COMMANDS | TASK_RUNNERS)
-
-
 def family(permission: str, pattern: str) -> str:
     """Return the pattern's family: the start that any wildcard for it must keep. With "", it may have no wildcard.
 
     For example, `git diff --stat` is of the family "git diff ", and an edit of src/app/main.py is of "src/".
     """
     if permission == "bash":
-        words = pattern.split(" ", 3)
-        if words[0] not in family_programs():  # this spares the cache of `command_family`
-            return ""
-        return command_family(*words[:3])
+        return command_family(*pattern.split(" ", 3)[:3])
     if permission not in FAMILY_START:
         return ""
     found = FAMILY_START[permission].match(pattern)
     return found[0] if found else ""
-
-
-def decides_family(permission: str, start: str) -> bool:
-    """Whether all patterns that start with these whole words or folders are of one family, or all of none."""
-    if family(permission, start):
-        return True
-    if permission != "bash":
-        return False
-    may_lead_to_a_family = any(f"{name} ".startswith(start) for name in WILDCARD_COMMANDS | TASK_RUNNERS)
-    return not may_lead_to_a_family
 
 
 def names_a_secret_file(pattern: str) -> bool:
@@ -25563,57 +25593,6 @@ def check_rules(config: HostConfig, grants: Sequence[Rule]) -> list[Json]:
 # ---- The audit's suggestions -----------------------------------------------------------------------------------------
 
 MAX_SUGGESTIONS = 10
-FRICTION = 3  # approvals of the same thing that make it worth a rule
-
-
-class PatternTally(NamedTuple):
-    """How one pattern was answered."""
-
-    agent: str  # the one that asked most
-    permission: str
-    pattern: str
-    once: int
-    always: int
-    reject: int
-    last: int  # the time at which it was last rejected
-
-
-def tally_patterns(answers: Sequence[Answers]) -> list[PatternTally]:
-    """Add up the answers for each pattern.
-
-    The many patterns of built-in tools that were only approved once or twice are left out.
-    """
-    # By permission and agent, how often each pattern was answered "once". Most answers are, so these are kept cheaply.
-    once: dict[str, dict[str, Counter[str]]] = defaultdict(lambda: defaultdict(Counter))
-    # By permission and pattern, the other answers as [agent, always, reject, last].
-    others: dict[str, dict[str, list[Any]]] = defaultdict(dict)
-    for answer in answers:
-        counts = once[answer.permission][answer.agent]
-        rows = others[answer.permission]
-        if answer.once == 1:
-            counts.update(answer.patterns())
-        elif answer.once:
-            for pattern in answer.patterns():
-                counts[pattern] = counts.get(pattern, 0) + answer.once
-        if answer.always or answer.reject:
-            for pattern in answer.patterns():
-                agent, always, reject, last = rows.get(pattern) or (answer.agent, 0, 0, 0)
-                rows[pattern] = [agent, always + answer.always, reject + answer.reject, max(last, answer.last)]
-    tallies = []
-    for permission, by_agent in once.items():
-        busiest, *rest = sorted(by_agent, key=lambda agent: -len(by_agent[agent]))
-        total = by_agent[busiest]  # the smaller counters are added to the largest, which saves copying it
-        askers = {}  # the agent that asked most for a pattern, where that is not the busiest
-        for agent in rest:
-            askers.update({text: agent for text, count in by_agent[agent].items() if count > total.get(text, 0)})
-            total.update(by_agent[agent])
-        rows = others[permission]
-        least = FRICTION if permission in BUILT_IN_PERMISSIONS else 1
-        frequent = {pattern for pattern, count in total.items() if count >= least}
-        for pattern in rows.keys() | frequent:
-            agent, always, reject, last = rows.get(pattern) or (askers.get(pattern, busiest), 0, 0, 0)
-            tallies.append(PatternTally(agent, permission, pattern, total.get(pattern, 0), always, reject, last))
-    return tallies
 
 
 def shared_start(first: str, second: str, mark: str) -> str:
@@ -25632,9 +25611,6 @@ class Candidate:
 
     `SavedPrompts` fills it in while it reads the answers, and `RuleFinder` only reads it.
     """
-
-    # There can be tens of thousands of them.
-    __slots__ = ("asked", "head", "highest", "lowest", "permission", "projects", "whole")
 
     def __init__(self, permission: str, head: str) -> None:
         self.permission = permission
@@ -25675,18 +25651,18 @@ class SavedPrompts:
     and `prompts` holds the result.
     """
 
-    def __init__(self, config: HostConfig, answers: Iterable[Answers], tallies: Iterable[PatternTally]) -> None:
+    def __init__(self, config: HostConfig, answers: Answers) -> None:
         self.config = config
+        self.answers = answers
         self.frequent: dict[str, set[str]] = defaultdict(set)  # by permission, the patterns worth a rule of their own
-        for tally in tallies:
+        for tally in answers.tallies:
             if tally.once + tally.always >= FRICTION:
                 self.frequent[tally.permission].add(tally.pattern)
         self.candidates: dict[tuple[str, str, str, bool], Candidate] = {}  # keyed as in `candidate`
         self.prompts: dict[tuple[Candidate, ...], int] = defaultdict(int)
-        readers = functools.cache(self.reader)
-        for answer in answers:
-            if (answer.once or answer.always) and answer.permission in BUILT_IN_PERMISSIONS:
-                self.count(answer, readers(answer.agent, answer.permission))
+        for permission, agent in answers.rows("SELECT DISTINCT permission, agent FROM tallies WHERE {chosen}"):
+            if permission in BUILT_IN_PERMISSIONS:
+                self.count(agent, permission)
 
     def candidate(self, permission: str, rule: Rule, name: str, is_family: bool) -> Candidate:
         """Return the candidate for a family or a single pattern, made on first use. An agent's own rules get theirs."""
@@ -25726,43 +25702,39 @@ class SavedPrompts:
 
         return functools.lru_cache(maxsize=4096)(read)
 
-    def decided_alike(self, agent: str, permission: str, start: str) -> bool:
-        """Whether one rule and one family hold for every pattern that begins with `start`."""
-        rules = self.config.ruleset(agent).about(permission)
-        wide = start + "*"
-        last = next((rule for rule in reversed(rules) if overlap(rule.pattern, wide)), NO_RULE)
-        return covers(last.pattern, wide) and decides_family(permission, start)
+    def starts(self, agent: str, permission: str) -> dict[str, bool]:
+        """Return how a rare pattern must start for a rule to save it: like a family, or like one that is allowed.
 
-    def collapse(self, answer: Answers, batch: list[list[str]]) -> None:
-        """Save work by replacing, in place, the rare first patterns of a batch with the lowest and highest of them.
-
-        Stored requests come sorted, so most batches start alike, and the two ends can then stand for the rest.
+        None begins with another. Each maps to whether one rule and one family hold for all the patterns that have it.
         """
-        frequent = self.frequent[answer.permission]
-        rare = [patterns for patterns in batch if patterns and patterns[0] not in frequent]
-        if len(rare) < 20:  # too few to repay the check
-            return
-        firsts = [patterns[0] for patterns in rare]
-        lowest, highest = min(firsts), max(firsts)
-        separator = " " if answer.permission == "bash" else "/"
-        start = shared_start(lowest, highest, separator)
-        if self.decided_alike(answer.agent, answer.permission, start):
-            for patterns in rare:
-                patterns[0] = lowest
-            rare[firsts.index(highest)][0] = highest
+        rules = self.config.ruleset(agent).about(permission)
+        starts = {f"{name} " for name in WILDCARD_COMMANDS | TASK_RUNNERS} if permission == "bash" else {""}
+        for rule in itertools.takewhile(lambda rule: rule.pattern != "*" or rule.action == "allow", reversed(rules)):
+            if rule.action == "allow":  # either kind of slash matches the other
+                starts.add(re.split(r"[*?/\\]", rule.pattern)[0])
+        is_alike: dict[str, bool] = {}
+        for start in sorted(starts):
+            if is_alike and start.startswith(next(reversed(is_alike))):
+                continue
+            last = next((rule for rule in reversed(rules) if overlap(rule.pattern, start + "*")), NO_RULE)
+            is_one_family = start.endswith(" ") and bool(family(permission, start))
+            is_alike[start] = covers(last.pattern, start + "*") and (last.action != "ask" or is_one_family)
+        return is_alike
 
-    def count(self, answer: Answers, read: Callable[[str], Candidate | bool]) -> None:
-        """Credit each approval in `answer` to the group of candidates that would have saved its prompt."""
-        names_a_project = not answer.project.startswith(SIDECAR)
-        for batch in answer.batches():
-            self.collapse(answer, batch)
-            for patterns, count in Counter(map(tuple, batch)).items():
-                need: list[Any] = [reading for reading in map(read, patterns) if reading is not True]
-                if names_a_project:
-                    for candidate in filter(None, need):
-                        candidate.note_project(answer.project)
-                if False not in need:  # else the request would still ask, whatever rules were added
-                    self.prompts[tuple(need)] += count * (answer.once + answer.always)
+    def count(self, agent: str, permission: str) -> None:
+        """Credit each approval to the group of candidates that would have saved its prompt."""
+        read = self.reader(agent, permission)
+        read_rest = functools.cache(lambda rest: list(map(read, json.loads(rest))))
+        starts = self.starts(agent, permission)
+        exact = self.frequent[permission] | {start.removesuffix(" ") for start in starts}  # `ls *` covers `ls`
+        for lowest, highest, rest, project, count in self.answers.approvals(agent, permission, exact, starts):
+            read(highest)  # which widens the family's candidate
+            need: list[Any] = [reading for reading in (read(lowest), *read_rest(rest)) if reading is not True]
+            if False not in need:  # else the request would still ask, whatever rules were added
+                self.prompts[tuple(need)] += count
+                if not project.startswith(SIDECAR):
+                    for candidate in need:
+                        candidate.note_project(project)
 
 
 class Draft(NamedTuple):
@@ -25801,7 +25773,7 @@ class RuleFinder:
     """
 
     def __init__(
-        self, draft: Draft, directory: str, is_global: bool, rejections: Iterable[Answers], from_the_model: bool = False
+        self, draft: Draft, directory: str, is_global: bool, history: History, from_the_model: bool = False
     ) -> None:
         """A finder writes rules either for every project, or for the one project that `directory` lies in."""
         self.config = draft.config  # as it was before this finder's suggestions
@@ -25815,10 +25787,7 @@ class RuleFinder:
         editable = [document for document in self.config.documents if document.path in self.files]
         self.target = strongest_file(editable) or new_file  # the file that is preferred for a new rule
         self.saved = 0  # prompts that the suggestions so far would have saved
-        rejected: dict[str, set[str]] = defaultdict(set)
-        for answer in rejections:
-            rejected[answer.permission].update(text.replace("\\", "/") for text in answer.patterns())
-        self.rejected = {permission: sorted(texts) for permission, texts in rejected.items()}
+        self.rejected = history.rejected
 
     def is_in_scope(self, document: Document) -> bool:
         """Whether this finder may edit a file. 2.x also reads files above a project, which its neighbours share."""
@@ -25828,7 +25797,7 @@ class RuleFinder:
 
     def allows_a_rejection(self, permission: str, pattern: str) -> bool:
         """Whether a rule with this pattern would match anything that the person has ever rejected."""
-        texts = self.rejected.get(permission, [])
+        texts = self.rejected(permission)
         start = common_start(pattern)
         first = bisect.bisect_left(texts, start)  # they are sorted, so all that start alike follow this one
         if start == pattern:  # it has no wildcard
@@ -26043,34 +26012,29 @@ def pattern_rows(tallies: Iterable[PatternTally], finder: RuleFinder) -> Json:
     return lists
 
 
-def audit_history(options: argparse.Namespace, config: HostConfig, sidecar: str, notes: list[str]) -> History:
+def audit_history(store: Store, options: argparse.Namespace, config: HostConfig, notes: list[str]) -> History:
     """Read the history from our log and the day files. If the log has none, infer it from OpenCode's database.
 
     What the user should know about the sources is added to `notes`.
     """
     root = chosen_root(options)
-
-    def read(store: Store) -> History:
-        with contextlib.closing(store):
-            notes.extend(import_day_files(store, sidecar))
-            return stored_history(store, root, sidecar, options.since)
-
-    try:
-        history = read(Store())
-    except StoreProblem as problem:
-        notes.insert(0, f"Our own log is unavailable, so this covers the day files alone: {problem}")
-        return read(Store(":memory:"))._replace(source="day files")
-    if history.source == "log":
+    sidecar = os.path.realpath(options.sidecar or default_sidecar())
+    if options.sidecar and not os.path.isdir(sidecar):
+        raise UsageProblem(f"--sidecar {options.sidecar} is not a folder")
+    notes.extend(import_day_files(store, sidecar))
+    history = History(store, root, sidecar, options.since)
+    if history.of_the_person.projects or store.path == ":memory:":
         return history
-    inferred = inferred_history(config, root, options.since, notes)
-    if not inferred.answers:
+    inferred = History(inferred_log(config, root, options.since, notes), root, sidecar, options.since)
+    if not inferred.days:
         return history
     notes.insert(0, "Inferred from OpenCode's past tool calls: one that ran, and now asks, counts as approved once")
-    return inferred._replace(rejections=history.rejections + inferred.rejections)
+    inferred.inferred_from = history
+    return inferred
 
 
 def find_rules(
-    draft: Draft, directory: str, history: History, everywhere: bool, from_the_model: bool = False
+    draft: Draft, directory: str, history: History, answers: Answers, everywhere: bool
 ) -> tuple[list[Json], Draft, int]:
     """Return the suggestions on top of a draft, the files as they would then be, and the number of prompts saved.
 
@@ -26079,75 +26043,69 @@ def find_rules(
     suggestions: list[Json] = []
     major = draft.config.major
     saved = 0
-    by_project: dict[str, list[Answers]] = defaultdict(list)
-    for answer in history.answers:
-        is_here = not everywhere or answer.project.startswith(SIDECAR) or answer.project == project_root(directory)
-        folder = directory if is_here else answer.project
-        by_project[folder].append(answer)
-    rounds = []  # each has a folder, whether its rules are for every project, and the answers to learn from
-    if everywhere:
-        rounds.append((directory, True, history.answers))
-    rounds += [(folder, False, answers) for folder, answers in by_project.items() if os.path.isdir(folder)]
-    for folder, is_global, answers in rounds:
+    by_folder: dict[str, list[str]] = defaultdict(list)
+    for project in answers.projects:
+        is_here = project.startswith(SIDECAR) or project == project_root(directory)
+        by_folder[directory if is_here else project].append(project)
+    rounds = [(directory, everywhere, answers)]  # a folder, whether its rules hold everywhere, and what to learn from
+    for folder, projects in by_folder.items():
+        if everywhere and os.path.isdir(folder):
+            rounds.append((folder, False, Answers(answers.store, answers.by, projects)))
+    for folder, is_global, chosen in rounds:
+        if len(suggestions) == MAX_SUGGESTIONS:
+            break
         if draft.texts or folder != directory:
             try:
                 documents = read_documents(folder, major, draft.texts)
                 draft = Draft(draft.texts, HostConfig(documents, major))
             except (Problem, OSError):
                 continue  # an audit of that project says what is wrong with its files
-        finder = RuleFinder(draft, folder, is_global, history.rejections, from_the_model)
-        needs = SavedPrompts(draft.config, answers, tally_patterns(answers))
+        finder = RuleFinder(draft, folder, is_global, history, from_the_model=answers.by == "model")
+        needs = SavedPrompts(draft.config, chosen)
         suggestions += finder.suggest(needs.prompts, MAX_SUGGESTIONS - len(suggestions))
         draft = finder.draft
         saved += finder.saved
     return sorted(suggestions, key=lambda each: -each["saves"]), draft, saved
 
 
-def build_audit(options: argparse.Namespace) -> tuple[Json, Draft]:
+def build_audit(store: Store, options: argparse.Namespace) -> tuple[Json, Draft]:
     """Run the audit, and return its report as --format json prints it, and the draft with its suggestions."""
-    sidecar = os.path.realpath(options.sidecar or default_sidecar())
-    if options.sidecar and not os.path.isdir(sidecar):
-        raise UsageProblem(f"--sidecar {options.sidecar} is not a folder")
     config = audited_config(options)
     notes = [f"OpenCode skips this: {each}" for each in config.skipped]
-    history = audit_history(options, config, sidecar, notes)
+    history = audit_history(store, options, config, notes)
     sources = {scope: config_file(config, scope) for scope in ("global", "project")}
     directory = project_folder(options)
-    suggestions, draft, saved = find_rules(Draft({}, config), directory, history, options.all_projects)
-    models_history = history._replace(answers=list(history.by_the_model))
-    from_the_model, fuller, reviews_saved = find_rules(
-        draft, directory, models_history, options.all_projects, from_the_model=True
-    )
+    everywhere = options.all_projects
+    suggestions, draft, saved = find_rules(Draft({}, config), directory, history, history.of_the_person, everywhere)
+    from_the_model, fuller, reviews_saved = find_rules(draft, directory, history, history.of_the_model, everywhere)
     if options.with_model or not options.patch:
         draft = fuller
-    finder = RuleFinder(Draft({}, config), directory, False, history.rejections)
-    if history.answers and inside(os.path.realpath(home()), finder.root):
-        notes.append("This is no project's folder, so no rule is suggested for it; name one with --project")
-    tallies = tally_patterns(history.answers)
+    finder = RuleFinder(Draft({}, config), directory, False, history)
     days = [
-        {"date": iso_time(day * DAY_MS)[:10], "human": human, "reviewer": ours}
-        for day, (human, ours) in sorted(history.days.items())
+        {"date": iso_time(day * DAY_MS)[:10], "human": human, "reviewer": ours} for day, human, ours in history.days
     ]
     answered = [day["date"] for day in days if day["human"]]
+    if answered and inside(os.path.realpath(home()), finder.root):
+        notes.append("This is no project's folder, so no rule is suggested for it; name one with --project")
     grants = saved_grants(chosen_root(options), notes) if config.saves_grants else []
     report = {
         "generatedAt": iso_time(now_ms()),
-        "sidecarDir": sidecar,
+        "sidecarDir": history.sidecar,
         "configSources": sources,
         "opencodeMajor": config.major,
-        "inferred": history.source == "inferred",
-        "logAvailable": history.source != "day files",
+        "inferred": bool(history.inferred_from),
+        "logAvailable": store.path != ":memory:",
         "totals": {
-            "entriesScanned": sum(human for human, _ in history.days.values()),
+            "entriesScanned": sum(day["human"] for day in days),
             "days": len(answered),
             "dateRange": {"from": answered[0], "to": answered[-1]} if answered else None,
             "promptsSaved": saved,
-            "modelApprovals": sum(group.requests.count("\n") + 1 for group in history.by_the_model),
+            "modelApprovals": history.model_approvals,
             "modelReviewsSaved": reviews_saved,
         },
         "suggestions": suggestions,
         "modelSuggestions": from_the_model,
-        **pattern_rows(tallies, finder),
+        **pattern_rows(history.of_the_person.tallies, finder),
         "ruleProblems": check_rules(config, grants),
         "promptsPerDay": days,
         "notes": list(dict.fromkeys(notes)),
@@ -26312,11 +26270,12 @@ def audit_text(report: Json, draft: Draft) -> str:
 )
 def audit_command(options: argparse.Namespace) -> int:
     """Say which permission rules you should have, given how you really answer. It changes no configuration."""
-    gc.disable()  # a long history is many lasting objects, which the collector would scan again and again
     try:
-        report, draft = build_audit(options)
-    finally:
-        gc.enable()
+        with contextlib.closing(Store()) as store:
+            report, draft = build_audit(store, options)
+    except StoreProblem as problem:
+        report, draft = build_audit(Store(":memory:"), options)
+        report["notes"].insert(0, f"Our own log is unavailable, so this covers the day files alone: {problem}")
     root = project_root(options.project)
     to_do = bool(things_to_do(report))
     if options.patch:
