@@ -2737,7 +2737,7 @@ class ToolSettings(NamedTuple):
     options: Sequence[Option]
     own_file: str = ""  # a further file, which holds these options without their prefix
     check: Callable[[Settings], None] | None = None  # looks at them together, once all are read
-    warns_the_user: bool = False  # so an untrusted repository must not be able to switch it off by a mistake
+    guards_the_user: bool = False  # so an untrusted repository must not be able to switch it off by a mistake
 
 
 TOOL_SETTINGS: dict[str, ToolSettings] = {}  # by the tool's name; `declare_settings` fills it at import
@@ -2810,7 +2810,7 @@ class Settings:
         """A mistake switches its tool off. A repository could silence us that way, so there it first needs trust."""
         tool = self.tool_of(key)
         is_untrusted = from_project and not self.is_trusted(origin)
-        if is_untrusted and self.warns_the_user(tool):
+        if is_untrusted and self.guards_the_user(tool):
             self.warnings.append(f"{cause} (ignored)")
         elif tool not in self.errors:
             self.errors[tool] = cause
@@ -2825,8 +2825,8 @@ class Settings:
                 return tool
         return section
 
-    def warns_the_user(self, tool: str) -> bool:
-        return TOOL_SETTINGS[tool].warns_the_user
+    def guards_the_user(self, tool: str) -> bool:
+        return TOOL_SETTINGS[tool].guards_the_user
 
     def warn(self, text: str, tool: str) -> None:
         """Add a warning that concerns one tool only."""
@@ -3062,34 +3062,43 @@ ALTER TABLE conversations ADD COLUMN pending TEXT;
 CREATE TABLE journal (at INTEGER, root TEXT, kind TEXT, body TEXT);
 CREATE INDEX journal_by_root ON journal (root)
 """
-# `tallies` takes the place of `answers`. It has a row for each pattern of a request, so that SQLite can count for the
-# audit. The row of the longest pattern stands for the whole request, and has the other patterns as JSON in `rest`.
-TALLIES = """tallies (by TEXT, permission TEXT, pattern TEXT, project TEXT, agent TEXT, rest TEXT, once INTEGER,
-    always INTEGER, reject INTEGER, last INTEGER, PRIMARY KEY (by, permission, pattern, project, agent, rest))
-    WITHOUT ROWID"""
-# Adds to `tallies` the requests that meet a condition, if the person or the model answered them.
-ADD_TO_TALLIES = """
-    INSERT INTO tallies SELECT coalesce(basis, by), permission, value, project, coalesce(nullif(agent, ''), 'build'),
+# Format 3's running sums are laid out so that SQLite can count for the audit. In both, `by` is human, model or, for our
+# other approvals, reviewer. `tallies` has a row for each pattern of a request. That of the longest pattern stands for
+# the whole request, and has the other patterns as JSON in `rest`. Most commands are approved once and never seen
+# again; every other pattern has a row that is `notable`.
+CREATE_SUMS = (
+    """CREATE TABLE {0}.days (project TEXT, by TEXT, permission TEXT, agent TEXT, day INTEGER, answers INTEGER,
+        PRIMARY KEY (project, by, permission, agent, day)) WITHOUT ROWID""",
+    """CREATE TABLE {0}.tallies (by TEXT, permission TEXT, pattern TEXT, project TEXT, agent TEXT, rest TEXT,
+        once INTEGER, always INTEGER, reject INTEGER, last INTEGER, notable INTEGER,
+        PRIMARY KEY (by, permission, pattern, project, agent, rest)) WITHOUT ROWID""",
+    "CREATE INDEX {0}.notable ON tallies (by, permission, pattern, reject) WHERE notable",
+)
+ANSWERED = """(SELECT rowid AS request, CASE basis WHEN 'model' THEN basis ELSE by END AS who, permission AS kind,
+    coalesce(nullif(agent, ''), 'build') AS asker, * FROM requests WHERE {0} AND by IN ('human', 'reviewer'))"""
+# These add the requests that meet a condition to the running sums.
+ADD_TO_SUMS = (
+    f"""INSERT INTO days SELECT project, who, kind, asker, at / {DAY_MS}, 1 FROM {ANSWERED} WHERE 1
+        ON CONFLICT (project, by, permission, agent, day) DO UPDATE SET answers = answers + 1""",
+    f"""INSERT INTO tallies SELECT who, kind, value, project, asker,
             CASE WHEN max(key = (SELECT key FROM json_each(patterns) ORDER BY length(value) DESC, key LIMIT 1))
                 THEN json_remove(patterns, '$[' || min(key) || ']') ELSE '' END,
-            response = 'once', response = 'always', response = 'reject', at * (response = 'reject')
-        FROM requests, json_each(patterns) WHERE {} AND coalesce(basis, by) IN ('human', 'model')
-        GROUP BY requests.rowid, value
+            response = 'once', response = 'always', response = 'reject', at * (response = 'reject'),
+            response != 'once' OR kind != 'bash' OR count(*) OVER (PARTITION BY value) > 1
+                OR EXISTS (SELECT 1 FROM tallies WHERE tallies.by = who AND permission = kind AND pattern = value)
+        FROM {ANSWERED}, json_each(patterns) WHERE who != 'reviewer' GROUP BY request, value
         ON CONFLICT (by, permission, pattern, project, agent, rest) DO UPDATE SET once = once + excluded.once,
-            always = always + excluded.always, reject = reject + excluded.reject, last = max(last, excluded.last)"""
-SUM_NEW_ANSWER = f"""
-    INSERT INTO days VALUES (new.project, new.at / {DAY_MS}, new.by = 'human', new.by = 'reviewer')
-        ON CONFLICT (project, day) DO UPDATE SET human = human + excluded.human, ours = ours + excluded.ours;
-    {ADD_TO_TALLIES.format("requests.rowid = new.rowid")};
-"""
+            always = always + excluded.always, reject = reject + excluded.reject, last = max(last, excluded.last),
+            notable = 1""",
+)
 FORMAT_3 = f"""
-DROP TRIGGER imported; DROP TRIGGER answered; DROP TABLE answers;
-CREATE TABLE {TALLIES};
-{ADD_TO_TALLIES.format("by NOT NULL")};
-CREATE INDEX rejected ON tallies (permission, reject) WHERE reject > 0;
-CREATE TRIGGER imported AFTER INSERT ON requests WHEN new.by NOT NULL BEGIN {SUM_NEW_ANSWER} END;
+DROP TRIGGER imported; DROP TRIGGER answered; DROP TABLE answers; DROP TABLE days; DROP INDEX by_the_model;
+{";".join(CREATE_SUMS).format("main")};
+{";".join(ADD_TO_SUMS).format("1")};
+CREATE TRIGGER imported AFTER INSERT ON requests WHEN new.by NOT NULL
+    BEGIN {";".join(ADD_TO_SUMS).format("rowid = new.rowid")}; END;
 CREATE TRIGGER answered AFTER UPDATE OF by ON requests WHEN old.by IS NULL AND new.by NOT NULL
-    BEGIN {SUM_NEW_ANSWER} END
+    BEGIN {";".join(ADD_TO_SUMS).format("rowid = new.rowid")}; END
 """
 # Step N takes a store from format N - 1 to format N, where 0 is an empty file. A released step never changes: a new
 # format is a further step, which keeps every record.
@@ -3358,12 +3367,9 @@ def delete_records(connection: sqlite3.Connection, before: int) -> None:
     for table in RECORD_NOUNS:
         connection.execute(f"DELETE FROM {table} WHERE at < ?", (before,))
     connection.execute("DELETE FROM tallies")
-    connection.execute(ADD_TO_TALLIES.format("by NOT NULL"))
     connection.execute("DELETE FROM days")
-    connection.execute(
-        f"INSERT INTO days SELECT project, at / {DAY_MS}, sum(by = 'human'), sum(by = 'reviewer') FROM requests "
-        "WHERE by NOT NULL GROUP BY 1, 2"
-    )
+    for statement in ADD_TO_SUMS:
+        connection.execute(statement.format("1"))
 
 
 @command(
@@ -10388,7 +10394,8 @@ def enter_sandbox(plan_file: str, view: str, *words: str) -> NoReturn:
 # ---- What is seen in the sandbox -------------------------------------------------------------------------------------
 
 SANDBOX_OPTIONS = [
-    flag_option("sandbox.enabled", False, "Confine the agent's commands, and approve those that stay inside.", "never"),
+    # Neither way is the careful one: on, it approves more; off, allowed commands run unconfined.
+    Option("sandbox.enabled", "boolean", False, "Confine commands, and approve those that stay inside.", (), "never"),
     Option("sandbox.write", "list", [], "Further folders that a confined command may write.", (), "never"),
     Option("sandbox.ports", "ports", [], "Ports of this machine's loopback that it may reach.", (), "never"),
     Option("sandbox.outside", "list", [], "Commands that always run outside, such as `docker compose *`.", (), "never"),
@@ -17339,7 +17346,7 @@ def confine_command(options: argparse.Namespace) -> None:
         keeper.serve()
 
 
-register_tool("sandbox", ToolSettings(SANDBOX_OPTIONS), relay_listeners=[Confining])
+register_tool("sandbox", ToolSettings(SANDBOX_OPTIONS, guards_the_user=True), relay_listeners=[Confining])
 
 # ---- Steering the agent ----------------------------------------------------------------------------------------------
 
@@ -21657,7 +21664,7 @@ def declare_away_switch(state: Literal["on", "off"], meaning: str) -> None:
 
 declare_away_switch("on", "Say that nobody is watching: what waits for you is declined, and the agent goes on.")
 declare_away_switch("off", "Say that you are back.")
-register_tool("away", ToolSettings(AWAY_OPTIONS, warns_the_user=True), listeners=[AwayMode])
+register_tool("away", ToolSettings(AWAY_OPTIONS, guards_the_user=True), listeners=[AwayMode])
 
 
 # ---- Checks ----------------------------------------------------------------------------------------------------------
@@ -21894,7 +21901,7 @@ def usual_check(root: str) -> str:
     return ""
 
 
-register_tool("checks", ToolSettings(CHECK_OPTIONS, warns_the_user=True), listeners=[Checks])
+register_tool("checks", ToolSettings(CHECK_OPTIONS, guards_the_user=True), listeners=[Checks])
 
 
 # ---- The report ------------------------------------------------------------------------------------------------------
@@ -23180,8 +23187,8 @@ async def announce_losses(owner: str) -> None:
         desktop.close()
 
 
-register_tool("notify", ToolSettings(NOTIFY_OPTIONS, warns_the_user=True), listeners=[Notifier])
-register_tool("ntfy", ToolSettings(NTFY_OPTIONS, check=check_ntfy_settings, warns_the_user=True))
+register_tool("notify", ToolSettings(NOTIFY_OPTIONS, guards_the_user=True), listeners=[Notifier])
+register_tool("ntfy", ToolSettings(NTFY_OPTIONS, check=check_ntfy_settings, guards_the_user=True))
 
 
 # ======================================================================================================================
@@ -23393,7 +23400,7 @@ class AdvisorSettings(Settings):
     def tool_of(self, key: str) -> str:
         return "advisor"
 
-    def warns_the_user(self, tool: str) -> bool:
+    def guards_the_user(self, tool: str) -> bool:
         return True
 
     @property
@@ -25037,7 +25044,7 @@ class PatternTally(NamedTuple):
 class Answers:
     """The answers that the person, or the model, gave in some projects. They stay in the store, which counts them."""
 
-    def __init__(self, store: Store, by: Literal["human", "model"], projects: Sequence[str]) -> None:
+    def __init__(self, store: Store, by: Literal["human", "model", "reviewer"], projects: Sequence[str]) -> None:
         self.store = store
         self.by = by
         self.projects = projects
@@ -25048,6 +25055,10 @@ class Answers:
         chosen = f"by = ?1 AND project IN ({projects})"
         return self.store.rows(query.format(chosen=chosen), self.by, *values, *self.projects)
 
+    def days(self) -> dict[int, int]:
+        """Return the number of answers on each day that has any."""
+        return dict(self.rows("SELECT day, sum(answers) FROM days WHERE {chosen} GROUP BY day"))
+
     @functools.cached_property
     def tallies(self) -> list[PatternTally]:
         """Each pattern's answers, but for the many of built-in tools that were only approved once or twice."""
@@ -25056,7 +25067,9 @@ class Answers:
                     SELECT agent FROM tallies WHERE {chosen} AND permission = one.permission AND pattern = one.pattern
                     GROUP BY agent ORDER BY sum(once + always + reject) DESC) END,
                 sum(once), sum(always), sum(reject), max(last)
-            FROM tallies AS one WHERE {chosen} GROUP BY permission, pattern
+            FROM tallies AS one WHERE {chosen} AND (permission, pattern) IN (
+                SELECT permission, pattern FROM tallies INDEXED BY notable WHERE by = ?1 AND notable)
+            GROUP BY permission, pattern
             HAVING sum(once) >= ?2 OR sum(always) OR sum(reject) OR permission NOT IN (SELECT value FROM json_each(?3))
         """
         return list(map(PatternTally._make, self.rows(query, FRICTION, json.dumps(list(BUILT_IN_PERMISSIONS)))))
@@ -25177,28 +25190,26 @@ class History:
         self.rejected = functools.cache(self.read_rejected)
         self.inferred_from: History | None = None  # our own log, where this history is only a guess
         where, values = project_filter(root, sidecar)
-        projects = store.rows(f"SELECT DISTINCT project FROM days WHERE {where} AND human + ours > 0", *values)
-        self.of_the_person = Answers(store, "human", [project for (project,) in projects])
-        self.of_the_model = Answers(store, "model", self.of_the_person.projects)
-        days = "days"
-        if since:  # the running sums cannot be cut at a time, so a temporary table of the same name hides them
-            store.rows(f"CREATE TEMP TABLE {TALLIES}")
-            store.rows(ADD_TO_TALLIES.format(f"at >= ? AND {where}"), since, *values)
-            counts = f"project, at / {DAY_MS} AS day, by = 'human' AS human, by = 'reviewer' AS ours"
-            days = f"(SELECT {counts} FROM requests WHERE at >= {since})"
-        # For each day, how many prompts the human and the reviewer answered.
-        self.days = store.rows(
-            f"SELECT day, sum(human), sum(ours) FROM {days} WHERE {where} AND human + ours GROUP BY 1 ORDER BY 1",
-            *values,
-        )
-        query = f"SELECT count(*) FROM requests WHERE basis = 'model' AND at >= ? AND {where}"
-        self.model_approvals = int(store.rows(query, since, *values)[0][0])
+        projects = [name for (name,) in store.rows(f"SELECT DISTINCT project FROM days WHERE {where}", *values)]
+        self.of_the_person = Answers(store, "human", projects)
+        self.of_the_model = Answers(store, "model", projects)
+        self.of_our_rules = Answers(store, "reviewer", projects)
+        if since:  # the running sums cannot be cut at a time, so temporary tables of the same names hide them
+            for statement in CREATE_SUMS:
+                store.rows(statement.format("temp"))
+            for statement in ADD_TO_SUMS:
+                store.rows(statement.format(f"at >= ? AND {where}"), since, *values)
 
     def read_rejected(self, permission: str) -> list[str]:
         """List in order the patterns that were rejected, at any time and in any project, as OpenCode matches them."""
         where, values = project_filter(None, self.sidecar)
-        query = f"SELECT pattern FROM main.tallies INDEXED BY rejected WHERE permission = ? AND reject > 0 AND {where}"
-        texts = [text.replace("\\", "/") for (text,) in self.store.rows(query, permission, *values)]
+        rows = self.store.rows(
+            "SELECT pattern FROM main.tallies INDEXED BY notable "
+            f"WHERE notable AND by = 'human' AND permission = ? AND reject AND {where}",
+            permission,
+            *values,
+        )
+        texts = [text.replace("\\", "/") for (text,) in rows]
         if self.inferred_from:
             texts += self.inferred_from.rejected(permission)
         return sorted(texts)
@@ -25660,7 +25671,7 @@ class SavedPrompts:
                 self.frequent[tally.permission].add(tally.pattern)
         self.candidates: dict[tuple[str, str, str, bool], Candidate] = {}  # keyed as in `candidate`
         self.prompts: dict[tuple[Candidate, ...], int] = defaultdict(int)
-        for permission, agent in answers.rows("SELECT DISTINCT permission, agent FROM tallies WHERE {chosen}"):
+        for permission, agent in answers.rows("SELECT DISTINCT permission, agent FROM days WHERE {chosen}"):
             if permission in BUILT_IN_PERMISSIONS:
                 self.count(agent, permission)
 
@@ -26026,7 +26037,7 @@ def audit_history(store: Store, options: argparse.Namespace, config: HostConfig,
     if history.of_the_person.projects or store.path == ":memory:":
         return history
     inferred = History(inferred_log(config, root, options.since, notes), root, sidecar, options.since)
-    if not inferred.days:
+    if not inferred.of_the_person.days():
         return history
     notes.insert(0, "Inferred from OpenCode's past tool calls: one that ran, and now asks, counts as approved once")
     inferred.inferred_from = history
@@ -26068,6 +26079,16 @@ def find_rules(
     return sorted(suggestions, key=lambda each: -each["saves"]), draft, saved
 
 
+def prompts_per_day(history: History) -> list[Json]:
+    """Return how many prompts the person and the reviewer answered on each day."""
+    human = Counter(history.of_the_person.days())
+    ours = Counter(history.of_the_model.days()) + Counter(history.of_our_rules.days())
+    return [
+        {"date": iso_time(day * DAY_MS)[:10], "human": human[day], "reviewer": ours[day]}
+        for day in sorted(human + ours)
+    ]
+
+
 def build_audit(store: Store, options: argparse.Namespace) -> tuple[Json, Draft]:
     """Run the audit, and return its report as --format json prints it, and the draft with its suggestions."""
     config = audited_config(options)
@@ -26081,9 +26102,7 @@ def build_audit(store: Store, options: argparse.Namespace) -> tuple[Json, Draft]
     if options.with_model or not options.patch:
         draft = fuller
     finder = RuleFinder(Draft({}, config), directory, False, history)
-    days = [
-        {"date": iso_time(day * DAY_MS)[:10], "human": human, "reviewer": ours} for day, human, ours in history.days
-    ]
+    days = prompts_per_day(history)
     answered = [day["date"] for day in days if day["human"]]
     if answered and inside(os.path.realpath(home()), finder.root):
         notes.append("This is no project's folder, so no rule is suggested for it; name one with --project")
@@ -26100,7 +26119,7 @@ def build_audit(store: Store, options: argparse.Namespace) -> tuple[Json, Draft]
             "days": len(answered),
             "dateRange": {"from": answered[0], "to": answered[-1]} if answered else None,
             "promptsSaved": saved,
-            "modelApprovals": history.model_approvals,
+            "modelApprovals": sum(history.of_the_model.days().values()),
             "modelReviewsSaved": reviews_saved,
         },
         "suggestions": suggestions,
