@@ -25991,35 +25991,48 @@ def loosening(finder: RuleFinder, tally: PatternTally, rule: Rule) -> Json:
     return {"suggestedChange": {"file": file, "key": key, "from": rule.action, "to": "allow"}}
 
 
-def pattern_rows(tallies: Iterable[PatternTally], finder: RuleFinder) -> Json:
-    """Build the report's lists that have a row for each pattern, the most frequent first."""
-    lists: Json = {"loosening": [], "denials": [], "friction": [], "policyConcerns": [], "ambiguous": []}
+def pattern_rows(tallies: Sequence[PatternTally], finder: RuleFinder, shown: int) -> Json:
+    """Build the report's lists that have a row for each pattern, the most frequent first.
 
-    def add(name: str, occurrences: int, **more: object) -> None:
-        """Add a row to one list, for the tally that the loop below has reached."""
-        row = {"permission": tally.permission, "pattern": tally.pattern, "occurrences": occurrences, **more}
-        lists[name].append(row)
+    Only the first `shown` rows of a list are filled in. The others are there to be counted.
+    """
 
-    for tally in tallies:
-        rule = finder.config.ruleset(tally.agent).decide(tally.permission, tally.pattern)
-        verdict = rule.action
-        if tally.reject:
-            add("denials", tally.reject, lastSeen=iso_time(tally.last))
-        if tally.permission not in BUILT_IN_PERMISSIONS:
-            add("ambiguous", tally.once + tally.always + tally.reject, reason="a custom or MCP tool")
-            if tally.always:
-                reason = "you answer always to a custom or MCP tool"
-                add("policyConcerns", tally.always, currentVerdict=verdict, reason=reason)
-            continue
-        if tally.once >= FRICTION:
-            add("friction", tally.once, currentVerdict=verdict)
-        if tally.reject and verdict == "allow":
-            reason = "you rejected it, and your rules allow it"
-            add("policyConcerns", tally.reject, currentVerdict=verdict, reason=reason)
-        if tally.always and verdict != "allow":
-            add("loosening", tally.always, currentVerdict=verdict, **loosening(finder, tally, rule))
-    for rows in lists.values():
-        rows.sort(key=lambda row: (-row["occurrences"], row["pattern"], row["permission"]))
+    def rule_for(tally: PatternTally) -> Rule:
+        return finder.config.ruleset(tally.agent).decide(tally.permission, tally.pattern)
+
+    def details(name: str, tally: PatternTally) -> Json:
+        is_custom = tally.permission not in BUILT_IN_PERMISSIONS
+        if name == "denials":
+            return {"lastSeen": iso_time(tally.last)}
+        if name == "ambiguous":
+            return {"reason": "a custom or MCP tool"}
+        fields = {"currentVerdict": rule_for(tally).action}
+        if name == "loosening":
+            return {**fields, **loosening(finder, tally, rule_for(tally))}
+        if name == "policyConcerns" and is_custom:
+            return {**fields, "reason": "you answer always to a custom or MCP tool"}
+        if name == "policyConcerns":
+            return {**fields, "reason": "you rejected it, and your rules allow it"}
+        return fields
+
+    built_in = [each for each in tallies if each.permission in BUILT_IN_PERMISSIONS]
+    custom = [each for each in tallies if each.permission not in BUILT_IN_PERMISSIONS]
+    concerns = [(each.reject, each) for each in built_in if each.reject and rule_for(each).action == "allow"]
+    occurrences = {
+        "loosening": [(each.always, each) for each in built_in if each.always and rule_for(each).action != "allow"],
+        "denials": [(each.reject, each) for each in tallies if each.reject],
+        "friction": [(each.once, each) for each in built_in if each.once >= FRICTION],
+        "policyConcerns": concerns + [(each.always, each) for each in custom if each.always],
+        "ambiguous": [(each.once + each.always + each.reject, each) for each in custom],
+    }
+    lists: Json = {}
+    for name, chosen in occurrences.items():
+        chosen.sort(key=lambda pair: -pair[0])  # the store gave them in the order of permission and pattern
+        lists[name] = [
+            {"permission": tally.permission, "pattern": tally.pattern, "occurrences": count, **details(name, tally)}
+            for count, tally in chosen[:shown]
+        ]
+        lists[name] += [{}] * (len(chosen) - shown)
     return lists
 
 
@@ -26107,6 +26120,8 @@ def build_audit(store: Store, options: argparse.Namespace) -> tuple[Json, Draft]
     if answered and inside(os.path.realpath(home()), finder.root):
         notes.append("This is no project's folder, so no rule is suggested for it; name one with --project")
     grants = saved_grants(chosen_root(options), notes) if config.saves_grants else []
+    # With no rule to suggest, the text counts the rows of `loosening` that have a change.
+    shown = SCREEN_ROWS if suggestions and options.format == "text" else len(history.of_the_person.tallies)
     report = {
         "generatedAt": iso_time(now_ms()),
         "sidecarDir": history.sidecar,
@@ -26124,7 +26139,7 @@ def build_audit(store: Store, options: argparse.Namespace) -> tuple[Json, Draft]
         },
         "suggestions": suggestions,
         "modelSuggestions": from_the_model,
-        **pattern_rows(history.of_the_person.tallies, finder),
+        **pattern_rows(history.of_the_person.tallies, finder, shown),
         "ruleProblems": check_rules(config, grants),
         "promptsPerDay": days,
         "notes": list(dict.fromkeys(notes)),
