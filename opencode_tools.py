@@ -121,7 +121,6 @@ if TYPE_CHECKING:
     import datetime
     import difflib
     import fcntl
-    import gc
     import glob
     import hashlib
     import html
@@ -152,7 +151,7 @@ if TYPE_CHECKING:
 else:
     argparse, array, asyncio, base64, bisect = map(deferred_import, "argparse array asyncio base64 bisect".split())
     codecs, compileall, datetime, difflib = map(deferred_import, "codecs compileall datetime difflib".split())
-    fcntl, gc, glob, hashlib, html, ipaddress = map(deferred_import, "fcntl gc glob hashlib html ipaddress".split())
+    fcntl, glob, hashlib, html, ipaddress = map(deferred_import, "fcntl glob hashlib html ipaddress".split())
     queue, shlex, shutil, signal, socket = map(deferred_import, "queue shlex shutil signal socket".split())
     sqlite3, struct, subprocess, tempfile = map(deferred_import, "sqlite3 struct subprocess tempfile".split())
     tarfile, threading, traceback, wave, zipfile = map(
@@ -25027,6 +25026,8 @@ SIDECAR = "sidecar:"  # day files name no project, so their entries are filed un
 
 FRICTION = 3  # approvals of the same thing that make it worth a rule
 LOG_PAGE_ROWS = 1000  # that `audit log` holds at once
+# Among the patterns with one start, those for which one rule and one family hold.
+Sameness = Literal["all", "those of one task", "none"]
 
 
 class PatternTally(NamedTuple):
@@ -25074,17 +25075,19 @@ class Answers:
         """
         return list(map(PatternTally._make, self.rows(query, FRICTION, json.dumps(list(BUILT_IN_PERMISSIONS)))))
 
-    def approvals(self, agent: str, permission: str, exact: Iterable[str], starts: Mapping[str, bool]) -> list[Any]:
+    def approvals(self, agent: str, permission: str, exact: Iterable[str], starts: Mapping[str, Sameness]) -> list[Any]:
         """Return the approved requests whose longest pattern is one of `exact`, or has one of the `starts`.
 
         A row has the lowest and highest of those patterns, the other patterns as JSON, the project and the number of
-        approvals. Where a start maps to True, the patterns that have it share a row.
+        approvals. Patterns that are alike share a row.
         """
         query = """
             SELECT min(pattern), max(pattern), rest, project, sum(once + always) FROM (
                 SELECT pattern AS name, * FROM tallies WHERE pattern IN (SELECT value FROM json_each(?4))
                 UNION ALL
-                SELECT CASE WHEN start.value THEN start.id ELSE pattern END, tallies.*
+                SELECT CASE start.value WHEN 'all' THEN start.id WHEN 'none' THEN pattern ELSE start.id || ':' ||
+                    substr(pattern, length(start.key), instr(substr(pattern, length(start.key) + 1) || ' ', ' ')) END,
+                    tallies.*
                 FROM json_each(?5) AS start CROSS JOIN tallies
                 WHERE pattern >= start.key AND pattern < start.key || char(0x10ffff)
                     AND pattern NOT IN (SELECT value FROM json_each(?4))
@@ -25713,24 +25716,29 @@ class SavedPrompts:
 
         return functools.lru_cache(maxsize=4096)(read)
 
-    def starts(self, agent: str, permission: str) -> dict[str, bool]:
+    def starts(self, agent: str, permission: str) -> dict[str, Sameness]:
         """Return how a rare pattern must start for a rule to save it: like a family, or like one that is allowed.
 
-        None begins with another. Each maps to whether one rule and one family hold for all the patterns that have it.
+        None begins with another. Each maps to which of the patterns that have it are alike.
         """
         rules = self.config.ruleset(agent).about(permission)
         starts = {f"{name} " for name in WILDCARD_COMMANDS | TASK_RUNNERS} if permission == "bash" else {""}
         for rule in itertools.takewhile(lambda rule: rule.pattern != "*" or rule.action == "allow", reversed(rules)):
             if rule.action == "allow":  # either kind of slash matches the other
                 starts.add(re.split(r"[*?/\\]", rule.pattern)[0])
-        is_alike: dict[str, bool] = {}
+        alike: dict[str, Sameness] = {}
         for start in sorted(starts):
-            if is_alike and start.startswith(next(reversed(is_alike))):
+            if alike and start.startswith(next(reversed(alike))):
                 continue
             last = next((rule for rule in reversed(rules) if overlap(rule.pattern, start + "*")), NO_RULE)
-            is_one_family = start.endswith(" ") and bool(family(permission, start))
-            is_alike[start] = covers(last.pattern, start + "*") and (last.action != "ask" or is_one_family)
-        return is_alike
+            command = start[:-1] if permission == "bash" and start.endswith(" ") else ""
+            if not covers(last.pattern, start + "*"):
+                alike[start] = "none"
+            elif last.action != "ask" or command in WILDCARD_COMMANDS:
+                alike[start] = "all"
+            else:
+                alike[start] = "those of one task" if command in TASK_RUNNERS else "none"
+        return alike
 
     def count(self, agent: str, permission: str) -> None:
         """Credit each approval to the group of candidates that would have saved its prompt."""
