@@ -233,6 +233,20 @@ def test_its_tools_withhold_secrets_and_old_results_are_evicted(live):
     assert "[repo_grep]" in live.sandbox.run("advisor", "dump", "raw", "--session", session).stdout
 
 
+def test_each_request_starts_with_the_previous_one_apart_from_evicted_output(live):
+    """Providers cache only the start of a request, which they read as tools, system prompt, messages."""
+    watchdog(live, syncBacklog=1)
+    write(live.project / "looked-at.txt", "SOON-STALE\n")
+    live.model.answers["advisor"] = when(FIRST=Call("repo_read", {"path": "looked-at.txt"}), SECOND=advise("nit"))
+    live.ended(live.start(shell("echo FIRST"), shell("echo SECOND")))
+    requests = [[*map(json.dumps, [call["tools"], *call["messages"]])] for call in live.model.calls("advisor")]
+    changed = [
+        ["SOON-STALE" in old for at, old in enumerate(earlier) if later[at] != old]
+        for earlier, later in zip(requests, requests[1:])
+    ]
+    assert changed == [[], [True], [], []]
+
+
 def test_no_secret_file_reaches_its_model_or_the_store_and_a_deleted_conversation_leaves_no_bytes(live):
     def in_store(text):
         return any(text.encode() in path.read_bytes() for path in live.sandbox.state.rglob("*") if path.is_file())
