@@ -25081,18 +25081,19 @@ class Answers:
         A row has the lowest and highest of those patterns, the other patterns as JSON, the project and the number of
         approvals. Patterns that are alike share a row.
         """
-        query = """
-            SELECT min(pattern), max(pattern), rest, project, sum(once + always) FROM (
-                SELECT pattern AS name, * FROM tallies WHERE pattern IN (SELECT value FROM json_each(?4))
+        columns = "pattern, rest, project, once + always AS approvals"
+        approved = "{chosen} AND agent = ?2 AND permission = ?3 AND rest != '' AND approvals > 0"
+        query = f"""
+            WITH exact AS (SELECT value FROM json_each(?4)),
+                starts AS (SELECT DISTINCT id, key AS start, value AS alike FROM json_each(?5))
+            SELECT min(pattern), max(pattern), rest, project, sum(approvals) FROM (
+                SELECT pattern AS name, {columns} FROM tallies WHERE {approved} AND pattern IN exact
                 UNION ALL
-                SELECT CASE start.value WHEN 'all' THEN start.id WHEN 'none' THEN pattern ELSE start.id || ':' ||
-                    substr(pattern, length(start.key), instr(substr(pattern, length(start.key) + 1) || ' ', ' ')) END,
-                    tallies.*
-                FROM json_each(?5) AS start CROSS JOIN tallies
-                WHERE pattern >= start.key AND pattern < start.key || char(0x10ffff)
-                    AND pattern NOT IN (SELECT value FROM json_each(?4))
-            ) WHERE {chosen} AND agent = ?2 AND permission = ?3 AND rest != '' AND once + always > 0
-            GROUP BY name, rest, project
+                SELECT CASE alike WHEN 'all' THEN id WHEN 'none' THEN pattern
+                    ELSE substr(pattern, 1, length(start) + instr(substr(pattern, length(start) + 1) || ' ', ' '))
+                    END, {columns} FROM starts CROSS JOIN tallies
+                WHERE {approved} AND pattern >= start AND pattern < start || char(0x10ffff) AND pattern NOT IN exact
+            ) GROUP BY name, rest, project
         """
         return self.rows(query, agent, permission, json.dumps(list(exact)), json.dumps(starts))
 
