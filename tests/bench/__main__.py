@@ -3,9 +3,10 @@ import os
 import platform
 from pathlib import Path
 
-from . import checkpoints, commands, gates, records, resident, sandbox
+from . import checkpoints, commands, gates, hour, records, resident, sandbox
 
 PARTS = {
+    "hour": hour.run,
     "commands": commands.run,
     "records": records.run,
     "resident": resident.run,
