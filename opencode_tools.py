@@ -11074,6 +11074,9 @@ LOADING_VARIABLE = regex(
 Way = Literal["inside", "outside"]
 
 
+LOG_SUFFIXES = (".log", ".out", ".tmp")  # of files that are made to be overwritten
+
+
 class OutsideNeed(NamedTuple):
     """What a line's text shows about where it must run."""
 
@@ -11240,6 +11243,33 @@ def unheld_deletion(calls: Sequence[ShellCall], root: str) -> str:
     return ""
 
 
+def doubtful_write(calls: Sequence[ShellCall], workspace: Workspace) -> str:
+    """Say why a file that a line's text writes in the project needs a closer look, or return "".
+
+    The sandbox would let the command write it. But the file is obeyed outside, or no checkpoint holds what it has now.
+    """
+    files = RestorableFiles(workspace)
+    overwritten = []
+    try:
+        for call in calls:
+            name = program_name(call.words[0])
+            paths = written_paths(call)
+            if name in ("cp", "mv", "install", "rsync") and paths and os.path.isdir(paths[-1]):
+                paths = [os.path.join(paths[-1], os.path.basename(word)) for word in operands_of(call.words[1:])[:-1]]
+            for path in paths:
+                if workspace.contains(path) and not os.path.isdir(path) and name not in ("mkdir", "rm"):
+                    files.check_name(path)
+                    keeps_content = name in ("touch", "chmod") or name.endswith(">>")
+                    if os.path.isfile(path) and not keeps_content and not path.endswith(LOG_SUFFIXES):
+                        overwritten.append(path)
+        for path in overwritten:
+            files.change(path)
+        files.check_none_ignored()
+    except Doubt as doubt:
+        return str(doubt)
+    return ""
+
+
 def as_confined(rating: Rating, need: OutsideNeed, workspace: Workspace) -> Rating:
     """Rate as safe a line that the other rules left open and that will run in the sandbox, or refer it."""
     if rating.rating == "unsafe" or rating.referral:
@@ -11259,6 +11289,9 @@ def as_confined(rating: Rating, need: OutsideNeed, workspace: Workspace) -> Rati
     lost = unheld_deletion(rating.calls, workspace.root)
     if lost:
         return rating._replace(reason=sentence(lost), referral=Referral(Cause.DANGER, lost))
+    doubt = doubtful_write(rating.calls, workspace)
+    if doubt:
+        return rating._replace(reason=sentence(doubt))
     return Rating("safe", "sandbox", "It shows no need of the outside, and runs in the sandbox.", (), rating.calls)
 
 
@@ -18849,10 +18882,11 @@ def path_spellings(path: str, root: str) -> Iterator[str]:
     yield os.path.basename(path)
 
 
-def never_approved(patterns: Sequence[str], action: Action, calls: Sequence[ShellCall]) -> str:
-    """Return the first neverAutoApprove pattern that matches a sub-command or a path of the action, or ""."""
+def never_approved(settings: Settings, action: Action, calls: Sequence[ShellCall]) -> Referral | None:
+    """Refer the action to the person if one of its sub-commands or paths matches a pattern of neverAutoApprove."""
+    patterns = settings["reviewer.neverAutoApprove"]
     if not patterns:
-        return ""
+        return None
     root = project_root(action.directory)
     texts = {action.command, action.permission, *action.patterns}
     named = {(action.directory, path) for path in action.paths}  # what may be a path, and the folder it starts from
@@ -18870,8 +18904,8 @@ def never_approved(patterns: Sequence[str], action: Action, calls: Sequence[Shel
     for pattern in patterns:
         spellings = {os.path.expanduser(pattern), " ".join(pattern.split())}  # a pasted pattern may hold odd spaces
         if any(matches(spelling.lower(), text) for spelling in spellings for text in lowered):
-            return pattern
-    return ""
+            return Referral(Cause.YOUR_RULE, f"it matches `{pattern}` in neverAutoApprove")
+    return None
 
 
 # ---- Scripts that a command runs -------------------------------------------------------------------------------------
@@ -19851,7 +19885,8 @@ def check_command(options: argparse.Namespace) -> int:
             rating = rate(line, workspace)
             if is_confined and choice_in_force("checkpoints", settings.root, ""):
                 rating = as_confined(rating, outside_need(line, rating.calls, settings), workspace)
-            yield line, rating
+            action = shell_action(line, workspace.directory, rules)
+            yield line, rating._replace(referral=rating.referral or never_approved(settings, action, rating.calls))
 
     def report(verdict: Verdict) -> None:
         if options.batch or options.format == "json":
@@ -20459,9 +20494,9 @@ def find_referral(assessment: Assessment, settings: Settings, conversation: Conv
         return Referral(Cause.UNIDENTIFIED, "it has not been rated")
     if assessment.verdict.referral:
         return assessment.verdict.referral
-    never = never_approved(settings["reviewer.neverAutoApprove"], assessment.action, assessment.calls)
+    never = never_approved(settings, assessment.action, assessment.calls)
     if never:
-        return Referral(Cause.YOUR_RULE, f"it matches `{never}` in neverAutoApprove")
+        return never
     if conversation.root.interrupted:
         return Referral(Cause.STOPPED, "you interrupted the agent")
     referred = [*conversation.kept.get("referred", ()), *read_choices(conversation.id).get("cancelled", ())]
@@ -30589,6 +30624,35 @@ def draft_ask_rules(major: int, root: str, is_for_here: bool) -> tuple[list[AskR
     return [each for each in (own, rules) if each and each.edits], notes
 
 
+def is_agreed(lines: Sequence[str], options: argparse.Namespace) -> bool:
+    """Show what `setup` is about to do, and say whether the user wants it."""
+    print(plain("\n\n".join(lines)) + "\n")
+    if options.yes or is_confirmed("Go ahead?"):
+        return True
+    print("Nothing was changed." if is_interactive() else "Nothing was changed. Add --yes to go ahead.")
+    return False
+
+
+def announce_topic(topic: str) -> None:
+    """Make the settings file that holds a new topic private, and tell the user what to do with the topic."""
+    os.chmod(users_settings_file(), 0o600)
+    print(f"In the ntfy app, subscribe to {topic}\nKeep it secret: whoever has it can answer for you.")
+
+
+def add_phone(options: argparse.Namespace, present: Settings) -> int:
+    """Add a phone to a set-up that exists. No level is chosen, as one chosen for a single project must stay there."""
+    topic = private_topic(options.phone, present["ntfy.url"])
+    path = users_settings_file()
+    after = parse_file(path, functools.partial(json_put, path=("ntfy", "url"), value=topic))
+    change = FileChange(path, read_text(path), after)
+    if change.after != change.before:
+        if not is_agreed([change.diff()], options):
+            return 1
+        change.write()
+    announce_topic(topic)
+    return 0
+
+
 def how_to_call() -> str:
     if shutil.which(NAME):
         return f"The command is `{NAME}`."
@@ -30615,6 +30679,9 @@ def setup_command(options: argparse.Namespace) -> int:
     lay_files(present, user_folder(), from_project=False)
     if options.here:
         lay_project_entries(present)
+    is_set_up = "reviewer.autoApprove" in present.origins or present["projects"]
+    if options.phone and is_set_up and not (options.level or options.here) and options.model is None:
+        return add_phone(options, present)
     choices = setup_choices(options, present.require("reviewer"), root)
     drafts, notes = draft_ask_rules(major, root, choices.is_for_here)
     ours = settings_change(choices, root)
@@ -30626,17 +30693,14 @@ def setup_command(options: argparse.Namespace) -> int:
         lines.append(ROUTINE_WARNING)
     elif choices.level == "sandbox":
         lines.append(SANDBOX_WARNING)
-    print(plain("\n\n".join(lines)) + "\n")
-    if not options.yes and not is_confirmed("Go ahead?"):
-        print("Nothing was changed." if is_interactive() else "Nothing was changed. Add --yes to go ahead.")
+    if not is_agreed(lines, options):
         return 1
     records = added_rules()
 
     for change, mode in changes.items():
         change.write(mode)
     if choices.topic:
-        os.chmod(ours.path, 0o600)
-        print(f"In the ntfy app, subscribe to {choices.topic}\nKeep it secret: whoever has it can answer for you.")
+        announce_topic(choices.topic)
     for rules in drafts:
         record = records.setdefault(rules.path, {"isOurs": rules.before is None, "edits": []})
         record["edits"] += [[edit._asdict() for edit in group] for group in rules.edits]
