@@ -22081,12 +22081,14 @@ def report_lists(report: Json) -> dict[str, list[str]]:
     else:
         no_files = "not known, as no checkpoint was taken; one is before the first change"
     shares = ", ".join(f"{by} {money(dollars)}" for by, dollars in costs.items() if dollars)
+    ours = {each["command"] for each in report["checks"] if each["source"] != "agent"}
+    checks = [each for each in report["checks"] if each["source"] != "agent" or each["command"] not in ours]
     return {
         "Waiting for": [entry["subject"] for entry in report["pending"]],
         "Trouble": report["trouble"],
         "Files": list(map(file_line, report["files"])) or [no_files],
         "Commits": [f"{each['id']} {each['subject']}" for each in report["commits"]],
-        "Checks": list(map(check_line, report["checks"])) or ["none ran, and the agent ran no test"],
+        "Checks": list(map(check_line, checks)) or ["none ran, and the agent ran no test"],
         "Open todos": report["todos"],
         "Approved": [tally_text(bases), *(f"by the model: {subject}" for subject in dict.fromkeys(judged))]
         if bases
