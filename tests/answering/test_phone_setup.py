@@ -68,6 +68,14 @@ def test_setup_makes_an_unguessable_topic_in_a_private_file_and_keeps_it_the_nex
     assert "your topic at 127.0.0.1" in examined and url[-32:] not in examined
 
 
+def test_adding_a_phone_widens_no_level_that_was_chosen_for_one_project(inside, run):
+    run("setup --yes --here --level routine")
+    before = json.loads((inside.config / "opencode-tools.json").read_text())
+    run(f"setup --yes --phone {SERVER}")
+    after = json.loads((inside.config / "opencode-tools.json").read_text())
+    assert after == {**before, "ntfy": {"url": setting("ntfy.url")}} and "reviewer" not in after
+
+
 def test_a_topic_that_the_user_names_is_only_the_start_of_ours(run):
     run(f"setup --yes --phone {SERVER}/mine")
     assert re.fullmatch(re.escape(SERVER) + "/mine-[0-9a-f]{32}", setting("ntfy.url"))

@@ -1,12 +1,8 @@
 """What the audit learns from the model's approvals, which it counts apart from the person's answers."""
 
-from contextlib import closing
-
 import pytest
 from harness.answers import distinct_runs, entry, log
 from harness.sandbox import write
-
-import opencode_tools as tools
 
 
 @pytest.fixture(autouse=True)
@@ -15,9 +11,7 @@ def asking(inside):
 
 
 def approve(sandbox, entries, basis="model", project=None):
-    log(sandbox, entries, by="reviewer", project=project)
-    with closing(tools.Store()) as store:
-        store.rows("UPDATE requests SET basis = ? WHERE by = 'reviewer' AND basis IS NULL", basis)
+    log(sandbox, entries, by="reviewer", project=project, basis=basis)
 
 
 def rules(suggestions):

@@ -161,3 +161,16 @@ def test_the_log_shows_a_command_as_it_was_typed_where_a_report_has_it(inside):
         typed,
         "make · tail",
     ]
+
+
+@pytest.mark.parametrize("count", [0, 1, tools.LOG_PAGE_ROWS, tools.LOG_PAGE_ROWS + 1])
+def test_the_log_is_whole_however_it_falls_into_pages(inside, count):
+    entries = distinct_runs(count)
+    log(inside, entries)
+    assert [row["patterns"] for row in inside.json("audit", "log")] == [each["patterns"] for each in entries]
+    assert len(inside.run("audit", "log").stdout.splitlines()) == max(1, count)
+
+
+def test_a_lone_surrogate_in_a_rejected_command_is_counted(inside, audit):
+    log(inside, [entry("rm caf\udce9", response="reject")])
+    assert [row["pattern"] for row in audit()["denials"]] == ["rm caf\udce9"]

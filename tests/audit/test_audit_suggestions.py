@@ -242,7 +242,7 @@ def test_replaying_a_random_log_shows_the_suggestions_safe_and_their_savings_tru
     approved, rejected = [pick.sample(commands, pick.choice([1, 1, 2])) for _ in range(60)], pick.choice(commands)
     log(inside, [entry(*each) for each in approved] + [entry(rejected, response="reject")])
     options = tools.parser_for(tools.COMMANDS["audit"]).parse_args(["--opencode", str(major)])
-    report, draft = tools.build_audit(options)
+    report, draft = tools.build_audit(tools.Store(), options)
     before = tools.load_host_config(str(inside.project), major)
     for agent in ("build", "plan"):
         for text in [*commands, "go test new -x", "git diff new b", "other"]:
@@ -273,3 +273,16 @@ def test_a_command_that_names_a_guarded_file_is_never_suggested(inside, suggeste
     entries = [entry(line.format("appsettings.json"))] * 4
     assert suggested(entries, {"permission": {"bash": "ask"}}) != []
     assert suggested([], {"permission": {"bash": "ask", permission: {"appsettings.json": action}}}) == []
+
+
+def test_each_task_of_a_runner_is_counted_by_itself(suggested):
+    entries = [*distinct_runs(5, "npm run lint"), *distinct_runs(3, "npm run lint:fix"), entry("npm run lint")]
+    entries += [*distinct_runs(2, "npm run test"), *distinct_runs(9, "npm run deploy")]
+    assert suggested(entries, ASK) == [("npm run lint *", 6), ("npm run lint:fix *", 3)]
+
+
+def test_a_request_counts_whichever_of_its_patterns_is_the_longest(suggested):
+    rules = {"permission": {"bash": {"*": "ask", "echo *": "allow"}}}
+    entries = [entry("ls", f"echo a long text {number}") for number in range(2)]
+    entries += [entry("echo", "ls some/long/path", "echo"), entry("ls", "an unknown program")]
+    assert suggested(entries, rules) == [("ls *", 3)]

@@ -538,5 +538,5 @@ def test_a_rejection_in_opencodes_database_is_not_the_users_if_our_log_has_it_as
     theirs = ours._replace(arguments={"command": "make other"})
     monkeypatch.setattr(tools, "host_database", lambda _: nullcontext())
     monkeypatch.setattr(tools, "past_calls", lambda _: [ours, theirs])
-    history = tools.inferred_history(tools.load_host_config(scene.project.root, 1), None, 0, [])
-    assert [each.requests for each in history.rejections + history.answers] == ['["make other"]'] * 2
+    log = tools.inferred_log(tools.load_host_config(scene.project.root, 1), None, 0, [])
+    assert log.rows("SELECT patterns, response FROM requests") == [('["make other"]', "reject")]

@@ -5,7 +5,10 @@ import random
 import shutil
 import sqlite3
 from contextlib import closing
+from types import SimpleNamespace
+from typing import NamedTuple
 
+from harness.answers import entry, log
 from harness.sandbox import write
 
 import opencode_tools as tools
@@ -29,40 +32,81 @@ SHAPES = (
 FIRST_DAY = tools.parse_time("2025-01-01")
 
 
-def write_day_files(folder, each_day, variety):
+class Year(NamedTuple):
+    label: str
+    requests: list  # each a list of patterns, with a place for what makes it differ
+    new: float = 0.7  # the share of requests that never come again
+    rejected: int = 1  # in a hundred
+    each_day: int = 500
+
+
+def made_up_requests():
+    return [[shape, *rest] for shape in SHAPES for rest in ([], [], ["tail -20"])]
+
+
+def real_requests(corpus, name):
+    """The patterns of each command in a corpus file, with a place for one more argument in the longest."""
+    requests = []
+    for line in (corpus / "commands" / name).read_text().splitlines():
+        arguments = {"command": json.loads(line)["command"]}
+        patterns = tools.inferred_patterns(SimpleNamespace(permission="bash", arguments=arguments))
+        if patterns:
+            patterns[patterns.index(max(patterns, key=len))] += "{more}"
+            requests.append(patterns)
+    return requests
+
+
+def write_day_files(folder, year):
+    """Each request is new, or else one of 2,000 that come again and again. Only risky ones are rejected."""
     chance = random.Random(1)
+    risky = [request for request in year.requests if any(map(tools.command_risk, request))]
     for day in range(365):
-        entries = [
-            {
-                "timestamp": tools.iso_time(FIRST_DAY + day * tools.DAY_MS + number * 10000),
-                "sessionID": f"ses_{day}_{number // 50}",
-                "permission": "bash",
-                "patterns": [chance.choice(SHAPES).format(n=chance.randrange(variety // len(SHAPES)))]
-                + (["tail -20"] if chance.random() < 0.3 else []),
-                "response": chance.choices(["once", "always", "reject"], [96, 3, 1])[0],
-            }
-            for number in range(each_day)
-        ]
+        entries = []
+        for number in range(year.each_day):
+            response = chance.choices(["once", "always", "reject"], [97 - year.rejected, 3, year.rejected])[0]
+            is_new = chance.random() < year.new
+            serial = day * year.each_day + number + 2000 if is_new else chance.randrange(2000)
+            requests = risky if response == "reject" else year.requests
+            request = requests[serial * 7919 % len(requests)]
+            more = f" file{serial}" if is_new else ""
+            entries.append(
+                {
+                    "timestamp": tools.iso_time(FIRST_DAY + day * tools.DAY_MS + number * 10000),
+                    "sessionID": f"ses_{day}_{number // 50}",
+                    "permission": "bash",
+                    "patterns": [each.replace("{n}", str(serial)).replace("{more}", more) for each in request],
+                    "response": response,
+                }
+            )
         date = entries[0]["timestamp"][:10]
         write(folder / f"{date}.json", {"version": 1, "date": date, "entries": entries})
 
 
-def audit(each_day, variety):
+def audit(year):
     with scratch_sandbox() as sandbox:
         write(sandbox.project / "opencode.json", {"permission": {"bash": {"*": "ask", "tail *": "allow"}}})
         folder = sandbox.root / "days"
-        write_day_files(folder, each_day, variety)
+        write_day_files(folder, year)
         command = [*installed(sandbox), "audit", "--sidecar", folder]
         first = run_once(sandbox, command)
         commands = [command, [*command, "--format", "json"], [shutil.which("node"), "-e", PARSE_IN_NODE, folder]]
-        text, as_json, node = compare(sandbox, commands, 5)
-        label = f"{each_day:,} a day, drawn from {variety:,} commands"
-        for name, result in (("`audit`", text), ("`audit --format json`", as_json)):
-            measured = (
-                f"{ms(result.seconds)}, {result.seconds / node.seconds:.2f} times Node; {result.megabytes:.0f} MB"
-            )
-            row(f"{name}, {label}", measured, "0.9 times; 55 MB" if each_day == 500 else "10 times the above")
-        row("Node only parsing those files; our first import", f"{ms(node.seconds)}; {first.seconds:.1f} s")
+        *ours, node = compare(sandbox, commands, 5)
+        ratios = " and ".join(f"{each.seconds / node.seconds:.2f}" for each in ours)
+        memory = max(each.megabytes for each in ours)
+        measured = f"{ratios} times Node's {ms(node.seconds)}; {memory:.0f} MB; first import {first.seconds:.0f} s"
+        row(f"`audit` and its JSON: {year.label}", measured, "0.9 times; 55 MB")
+
+
+def listings(count):
+    """The commands that write out every record."""
+    with scratch_sandbox() as sandbox:
+        times = (tools.iso_time(FIRST_DAY + number * tools.DAY_MS // 500) for number in range(count))
+        log(sandbox, [entry(f"go test ./pkg/p{number}/...", at=at) for number, at in enumerate(times)])
+        ours = [*installed(sandbox), "audit"]
+        commands = [["log"], ["log", "--format", "json"], ["export", "--sidecar", sandbox.root / "exported"]]
+        runs = [run_once(sandbox, [*ours, *words]) for words in commands]
+        measured = "; ".join(f"{each.megabytes:.0f} MB, {ms(each.seconds)}" for each in runs)
+        row(f"`audit log`, its JSON, and `audit export`: {count:,} records", measured, "flat memory")
 
 
 def fill_store(sandbox, each_day):
@@ -104,8 +148,20 @@ def reports(each_day):
         row(f"{', '.join(f'`{name}`' for name in names)}, over `--help`, at {each_day:,} a day", measured, "100 ms")
 
 
-def run(_corpus):
-    for each_day, variety in ((500, 2000), (5000, 2000), (500, 100000)):
-        audit(each_day, variety)
+def run(corpus):
+    made_up = made_up_requests()
+    years = [
+        Year("2,000 commands, again and again", made_up, new=0),
+        Year("the same, 5,000 a day", made_up, new=0, each_day=5000),
+        Year("seven commands in ten differ", made_up),
+        Year("the same, and a fifth are rejected", made_up, rejected=20),
+    ]
+    if corpus:
+        for name in ("agent_commands.jsonl", "agent_commands_by_need.jsonl"):
+            years.append(Year(f"seven in ten differ, shaped as in `{name}`", real_requests(corpus, name)))
+    for year in years:
+        audit(year)
+    for count in (10000, 100000):
+        listings(count)
     for each_day in (500, 5000):
         reports(each_day)

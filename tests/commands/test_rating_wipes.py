@@ -496,8 +496,8 @@ def test_the_reason_names_the_words_that_were_used(project):
 def test_never_auto_approve_sees_behind_rtk(project, line):
     action = tools.shell_action(line, str(project.project), tools.Ruleset([tools.Rule("bash", "*", "ask")]))
     calls = tools.rate_action(action).calls
-    assert tools.never_approved(["git push *"], action, calls) == "git push *"
-    assert tools.never_approved(["git pull *"], action, calls) == ""
+    assert tools.never_approved({"reviewer.neverAutoApprove": ["git push *"]}, action, calls)
+    assert not tools.never_approved({"reviewer.neverAutoApprove": ["git pull *"]}, action, calls)
 
 
 def test_no_pattern_is_slow_on_long_repetitive_text():

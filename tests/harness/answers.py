@@ -33,12 +33,12 @@ def day_file(sandbox, entries, date=DAY):
     return write(sidecar(sandbox) / f"{date}.json", {"version": 1, "date": date, "entries": entries})
 
 
-def log(sandbox, entries, by="human", agent="build", project=None):
+def log(sandbox, entries, by="human", agent="build", project=None, basis=None):
     with closing(tools.Store(str(sandbox.state / "state.db"))) as store, store.transaction() as connection:
         for each in entries:
             at, patterns = tools.parse_time(each["timestamp"]), json.dumps(each["patterns"])
             where = (uuid.uuid4().hex, at, str(project or sandbox.project), each["sessionID"], agent)
             connection.execute(
-                "INSERT INTO requests VALUES (?, ?, ?, ?, ?, ?, ?, '[]', ?, ?, NULL)",
-                (*where, each["permission"], patterns, each["response"], by),
+                "INSERT INTO requests VALUES (?, ?, ?, ?, ?, ?, ?, '[]', ?, ?, ?)",
+                (*where, each["permission"], patterns, each["response"], by, basis),
             )

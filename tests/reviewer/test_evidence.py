@@ -290,4 +290,5 @@ def test_a_makefile_whose_variables_multiply_is_read_in_bounded_space(gather):
 def test_never_auto_approve_matches_each_sub_command_and_path(inside, gather, pattern, asked, stays):
     (inside.project / "link").symlink_to("infra")
     evidence = gather(asked, {"Makefile": "ship:\n\tgit push\n", "infra/a": ""})
-    assert tools.never_approved(["other", pattern], evidence.action, evidence.calls) == (pattern if stays else "")
+    referral = tools.never_approved({"reviewer.neverAutoApprove": ["other", pattern]}, evidence.action, evidence.calls)
+    assert (f"`{pattern}`" in referral.text) if stays else referral is None

@@ -88,8 +88,8 @@ def test_each_answer_around_a_death_is_in_the_log_exactly_once(live):
         ([f"touch {moment}"], response, "human") for moment, response in moments.items()
     )
     for moment in moments:
-        query = "SELECT once + always + reject AS count FROM answers WHERE patterns = ?"
-        assert live.rows(query, json.dumps([f"touch {moment}"])) == [{"count": 1}]
+        query = "SELECT once + always + reject AS count FROM tallies WHERE pattern = ?"
+        assert live.rows(query, f"touch {moment}") == [{"count": 1}]
 
 
 def test_a_rejection_a_goal_and_the_count_of_reminders_survive(live):

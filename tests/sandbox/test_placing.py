@@ -112,6 +112,39 @@ def test_deleting_what_no_checkpoint_holds_goes_to_the_person(project):
     assert [line for line in ("rm -r src new.txt", "rm missing.log", "rm -rf /tmp/scratch") if lost_by(line)] == []
 
 
+@pytest.mark.parametrize(
+    "line",
+    [
+        "pytest > build/app.js",
+        "cp src/a.py build/app.js",
+        "cp src/app.js build",
+        "mv new.txt build/app.js",
+        "pytest | tee large.bin",
+        "echo obey >> AGENTS.md",
+        "echo {} > package.json",
+        "echo A=1 > .env",
+    ],
+)
+def test_a_plain_write_to_an_unheld_or_obeyed_file_is_not_approved_as_confined(project, line):
+    assert placed(line).rating != "safe"
+
+
+@pytest.mark.parametrize(
+    "line", ["pytest > debug.log", "pytest >> build/app.js", "pytest > build/new.js", "pytest > new.txt", "cp a build"]
+)
+def test_a_plain_write_that_loses_nothing_is_approved(project, line):
+    assert placed(line).rating == "safe"
+
+
+@pytest.mark.parametrize(
+    "text", ['{"sandbox": {"enabled": false}}', '{"sandbox": {"ports": "x"}}', '{"sandbox": 1}', "{"]
+)
+def test_a_repository_cannot_switch_the_sandbox_off(project, text):
+    project.configure(sandbox={"enabled": True})
+    write(project.project / ".opencode/opencode-tools.json", text)
+    assert tools.load_settings(".").require("sandbox")["sandbox.enabled"] is True
+
+
 def test_dangers_secrets_and_the_users_denials_are_not_approved_as_confined(project):
     assert placed("pytest; git reset --hard").rating == "unsafe"
     assert placed("pytest; cat .env").rating != "safe"

@@ -10,6 +10,7 @@ from contextlib import closing
 
 import pytest
 from harness import ROOT
+from harness.answers import distinct_runs, entry, log
 from harness.gates import MENDED, Gates, verdicts
 from harness.sandbox import write
 
@@ -29,7 +30,7 @@ def restore_store(sandbox):
     """With plain SQL, so that today's code is the first of ours to open it."""
     path = write(sandbox.state / "state.db", (RELEASED / "state.db").read_bytes())
     with closing(sqlite3.connect(path)) as connection, connection:
-        for table in ("requests", "answers", "days", "reports", "conversations", "advice"):
+        for table in ("requests", "reports", "conversations", "advice"):
             connection.execute(f"UPDATE {table} SET project = replace(project, ?, ?)", (OLD_ROOT, str(sandbox.root)))
 
 
@@ -92,6 +93,31 @@ def test_the_first_format_keeps_every_record_and_learns_which_approvals_were_the
     assert audit()["totals"]["modelApprovals"] == len(by_the_model)
 
 
+def test_a_store_of_the_second_format_gives_the_same_audit_as_a_new_one(inside, audit, monkeypatch):
+    write(inside.project / "opencode.json", {"permission": {"bash": "ask"}})
+
+    def fill():
+        log(inside, [*distinct_runs(4), entry("rm a", "ls", response="reject"), entry("make", response="always")])
+        for agent in ("build", "plan", "general"):
+            log(inside, [entry("make lint")], agent=agent)
+        log(inside, distinct_runs(5, "go vet"), by="reviewer", basis="model")
+        log(inside, [entry("pwd")], by="reviewer", basis="read-only")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(tools, "MIGRATIONS", tools.MIGRATIONS[:2])
+        fill()
+    assert dump(inside)[0] == 2
+    migrated = audit()
+    inside.run("purge", "--yes")
+    fill()
+    assert {**audit(), "generatedAt": ""} == {**migrated, "generatedAt": ""}
+    assert [(each["pattern"], each["saves"]) for each in migrated["suggestions"]] == [
+        ("go test *", 4),
+        ("make lint", 3),
+    ]
+    assert [(day["human"], day["reviewer"]) for day in migrated["promptsPerDay"]] == [(9, 6)]
+
+
 def test_the_switches_hold(upgraded):
     root = str(upgraded.project)
     assert tools.choice_in_force("reviewer", root, "ses_new") is False
@@ -146,9 +172,11 @@ def dump(sandbox):
 
 
 def records(sandbox):
+    """Every row but those of the running sums, which are worked out from `requests`."""
     with closing(sqlite3.connect(sandbox.state / "state.db")) as connection:
         connection.row_factory = sqlite3.Row
         tables = [row["name"] for row in connection.execute("SELECT name FROM sqlite_master WHERE type = 'table'")]
+        tables = set(tables) - {"answers", "days", "tallies"}
         return {table: list(map(dict, connection.execute(f"SELECT * FROM {table}"))) for table in tables}
 
 
@@ -159,7 +187,7 @@ def open_store():
 
 def test_every_record_survives_a_further_step_which_is_taken_once(upgraded, monkeypatch):
     before = records(upgraded)
-    assert all(before[table] for table in ("requests", "answers", "days", "reports", "totals", "conversations"))
+    assert all(before[table] for table in ("requests", "reports", "totals", "conversations"))
     monkeypatch.setattr(tools, "MIGRATIONS", [*tools.MIGRATIONS, FURTHER_STEP])
     assert open_store() == open_store() == [(1,)]
     assert known_part(records(upgraded), before) == before

@@ -36,7 +36,7 @@ def sound_count(sandbox):
     """How many requests there are, once the file is found whole and the running sums agree."""
     with closing(sqlite3.connect(sandbox.state / "state.db")) as connection:
         assert connection.execute("PRAGMA integrity_check").fetchall() == [("ok",)]
-        sums = ("count(*) FROM requests", "total(once + always + reject) FROM answers", "total(human) FROM days")
+        sums = ("count(*) FROM requests", "total(once + always + reject) FROM tallies", "total(answers) FROM days")
         (count,) = {connection.execute(f"SELECT {each}").fetchone()[0] for each in sums}
     return count
 
