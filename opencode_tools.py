@@ -4236,6 +4236,7 @@ def simple_commands(chains: Iterable[Chain]) -> Iterator[Node]:
 # ---- Git's settings and index ----------------------------------------------------------------------------------------
 
 MAX_TREE_ENTRIES = 30000
+MAX_INDEX_BYTES = 64 << 20
 MAX_SEARCHED_FOR_SECRETS = 3000  # entries, where a complete answer is not needed
 MAX_GLOB_MATCHES = 2000
 MAX_PATH_CHARS = 1024
@@ -4287,6 +4288,18 @@ class Repository(NamedTuple):
     top: str
     git_dir: str
     holds_credentials: bool
+
+
+class IndexOutline(NamedTuple):
+    """What is remembered of git's index from one request to the next. It says nothing about any other file."""
+
+    content_digest: str
+    names_digest: str
+    submodules: list[str]
+    withheld: dict[object, list[str]]  # the withheld paths, by everything other than the names that decides them
+
+
+INDEX_OUTLINES: dict[str, IndexOutline] = {}  # the latest for each git folder
 
 
 class GitQuestion(NamedTuple):
@@ -4392,11 +4405,16 @@ def git_varint(data: bytes, position: int) -> tuple[int, int]:
     raise Doubt("git's index is damaged")
 
 
-def index_entries(path: str) -> Iterator[tuple[bool, str]]:
+def read_index(git_dir: str) -> bytes | None:
+    """Return the content of git's index, or None if nothing was ever staged."""
+    path = git_dir + "/index"
+    return read_bytes(path, MAX_INDEX_BYTES) if os.path.exists(path) else None
+
+
+def index_entries(data: bytes | None) -> Iterator[tuple[bool, str]]:
     """Each entry of git's index: whether it is a submodule, and its path."""
-    if not os.path.exists(path):
+    if data is None:
         return
-    data = read_bytes(path, 64 << 20)
     # The header is a signature, a version and the number of entries, in four bytes each.
     version = int.from_bytes(data[4:8], "big")
     if data[:4] != b"DIRC" or version not in (2, 3, 4):
@@ -4420,6 +4438,30 @@ def index_entries(path: str) -> Iterator[tuple[bool, str]]:
         yield is_submodule, os.fsdecode(name)
     if data[position : position + 4] == b"link":
         raise Doubt("git's index is split")
+
+
+def file_digest(path: str) -> str:
+    """Return a file's `digest` without holding all of it in memory."""
+    hashed = hashlib.sha256()
+    with open(path, "rb") as file:
+        while block := file.read(1 << 16):
+            hashed.update(block)
+    return hashed.hexdigest()
+
+
+def outline_index(git_dir: str, data: bytes | None) -> IndexOutline:
+    """Outline the content of an index, and remember it."""
+    known = INDEX_OUTLINES.get(git_dir)
+    names, submodules = hashlib.sha256(), []
+    for is_submodule, name in index_entries(data):
+        names.update(name.encode("utf-8", "surrogatepass") + b"\0")
+        if is_submodule:
+            submodules.append(name)
+    outline = IndexOutline("" if data is None else digest(data), names.hexdigest(), submodules, {})
+    if known and known.names_digest == outline.names_digest:  # as after git status, or git add of a tracked file
+        outline = outline._replace(withheld=known.withheld)
+    INDEX_OUTLINES[git_dir] = outline
+    return outline
 
 
 # ---- The workspace ---------------------------------------------------------------------------------------------------
@@ -4622,33 +4664,36 @@ class Workspace:
                         folders.append(entry.path)
         return found
 
+    def entries_under(self, scope: ScanScope) -> list[os.DirEntry[str]]:
+        """List a folder at every depth. That is quick, so a folder that is too large is refused before any check."""
+        entries: list[os.DirEntry[str]] = []
+        folders = [scope.top] if os.path.isdir(scope.top) else []
+        while folders:
+            listed = list(os.scandir(folders.pop()))
+            entries += listed
+            if len(entries) > MAX_TREE_ENTRIES or inside(self.home, scope.top):
+                raise Exposure(f"{tilde(scope.top)} is too large to check for secret files")
+            inner = (entry.path for entry in listed if entry.is_dir(follow_symlinks=False))
+            folders += [path for path in inner if not path.endswith("/.git/objects") and path not in scope.skipped]
+        return entries
+
     @cached_in_workspace
     def tree(self, scope: ScanScope) -> FolderScan:
         """Scan everything under a folder. Raise Exposure if it is too large, or holds the home folder."""
-        top = scope.top
         secrets = []
         ignore_files = [xdg("config", "git", "ignore")]
-        ignore_files += [f"{each}/{name}" for each in ancestors(top) for name in IGNORE_FILES]
-        folders = [top] if os.path.isdir(top) else []
+        ignore_files += [f"{each}/{name}" for each in ancestors(scope.top) for name in IGNORE_FILES]
         leaves = odd_names = False
-        budget = MAX_TREE_ENTRIES
-        while folders:
-            for entry in list(os.scandir(folders.pop())):
-                budget -= 1
-                odd_names = odd_names or bool(ODD_NAME.search(entry.name))
-                if entry.path.endswith(IGNORE_FILES):
-                    ignore_files.append(entry.path)
-                if entry.is_symlink():
-                    real = os.path.realpath(entry.path)
-                    is_secret = self.is_withheld_name(entry.path) or self.is_withheld(real)
-                    leaves = leaves or entry.is_dir() or not self.contains(real) or is_secret
-                elif not entry.is_dir():
-                    if self.is_withheld(entry.path):
-                        secrets.append(entry.path)
-                elif not entry.path.endswith("/.git/objects") and entry.path not in scope.skipped:
-                    folders.append(entry.path)
-            if budget < 0 or inside(self.home, top):
-                raise Exposure(f"{tilde(top)} is too large to check for secret files")
+        for entry in self.entries_under(scope):
+            odd_names = odd_names or bool(ODD_NAME.search(entry.name))
+            if entry.path.endswith(IGNORE_FILES):
+                ignore_files.append(entry.path)
+            if entry.is_symlink():
+                real = os.path.realpath(entry.path)
+                is_secret = self.is_withheld_name(entry.path) or self.is_withheld(real)
+                leaves = leaves or entry.is_dir() or not self.contains(real) or is_secret
+            elif not entry.is_dir() and self.is_withheld(entry.path):
+                secrets.append(entry.path)
         unignored = []
         if secrets:
             for path in filter(os.path.isfile, ignore_files):
@@ -4745,28 +4790,61 @@ class Workspace:
     @cached_in_workspace
     def tracked(self, git_dir: str) -> list[str]:
         """Return the paths in a repository's index, counted from its top."""
-        names = [name for _, name in index_entries(git_dir + "/index")]
+        names = [name for _, name in index_entries(read_index(git_dir))]
         if len(names) > MAX_TREE_ENTRIES:
             raise Doubt("the repository is too large to check for secret files")
         return names
 
     @cached_in_workspace
-    def tracked_secrets(self, folder: str) -> list[str]:
-        """Return the withheld files in git's index. Submodules are checked on the way, as git enters them."""
+    def index(self, git_dir: str) -> IndexOutline:
+        """Outline a repository's index, unless these very bytes were outlined last time.
+
+        Only our own digest tells that. A file's size and times can stay the same, and git's checksum may be empty.
+        """
+        known, path = INDEX_OUTLINES.get(git_dir), git_dir + "/index"
+        is_readable = os.path.isfile(path) and os.path.getsize(path) <= MAX_INDEX_BYTES
+        if known and is_readable and known.content_digest == file_digest(path):
+            return known
+        return outline_index(git_dir, read_index(git_dir))
+
+    @cached_in_workspace
+    def submodules(self, folder: str) -> list[str]:
+        """Return the repository's checked-out submodules. As git enters them, prove that none starts a helper."""
         repository = self.repository(folder)
         if not repository:
             return []
-        if repository.top != folder:
-            return self.tracked_secrets(repository.top)
-        secrets = []
-        for is_submodule, name in index_entries(repository.git_dir + "/index"):
-            path = f"{folder}/{name}"
-            if is_submodule and os.path.lexists(path + "/.git"):
-                if self.real(path) == path:
-                    secrets += self.tracked_secrets(self.real(path))
-                else:  # a submodule behind a link is not followed, so all of it counts as secret
-                    secrets.append(path)
-            elif self.is_withheld_name(path):
+        staged = (f"{repository.top}/{name}" for name in self.index(repository.git_dir).submodules)
+        paths = [path for path in staged if os.path.lexists(path + "/.git")]
+        for path in paths:
+            if self.real(path) == path:  # a submodule behind a link is not followed
+                if self.repository(path) == repository:
+                    raise Doubt(f"{tilde(path)} is not an ordinary repository")
+                self.submodules(path)
+        return paths
+
+    def withheld_in_index(self, repository: Repository) -> list[str]:
+        """Return the paths in a repository's own index that have withheld names."""
+        key = (repository.top, self.root, self.directory, *self.rules.about("read"))
+        outline = self.index(repository.git_dir)
+        if key not in outline.withheld:
+            data = read_index(repository.git_dir)
+            outline = outline_index(repository.git_dir, data)  # git may have written it since
+            paths = (f"{repository.top}/{name}" for _, name in index_entries(data))
+            outline.withheld[key] = list(filter(self.is_withheld_name, paths))
+        return outline.withheld[key]
+
+    @cached_in_workspace
+    def tracked_secrets(self, folder: str) -> list[str]:
+        """Return the withheld files in git's index, and in those of its submodules."""
+        repository = self.repository(folder)
+        if not repository:
+            return []
+        submodules = self.submodules(repository.top)
+        secrets = [path for path in self.withheld_in_index(repository) if path not in submodules]
+        for path in submodules:
+            if self.real(path) == path:
+                secrets += self.tracked_secrets(path)
+            else:  # it is not followed, so all of it counts as secret
                 secrets.append(path)
         return secrets
 
@@ -5375,9 +5453,9 @@ class ReadOnlyProof:
         prints = by_default or syntax.has("contents_with", call)
         for revision in revisions:
             self.git_revision(syntax, call, revision, prints, repository)
-        tracked: list[str] = []
-        if prints or syntax.entry.get("enters_submodules"):
-            tracked = self.workspace.tracked_secrets(self.folder)
+        if syntax.entry.get("enters_submodules"):
+            self.workspace.submodules(self.folder)
+        tracked = self.workspace.tracked_secrets(self.folder) if prints else []
         self.opened_files |= prints
         if repository and (prints or syntax.entry.get("prints_named_files")):
             history = GitHistory(self.workspace, self.folder, repository.top)
@@ -6887,7 +6965,7 @@ class RoutineGit:
         repository = self.workspace.repository(self.folder)
         if not repository or repository.top != self.workspace.root:
             raise Doubt("git would work in another repository, of which there is no checkpoint")
-        self.workspace.tracked_secrets(self.folder)  # for its proof that no submodule starts a helper
+        self.workspace.submodules(self.folder)  # for its proof that none starts a helper
         self.state = git_state(self.workspace, self.folder)
         helpers = [key for key in self.state.settings if listed_patterns("git_helpers", "routine").fullmatch(key)]
         for name in (*helpers, *map(os.path.basename, self.state.hooks(verb))):
@@ -11321,6 +11399,23 @@ MAX_LINK_HOPS = 5
 MAX_SPELLINGS = 256
 SEARCH_SECONDS = 15
 ALTERNATIVES = regex(r"\{([^{}]*)\}")
+# Git only names the files that match, whatever its settings and the files' attributes say.
+GIT_SEARCH = "grep -lzP --text --no-textconv --no-color --no-full-name --no-recurse-submodules".split()
+# One piece of a Python pattern. What is none of these, such as a backreference, is not put to git.
+PATTERN_PIECE = regex(
+    r"(?P<group>\((?:\?:|\?P<\w+>|(?!\?)))|(?P<lookaround>\(\?<?[=!])|(?P<boundary>\\b)|(?P<end>\$)"
+    r"|(?P<shared>[|)^]|(?:[*+?]|\{[0-9]+,?[0-9]*\})\??(?!\+))"
+    r"|(?P<character>\[\^?\]?(?:\\.|[^\]\\])*\]|\\(?:[dDsSwWfnrtv\W_]|x\w\w|u\w{4})|\{(?![0-9,])|[^\\\[(*+?{])"
+    r"|(?P<other>.)",
+    re.S,
+)
+# What git is given for such a piece. It knows no letters beyond ASCII, and takes the CR of a CRLF for text.
+WIDER_PIECES = {
+    "group": "(?:",
+    "lookaround": "(?:|",
+    "boundary": r"(?:\b|(?<=[\x80-\xff])|(?=[\x80-\xff]))",
+    "end": r"\r?$",
+}
 
 
 @functools.cache
@@ -11351,10 +11446,53 @@ def path_matches(pattern: str, path: str) -> bool:
     return any(matches(each, path) or matches("*/" + each, path) for each in plain_wildcards(pattern))
 
 
+def wider_pathspecs(pattern: str) -> list[str]:
+    """Return pathspecs that take in at least the files for which `path_matches` holds."""
+    names = (each.rpartition("/")[2] for each in plain_wildcards(pattern or "*"))
+    return [":(icase)" + re.sub(r"[^a-z0-9._-]+", "*", "*" + name) for name in names]
+
+
+def wider_character(piece: str, flags: int, is_repeated: bool) -> str:
+    """Translate a piece that matches one character, such as x or [^a-z], into one for the bytes of UTF-8."""
+    if len(piece) == 1 and piece not in ".\ufffd" and not flags & re.I:
+        encoded = "".join(f"\\x{byte:02x}" for byte in piece.encode())
+        return encoded if piece.isascii() else f"(?:{encoded})"
+    accepts = re.compile(piece, flags).match
+    listed = "".join(f"\\x{code:02x}" for code in range(128) if chr(code) != "\n" and accepts(chr(code)))
+    if listed and re.fullmatch(r"[^.]|\\\W", piece) and piece.isascii():
+        return f"[{listed}]"
+    if is_repeated:
+        return rf"[{listed}\x80-\xff]"
+    return rf"(?:[{listed}\x80-\xff][\x80-\xbf]{{0,3}})"
+
+
+def wider_pattern(pattern: re.Pattern[str]) -> str | None:
+    """Translate a pattern for `git grep -P`, so that it matches at least the same lines. Return None if we cannot."""
+    source = re.sub(r"\A\(\?[ims]+\)", "", pattern.pattern)
+    pieces = []
+    for piece in PATTERN_PIECE.finditer(source):
+        if piece["other"]:
+            return None
+        if piece["character"]:
+            is_repeated = source.startswith(("*", "+"), piece.end())
+            pieces.append(wider_character(piece[0], pattern.flags, is_repeated))
+        else:
+            pieces.append(WIDER_PIECES.get(piece.lastgroup or "", piece[0]))
+    return "".join(pieces)
+
+
+def git_names(folder: str, arguments: Sequence[str], include: str, variables: Mapping[str, str] = {}) -> list[str]:
+    """Return the files that git lists or finds, of which it need only consider those that match `include`."""
+    variables = {**variables, **OFFLINE_GIT, "GIT_LITERAL_PATHSPECS": "0", "LC_ALL": "C"}
+    line = [*arguments, "--", *wider_pathspecs(include)]
+    return git(folder, *line, variables=variables, statuses=(0, 1)).split("\0")[:-1]
+
+
 class RepositoryTools:
     """The read, grep and glob that a model may be given.
 
     They cannot leave the repository and the named folders, and they return no secret. Each yields lines of text.
+    Git narrows a search down to some files, but each line that is returned comes through `content` and `redact`.
     """
 
     def __init__(self, root: str, folders: Sequence[str] = (), rules: Ruleset | None = None) -> None:
@@ -11404,17 +11542,36 @@ class RepositoryTools:
         """The redacted lines of a permitted file."""
         return redact(self.text(path)).removesuffix("\n").split("\n")
 
-    def files(self, path: str, pattern: str) -> Iterator[str]:
-        """The permitted files under a path that git does not ignore; where git knows none, all of them."""
+    def names_on_disk(self, top: str, include: str, sought: str | None) -> list[str]:
+        """List the files under a folder that git does not ignore; where git knows none, all of them.
+
+        Those that cannot match `include`, or hold no match of `sought`, may be left out.
+        """
+        listing = ("ls-files", "-z", "--exclude-standard")
+        if os.path.lexists(top + "/.git"):
+            is_known = git(top, "rev-parse", "--is-inside-work-tree", check=False) == "true"
+        else:
+            is_known = bool(git(top, *listing, "--cached", "--others", check=False))
+        if sought:
+            with contextlib.suppress(Problem):  # git may lack -P, or give up on the pattern
+                if not is_known:
+                    return git_names(top, [*GIT_SEARCH, "--no-index", "--no-exclude-standard", "-e", sought], include)
+                found = git_names(top, [*GIT_SEARCH, "--untracked", "-e", sought], include)
+                # That search passes over a tracked file if a rule would ignore it.
+                return found + git_names(top, [*listing, "--cached", "--ignored"], include)
+        if is_known:
+            return git_names(top, [*listing, "--cached", "--others"], include)
+        return files_under(top)
+
+    def files(self, path: str, pattern: str, sought: str | None = None) -> Iterator[str]:
+        """The permitted files under a path that match a file pattern. `sought` is a pattern for git to search for."""
         top = self.permitted(path)
         if not os.path.isdir(top):
             os.stat(top)  # a mistyped path must not look like a search that found nothing
             yield path
             return
-        listing = git(top, "ls-files", "-z", "--cached", "--others", "--exclude-standard", check=False)
-        known = sorted({os.path.join(top, name) for name in listing.split("\0") if name})
-        for full in known or files_under(top):
-            name = full.removeprefix(self.root + "/")
+        for found in sorted(set(self.names_on_disk(top, pattern, sought))):
+            name = os.path.join(top, found).removeprefix(self.root + "/")
             if path_matches(pattern or "*", name):
                 try:
                     real = self.permitted(name)
@@ -11450,7 +11607,9 @@ class RepositoryTools:
     def repo_grep(self, arguments: Json) -> Iterator[str]:
         """Yield matches as grep prints them: "path:12: code", between lines such as "path-11- code"."""
         pattern = re.compile(str(arguments.get("pattern") or ""), re.M)
-        paths = self.files(str(arguments.get("path") or ""), str(arguments.get("include") or ""))
+        paths = self.files(
+            str(arguments.get("path") or ""), str(arguments.get("include") or ""), wider_pattern(pattern)
+        )
         earlier = 0
         for path, lines in self.search(pattern, paths):
             # The redacted lines are searched, so that no secret can be guessed at.
@@ -11531,23 +11690,31 @@ class RevisionTools(RepositoryTools):
         super().__init__(root, folders, rules)
         self.revisions = revisions
         self.listings: dict[str, dict[str, TreeEntry]] = {}  # by prefix
+        self.found: dict[tuple[str, str], TreeEntry] = {}  # a search's first files, so that it needs no listing
         self.fetched: dict[str, bytes] = {}  # the latest batch of blobs
 
     def server_arguments(self) -> list[str]:
         return ["--revisions", json.dumps(self.revisions), *self.folders]
 
+    def entries(self, prefix: str, names: Sequence[str] = ()) -> dict[str, TreeEntry]:
+        """Return these files of one tree, or all, by their paths. To tell sizes, a partial clone would fetch each."""
+        tree = self.revisions.trees[prefix]
+        rows = git(self.root, "ls-tree", "-rz", tree, "--", *names, variables=self.revisions.variables)
+        entries = {}
+        for row in rows.split("\0")[:-1]:
+            details, _, name = row.partition("\t")
+            mode, kind, object_id = details.split()
+            if kind == "blob":  # and so no submodule
+                entries[name] = TreeEntry(mode, object_id)
+        return entries
+
     def listing(self, prefix: str) -> dict[str, TreeEntry]:
-        """Return the files of one tree, by their paths. To tell their sizes, a partial clone would fetch each."""
         if prefix not in self.listings:
-            tree = self.revisions.trees[prefix]
-            entries = {}
-            for row in git(self.root, "ls-tree", "-rz", tree, variables=self.revisions.variables).split("\0")[:-1]:
-                details, _, name = row.partition("\t")
-                mode, kind, object_id = details.split()
-                if kind == "blob":  # and so no submodule
-                    entries[name] = TreeEntry(mode, object_id)
-            self.listings[prefix] = entries
+            self.listings[prefix] = self.entries(prefix)
         return self.listings[prefix]
+
+    def entry(self, prefix: str, name: str) -> TreeEntry | None:
+        return self.found.get((prefix, name)) or self.listing(prefix).get(name)
 
     def split(self, path: str) -> tuple[str, str]:
         """Divide a path into the prefix of its tree and its name there, which is "" for the root."""
@@ -11586,13 +11753,30 @@ class RevisionTools(RepositoryTools):
             return names != [self.split(path)[1]]
         return super().is_folder(path)
 
-    def files(self, path: str, pattern: str) -> Iterator[str]:
+    def searched_by_git(self, path: str, include: str, sought: str) -> list[str] | None:
+        """List the files in a folder of a tree that hold a match, or None if it is no folder or git cannot search."""
         prefix, folder = self.split(path)
-        names = self.names_under(path)
+        start = folder + "/" if folder else ""
+        tree = f"{self.revisions.trees[prefix]}:{start}"
+        try:
+            found = git_names(self.root, [*GIT_SEARCH, "-e", sought, tree], include, self.revisions.variables)
+        except Problem:
+            return None
+        names = [start + name.removeprefix(tree + ":") for name in found]
+        if names:
+            self.found = {(prefix, name): entry for name, entry in self.entries(prefix, names[:SEARCH_BATCH]).items()}
+        return names
+
+    def files(self, path: str, pattern: str, sought: str | None = None) -> Iterator[str]:
+        prefix, folder = self.split(path)
+        names = self.searched_by_git(path, pattern, sought) if sought else None
+        if names == []:
+            return
+        names = names or self.names_under(path)
         if names == [folder]:
             self.check(folder)
         elif not names and self.is_on_disk(folder):
-            yield from super().files(folder, pattern)
+            yield from super().files(folder, pattern, sought)
         elif not names and folder:
             raise Problem(f"{path} is not in this revision")
         for name in names:
@@ -11602,7 +11786,7 @@ class RevisionTools(RepositoryTools):
                     yield prefix + name
 
     def fetch(self, paths: Iterable[str]) -> None:
-        entries = (self.listing(prefix).get(name) for prefix, name in map(self.split, paths))
+        entries = (self.entry(prefix, name) for prefix, name in map(self.split, paths))
         ids = {entry.id for entry in entries if entry}
         self.fetched = read_blobs(self.root, ids, self.revisions.variables)
 
@@ -11610,7 +11794,7 @@ class RevisionTools(RepositoryTools):
         prefix, name = self.split(path)
         for _ in range(MAX_LINK_HOPS):
             self.check(name)
-            entry = self.listing(prefix).get(name)
+            entry = self.entry(prefix, name)
             if not entry and self.is_on_disk(name):
                 return super().content(name)
             if not entry:

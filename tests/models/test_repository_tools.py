@@ -148,3 +148,75 @@ def test_a_hard_link_to_a_secret_file_is_withheld(inside):
     repository = tools.RepositoryTools(str(inside.project))
     assert "hidden" not in repository.run("repo_read", {"path": "notes.txt"})
     assert "hidden" not in repository.run("repo_grep", {"pattern": "."})
+
+
+TEXTS = {
+    "plain.txt": "def name(x):\n    return x[0] + 12\n",
+    "crlf.txt": "first\r\nlast\r\n",
+    "sub/accents.txt": "café naïve\nÉCOLE 日本語 ٣\n",
+    "sub/odd [1]:.TXT": "a{b} - c\\d\ttab",
+    "sub/latin.txt": b"caf\xe9 noir\n",
+}
+PATTERNS = r"""
+    name\(\w+\) ^last$ t$ caf.\s ^\w+\s\w+$ ^.{4}\sn \bnaïve\b é\b (?i)école (?i)DEF 日本+語 [日月]本 \s\d$ [^a-z]COLE
+    na[^x]ve x\[0] a{b} c\\d\t (?<!x)name caf(?!e) (?<=def\s)name (?P<n>fir|la)st \d{2} \d{,2}$ (t)a.*\1?b \Afirst
+    \u00e9 \xe9 caf\W []x]\) ^\s+?return nowhere (?x)n\ a -
+""".split()
+
+
+@pytest.fixture(params=["work tree", "revision"])
+def tools_for(inside, request, tmp_path_factory):
+    def make():
+        if request.param == "work tree":
+            return tools.RepositoryTools(str(inside.project))
+        checkout = tools.Checkout(".", str(tmp_path_factory.mktemp("scratch")))
+        return checkout.tools({"": checkout.snapshot(), tools.BASE: checkout.head}, [])
+
+    return make
+
+
+def test_git_narrows_a_search_without_changing_what_it_finds(inside, tools_for, monkeypatch):
+    inside.commit(TEXTS)
+    calls = [{"pattern": pattern} for pattern in PATTERNS]
+    calls += [{"pattern": "a", "include": each} for each in ("*.txt", "odd [1]*", "sub/{l,x}*", "?rlf.*")]
+    calls += [{"pattern": "a", "path": each} for each in ("sub", "sub/", "plain.txt", "base:sub", "missing")]
+    narrowed = [tools_for().run("repo_grep", call) for call in calls]
+    assert narrowed.count("Nothing found.") <= 3
+    monkeypatch.setattr(tools, "GIT_SEARCH", ["grep", "--as-if-it-lacked-pcre"])
+    monkeypatch.setattr(tools, "wider_pathspecs", lambda pattern: [])
+    repository = tools_for()
+    assert narrowed == [repository.run("repo_grep", call) for call in calls]
+
+
+@pytest.mark.parametrize("path", ["", "sub"])
+def test_a_search_opens_only_the_files_that_match(inside, tools_for, path):
+    inside.commit(TEXTS)
+    repository, opened = tools_for(), set()
+    content = repository.content
+    repository.content = lambda name: opened.add(name) or content(name)
+    assert "naïve" in repository.run("repo_grep", {"pattern": r"\bna\w+ve$", "path": path})
+    assert opened == {"sub/accents.txt"}
+
+
+def test_neither_settings_nor_attributes_steer_a_search(inside, tools_for):
+    inside.commit({"kept.log": "word\n", "sub/a.lock": "word\n", "b.py": "word\n"})
+    inside.commit({".gitignore": "*.log\n", ".gitattributes": "*.lock -diff\n*.py diff=own\n"})
+    write(inside.project / "new.py", "word\n")
+    write(inside.project / "ignored.log", "word\n")
+    repository = tools_for()
+    marker = inside.root / "ran"
+    settings = dict.fromkeys(("diff.own.textconv", "core.fsmonitor", "core.pager"), f"touch {marker}; cat")
+    settings.update({"color.grep": "always", "grep.fullName": "true", "submodule.recurse": "true"})
+    for key, value in settings.items():
+        inside.git("config", key, value)
+    found = repository.run("repo_grep", {"pattern": "word"}).split("\n")
+    assert found == [f"{name}:1: word" for name in ("b.py", "kept.log", "new.py", "sub/a.lock")]
+    assert repository.run("repo_grep", {"pattern": "word", "path": "sub"}) == "sub/a.lock:1: word"
+    assert not marker.exists()
+
+
+def test_a_search_does_not_enter_a_repository_within(inside):
+    inner = inside.new_project("project/inner")
+    write(inner / ".git/info/exclude", "private.txt\n")
+    write(inner / "private.txt", "word\n")
+    assert tools.RepositoryTools(str(inside.project)).run("repo_grep", {"pattern": "word"}) == "Nothing found."
