@@ -59,9 +59,9 @@ import json
 import re
 import stat
 import time
-from collections import Counter, defaultdict, deque
+from collections import Counter, defaultdict, deque, namedtuple
 from collections.abc import AsyncIterator, Awaitable, Collection, Coroutine, Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Callable, Generic, Literal, NamedTuple, NoReturn, TypeVar, Union, cast, get_args
+from typing import TYPE_CHECKING, Any, Callable, Generic, Literal, NoReturn, TypeVar, Union, cast, get_args
 
 __version__ = "0.1.0"
 
@@ -109,6 +109,23 @@ def regex(source: str, flags: int = 0) -> re.Pattern[str]:
     return cast("re.Pattern[str]", Deferred(lambda: re.compile(source, flags)))
 
 
+class RecordMaker(type):
+    """Makes a subclass of NamedTuple as `typing` does, but without compiling the annotations, which only mypy reads.
+
+    With a hundred such classes, that would be a sixth of every command's start.
+    """
+
+    def __new__(cls, name: str, bases: tuple[type, ...], body: Json) -> Any:
+        if not bases:
+            return super().__new__(cls, name, bases, body)
+        fields = list(body["__annotations__"])
+        defaults = [body.pop(field) for field in fields if field in body]
+        record = cast("Any", namedtuple)(name, fields, defaults=defaults)
+        for key, value in body.items():
+            setattr(record, key, value)
+        return record
+
+
 if TYPE_CHECKING:
     import argparse
     import array
@@ -146,9 +163,11 @@ if TYPE_CHECKING:
     import zipfile
     from email import utils as email_utils
     from http import client as http_client
+    from typing import NamedTuple
     from urllib import parse as url_parse
     from urllib import request as url_request
 else:
+    NamedTuple = RecordMaker("NamedTuple", (), {})
     argparse, array, asyncio, base64, bisect = map(deferred_import, "argparse array asyncio base64 bisect".split())
     codecs, compileall, datetime, difflib = map(deferred_import, "codecs compileall datetime difflib".split())
     fcntl, glob, hashlib, html, ipaddress = map(deferred_import, "fcntl glob hashlib html ipaddress".split())
