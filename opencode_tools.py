@@ -118,7 +118,7 @@ class RecordMaker(type):
     def __new__(cls, name: str, bases: tuple[type, ...], body: Json) -> Any:
         if not bases:
             return super().__new__(cls, name, bases, body)
-        fields = list(body["__annotations__"])
+        fields = list(body.get("__annotations__", ()))
         defaults = [body.pop(field) for field in fields if field in body]
         record = cast("Any", namedtuple)(name, fields, defaults=defaults)
         for key, value in body.items():
