@@ -138,6 +138,7 @@ if TYPE_CHECKING:
     import datetime
     import difflib
     import fcntl
+    import gc
     import glob
     import hashlib
     import html
@@ -170,7 +171,7 @@ else:
     NamedTuple = RecordMaker("NamedTuple", (), {})
     argparse, array, asyncio, base64, bisect = map(deferred_import, "argparse array asyncio base64 bisect".split())
     codecs, compileall, datetime, difflib = map(deferred_import, "codecs compileall datetime difflib".split())
-    fcntl, glob, hashlib, html, ipaddress = map(deferred_import, "fcntl glob hashlib html ipaddress".split())
+    fcntl, gc, glob, hashlib, html, ipaddress = map(deferred_import, "fcntl gc glob hashlib html ipaddress".split())
     queue, shlex, shutil, signal, socket = map(deferred_import, "queue shlex shutil signal socket".split())
     sqlite3, struct, subprocess, tempfile = map(deferred_import, "sqlite3 struct subprocess tempfile".split())
     tarfile, threading, traceback, wave, zipfile = map(
@@ -4306,7 +4307,7 @@ class Repository(NamedTuple):
 
     top: str
     git_dir: str
-    holds_credentials: bool
+    settings: tuple[tuple[str, str], ...]  # the user's and its own, each as a key and a value
 
 
 class IndexOutline(NamedTuple):
@@ -4329,10 +4330,10 @@ class GitQuestion(NamedTuple):
     stdin: str = ""
 
 
-@functools.cache
-def listed_patterns(key: str, table: str = "read-only") -> re.Pattern[str]:
-    """Compile a list of wildcards in a table of rules/ into one pattern that matches any of them."""
-    return re.compile("|".join(re.escape(each).replace(r"\*", ".*") for each in table_words(table, key)))
+def is_listed_setting(name: str, key: str, table: str = "read-only") -> bool:
+    """Whether the name of a git setting matches one of a list of wildcards in a table of rules/."""
+    words = table_words(table, key)
+    return name in words or any(name.startswith(fixed_start(each)) and matches(each, name) for each in words)
 
 
 def git_settings(path: str, depth: int = 0) -> list[tuple[str, str]]:
@@ -4388,21 +4389,21 @@ def users_git_settings() -> list[tuple[str, str]]:
     settings = [each for path in (*SYSTEM_GIT_SETTINGS, *own) for each in git_settings(path)]
     for key, value in settings:
         is_set = value.lower() != "false"
-        if listed_patterns("git_helpers").fullmatch(key) and is_set and not is_known_helper(key, value):
+        if is_listed_setting(key, "git_helpers") and is_set and not is_known_helper(key, value):
             raise Doubt(f"your git configuration sets {key}, which runs a helper")
     if ("diff.submodule", "diff") in settings:
         raise Doubt("your git configuration makes a diff print the files of submodules")
     return settings
 
 
-def check_git_settings(top: str, git_dir: str) -> bool:
-    """Prove that reading this repository starts no helper. Return whether its settings hold credentials."""
+def check_git_settings(top: str, git_dir: str) -> tuple[tuple[str, str], ...]:
+    """Prove that reading this repository starts no helper. Return the settings that hold there."""
     common = common_git_folder(git_dir)
     own = git_settings(common + "/config") + git_settings(git_dir + "/config.worktree")
     is_submodule = "/.git/modules/" in os.path.normpath(git_dir)
     for key, value in own:
         is_own_tree = key == "core.worktree" and is_submodule and os.path.realpath(os.path.join(git_dir, value)) == top
-        if not listed_patterns("git_settings").fullmatch(key) and not is_own_tree and not is_known_helper(key, value):
+        if not is_listed_setting(key, "git_settings") and not is_own_tree and not is_known_helper(key, value):
             raise Doubt(f"the repository sets {key}, which may run a helper")
     settings = users_git_settings() + own
     hooks = [os.path.expanduser(value.strip('"')) for key, value in settings if key == "core.hookspath"]
@@ -4411,7 +4412,7 @@ def check_git_settings(top: str, git_dir: str) -> bool:
     for folder in [common + "/hooks", *hooks]:
         if os.path.lexists(os.path.join(top, folder, "post-index-change")):
             raise Doubt("the repository has a hook that runs when git refreshes its index")
-    return any(carries_credentials(f"{key} = {value}") for key, value in settings)
+    return tuple(settings)
 
 
 def git_varint(data: bytes, position: int) -> tuple[int, int]:
@@ -4796,9 +4797,9 @@ class Workspace:
         for top in ancestors(folder)[::-1]:
             git_dir = git_folder(top)
             if os.path.lexists(git_dir + "/HEAD"):
-                holds_credentials = check_git_settings(top, git_dir)
+                settings = check_git_settings(top, git_dir)
                 if is_git_folder(git_dir):
-                    return Repository(top, git_dir, holds_credentials)
+                    return Repository(top, git_dir, settings)
                 if os.path.islink(git_dir + "/HEAD") or os.path.isdir(git_dir + "/objects"):
                     raise Doubt(f"{tilde(git_dir)} is not an ordinary repository")
             if os.path.lexists(top + "/HEAD"):
@@ -5456,11 +5457,8 @@ class ReadOnlyProof:
         self.path(".", contents=False)
         repository = self.workspace.repository(self.folder)
         if syntax.entry.get("prints_configuration"):
-            if repository:
-                holds_credentials = repository.holds_credentials
-            else:
-                holds_credentials = check_git_settings(self.folder, self.folder + "/.git")
-            if holds_credentials:
+            settings = repository.settings if repository else check_git_settings(self.folder, self.folder + "/.git")
+            if any(carries_credentials(f"{key} = {value}") for key, value in settings):
                 raise Doubt("git's configuration holds credentials")
         revisions = []
         for kind, operand in syntax.kinds(call):
@@ -6986,7 +6984,7 @@ class RoutineGit:
             raise Doubt("git would work in another repository, of which there is no checkpoint")
         self.workspace.submodules(self.folder)  # for its proof that none starts a helper
         self.state = git_state(self.workspace, self.folder)
-        helpers = [key for key in self.state.settings if listed_patterns("git_helpers", "routine").fullmatch(key)]
+        helpers = [key for key in self.state.settings if is_listed_setting(key, "git_helpers", "routine")]
         for name in (*helpers, *map(os.path.basename, self.state.hooks(verb))):
             raise Doubt(f"git {verb} may run what {name} says")
         self.earlier = list(self.proof.steps)
@@ -8674,7 +8672,7 @@ class GitFacts:
         """Tell what git would start by itself: hooks, filters, an alias."""
         for key in list(self.state.settings):
             value = self.state.setting(key)
-            runs = listed_patterns("git_helpers").fullmatch(key) or GIT_PROGRAM_SETTING.fullmatch(key)
+            runs = is_listed_setting(key, "git_helpers") or GIT_PROGRAM_SETTING.fullmatch(key)
             if key == f"alias.{self.verb}" or (runs and value not in ("", "false") and not is_known_helper(key, value)):
                 self.facts.tell("setting", key=one_line(key), value=one_line(redact(value), 400))
         running, skipped = hooks_of(self.facts.workspace, self.call)
@@ -31050,6 +31048,7 @@ def report_failure(error: Exception) -> int:
 
 def main() -> NoReturn:
     """Run the command line with UTF-8 streams, whatever the locale, and exit with its status."""
+    gc.freeze()  # all that the import made lasts, so no collection need look at it, not even the one at exit
     for stream in (sys.stdin, sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             errors = "surrogateescape" if stream is sys.stdin else "backslashreplace"
