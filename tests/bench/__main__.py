@@ -3,13 +3,15 @@ import os
 import platform
 from pathlib import Path
 
-from . import checkpoints, commands, gates, hour, records, resident, sandbox
+from . import advisor, checkpoints, commands, gates, hour, large, records, resident, sandbox
 
 PARTS = {
     "hour": hour.run,
     "commands": commands.run,
+    "large": large.run,
     "records": records.run,
     "resident": resident.run,
+    "advisor": advisor.run,
     "checkpoints": checkpoints.run,
     "gates": gates.run,
     "sandbox": sandbox.run,
