@@ -19112,6 +19112,7 @@ def never_approved(settings: Settings, action: Action, calls: Sequence[ShellCall
 # ---- Scripts that a command runs -------------------------------------------------------------------------------------
 
 MAX_CALLS_FOLLOWED = 2000
+PLAIN_WRAPPERS = ("nohup", "setsid", "rtk")  # unlike `script` or `flock`, these take no file of their own
 MAX_MAKE_TARGETS = 200
 SYSTEM_PROGRAM = regex(r"/(?:usr|s?bin|opt|nix|snap)/")
 INSTALLED_PROGRAM = regex(r"/(?:\.?venv/bin|node_modules/\.bin)/[^/]+$")
@@ -19721,7 +19722,9 @@ class ScriptTrail:
         only_reads_it = effects.name == "cp"  # what it writes is known
         if runs_it or only_reads_it or has_inner_steps or ">" in effects.name:
             return False
-        texts = [*step.call.words[1:], *step.call.documents]
+        rest = list(step.call.words[1:])
+        only_passes_on = effects.name in PLAIN_WRAPPERS and any(list(each.call.words) == rest for each in self.steps)
+        texts = [*(() if only_passes_on else rest), *step.call.documents]  # the inner command is a step of its own
         texts += [text for text, by in self.programs.items() if by == step]
         name = re.compile(rf"(?<![\w.-]){re.escape(os.path.basename(path))}(?![\w.-])", re.I)
         is_present = os.path.exists(path) or os.path.basename(path) != "conftest.py"
