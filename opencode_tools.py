@@ -19359,6 +19359,25 @@ def fitting_messages(said: Sequence[str], room: int) -> tuple[list[str], list[st
     return [text for at, text in enumerate(texts) if at not in dropped], [texts[at] for at in dropped]
 
 
+INERT_TEXT = r"""(?:[^\n|&;<>$`\\'"(){}#]|'[^'\n]*'|"[^"$`\\\n]*")*"""  # in which the shell runs nothing
+OUTPUT_FILTER = regex(rf"\| ?(?:head|tail|grep|rg|wc|sort|uniq|cut)\b{INERT_TEXT}")
+FILTERED_START = regex(rf"(?:cd [\w./-]+ && )?(?P<command>{INERT_TEXT})(?: 2>&1 *)?(?=\||\Z)")
+
+
+def unfiltered(command_line: str, calls: Sequence[ShellCall]) -> tuple[str, str] | None:
+    """Return the folder and the command of a line such as `cd app && npm test 2>&1 | tail -20`, or else None.
+
+    Agents run one command many times, and each time cut its output in another way.
+    """
+    start = FILTERED_START.match(command_line)
+    if not start or not calls:
+        return None
+    rest, filters = OUTPUT_FILTER.subn("", command_line[start.end() :])
+    if rest or not all(call.reads_only for call in calls[len(calls) - filters :]):
+        return None
+    return calls[-1].folder, start["command"].strip()
+
+
 class Evidence:
     """Everything that the model is shown about one request, and everything that was kept from it.
 
@@ -19404,7 +19423,11 @@ class Evidence:
         trail.add_related()
         self.programs = list(trail.programs)  # the text of each script that is not shell
         # The layout and the local rules' doubts are left out of this, as ordinary work changes them.
-        self.fingerprint = digest(repr((self.sections, self.omitted, self.stamps, self.referral, facts.marks)))
+        request, *others = self.sections
+        circumstances = (others, self.omitted, self.stamps, self.referral, facts.marks)
+        self.fingerprint = digest(repr((request, circumstances)))
+        command = unfiltered(action.command, rating.calls) if action.permission == "bash" else None
+        self.repeat_key = digest(repr((command or request, circumstances)))  # which a repeat must share
         if not self.add("project", self.layout()):
             self.leave_out(phrase("omitted-project"), "large")
         if not self.add("check", redact("\n".join(rating.doubts))):
@@ -20587,6 +20610,7 @@ class Assessment:
         self.way = ""  # where the command runs if it is approved, and why; "" while there is no sandbox
         self.stamps = Stamps()  # of the files that the verdict rests on
         self.fingerprint = ""  # of the evidence
+        self.repeat_key = ""  # the model's name, and what else a repeat must share with it
         self.gather_again: Callable[[], Evidence] | None = None  # gives the evidence as it is by then
         self.may_repeat = False  # whether its approval would hold for a repeat
         self.model: Model | None = None  # None unless a model was asked
@@ -20638,7 +20662,7 @@ class Assessments(dict[str, Assessment]):
     def __init__(self) -> None:
         super().__init__()
         self.last: Assessment | None = None
-        self.approved: dict[str, Verdict] = {}  # what the model said of each approved action, by its fingerprint
+        self.approved: dict[str, Verdict] = {}  # what the model said of each approved action, by its repeat key
 
 
 def reviewer_view(assessments: Assessments, waiting: Sequence[Pending]) -> View:
@@ -21032,11 +21056,12 @@ class Reviewer(Tool[Assessments]):
         assessment.stamps, assessment.calls = evidence.stamps, evidence.calls
         assessment.named_model = settings["reviewer.model"]
         assessment.fingerprint = evidence.fingerprint
+        assessment.repeat_key = assessment.named_model + evidence.repeat_key
         assessment.gather_again = lambda: Evidence(
             action, rate_action(action), list(conversation.said), self.project.settings, beside, room
         )
         assessment.may_repeat = level_of(settings, has_sandbox=False) == "routine" and not is_rated_every_time(evidence)
-        earlier = self.state(conversation).approved.get(assessment.named_model + evidence.fingerprint)
+        earlier = self.state(conversation).approved.get(assessment.repeat_key)
         if earlier and assessment.may_repeat and not evidence.referral:
             return earlier._replace(basis="repeat", text=f"Approved before, and unchanged since. {earlier.text}")
         async with self.slots:
@@ -21168,7 +21193,7 @@ class Reviewer(Tool[Assessments]):
         if pending.response in ("once", "always"):
             self.remember_approval(assessments, assessment, assessment.verdict)
         elif pending.response == "reject":
-            assessments.approved.pop(assessment.named_model + assessment.fingerprint, None)
+            assessments.approved.pop(assessment.repeat_key, None)
         assessment.remaining = 0
         assessment.note = "Auto approved" if automatic else OUTCOMES.get(pending.response, "Cancelled")
         if pending.by == "away":
@@ -21192,7 +21217,7 @@ class Reviewer(Tool[Assessments]):
         """Keep the model's Safe for an action that went ahead, so that a repeat need not wait."""
         is_models_word = verdict.basis == "model" and is_cleared(assessment, self.project.settings)
         if is_models_word and assessment.may_repeat and not verdict.referral and not verdict.is_for_once:
-            remember(assessments.approved, assessment.named_model + assessment.fingerprint, verdict, KEPT_APPROVALS)
+            remember(assessments.approved, assessment.repeat_key, verdict, KEPT_APPROVALS)
 
     def save_report(self, conversation: Conversation, assessment: Assessment, verdict: Verdict) -> None:
         pending = assessment.pending
