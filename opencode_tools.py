@@ -19304,13 +19304,9 @@ def build_inputs(folder: str, words: Sequence[str]) -> list[str]:
     return [os.path.join(folder, word) for word in names]
 
 
-# ---- Evidence for the model ------------------------------------------------------------------------------------------
+# ---- Cutting messages and commands to what matters -------------------------------------------------------------------
 
 Omission = Literal["missing", "secret", "guarded", "many", "large", "binary"]  # why something is not shown
-MAX_FACTS_BYTES = 24000
-MAX_LIMITS_CHARS = 8000  # of AGENTS.md
-# A manifest whose values are secret under any name, and mostly encoded, so that no redaction finds them.
-KUBERNETES_SECRET = regex(r"""\bkind["']?: *["']?Secret\b|\bsecretGenerator:""")
 RECENT_MESSAGES = 6
 MESSAGE_SEPARATOR = "\n\n---\n\n"
 # How far the user's recent messages and the older ones are shortened, at each attempt to make them fit.
@@ -19376,6 +19372,15 @@ def unfiltered(command_line: str, calls: Sequence[ShellCall]) -> tuple[str, str]
     if rest or not all(call.reads_only for call in calls[len(calls) - filters :]):
         return None
     return calls[-1].folder, start["command"].strip()
+
+
+# ---- Evidence for the model ------------------------------------------------------------------------------------------
+
+
+MAX_FACTS_BYTES = 24000
+MAX_LIMITS_CHARS = 8000  # of AGENTS.md
+# A manifest whose values are secret under any name, and mostly encoded, so that no redaction finds them.
+KUBERNETES_SECRET = regex(r"""\bkind["']?: *["']?Secret\b|\bsecretGenerator:""")
 
 
 class Evidence:
