@@ -292,3 +292,10 @@ def test_never_auto_approve_matches_each_sub_command_and_path(inside, gather, pa
     evidence = gather(asked, {"Makefile": "ship:\n\tgit push\n", "infra/a": ""})
     referral = tools.never_approved({"reviewer.neverAutoApprove": ["other", pattern]}, evidence.action, evidence.calls)
     assert (f"`{pattern}`" in referral.text) if stays else referral is None
+
+
+@pytest.mark.parametrize("wrapper", ["nohup", "setsid", "rtk"])
+def test_a_plain_wrapper_is_no_writer_of_the_script_that_it_starts(inside, gather, wrapper):
+    write(inside.project / "x.py", "print(1)\n")
+    assert not gather({"command": f"{wrapper} python3 x.py > x.log 2>&1 &"}).referral
+    assert gather({"command": f"{wrapper} sed -i s/1/2/ x.py; python3 x.py"}).referral

@@ -133,6 +133,38 @@ def test_a_repeat_survives_an_edit_to_the_test_that_it_names(scene):
     assert scene.route("python -m pytest tests/test_a.py 2>&1 | tail -5") == "at once"
 
 
+def test_a_repeat_may_filter_its_output_in_another_way(scene):
+    assert scene.route("pytest -q 2>&1 | tail -5") == "model"
+    lines = [
+        "pytest -q",
+        "pytest -q | head -50",
+        f"cd {scene.sandbox.project} && pytest -q 2>&1 | grep -E 'a|b' | wc -l",
+    ]
+    assert [scene.route(line) for line in lines] == ["at once"] * 3
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "cd src && pytest -q",
+        "pytest -q | sh",
+        "pytest -q | sort -o /etc/motd",
+        "pytest -q | sort --compress-program=./x",
+        "pytest -q | tail > /etc/motd",
+        "pytest -q | tail; make",
+        "pytest -q | tail $(make)",
+        "pytest -q | tail-and-send",
+        "pytest -q | grep . .env",
+        "pytest -q || make",
+        "pytest -q '| tail'",
+        "echo y | pytest -q",
+    ],
+)
+def test_more_than_a_filter_makes_no_repeat(scene, line):
+    assert scene.route("pytest -q") == "model"
+    assert scene.route(line) != "at once"
+
+
 CHANGES = {
     "its configuration": lambda scene: scene.put("pytest.ini", "[pytest]\naddopts = -p other\n"),
     "a new conftest": lambda scene: scene.put("tests/conftest.py"),
