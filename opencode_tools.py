@@ -19306,7 +19306,7 @@ def build_inputs(folder: str, words: Sequence[str]) -> list[str]:
 
 # ---- Cutting messages and commands to what matters -------------------------------------------------------------------
 
-Omission = Literal["missing", "secret", "guarded", "many", "large", "binary"]  # why something is not shown
+MAX_LIMITS_CHARS = 8000  # of AGENTS.md
 RECENT_MESSAGES = 6
 MESSAGE_SEPARATOR = "\n\n---\n\n"
 # How far the user's recent messages and the older ones are shortened, at each attempt to make them fit.
@@ -19377,8 +19377,8 @@ def unfiltered(command_line: str, calls: Sequence[ShellCall]) -> tuple[str, str]
 # ---- Evidence for the model ------------------------------------------------------------------------------------------
 
 
+Omission = Literal["missing", "secret", "guarded", "many", "large", "binary"]  # why something is not shown
 MAX_FACTS_BYTES = 24000
-MAX_LIMITS_CHARS = 8000  # of AGENTS.md
 # A manifest whose values are secret under any name, and mostly encoded, so that no redaction finds them.
 KUBERNETES_SECRET = regex(r"""\bkind["']?: *["']?Secret\b|\bsecretGenerator:""")
 
