@@ -3093,8 +3093,9 @@ CREATE_SUMS = (
         PRIMARY KEY (by, permission, pattern, project, agent, rest)) WITHOUT ROWID""",
     "CREATE INDEX {0}.notable ON tallies (by, permission, pattern, reject) WHERE notable",
 )
-ANSWERED = """(SELECT rowid AS request, CASE basis WHEN 'model' THEN basis ELSE by END AS who, permission AS kind,
-    coalesce(nullif(agent, ''), 'build') AS asker, * FROM requests WHERE {0} AND by IN ('human', 'reviewer'))"""
+ANSWERED = """(SELECT rowid AS request, CASE basis WHEN 'model' THEN basis ELSE by END AS who,
+    coalesce(permission, '') AS kind, coalesce(nullif(agent, ''), 'build') AS asker, *
+    FROM requests WHERE {0} AND by IN ('human', 'reviewer'))"""
 # These add the requests that meet a condition to the running sums.
 ADD_TO_SUMS = (
     f"""INSERT INTO days SELECT project, who, kind, asker, at / {DAY_MS}, 1 FROM {ANSWERED} WHERE 1
@@ -3105,7 +3106,8 @@ ADD_TO_SUMS = (
             response = 'once', response = 'always', response = 'reject', at * (response = 'reject'),
             response != 'once' OR kind != 'bash' OR count(*) OVER (PARTITION BY value) > 1
                 OR EXISTS (SELECT 1 FROM tallies WHERE tallies.by = who AND permission = kind AND pattern = value)
-        FROM {ANSWERED}, json_each(patterns) WHERE who != 'reviewer' GROUP BY request, value
+        FROM {ANSWERED}, json_each(CASE WHEN json_valid(patterns) AND patterns LIKE '[%' THEN patterns END)
+        WHERE who != 'reviewer' AND type = 'text' GROUP BY request, value
         ON CONFLICT (by, permission, pattern, project, agent, rest) DO UPDATE SET once = once + excluded.once,
             always = always + excluded.always, reject = reject + excluded.reject, last = max(last, excluded.last),
             notable = 1""",
@@ -11338,6 +11340,45 @@ def unheld_deletion(calls: Sequence[ShellCall], root: str) -> str:
     return ""
 
 
+def copied_to(call: ShellCall) -> list[str]:
+    """Return where a copy, a move or a link puts its sources. Of a folder, only the files that it replaces count."""
+    values = flag_values(call.words)
+    named = values.get("-t") or values.get("--target-directory")
+    operands = operands_of(call.words[1:], ("-t", "--target-directory"))
+    if program_name(call.words[0]) == "rsync" or not named:  # rsync's -t keeps the times
+        *operands, named = operands_of(call.words[1:]) or [""]
+    if not named or isinstance(named, UnknownWord) or "\0" in "".join(call.words):
+        return []
+    target = os.path.realpath(os.path.join(call.folder, named))
+    if not os.path.isdir(target):
+        return [target]
+    paths = []
+    for word in operands:
+        source = os.path.join(call.folder, word)
+        merges = has_flag(call.words[1:], "--no-target-directory") or "-T" in call.words
+        is_content = merges or (word.endswith("/") and program_name(call.words[0]) == "rsync")
+        place = os.path.normpath(os.path.join(target, "" if is_content else os.path.basename(word.rstrip("/"))))
+        paths.append(place)
+        if os.path.isdir(place):
+            paths += [file for file in files_under(place) if os.path.lexists(source + file[len(place) :])]
+    return paths
+
+
+def changed_paths(call: ShellCall) -> list[str]:
+    """Return the files that a call visibly writes, with those that it edits in place or copies into a folder."""
+    name, words = program_name(call.words[0]), call.words[1:]
+    if name in ("cp", "mv", "ln", "install", "rsync"):
+        is_renaming = name == "mv" and not any(map(os.path.isdir, written_paths(call)[-1:]))
+        return copied_to(call) + (written_paths(call) if is_renaming else [])
+    named = [word[3:] for word in words if name == "dd" and word.startswith("of=")]
+    if name in table_words("danger", "in_place_editors") and has_flag(words, "-i --in-place"):
+        named = operands_of(words)
+    elif name == "sort":
+        named = [value for flag, value in flag_values(call.words).items() if flag in ("-o", "--output")]
+    present = filter(os.path.isfile, (os.path.join(call.folder, word) for word in named))
+    return written_paths(call) + list(map(os.path.realpath, present))
+
+
 def doubtful_write(calls: Sequence[ShellCall], workspace: Workspace) -> str:
     """Say why a file that a line's text writes in the project needs a closer look, or return "".
 
@@ -11348,10 +11389,7 @@ def doubtful_write(calls: Sequence[ShellCall], workspace: Workspace) -> str:
     try:
         for call in calls:
             name = program_name(call.words[0])
-            paths = written_paths(call)
-            if name in ("cp", "mv", "install", "rsync") and paths and os.path.isdir(paths[-1]):
-                paths = [os.path.join(paths[-1], os.path.basename(word)) for word in operands_of(call.words[1:])[:-1]]
-            for path in paths:
+            for path in changed_paths(call):
                 if workspace.contains(path) and not os.path.isdir(path) and name not in ("mkdir", "rm"):
                     files.check_name(path)
                     keeps_content = name in ("touch", "chmod") or name.endswith(">>")
@@ -11466,7 +11504,9 @@ def path_matches(pattern: str, path: str) -> bool:
 def wider_pathspecs(pattern: str) -> list[str]:
     """Return pathspecs that take in at least the files for which `path_matches` holds."""
     names = (each.rpartition("/")[2] for each in plain_wildcards(pattern or "*"))
-    return [":(icase)" + re.sub(r"[^a-z0-9._-]+", "*", "*" + name) for name in names]
+    plain_names = (re.sub(r"[^a-z0-9._-]+", "*", "*" + name) for name in names)
+    # With :(icase), `git grep --untracked` finds nothing from a folder two or more levels down.
+    return [re.sub(r"[a-z]", lambda letter: f"[{letter[0]}{letter[0].upper()}]", name) for name in plain_names]
 
 
 def wider_character(piece: str, flags: int, is_repeated: bool) -> str:
@@ -25306,7 +25346,7 @@ class PatternTally(NamedTuple):
 
     permission: str
     pattern: str
-    agent: str  # the one that asked most
+    agent: str  # the one that was most often answered always or reject, or else that asked most
     once: int
     always: int
     reject: int
@@ -25337,7 +25377,7 @@ class Answers:
         query = """
             SELECT permission, pattern, CASE WHEN count(*) = 1 THEN agent ELSE (
                     SELECT agent FROM tallies WHERE {chosen} AND permission = one.permission AND pattern = one.pattern
-                    GROUP BY agent ORDER BY sum(once + always + reject) DESC) END,
+                    GROUP BY agent ORDER BY sum(always + reject) DESC, sum(once) DESC) END,
                 sum(once), sum(always), sum(reject), max(last)
             FROM tallies AS one WHERE {chosen} AND (permission, pattern) IN (
                 SELECT permission, pattern FROM tallies INDEXED BY notable WHERE by = ?1 AND notable)
@@ -25361,7 +25401,9 @@ class Answers:
                 SELECT pattern AS name, {columns} FROM tallies WHERE {approved} AND pattern IN exact
                 UNION ALL
                 SELECT CASE alike WHEN 'all' THEN id WHEN 'none' THEN pattern
-                    ELSE substr(pattern, 1, length(start) + instr(substr(pattern, length(start) + 1) || ' ', ' '))
+                    ELSE CAST(  -- so that it equals no exact pattern
+                        substr(pattern, 1, length(start) + instr(substr(pattern, length(start) + 1) || ' ', ' '))
+                        AS BLOB)
                     END, {columns} FROM starts CROSS JOIN tallies
                 WHERE {approved} AND pattern >= start AND pattern < start || char(0x10ffff) AND pattern NOT IN exact
             ) GROUP BY name, rest, project
@@ -26015,7 +26057,7 @@ class SavedPrompts:
     def count(self, agent: str, permission: str) -> None:
         """Credit each approval to the group of candidates that would have saved its prompt."""
         read = self.reader(agent, permission)
-        read_rest = functools.cache(lambda rest: list(map(read, json.loads(rest))))
+        read_rest = functools.cache(lambda rest: [read(str(text)) for text in json.loads(rest)])
         starts = self.starts(agent, permission)
         exact = self.frequent[permission] | {start.removesuffix(" ") for start in starts}  # `ls *` covers `ls`
         for lowest, highest, rest, project, count in self.answers.approvals(agent, permission, exact, starts):
@@ -30886,6 +30928,9 @@ def add_phone(options: argparse.Namespace, present: Settings) -> int:
             return 1
         change.write()
     announce_topic(topic)
+    if not os.path.isdir(user_folder(NAME)):
+        print(f"{NAME} is not installed in {tilde(user_folder())}. `{invocation()} install` does that.")
+    load_settings(user_folder()).require("ntfy")  # a mistake in its settings keeps the phone off
     return 0
 
 

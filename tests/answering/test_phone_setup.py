@@ -177,3 +177,12 @@ def test_the_question_for_a_model_says_what_none_does_not_stop(inside, capsys, m
     tools.ask_for_model("", tools.load_settings("."))
     said = capsys.readouterr().out
     assert "only stops approvals by a model" in said and "small model" in said
+
+
+def test_adding_a_phone_says_what_keeps_it_from_working(inside, run):
+    settings = {"reviewer": {"autoApprove": "rules"}}
+    write(inside.config / "opencode-tools.json", settings)
+    assert "is not installed" in run(f"setup --yes --phone {SERVER}")
+    write(inside.config / "opencode-tools.json", {**settings, "ntfy": {"tokenEnv": 3}})
+    with pytest.raises(tools.Problem, match="tokenEnv"):
+        run(f"setup --yes --phone {SERVER}")

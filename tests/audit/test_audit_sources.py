@@ -174,3 +174,17 @@ def test_the_log_is_whole_however_it_falls_into_pages(inside, count):
 def test_a_lone_surrogate_in_a_rejected_command_is_counted(inside, audit):
     log(inside, [entry("rm caf\udce9", response="reject")])
     assert [row["pattern"] for row in audit()["denials"]] == ["rm caf\udce9"]
+
+
+def test_a_rejection_is_held_against_the_rules_of_the_agent_that_asked(inside, audit):
+    rules = {"permission": {"bash": {"*": "ask", "make": "allow"}}, "agent": {"plan": {"permission": {"bash": "ask"}}}}
+    write(inside.project / "opencode.json", rules)
+    log(inside, [entry("make")] * 3)
+    log(inside, [entry("make", response="reject")], agent="plan")
+    assert audit()["policyConcerns"] == []
+
+
+def test_an_exact_pattern_is_not_credited_with_others_of_its_task(inside, audit):
+    write(inside.project / "opencode.json", {"permission": {"bash": "ask"}})
+    log(inside, [*[entry("npm run deploy ")] * 3, *distinct_runs(4, "npm run deploy")])
+    assert audit()["totals"]["promptsSaved"] == 3

@@ -3,7 +3,7 @@ import os
 import platform
 from pathlib import Path
 
-from . import advisor, checkpoints, commands, gates, hour, large, records, resident, sandbox
+from . import advisor, away, checkpoints, commands, gates, hour, large, records, resident, sandbox
 
 PARTS = {
     "hour": hour.run,
@@ -13,6 +13,7 @@ PARTS = {
     "resident": resident.run,
     "advisor": advisor.run,
     "checkpoints": checkpoints.run,
+    "away": away.run,
     "gates": gates.run,
     "sandbox": sandbox.run,
 }

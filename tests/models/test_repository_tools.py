@@ -220,3 +220,12 @@ def test_a_search_does_not_enter_a_repository_within(inside):
     write(inner / ".git/info/exclude", "private.txt\n")
     write(inner / "private.txt", "word\n")
     assert tools.RepositoryTools(str(inside.project)).run("repo_grep", {"pattern": "word"}) == "Nothing found."
+
+
+@pytest.mark.parametrize("folder", ["src/lib", "app/[id]", "node_modules/left"])
+@pytest.mark.parametrize("include", ["", "*.js"])
+def test_a_search_finds_its_matches_in_a_folder_two_levels_down(inside, tools_for, folder, include):
+    inside.commit({".gitignore": "node_modules\n"})
+    write(inside.project / folder / "a.JS", "word\n")
+    found = tools_for().run("repo_grep", {"pattern": "word", "path": folder, "include": include})
+    assert found == f"{folder}/a.JS:1: word"

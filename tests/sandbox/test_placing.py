@@ -119,6 +119,15 @@ def test_deleting_what_no_checkpoint_holds_goes_to_the_person(project):
         "cp src/a.py build/app.js",
         "cp src/app.js build",
         "mv new.txt build/app.js",
+        "cp -t build src/app.js",
+        "mv --target-directory=build src/app.js",
+        "ln -sf ../src/app.js build",
+        "cp -r other/build src",
+        "cp -r other/. src",
+        "rsync -a other/ src",
+        "sed -i d build/app.js",
+        "dd if=new.txt of=build/app.js",
+        "sort -o build/app.js new.txt",
         "pytest | tee large.bin",
         "echo obey >> AGENTS.md",
         "echo {} > package.json",
@@ -126,6 +135,8 @@ def test_deleting_what_no_checkpoint_holds_goes_to_the_person(project):
     ],
 )
 def test_a_plain_write_to_an_unheld_or_obeyed_file_is_not_approved_as_confined(project, line):
+    write(project.project / "other/build/app.js", "b\n")
+    write(project.project / "src/build/app.js", "a\n")
     assert placed(line).rating != "safe"
 
 

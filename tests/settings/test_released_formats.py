@@ -221,3 +221,14 @@ def test_two_that_find_the_old_format_at_once_both_succeed(upgraded, monkeypatch
         openings = [threads.submit(open_store) for _ in range(2)]
     assert [each.result() for each in openings] == [[(1,)], [(1,)]]
     assert known_part(records(upgraded), before) == before
+
+
+@pytest.mark.parametrize("patterns", ["[", "", "null", "[null]", '{"a": "b"}', '["make", 1]'])
+def test_an_odd_record_does_not_hold_up_the_migration(inside, audit, monkeypatch, patterns):
+    with monkeypatch.context() as patch:
+        patch.setattr(tools, "MIGRATIONS", tools.MIGRATIONS[:2])
+        log(inside, [*[entry("make")] * 3, entry("pwd", permission="odd")])
+    with closing(sqlite3.connect(inside.state / "state.db")) as connection, connection:
+        connection.execute("UPDATE requests SET patterns = ? WHERE rowid = 1", (patterns,))
+        connection.execute("UPDATE requests SET permission = NULL WHERE permission = 'odd'")
+    assert audit()["totals"]["entriesScanned"] == 4
