@@ -3101,8 +3101,8 @@ ADD_TO_SUMS = (
     f"""INSERT INTO days SELECT project, who, kind, asker, at / {DAY_MS}, 1 FROM {ANSWERED} WHERE 1
         ON CONFLICT (project, by, permission, agent, day) DO UPDATE SET answers = answers + 1""",
     f"""INSERT INTO tallies SELECT who, kind, value, project, asker,
-            CASE WHEN max(key = (SELECT key FROM json_each(patterns) ORDER BY length(value) DESC, key LIMIT 1))
-                THEN json_remove(patterns, '$[' || min(key) || ']') ELSE '' END,
+            CASE row_number() OVER (PARTITION BY request ORDER BY length(value) DESC, min(key)) WHEN 1
+                THEN (SELECT json_remove(patterns, '$[' || key || ']') FROM requests WHERE rowid = request) ELSE '' END,
             response = 'once', response = 'always', response = 'reject', at * (response = 'reject'),
             response != 'once' OR kind != 'bash' OR count(*) OVER (PARTITION BY value) > 1
                 OR EXISTS (SELECT 1 FROM tallies WHERE tallies.by = who AND permission = kind AND pattern = value)
@@ -3229,15 +3229,10 @@ class Store:
 
     def records(self, statement: str, *values: object) -> list[Json]:
         """Run one query, and return its rows as dictionaries, by column name."""
-        return list(self.stream(statement, *values))
-
-    def stream(self, statement: str, *values: object) -> Iterator[Json]:
-        """Yield the records of a query one by one, for those that are too many to hold."""
         with self.transaction() as connection:
             cursor = connection.execute(statement, values)
             names = [column[0] for column in cursor.description or ()]
-            for row in cursor:
-                yield dict(zip(names, row))
+            return [dict(zip(names, row)) for row in cursor]
 
     def empty_log(self) -> bool:
         """Empty the write-ahead log, which keeps old copies of pages, and say whether that worked.
@@ -3428,7 +3423,9 @@ def purge_command(options: argparse.Namespace) -> int:
         delete_records(connection, options.before)
     with contextlib.suppress(StoreProblem):  # a full disk has no room to rebuild the file, and the records are gone
         store.rows("VACUUM")
-        store.rows("PRAGMA wal_checkpoint(TRUNCATE)")
+        is_busy = store.rows("PRAGMA wal_checkpoint(TRUNCATE)")[0][0]
+        if is_busy:
+            progress("Another program is reading the store, so old text stays in its files until that has ended.")
     for path in files_under(state_folder("memory")):
         with contextlib.suppress(FileNotFoundError):
             if os.path.getmtime(path) * 1000 < options.before:
@@ -25587,25 +25584,30 @@ def chosen_root(options: argparse.Namespace) -> str | None:
     return None if options.all_projects else root
 
 
-def logged_requests(options: argparse.Namespace) -> Iterator[Json]:
-    """Yield the logged requests that the options select, the oldest first."""
+def logged_pages(options: argparse.Namespace) -> Iterator[list[Json]]:
+    """Yield the logged requests that the options select, the oldest first.
+
+    Each page has its own query, so that a reader who pauses holds neither memory nor the store.
+    """
     where, values = project_filter(chosen_root(options))
-    fields = "id, at, project, session, agent, permission, patterns, always, response, by, basis"
+    fields = "rowid, id, at, project, session, agent, permission, patterns, always, response, by, basis"
     report = "(SELECT body FROM reports WHERE reports.id = requests.id) AS report"
-    rows = Store().stream(
-        f"SELECT {fields}, {report} FROM requests WHERE at >= ? AND {where} ORDER BY at, rowid", options.since, *values
-    )
-    for row in rows:
-        subject = json.loads(row.pop("report") or "{}").get("subject", "")  # the patterns lack `cd` and the operators
-        row["command"] = subject.removeprefix("bash: ") if subject.startswith("bash: ") else None
-        row.update(time=iso_time(row.pop("at")), patterns=json.loads(row["patterns"]), always=json.loads(row["always"]))
-        yield row
+    query = f"SELECT {fields}, {report} FROM requests WHERE (at, rowid) > (?, ?) AND {where} ORDER BY at, rowid LIMIT ?"
+    store = Store()
+    after = (options.since, 0)
+    while page := store.records(query, *after, *values, LOG_PAGE_ROWS):
+        for row in page:
+            after = (row.pop("at"), row.pop("rowid"))
+            subject = json.loads(row.pop("report") or "{}").get("subject", "")  # unlike the patterns, the whole line
+            row["command"] = subject.removeprefix("bash: ") if subject.startswith("bash: ") else None
+            row.update(time=iso_time(after[0]), patterns=json.loads(row["patterns"]), always=json.loads(row["always"]))
+        yield page
 
 
 @command("audit log", "audit log --since 7d", PROJECT, SINCE, ALL_PROJECTS, FORMAT)
 def audit_log_command(options: argparse.Namespace) -> None:
     """Print each permission request, its answer, and who gave it."""
-    rows = logged_requests(options)
+    pages = logged_pages(options)
 
     def cells(row: Json) -> Sequence[str]:
         when = row["time"][:19].replace("T", " ")  # to the second
@@ -25613,7 +25615,6 @@ def audit_log_command(options: argparse.Namespace) -> None:
         by = f"{row['by']} ({row['basis']})" if row["basis"] else row["by"] or ""
         return when, row["response"] or "unanswered", by, row["permission"], patterns
 
-    pages = iter(lambda: list(itertools.islice(rows, LOG_PAGE_ROWS)), [])
     if options.format == "json":
         first = next(pages, [])
         sys.stdout.write(json.dumps(first)[:-1])
@@ -25636,7 +25637,7 @@ def audit_log_command(options: argparse.Namespace) -> None:
 )
 def audit_export_command(options: argparse.Namespace) -> None:
     """Write a human's answers as version 1 day files, keeping the entries that those already hold."""
-    rows = (row for row in logged_requests(options) if row["by"] == "human")
+    rows = (row for page in logged_pages(options) for row in page if row["by"] == "human")
     files = []
     exported = 0
     for date, group in itertools.groupby(rows, lambda row: row["time"][:10]):
