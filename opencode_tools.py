@@ -6791,7 +6791,7 @@ class RestorableFiles:
             targets.append(destination)
         if os.path.islink(destination):
             raise Doubt(f"{one_line(os.path.basename(destination), 80)} is a link")
-        for file, target in itertools.product(self.change_all(source), targets):
+        for file, target in itertools.product(self.change_all(source), reversed(targets)):  # the likelier is named
             path = target + file[len(source) :]
             self.write(self.place(self.root, path))
         self.sources.append(source)
@@ -6844,6 +6844,7 @@ class RoutineProof:
         self.has_read_files = False  # whether a command has printed a file, which a redirection may have saved
         self.patterns: set[tuple[str, str]] = set()  # each that the shell expands, after its folder
         self.git_printers: set[str] = set()  # the folders in which git prints what files hold
+        self.setup_file = ""  # one of OpenCode's or our own configuration that git would rewrite
         self.feeds_xargs = False
         self.allowed = False  # whether some command is not routine, and rests on an allow rule
 
@@ -7006,6 +7007,9 @@ class RoutineGit:
 
     def replace_files(self, names: Iterable[str]) -> None:
         """Check the files that git would rewrite in the work tree. Nothing else may change in the same line."""
+        names = list(names)
+        protected = (name for name in names if self.workspace.is_protected(f"{self.state.top}/{name}"))
+        self.proof.setup_file = self.proof.setup_file or next(protected, "")
         if self.earlier:
             raise Doubt(f"what git finds after {self.earlier[-1]} is not known")
         for name in names:
@@ -8444,6 +8448,9 @@ def as_routine(rating: Rating, workspace: Workspace, prove: Callable[[RoutinePro
         proof.files.check_none_ignored()
     except (Doubt, Problem, OSError, ValueError, RecursionError) as doubt:
         why = f"it is not routine: {doubt if isinstance(doubt, Doubt) else explain(doubt)}"
+        if proof.setup_file:
+            why = f"git would change {one_line(proof.setup_file, 80)}, and with it how OpenCode is set up"
+            rating = rating._replace(referral=Referral(Cause.OWN_CONFIGURATION, why))
         return rating._replace(reason=sentence(why), doubts=[*rating.doubts, why])
     changes = dict.fromkeys("a redirection" if step == ">" else f"`{step}`" for step in proof.steps)
     reason = f"`undo` can take it back: {', '.join(changes)}."
@@ -13056,6 +13063,9 @@ def agent_fault(document: Document, header: Json, major: int) -> str:
         return problem.cause
 
 
+CONTENT_VARIABLE = "OPENCODE_CONFIG_CONTENT"  # holds configuration that is laid over all the files
+
+
 def read_documents(directory: str, major: int, drafts: Mapping[str, str] | None = None) -> list[Document]:
     """Read OpenCode's configuration, weakest first.
 
@@ -13075,9 +13085,10 @@ def read_documents(directory: str, major: int, drafts: Mapping[str, str] | None 
             documents.append(Document(path, parse(path, text), scope))
             if scope == "project":
                 check_file_references(path, text, documents[-1].data)
-    content, permission = "OPENCODE_CONFIG_CONTENT", "OPENCODE_PERMISSION"
-    if os.environ.get(content):
-        documents.append(Document(content, parse(content, os.environ[content]), "environment"))
+    content = dig(drafts, CONTENT_VARIABLE) or os.environ.get(CONTENT_VARIABLE)
+    if content:
+        documents.append(Document(CONTENT_VARIABLE, parse(CONTENT_VARIABLE, content), "environment"))
+    permission = "OPENCODE_PERMISSION"
     if os.environ.get(permission) and major == 1:
         documents.append(Document(permission, {"permission": parse(permission, os.environ[permission])}, "environment"))
     return documents
@@ -13578,7 +13589,8 @@ class AskRules:
     plan mode. Each way of writing it is therefore tried on the draft, and kept only if it loosens nothing.
 
     `in_maps` limits it to these permissions, and to putting `"*": "ask"` first in a map that the file has already.
-    `beside` is the draft for another file, which will be written too.
+    `beside` is the draft for another file, which will be written too. With `for_one_run`, the draft is of no file, but
+    of the variable that holds configuration.
     """
 
     def __init__(
@@ -13588,6 +13600,7 @@ class AskRules:
         for_project: bool,
         in_maps: Sequence[str] | None = None,
         beside: AskRules | None = None,
+        for_one_run: bool = False,
     ) -> None:
         self.major = major
         self.is_limited = in_maps is not None
@@ -13602,6 +13615,8 @@ class AskRules:
         else:
             self.path = config_file(config, "global") or user_folder(CONFIG_NAMES[0])
         self.before = read_text(self.path) if os.path.exists(self.path) else None
+        if for_one_run:  # nothing outlives the run, so the user's allow rules may be said again too
+            self.path, self.before, self.personal = CONTENT_VARIABLE, os.environ.get(CONTENT_VARIABLE), []
         self.text: str = self.before or "{}\n"
         self.edits: list[list[RuleEdit]] = []  # for each permission that was added; they go or stay together
         self.refused: list[str] = []  # the permissions for which no way could be proved
@@ -13714,6 +13729,21 @@ class AskRules:
         if self.config(text).catch_all(permission) != "ask":
             return False
         return not any(self.loosened(permission, text, folder) for folder in self.folders)
+
+
+ASK_ADVICE = 'No OpenCode rule is set to "ask", so the reviewer will see almost nothing. `{} setup` adds the rules.'
+
+
+def ask_advice(directory: str, major: int = 0) -> list[str]:
+    """Return a line of advice if no rule of OpenCode's is set to "ask", or if its rules cannot be read."""
+    try:
+        config = load_host_config(os.path.realpath(directory), major)
+    except (Problem, OSError) as error:
+        return [explain(error)]
+    for agent in ("", *config.agents):
+        if any(rule.action == "ask" for rule in config.written(agent)):
+            return []
+    return [ASK_ADVICE.format(invocation())]
 
 
 # ---- What a host tells us --------------------------------------------------------------------------------------------
@@ -15617,22 +15647,21 @@ def listed_plugins(config: Json, origin: str) -> list[Any]:
     return [each for each in plugins if f"/{NAME}/bundles/" not in str(each)]
 
 
-def start_environment(base: str) -> dict[str, str]:
+def start_environment(base: str, given: str) -> dict[str, str]:
     """Return an environment in which OpenCode loads our plugin and panel from `base`, and write the TUI's file for it.
 
-    The user's own configuration, theme and keys still apply.
+    The user's own configuration, theme and keys still apply, and so does the configuration that is `given` as text.
     """
     plugin = f"{base}/plugins/{NAME}"
-    variable = "OPENCODE_CONFIG_CONTENT"
-    content = parse_file(variable, parse_json_object, os.environ.get(variable, ""))
-    content["plugin"] = [*listed_plugins(content, variable), file_url(plugin)]
+    content = parse_file(CONTENT_VARIABLE, parse_json_object, given)
+    content["plugin"] = [*listed_plugins(content, CONTENT_VARIABLE), file_url(plugin)]
     own = os.path.abspath(os.environ.get("OPENCODE_TUI_CONFIG", ""))
     tui = parse_file(own, parse_json_object) if os.path.isfile(own) else {}
     theirs = [anchored(entry, os.path.dirname(own)) for entry in listed_plugins(tui, own)]
     text = json.dumps({**tui, "plugin": [*theirs, plugin + "/tui.tsx"]})
     path = f"{base}/tui-{digest(text)[:8]}.json"
     write_file(path, text, 0o600)
-    return {**os.environ, variable: json.dumps(content), "OPENCODE_TUI_CONFIG": path}
+    return {**os.environ, CONTENT_VARIABLE: json.dumps(content), "OPENCODE_TUI_CONFIG": path}
 
 
 def attaching_arguments(arguments: Sequence[str], major: int) -> list[str] | None:
@@ -16274,7 +16303,7 @@ async def private_server(tool_arguments: Sequence[str] = (), models: Sequence[st
     async with contextlib.AsyncExitStack() as stack:
         owner = hold_owner_lock(stack)
         prepare_private(stack, kind.major, choice, config, environment, models)
-        environment["OPENCODE_CONFIG_CONTENT"] = literal_json(config)
+        environment[CONTENT_VARIABLE] = literal_json(config)
         serve = [program, "serve", "--hostname", "127.0.0.1", "--port", "0"]
         child = Child(serve, cwd=private_folder("work"), env=environment, stderr=subprocess.STDOUT)
         stack.callback(child.end)
@@ -19061,6 +19090,12 @@ def is_repository_copy(root: str) -> bool:
     return inside(MODULE, root) and not packaged
 
 
+def is_installed_as(path: str, name: str) -> bool:
+    """Whether the user has installed this very content as a file of their own bundle."""
+    installed = user_folder(NAME, name)
+    return os.path.isfile(installed) and read_bytes(installed, UNLIMITED) == read_bytes(path, UNLIMITED)
+
+
 def check_reviewer_settings(settings: Settings) -> None:
     """Lower `autoApprove` to what the user has agreed to: only their own model, and only code that they trust."""
     if settings["reviewer.baseURL"] and not settings["reviewer.model"]:
@@ -19074,7 +19109,8 @@ def check_reviewer_settings(settings: Settings) -> None:
         mode = "rules"
         settings.warn('reviewer.autoApprove acts as "rules" here, as the repository chose the model', "reviewer")
     if mode and is_repository_copy(settings.root):
-        trusted = [settings.trusts(path) for path in bundle_files().values()]  # each is asked, so that `trust` sees all
+        # Each file is asked, so that `trust` sees all.
+        trusted = [settings.trusts(path) or is_installed_as(path, name) for name, path in bundle_files().items()]
         if not all(trusted):
             mode = False
             settings.warn(f"this repository's copy approves nothing until you run `{invocation()} trust`", "reviewer")
@@ -21689,7 +21725,7 @@ def away_terms(settings: Settings) -> str:
     cost = f"A conversation is stopped at {money(limit)}, if OpenCode knows the price of its model"
     if limit == UNLIMITED:
         cost = "There is no limit on cost"
-    return f"What waits {duration(settings['away.declineAfterSeconds'])} for you is declined. {cost}."
+    return f"A request that waits {duration(settings['away.declineAfterSeconds'])} for you is declined. {cost}."
 
 
 class Absence(NamedTuple):
@@ -21962,6 +21998,8 @@ def declare_away_switch(state: Literal["on", "off"], meaning: str) -> None:
             with contextlib.suppress(Problem):  # one that is suspended reads the switch when it next looks
                 tell_resident(owner, {}, seconds=1)
         print(plain(f"Away is {state} for {tilde(scope)}.{terms}"))
+        for line in ask_advice(".") if state == "on" and not options.session else ():
+            progress(line)
 
     run.__doc__ = meaning
     command(f"away {state}", f"away {state}", SESSION)(run)
@@ -22242,7 +22280,7 @@ def turn_checkpoint(checkpoints: Checkpoints, session: str, since: int) -> Check
 
 
 def changes_since(checkpoints: Checkpoints, checkpoint: Checkpoint) -> Json:
-    """List the files that differ from a checkpoint now, and the commits that HEAD has gained."""
+    """List the files that differ from a checkpoint now, and the commits that are new since then."""
     then, now = checkpoint.state, checkpoints.present()
     counts = {}
     for entry in checkpoints.copy.names("diff-tree", "-r", "-z", "--numstat", "--no-renames", then.tree, now.tree):
@@ -22253,7 +22291,8 @@ def changes_since(checkpoints: Checkpoints, checkpoint: Checkpoint) -> Json:
     changes = checkpoints.copy.differences(then.tree, now.tree)
     files = [{"path": redact(name), "change": FILE_CHANGES[letter], **counts[name]} for name, letter in changes.items()]
     known = "".join(f"^{commit}\n" for commit in {*then.refs.values(), then.head} if "/" not in commit).encode()
-    arguments = ("log", "--reverse", "--format=%h %s", "--ignore-missing", "--stdin", "HEAD", "--")
+    tips = ["HEAD"] if now.has_other_worktrees else ["HEAD", "--branches"]  # another worktree's are not the agent's
+    arguments = ("log", "--reverse", "--format=%h %s", "--ignore-missing", "--stdin", *tips, "--")
     lines = git(checkpoints.root, *arguments, stdin=known, check=False).splitlines() if now.head else []
     commits = [
         {"id": commit, "subject": redact(subject)} for commit, _, subject in (each.partition(" ") for each in lines)
@@ -22294,7 +22333,11 @@ def build_report(session: str) -> Json:
     notes = store.rows("SELECT advisor, body FROM advice WHERE root = ? AND kind = 'note' AND at >= ?", session, since)
     open_waits = [(row["since"] / 1000, time.time())] if row["pending"] and row["state"] == "blocked" else []
     has_only_talked = entries["prompt"] and entries["said"] and not entries["acted"] and row["state"] != "working"
-    is_crash_untold = row["why"] == LOST_TEXT and CRASH_TEXT not in entries["trouble"][-1:]
+    trouble = entries["trouble"]
+    if row["why"] == LOST_TEXT and CRASH_TEXT not in trouble[-1:]:
+        trouble.append(CRASH_TEXT)
+    if entries["acted"] and not entries["closed"] and not row["pending"]:  # the agent may have worked unwatched
+        trouble += ask_advice(row["project"])
     return {
         "session": session,
         "project": row["project"],
@@ -22305,7 +22348,7 @@ def build_report(session: str) -> Json:
         "summary": row["why"],
         "said": dig(entries["said"], -1, default=""),
         "pending": row["pending"],
-        "trouble": [*entries["trouble"], *([CRASH_TEXT] if is_crash_untold else [])],
+        "trouble": trouble,
         "filesKnown": bool(checkpoint or has_only_talked),
         "checkpoint": None,
         "files": [],
@@ -23247,9 +23290,9 @@ class Phone:
 
 
 CHANNEL_REMEDIES = {
-    "banner": "No banner: neither a desktop nor a terminal took it. On Linux, install notify-send (libnotify).",
-    "sound": "No sound: no player worked, and there is no terminal for the bell. On Linux, install paplay or pw-play.",
-    "phone": "Nothing reached the phone.",
+    "banner": "No banner: neither a desktop nor a terminal took it. On Linux, it needs a desktop and notify-send.",
+    "sound": "No sound: no terminal rang, and no player worked. On Linux, it needs a sound server and paplay.",
+    "phone": "No alert reached the phone.",
     "command": f"notifyCommand was not found, failed, or ran for more than {HELPER_SECONDS} seconds.",
 }
 
@@ -29993,7 +30036,6 @@ def watch_command(options: argparse.Namespace) -> None:
 REPLACED_PLUGINS = ("opencode-reviewer", "opencode-permission-log", "opencode-todo-reminder", "opencode-advisor")
 REPLACED_SKILLS = ("permission-audit", "opencode-review")
 TUI_NAMES = ("tui.json", "tui.jsonc")
-ASK_ADVICE = 'No OpenCode rule is set to "ask", so the reviewer will see almost nothing. `{} setup` adds the rules.'
 
 
 def replaced_tools(root: str) -> list[str]:
@@ -30057,18 +30099,6 @@ def import_reviewer_options() -> list[str]:
         text = json.dumps(json.loads(text), indent=2) + "\n"
     write_file(path, text, 0o600)
     return [f"Imported {', '.join(taken)} from opencode-reviewer into {tilde(path)}."]
-
-
-def ask_advice(directory: str, major: int = 0) -> list[str]:
-    """Return a line of advice if no rule of OpenCode's is set to "ask", or if its rules cannot be read."""
-    try:
-        config = load_host_config(os.path.realpath(directory), major)
-    except (Problem, OSError) as error:
-        return [explain(error)]
-    for agent in ("", *config.agents):
-        if any(rule.action == "ask" for rule in config.written(agent)):
-            return []
-    return [ASK_ADVICE.format(invocation())]
 
 
 # ---- Installing ------------------------------------------------------------------------------------------------------
@@ -30311,7 +30341,10 @@ def private_bundle() -> str:
 
 
 @command(
-    "start", "start -- --continue", argument("arguments", "for OpenCode, after --", nargs="*", metavar="OPENCODE_ARGS")
+    "start",
+    "start --ask -- --continue",
+    switch("--ask", "have OpenCode ask about commands, edits and fetches in this run, as `setup` does for good"),
+    argument("arguments", "for OpenCode, after --", nargs="*", metavar="OPENCODE_ARGS"),
 )
 def start_command(options: argparse.Namespace) -> None:
     """Open OpenCode with everything attached, changing no file of yours."""
@@ -30322,8 +30355,13 @@ def start_command(options: argparse.Namespace) -> None:
         arguments = options.arguments
         environment = dict(os.environ)
     else:
-        environment = start_environment(private_bundle())
-        for line in [*replaced_tools(project_root(".")), *ask_advice(".", major)]:
+        given, advice = os.environ.get(CONTENT_VARIABLE, ""), ask_advice(".", major)
+        if options.ask:
+            rules = AskRules(os.path.realpath("."), major, for_project=True, for_one_run=True)
+            given = rules.text
+            advice = [f"No rule is added for {name}, as it would override one of yours." for name in rules.refused]
+        environment = start_environment(private_bundle(), given)
+        for line in [*replaced_tools(project_root(".")), *advice]:
             progress(line)
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores it, and that would be inherited
     os.execve(program, [program, *arguments], environment)
@@ -30517,7 +30555,7 @@ class ModelCheck:
         detail = f"{chat.model.id} at the provider {chat.model.provider} answered in {seconds:.1f} s; {chat.usage}"
         if mark in answer:
             return "ok", detail
-        return "warning", f"{detail}. It did not use its tool, which the advisor and the gates need."
+        return "warning", f"{detail}. It did not use its tool, which the advisor, `review` and `verify` need."
 
 
 class Doctor:
@@ -30616,7 +30654,7 @@ class Doctor:
         for path, agent, cause in ignored_rules(config):
             yield "failed", f"{tilde(path)}: the agent {agent} runs without rules that you wrote: {cause}"
         if not config.keeps_todos:
-            yield "warning", '2.x keeps no todos to remind of until opencode.json has "experimental": {"todo": true}'
+            yield "warning", 'the todo reminder is idle, as 2.x keeps no todos without "experimental": {"todo": true}'
 
     def check_sandbox(self) -> Iterator[CheckResult]:
         """Try real confinement, so that the user learns whether that level is open to them."""
@@ -30731,6 +30769,10 @@ SANDBOX_WARNING = (
 PROJECT_RULES_NOTE = (
     "On OpenCode 1.x, an ask rule in your own configuration could lift a project's denial, so new rules go into "
     "a project's opencode.json: run `setup` in each project."
+)
+BRANCH_NOTE = (
+    "Commit the project's file on your main branch, or have git ignore it. Otherwise the agent may commit it on a "
+    "branch, and OpenCode asks nothing once that branch is left."
 )
 OWN_MAP_NOTE = (
     'Even with --here, "*": "ask" goes first among your own rules in {}, as in a project\'s file it '
@@ -30970,7 +31012,10 @@ def setup_command(options: argparse.Namespace) -> int:
     changes = {ours: 0o600} if ours.after != ours.before else {}  # each with the mode of a new file
     for rules in drafts:
         changes[FileChange(rules.path, rules.before, rules.text)] = 0o644
-    lines = [f"This installs {NAME} in {tilde(user_folder())}.", *(change.diff() for change in changes), *notes]
+    skills = " and ".join(tilde(os.path.normpath(user_folder(name))) for name in skill_files(in_project=False))
+    installs = f"This installs {NAME} in {tilde(user_folder())}, lists its panel in tui.jsonc, and writes {skills}."
+    notes += [BRANCH_NOTE for rules in drafts if inside(rules.path, root) and os.path.lexists(root + "/.git")]
+    lines = [installs, *(change.diff() for change in changes), *notes]
     if choices.level == "routine":
         lines.append(ROUTINE_WARNING)
     elif choices.level == "sandbox":
