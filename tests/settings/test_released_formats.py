@@ -1,4 +1,4 @@
-"""What release 0.1.0 left on its users' disks must open whole. The files come from real use: see their README."""
+"""What each release left on its users' disks must open whole. The files come from real use: see their READMEs."""
 
 import hashlib
 import json
@@ -16,21 +16,42 @@ from harness.sandbox import write
 
 import opencode_tools as tools
 
-RELEASED = ROOT / "tests/fixtures/released-0.1.0"
 OLD_ROOT = "/tmp/example"
-PRINTED = json.loads((RELEASED / "expected.json").read_text(encoding="utf-8"))
-CHOICES = {path.name: path.read_text(encoding="utf-8") for path in (RELEASED / "choices").iterdir()}
+
+
+class Release:
+    def __init__(self, version):
+        self.folder = ROOT / f"tests/fixtures/released-{version}"
+        self.printed = json.loads((self.folder / "expected.json").read_text(encoding="utf-8"))
+        self.choices = {path.name: path.read_text(encoding="utf-8") for path in (self.folder / "choices").iterdir()}
+
+    def conversation_with(self, tool, state):
+        choices = map(json.loads, self.choices.values())
+        return next(each["scope"] for each in choices if each.get(tool) is state and each["scope"].startswith("ses_"))
+
+
+RELEASES = {version: Release(version) for version in ("0.1.0", "0.2.0")}
+
+
+@pytest.fixture(params=RELEASES)
+def release(request):
+    return RELEASES[request.param]
+
+
+def only(version):
+    return pytest.mark.parametrize("release", [version], indirect=True)
 
 
 def moved(text, sandbox):
     return text.replace(OLD_ROOT, str(sandbox.root))
 
 
-def restore_store(sandbox):
+def restore_store(sandbox, release):
     """With plain SQL, so that today's code is the first of ours to open it."""
-    path = write(sandbox.state / "state.db", (RELEASED / "state.db").read_bytes())
+    path = write(sandbox.state / "state.db", (release.folder / "state.db").read_bytes())
     with closing(sqlite3.connect(path)) as connection, connection:
-        for table in ("requests", "reports", "conversations", "advice"):
+        tables = "SELECT m.name FROM sqlite_master m, pragma_table_info(m.name) c WHERE c.name = 'project'"
+        for (table,) in connection.execute(tables).fetchall():
             connection.execute(f"UPDATE {table} SET project = replace(project, ?, ?)", (OLD_ROOT, str(sandbox.root)))
 
 
@@ -38,18 +59,18 @@ def choices_name(scope):
     return hashlib.sha256(scope.encode()).hexdigest()[:32] + ".json"
 
 
-def restore_choices(sandbox):
-    for name, text in CHOICES.items():
+def restore_choices(sandbox, release):
+    for name, text in release.choices.items():
         scope = json.loads(text)["scope"]
         assert name == choices_name(scope)
         write(sandbox.state / "choices" / choices_name(moved(scope, sandbox)), moved(text, sandbox))
-    write(sandbox.project / ".opencode/opencode-tools.json", (RELEASED / "project-settings.json").read_bytes())
+    write(sandbox.project / ".opencode/opencode-tools.json", (release.folder / "project-settings.json").read_bytes())
 
 
 @pytest.fixture
-def upgraded(inside):
-    restore_store(inside)
-    restore_choices(inside)
+def upgraded(inside, release):
+    restore_store(inside, release)
+    restore_choices(inside, release)
     return inside
 
 
@@ -62,25 +83,36 @@ def known_part(new, old):
     return new
 
 
-def conversation_with(tool, state):
-    choices = map(json.loads, CHOICES.values())
-    return next(each["scope"] for each in choices if each.get(tool) is state and each["scope"].startswith("ses_"))
-
-
-@pytest.mark.parametrize("command", PRINTED)
-def test_a_command_prints_the_same_data(upgraded, command):
-    expected = json.loads(moved(json.dumps(PRINTED[command]), upgraded))
+@pytest.mark.parametrize(
+    ("release", "command"),
+    [(version, command) for version, each in RELEASES.items() for command in each.printed],
+    indirect=["release"],
+)
+def test_a_command_prints_the_same_data(upgraded, release, command):
+    expected = json.loads(moved(json.dumps(release.printed[command]), upgraded))
     for _ in ("the run that may upgrade the store", "the next"):
         assert known_part(upgraded.json(*command.split()), expected) == expected
     assert not list(upgraded.state.glob("state.db.damaged-*"))
 
 
-def test_the_audit_counts_the_old_answers(upgraded, audit):
+@pytest.mark.parametrize(("release", "approvals"), [("0.1.0", 2), ("0.2.0", 5)], indirect=["release"])
+def test_the_audit_counts_the_old_answers(upgraded, audit, approvals):
     report = audit()
-    assert [(day["human"], day["reviewer"]) for day in report["promptsPerDay"]] == [(3, 2)]
+    assert [(day["human"], day["reviewer"]) for day in report["promptsPerDay"]] == [(3, approvals)]
     assert [each["pattern"] for each in report["denials"]] == ["touch other.txt"]
 
 
+def test_an_old_store_ends_with_the_same_tables_and_triggers_as_a_new_one(upgraded):
+    """It would not if a released step had been edited."""
+
+    def schema(path):
+        with closing(tools.Store(path)) as store:
+            return sorted(" ".join(sql.split()) for (sql,) in store.rows("SELECT sql FROM sqlite_master") if sql)
+
+    assert schema(str(upgraded.state / "state.db")) == schema(":memory:")
+
+
+@only("0.1.0")
 def test_the_first_format_keeps_every_record_and_learns_which_approvals_were_the_models(upgraded, audit):
     before = records(upgraded)
     assert dump(upgraded)[0] == 1
@@ -118,13 +150,19 @@ def test_a_store_of_the_second_format_gives_the_same_audit_as_a_new_one(inside, 
     assert [(day["human"], day["reviewer"]) for day in migrated["promptsPerDay"]] == [(9, 6)]
 
 
-def test_the_switches_hold(upgraded):
+def test_the_switches_hold(upgraded, release):
     root = str(upgraded.project)
     assert tools.choice_in_force("reviewer", root, "ses_new") is False
-    assert tools.choice_in_force("reviewer", root, conversation_with("reviewer", True)) is True
+    assert tools.choice_in_force("reviewer", root, release.conversation_with("reviewer", True)) is True
     for tool in ("todo", "advisor"):
-        assert tools.choice_in_force(tool, root, conversation_with(tool, False)) is False
+        assert tools.choice_in_force(tool, root, release.conversation_with(tool, False)) is False
         assert tools.choice_in_force(tool, root, "ses_new") is True
+
+
+@only("0.2.0")
+def test_away_mode_and_the_switch_for_checkpoints_hold(upgraded):
+    assert tools.choice_in_force("checkpoints", str(upgraded.project), "") is False
+    assert "Away is on" in upgraded.run("status").stdout
 
 
 def test_trust_holds_until_the_file_changes(upgraded):
@@ -140,16 +178,17 @@ def test_a_new_switch_keeps_the_old_choices(upgraded):
     assert tools.load_settings(root)["reviewer.model"] == "mock/backup"
 
 
-def test_verify_uses_the_saved_review(sandbox, model):
+@only("0.1.0")
+def test_verify_uses_the_saved_review(sandbox, model, release):
     gates = Gates(sandbox, model)
-    gates.git("fetch", "-q", "--update-head-ok", str(RELEASED / "project.bundle"), "+refs/heads/*:refs/heads/*")
+    gates.git("fetch", "-q", "--update-head-ok", str(release.folder / "project.bundle"), "+refs/heads/*:refs/heads/*")
     gates.git("checkout", "-qf", "feature")
-    shutil.copytree(RELEASED / "opencode-review", gates.project / ".git/opencode-review")
+    shutil.copytree(release.folder / "opencode-review", gates.project / ".git/opencode-review")
     gates.write("stats.py", MENDED)
     gates.write("report.py", "def last(rows):\n    return rows[-1]\n")
     gates.says["verify"] = verdicts(F1="fixed", F2="fixed")
     report = gates.verify()
-    run = (RELEASED / "opencode-review/latest").read_text().strip().removeprefix("runs/")
+    run = (release.folder / "opencode-review/latest").read_text().strip().removeprefix("runs/")
     assert (report["source"], report["notes"], report["degraded"]) == (f"saved review {run}", [], False)
     assert [(each["id"], each["severity"], each["path"], each["line"]) for each in report["verdicts"]] == [
         ("F1", "high", "stats.py", 3),
