@@ -9561,6 +9561,8 @@ class WorkTreeCopy:
 
     def differences(self, old: str, new: str) -> dict[str, str]:
         """Compare two trees, and give each name git's letter for its change: A, D, M, or T for one of type."""
+        if old == new:
+            return {}
         fields = self.names("diff-tree", "-r", "-z", "--name-status", "--no-renames", old, new)
         return dict(zip(fields[1::2], fields[::2]))
 
@@ -9670,7 +9672,11 @@ class ProjectState(NamedTuple):
 
 
 class Checkpoint(NamedTuple):
-    """A recorded state. A folder of its own holds this record, git's index, and any unfinished operation."""
+    """A recorded state. A folder of its own holds this record, git's index, and any unfinished operation.
+
+    All of the state but its tree is in shared.json. That can name thousands of refs and seldom changes, so checkpoints
+    in a row share one file.
+    """
 
     number: int
     at: int  # in milliseconds
@@ -9699,6 +9705,7 @@ class Checkpoints:
         self.folder = state_folder("checkpoints", digest(root)[:32])
         self.copy = WorkTreeCopy(root, self.folder + "/files")
         self.mirror = HistoryMirror(self.folder)
+        self.last_shared: tuple[tuple[int, ...], Json] = (), {}  # the stamp and the content of the last one read
 
     def turn(self) -> contextlib.AbstractContextManager[None]:
         for folder in (state_folder(), state_folder("checkpoints"), self.folder):
@@ -9720,16 +9727,23 @@ class Checkpoints:
         return sorted(int(name) for name in names_in(self.folder + "/taken") if name.isdigit())
 
     def get(self, number: int) -> Checkpoint:
-        record = parse_file(self.folder_of(number) + "/checkpoint.json", parse_json_object)
-        return Checkpoint(**{**record, "state": ProjectState(**record["state"])})
+        folder = self.folder_of(number)
+        record = parse_file(folder + "/checkpoint.json", parse_json_object)
+        seen, shared = self.last_shared
+        present = stamp(folder + "/shared.json")
+        if present != seen:
+            shared = parse_file(folder + "/shared.json", parse_json_object) if present else {}
+            self.last_shared = present, shared
+        return Checkpoint(**{**record, "state": ProjectState(**record["state"], **shared)})
 
-    def all(self) -> list[Checkpoint]:
-        """Return the checkpoints, the oldest first. One that cannot be read must not hide the others."""
-        found = []
+    def in_order(self) -> Iterator[Checkpoint]:
+        """Yield the checkpoints, the oldest first. One that cannot be read must not hide the others."""
         for number in self.numbers():
             with contextlib.suppress(OSError, Problem, KeyError, TypeError):
-                found.append(self.get(number))
-        return found
+                yield self.get(number)
+
+    def all(self) -> list[Checkpoint]:
+        return list(self.in_order())
 
     def survey(self) -> ProjectState:
         """Copy what has changed, and say how things stand, without recording a checkpoint."""
@@ -9800,7 +9814,14 @@ class Checkpoints:
                 copy_entry(f"{git_dir}/{name}", f"{draft}/{name}")
         if git_dir and occasion != "change":
             self.keep_for_rebuilding(common_git_folder(git_dir))
-        write_file(draft + "/checkpoint.json", json.dumps({**checkpoint._asdict(), "state": state._asdict()}), 0o600)
+        shared = state._asdict()
+        own = {**checkpoint._asdict(), "state": {"tree": shared.pop("tree")}}
+        write_file(draft + "/checkpoint.json", json.dumps(own), 0o600)
+        content, previous = json.dumps(shared).encode(), self.folder_of(number - 1) + "/shared.json"
+        if stamp(previous)[1:2] == (len(content),) and read_bytes(previous, len(content)) == content:
+            link_or_copy(previous, draft + "/shared.json")
+        else:
+            write_file(draft + "/shared.json", content, 0o600)
         os.makedirs(self.folder + "/taken", exist_ok=True)
         os.rename(draft, self.folder_of(number))
         return checkpoint
@@ -9881,10 +9902,13 @@ class Checkpoints:
         The checkpoint before the latest message, and the last two, always stay.
         """
         with self.turn():
-            checkpoints = self.all()
-            latest_message = [each for each in checkpoints if each.occasion == "message"][-1:]
-            spare = [each for each in checkpoints[:-2] if each not in latest_message]
-            going = [each for each in spare if now_ms() - each.at > KEPT_CHECKPOINT_SECONDS * 1000]
+            times, latest_message = {}, 0  # and no more of them, as the resident process would keep the memory
+            for checkpoint in self.in_order():
+                times[checkpoint.number] = checkpoint.at
+                if checkpoint.occasion == "message":
+                    latest_message = checkpoint.number
+            spare = [number for number in list(times)[:-2] if number != latest_message]
+            going = [number for number in spare if now_ms() - times[number] > KEPT_CHECKPOINT_SECONDS * 1000]
             loose = len(names_in(self.copy.folder + "/objects/17")) * 256  # one of 256 folders, as git estimates it
             if going or loose > MAX_LOOSE_OBJECTS:
                 self.delete(going)
@@ -9894,11 +9918,11 @@ class Checkpoints:
                 self.delete(spare[:half])
                 spare = spare[half:]
 
-    def delete(self, checkpoints: Iterable[Checkpoint]) -> None:
-        for checkpoint in checkpoints:
-            shutil.rmtree(self.folder_of(checkpoint.number))
+    def delete(self, numbers: Iterable[int]) -> None:
+        for number in numbers:
+            shutil.rmtree(self.folder_of(number))
         self.mirror.forget_before(min(self.numbers(), default=0))
-        self.copy.keep_only(each.state.tree for each in self.all())
+        self.copy.keep_only(each.state.tree for each in self.in_order())
 
 
 # ---- Undo ------------------------------------------------------------------------------------------------------------
@@ -10097,7 +10121,7 @@ class UndoPlan:
         """Name them, and HEAD if the user checked out something else."""
         moved: set[str] = set()
         for old, new in self.idle_spans():
-            if old.head and new.head:
+            if old.head and new.head and (old.head, old.refs) != (new.head, new.refs):
                 moved.update(
                     name
                     for name, _ in {*old.refs.items(), ("HEAD", old.head)} ^ {*new.refs.items(), ("HEAD", new.head)}
@@ -10226,7 +10250,7 @@ def restore_repository(plan: UndoPlan) -> None:
         shutil.rmtree(f"{git_dir}/{name}", ignore_errors=True)
         with contextlib.suppress(FileNotFoundError):
             os.unlink(f"{git_dir}/{name}")
-    for name in set(names_in(saved)) - {"checkpoint.json"}:
+    for name in set(names_in(saved)) - {"checkpoint.json", "shared.json"}:
         if not os.path.exists(f"{git_dir}/{name}"):
             copy_entry(f"{saved}/{name}", f"{git_dir}/{name}")
             if name == "index":  # git trusts the times of the files that are older than its index
@@ -10262,7 +10286,7 @@ def checkpoints_here(session: str | None) -> Checkpoints:
     )
     projects = Store().rows("SELECT project FROM conversations WHERE root = ?", session) if session else []
     for checkpoints in map(Checkpoints, reversed([*folders, *(folder for (folder,) in projects)])):
-        if any(session in (None, each.session) for each in checkpoints.all()):
+        if any(session in (None, each.session) for each in checkpoints.in_order()):
             return checkpoints
     if session:
         fault = "has no checkpoint" if projects else "is unknown"
@@ -22275,7 +22299,7 @@ def covered_seconds(spans: Iterable[tuple[float, float]]) -> int:
 
 def turn_checkpoint(checkpoints: Checkpoints, session: str, since: int) -> Checkpoint | None:
     """Find the checkpoint before the agent's first change in this turn."""
-    own = (each for each in checkpoints.all() if each.session == session and each.occasion == "message")
+    own = (each for each in checkpoints.in_order() if each.session == session and each.occasion == "message")
     return next((each for each in own if each.at >= since), None)
 
 

@@ -150,6 +150,36 @@ def test_a_damaged_file_in_the_store_stops_neither_undo_nor_the_next_checkpoint(
     assert tree.read("a.txt") == "one\n"
 
 
+def test_refs_that_stay_as_they_are_take_no_more_space_and_are_read_once(tree):
+    commit = tree.git("rev-parse", "HEAD")
+    tree.write(".git/packed-refs", "".join(f"{commit} refs/tags/v{number}\n" for number in range(2000)))
+    tree.message()
+    first = tree.store.own_bytes()
+    for number in range(10):
+        tree.write("a.txt", f"{number}\n")
+        tree.store.take("change")
+    assert tree.store.own_bytes() - first < 400_000  # the refs come to 130,000 bytes
+    tree.git("tag", "new")
+    tree.stop()
+    *same, last = (each.state.refs for each in tools.Checkpoints(str(tree.root)).all())
+    assert len(same) == 11 and all(refs is same[0] for refs in same)
+    assert last.keys() - same[0].keys() == {"refs/tags/new"}
+
+
+def test_a_checkpoint_whose_refs_are_lost_is_not_taken_for_one_with_none_and_spoils_no_later_one(tree):
+    tree.message()
+    with open(tree.store.folder_of(1) + "/shared.json", "w"):
+        tree.stop()
+    assert [(each.number, list(each.state.refs)) for each in tree.store.all()] == [(2, ["refs/heads/main"])]
+
+
+def test_undo_leaves_no_record_of_ours_in_the_repository(tree):
+    tree.message()
+    tree.commit("a.txt", "changed\n")
+    tree.undo()
+    assert not list(tree.root.glob(".git/*.json"))
+
+
 # Pruning
 
 
