@@ -13709,6 +13709,8 @@ class AskRules:
         if not isinstance(dig(rules, name), dict):
             yield [RuleEdit(keys, {"*": "ask"})]  # 1.x merges a map with the user's, where a word would replace it
         yield [RuleEdit(keys, whole)]
+        if self.path == CONTENT_VARIABLE:  # 1.x keeps the files' order of keys, but an agent's own rules come last
+            yield [RuleEdit(["agent", "build", "permission", permission], whole)]
 
     @staticmethod
     def as_list(keys: list[str], permission: str, patterns: Mapping[str, str], start: int) -> list[RuleEdit]:
