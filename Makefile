@@ -9,10 +9,13 @@ PYTEST := PYTHONDONTWRITEBYTECODE= $(BIN)/pytest
 
 .PHONY: run demo test quick lint bench sounds opencode
 
-run: ## Open OpenCode with everything attached, in the folder PROJECT; ARGS go to OpenCode
-	@command -v opencode >/dev/null || { program=$$($(FETCH) $(MAJOR)) && PATH="$${program%/*}:$$PATH"; } && \
-	cd "$(subst ~/,$(HOME)/,$(PROJECT))" && \
-	$(PYTHON) "$(CURDIR)/opencode_tools.py" start -- $(ARGS)
+run: FOLDER = $(subst ~/,$(HOME)/,$(PROJECT))
+run: ## Open OpenCode in the folder PROJECT, with everything attached and asking; ARGS go to OpenCode
+	@test -d "$(FOLDER)" || { echo "There is no folder $(FOLDER). Name your project with PROJECT=." >&2; exit 2; }
+	@command -v opencode >/dev/null || { program=$$($(FETCH) $(MAJOR)) && PATH="$${program%/*}:$$PATH" && \
+	echo "Using $$program. Before \`setup\`, install OpenCode, or put that folder on PATH." >&2; } && \
+	cd "$(FOLDER)" && \
+	$(PYTHON) "$(CURDIR)/opencode_tools.py" start --ask -- $(ARGS)
 
 demo: ## The real TUI on a scripted model, with no account; MAJOR=1 for OpenCode 1.x
 	@$(FETCH) $(MAJOR) >/dev/null

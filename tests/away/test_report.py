@@ -232,3 +232,16 @@ def test_without_a_checkpoint_no_file_has_changed_only_if_no_tool_could_have_cha
     scene.begin()
     scene.stops("It is a parser.")
     assert "none changed" in scene.command(capsys, "report")
+
+
+def test_a_commit_on_a_branch_that_was_left_is_reported_and_so_is_that_nothing_asked(inside, monkeypatch, capsys):
+    inside.commit({"a.txt": "bad\n"})
+    with closing(Unattended(inside, monkeypatch, [tools.Checkpointing])) as scene:
+        scene.begin(text="Mend it.")
+        scene.writes("a.txt", "good\n")
+        for words in ("switch -qc topic", "commit -qam Mend", "switch -q main"):
+            inside.git(*words.split())
+        scene.stops("Done.")
+    data = report(scene, capsys)
+    assert [each["subject"] for each in data["commits"]] == ["Mend"]
+    assert ['set to "ask"' in line for line in data["trouble"]] == [True]

@@ -1,4 +1,4 @@
-"""The demo, in which away mode, the reviewer, the todo reminder, a check and the advisor work on one conversation."""
+"""`make run`, and `make demo`, in which away mode, the reviewer, the todo reminder, a check and the advisor work."""
 
 import re
 import sys
@@ -8,6 +8,7 @@ from conftest import need
 from demo import ADVICE
 from harness import ROOT
 from harness.faults import Faults
+from harness.model import ScriptedModel, shell
 from harness.sandbox import Sandbox
 from harness.terminal import Terminal
 
@@ -76,3 +77,19 @@ def test_the_demo_plays_from_a_declined_request_to_the_report(major, tmp_path):
         terminal.enter("/away")
         terminal.shows("Away is off for this conversation.")
         terminal.hides("Away on")
+
+
+def test_make_run_has_opencode_ask_and_rates_the_request_without_changing_a_file(major, tmp_path):
+    need("tmux")
+    need("make")
+    sandbox = Sandbox(tmp_path, major)
+    with closing(ScriptedModel()) as model:
+        sandbox.configure_opencode(model, permission={"bash": {"rm *": "deny"}})
+        with closing(Terminal(sandbox, ["make", "-C", ROOT, "run", f"PROJECT={sandbox.project}"])) as terminal:
+            terminal.shows("Attached. Level: advise", 90)
+            terminal.takes_keys()
+            terminal.enter(model.script(shell("rm absent"), shell("git status"), "Done."))
+            terminal.shows("Only reads inside")
+    assert [row["patterns"] for row in sandbox.json("audit", "log")] == [["git status"]]
+    assert '"ask"' not in (sandbox.config / "opencode.json").read_text()
+    assert sandbox.git("status", "--short") == ""

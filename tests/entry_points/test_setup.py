@@ -250,6 +250,16 @@ def test_the_rules_make_opencode_ask_loosen_nothing_and_can_be_taken_out(inside,
     assert json.loads(restored) == {} if draft.before in (None, "{}") else restored == draft.before
 
 
+@pytest.mark.parametrize(("major", "name"), [(major, name) for major, each in CONFIGURATIONS.items() for name in each])
+def test_the_rules_for_one_run_make_opencode_ask_and_loosen_nothing(inside, monkeypatch, name, major):
+    write(inside.config / "opencode.json", CONFIGURATIONS[major][name])
+    before = decided(major)
+    draft = tools.AskRules(str(inside.project), major, for_project=True, for_one_run=True)
+    monkeypatch.setenv("OPENCODE_CONFIG_CONTENT", draft.text)
+    assert list(wrong_changes(before, decided(major))) == draft.refused
+    assert "bash" not in draft.refused
+
+
 def test_what_the_user_allowed_by_name_stays_allowed_and_plan_mode_still_cannot_edit(inside, run):
     write(inside.config / "opencode.jsonc", COMMENTED)
     run("setup --yes")

@@ -156,6 +156,14 @@ def test_a_repository_cannot_switch_the_sandbox_off(project, text):
     assert tools.load_settings(".").require("sandbox")["sandbox.enabled"] is True
 
 
+def test_a_checkout_that_takes_opencodes_rules_away_is_left_to_the_person(inside):
+    inside.commit({"AGENTS.md": "a\n"})
+    inside.git("switch", "-qc", "topic")
+    inside.commit({"AGENTS.md": "b\n", "opencode.json": '{"permission": "ask"}'})
+    for rating in (rate_routine("git checkout main"), placed("git switch main")):
+        assert (rating.rating, rating.referral.cause) == ("unknown", tools.Cause.OWN_CONFIGURATION)
+
+
 def test_dangers_secrets_and_the_users_denials_are_not_approved_as_confined(project):
     assert placed("pytest; git reset --hard").rating == "unsafe"
     assert placed("pytest; cat .env").rating != "safe"

@@ -316,6 +316,17 @@ def test_a_copy_in_the_repository_approves_only_while_it_is_trusted(inside, monk
     assert load()["reviewer.autoApprove"] is False
 
 
+def test_a_checkout_needs_no_trust_while_it_is_what_the_user_installed(inside, monkeypatch):
+    inside.configure(reviewer={"autoApprove": "rules"})
+    for folder in tools.DATA_FOLDERS:
+        shutil.copytree(ROOT / folder, inside.project / folder)
+    monkeypatch.setattr(tools, "MODULE", shutil.copy(MODULE, inside.project))
+    tools.install(in_project=False)
+    assert load()["reviewer.autoApprove"] == "rules"
+    write(inside.project / "rules/danger.json", {})
+    assert load()["reviewer.autoApprove"] is False
+
+
 def test_the_manuals_option_tables_are_current():
     page = option_tables.PAGE.read_text("utf-8")
     assert option_tables.refreshed(page) == page, "run: python3 tests/option_tables.py"
