@@ -3124,6 +3124,7 @@ CREATE TRIGGER answered AFTER UPDATE OF by ON requests WHEN old.by IS NULL AND n
 # Step N takes a store from format N - 1 to format N, where 0 is an empty file. A released step never changes: a new
 # format is a further step, which keeps every record.
 MIGRATIONS = [FORMAT_1, FORMAT_2, FORMAT_3]
+MANIFEST = f"{NAME}/installed.json"
 
 
 def format_of(connection: sqlite3.Connection) -> int:
@@ -3137,6 +3138,28 @@ def migrate(connection: sqlite3.Connection) -> None:
     present = format_of(connection)  # another process may have done some while we waited for our turn
     for number, step in enumerate(MIGRATIONS[present:], present + 1):
         connection.executescript(f"BEGIN IMMEDIATE; {step}; PRAGMA user_version = {number}; COMMIT;")
+
+
+def owner_lock(owner: str) -> str:
+    """Return the path of the lock that the process serving a project holds for as long as it lives."""
+    return state_folder("owners", re.sub(r"\W", "", owner))
+
+
+def live_owners() -> list[str]:
+    return [name for name in names_in(state_folder("owners")) if is_locked(owner_lock(name))]
+
+
+def refuse_to_shut_out_older_copy() -> None:
+    """Raise a problem if the plugin is another version's, which would record nothing in a store of a newer format."""
+    waits = "the store keeps its old format for now"
+    manifest = user_folder(MANIFEST)
+    installed = parse_file(manifest, parse_json_object).get("version") if os.path.exists(manifest) else __version__
+    if installed != __version__:
+        remedy = f"Run `{invocation()} install`, and restart OpenCode."
+        raise StoreProblem(f"{waits}, as the installed plugin is still {installed}", remedy)
+    if any(read_text(owner_lock(owner)) != __version__ for owner in live_owners()):
+        remedy = "Restart it; on 2.x, run `opencode service restart`."
+        raise StoreProblem(f"{waits}, as OpenCode still runs an older {NAME}", remedy)
 
 
 class Store:
@@ -3182,6 +3205,8 @@ class Store:
         if not connection or stamp(self.path)[:1] != self.inode:
             connection = self.open()
         if format_of(connection) < len(MIGRATIONS):
+            if format_of(connection):
+                refuse_to_shut_out_older_copy()
             with self.exclusively():
                 migrate(connection)
         if format_of(connection) > len(MIGRATIONS):
@@ -17276,11 +17301,6 @@ def lines_text(lines: Iterable[Line]) -> str:
 # ---- Tools and their tasks -------------------------------------------------------------------------------------------
 
 
-def owner_lock(owner: str) -> str:
-    """Return the path of the lock that the process serving a project holds for as long as it lives."""
-    return state_folder("owners", re.sub(r"\W", "", owner))
-
-
 def log_fault(text: str) -> None:
     """Add a redacted line to faults.log. Past a megabyte, the log becomes faults.log.old and a new one starts."""
     path = state_folder("faults.log")
@@ -18813,10 +18833,6 @@ def standing_rows(store: Store, where: str, *values: object) -> list[Json]:
         if row.pop("running") and not is_locked(owner_lock(row["owner"])):
             row.update(state="ended", outcome="error", why=LOST_TEXT, pending=[])
     return rows
-
-
-def live_owners() -> list[str]:
-    return [name for name in names_in(state_folder("owners")) if is_locked(owner_lock(name))]
 
 
 def live_rows(store: Store) -> list[Json]:
@@ -29734,6 +29750,8 @@ def become_owner() -> tuple[str, int | None]:
     lock = None
     with contextlib.suppress(OSError):
         lock = take_lock(owner_lock(owner))
+        if lock is not None:
+            os.write(lock, __version__.encode())
         for path in map(owner_lock, os.listdir(state_folder("owners"))):
             if time.time() - os.path.getmtime(path) > 60 and not is_locked(path):  # a new one may not be locked yet
                 os.unlink(path)
@@ -30130,7 +30148,6 @@ def import_reviewer_options() -> list[str]:
 # ---- Installing ------------------------------------------------------------------------------------------------------
 
 PANEL_ENTRY = f"./plugins/{NAME}/tui.tsx"
-MANIFEST = f"{NAME}/installed.json"
 # The paths that a manifest may list, and so all that `uninstall` may delete: the skill, the plugin's single file, and
 # whatever lies in one of our two folders, with no ".." to lead out of it.
 OUR_PATH = regex(rf"(?:.*/)?skills/{NAME}/SKILL\.md|plugins/{NAME}\.js|(?:plugins/)?{NAME}/(?!.*\.\.).+")
@@ -30634,6 +30651,12 @@ class Doctor:
         yield "ok", f"installed in {tilde(base)}, on {tilde(relay_interpreter(base))}"
         if read_bytes(f"{base}/{NAME}/opencode_tools.py") != read_bytes(MODULE):
             yield "warning", f"the installed copy ({manifest.get('version')}) differs from this one. {again}"
+        if base != folders[1] and (theirs := read_manifest(folders[1]).get("version", __version__)) != __version__:
+            remedy = f"Run `{invocation()} install --project`."
+            yield "warning", f"this repository's copy is {theirs}, which those who have no other will run. {remedy}"
+        copy = files_under(os.path.realpath(f"{base}/{NAME}")) if base != user_folder() else []
+        if not all(map(self.settings.is_trusted, copy)):
+            yield "warning", f"this repository's copy approves nothing until you run `{invocation()} trust`"
         if PANEL_ENTRY not in plugin_entries(base + "/tui.jsonc"):
             yield "warning", f"tui.jsonc does not list the panel, which 1.x needs. {again}"
 
