@@ -22423,7 +22423,8 @@ def check_line(check: Json) -> str:
 
 def declined_line(entry: Json) -> str:
     who = "while you were away" if entry["by"] == "away" else BASIS_TEXTS.get(entry["by"], "by you")
-    return " ".join(filter(None, (f"{one_line(entry['subject'], 80)} ({who}).", entry["reason"])))
+    reason = entry["reason"][:1].upper() + entry["reason"][1:]
+    return f"{one_line(entry['subject'], 80)} ({who}). {reason}".rstrip()
 
 
 def report_lists(report: Json) -> dict[str, list[str]]:
@@ -30403,6 +30404,9 @@ def start_command(options: argparse.Namespace) -> None:
             rules = AskRules(os.path.realpath("."), major, for_project=True, for_one_run=True)
             given = rules.text
             advice = [f"No rule is added for {name}, as it would override one of yours." for name in rules.refused]
+        installed = read_manifest(user_folder()).get("version", __version__)
+        if installed != __version__:
+            advice.append(f"Your installed {installed} runs, and not this copy. `{invocation()} install` replaces it.")
         environment = start_environment(private_bundle(), given)
         for line in [*replaced_tools(project_root(".")), *advice]:
             progress(line)
