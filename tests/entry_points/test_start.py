@@ -89,3 +89,15 @@ def test_make_run_opens_the_folder_that_it_is_given(sandbox, named):
     command = ["make", "run", "PROJECT=" + named.format(home=sandbox.home), "ARGS=-c"]
     subprocess.run(command, cwd=ROOT, env=sandbox.env, capture_output=True, check=True, timeout=60)
     assert (calls()[-1]["cwd"], calls()[-1]["arguments"]) == (str(project), ["--standalone", "-c"])
+
+
+def test_make_run_names_a_missing_folder_before_it_fetches_anything(sandbox):
+    need("make")
+    command = ["make", "run", "PROJECT=~/absent", "FETCH=false"]
+    done = subprocess.run(command, cwd=ROOT, env=sandbox.env, capture_output=True, text=True, timeout=60)
+    assert done.returncode and f"There is no folder {sandbox.home}/absent" in done.stderr
+
+
+def test_it_says_when_an_installation_of_another_version_runs_instead(sandbox, start):
+    write(sandbox.config / "opencode-tools/installed.json", {"version": "0.1.0", "files": []})
+    assert "Your installed 0.1.0 runs" in start()["stderr"]

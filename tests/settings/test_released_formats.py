@@ -271,3 +271,20 @@ def test_an_odd_record_does_not_hold_up_the_migration(inside, audit, monkeypatch
         connection.execute("UPDATE requests SET patterns = ? WHERE rowid = 1", (patterns,))
         connection.execute("UPDATE requests SET permission = NULL WHERE permission = 'odd'")
     assert audit()["totals"]["entriesScanned"] == 4
+
+
+@only("0.1.0")
+def test_the_format_stays_while_an_older_plugin_is_installed(upgraded):
+    write(upgraded.config / tools.MANIFEST, {"version": "0.1.0", "files": []})
+    done = upgraded.run("audit", "log")
+    assert (done.returncode, dump(upgraded)[0]) == (1, 1) and "the installed plugin is still 0.1.0" in done.stderr
+    assert upgraded.run("install").returncode == 0
+    assert upgraded.json("audit", "log") and dump(upgraded)[0] == len(tools.MIGRATIONS)
+
+
+@only("0.1.0")
+def test_the_format_stays_while_an_older_process_runs(upgraded):
+    with open(tools.take_lock(tools.owner_lock("old"))):
+        done = upgraded.run("audit", "log")
+        assert (done.returncode, dump(upgraded)[0]) == (1, 1) and "OpenCode still runs an older" in done.stderr
+    assert upgraded.json("audit", "log")
