@@ -158,16 +158,17 @@ def test_the_messages_that_troubleshooting_quotes_are_the_products():
 
 
 def test_the_readmes_commands_are_ours_or_makes(sandbox):
-    """`make test` runs this test, and `start`, `install` and the demo each have tests in a terminal."""
+    """`make test` runs this test. `make run`, the demo, pipx and `setup` each have tests that really run them."""
     need("make")
     lines = [shlex.split(line, comments=True) for block in blocks(PAGES[0], "sh") for line in block.splitlines()]
     assert lines
     for words in lines:
         if words[0] == "make":
             done = sandbox.run("--dry-run", *words[1:], cli=["make"], cwd=ROOT)
+        elif words == ["pipx", "install", "."]:
+            continue
         else:
-            assert words[:2] == ["python3", "opencode_tools.py"]
-            done = sandbox.run(*words[2:], "--help")
+            done = sandbox.run(*words[words.index("opencode-tools") + 1 :], "--help")
         assert done.returncode == 0, words
 
 

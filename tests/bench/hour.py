@@ -110,9 +110,7 @@ class Hour:
         }
         sandbox.configure_opencode(live.model, snapshot=True, **rules.get(self.way, {}))
         settings = {"reviewer": {"autoApproveDelaySeconds": SHORT_COUNTDOWN}}
-        if (
-            self.way.level == "sandbox"
-        ):  # our site stands for one on the internet, so it is to cost a review as that would
+        if self.way.level == "sandbox":  # our site stands for one on the internet, and must cost a review too
             settings["sandbox"] = {"outside": ["curl *"]}
         write(sandbox.config / "opencode-tools.json", settings)
         if self.way.level:
@@ -255,10 +253,9 @@ def run(_corpus):
     ways = [
         way for way in (BASELINE, ADVISE, READS, ROUTINE, SANDBOX, *UNNAMED) if way.level != "sandbox" or not obstacle
     ]
-    # The floor runs alone, as a slow one would flatter us. Ways without a target mostly sleep, so they share.
+    # The floor runs alone, as a slow one would flatter us. The others mostly wait, so the two majors run together.
     batches = [[(major, FLOOR)] for major in (1, 2)]
-    batches += [[(major, way) for major in (1, 2)] for way in ways if way.target]
-    batches += [[(major, way) for major in (1, 2) for way in ways if not way.target]]
+    batches += [[(major, way) for major in (1, 2)] for way in ways]
     site, results = ThreadingHTTPServer(("127.0.0.1", 0), Site), {}
     threading.Thread(target=site.serve_forever, daemon=True).start()
     with site:

@@ -85,7 +85,9 @@ def test_make_run_has_opencode_ask_and_rates_the_request_without_changing_a_file
     sandbox = Sandbox(tmp_path, major)
     with closing(ScriptedModel()) as model:
         sandbox.configure_opencode(model, permission={"bash": {"rm *": "deny"}})
-        with closing(Terminal(sandbox, ["make", "-C", ROOT, "run", f"PROJECT={sandbox.project}"])) as terminal:
+        # Under a shell, as make alone would not pass the terminal's hang-up on to OpenCode.
+        command = ["sh", "-c", '"$@"; exit', "sh", "make", "-C", ROOT, "run", f"PROJECT={sandbox.project}"]
+        with closing(Terminal(sandbox, command)) as terminal:
             terminal.shows("Attached. Level: advise", 90)
             terminal.takes_keys()
             terminal.enter(model.script(shell("rm absent"), shell("git status"), "Done."))
