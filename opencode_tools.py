@@ -29742,12 +29742,19 @@ class Survivor(Tool[None]):
 register_tool("survivor", relay_listeners=[Survivor])
 
 
+def return_large_blocks() -> None:
+    """Have glibc give each large block back when it is freed. By default it learns to keep them, in every thread."""
+    with contextlib.suppress(ImportError, OSError, AttributeError):
+        ctypes.CDLL(None).mallopt(-3, 1 << 17)  # M_MMAP_THRESHOLD, at its usual first value
+
+
 def become_owner() -> tuple[str, int | None]:
     """Return a new name for this process, and the lock by which others see that it lives, if one could be taken.
 
     The lock files of owners that have died are removed on the way.
     """
     owner = f"{os.getpid()}x{time.time_ns()}"
+    return_large_blocks()  # an owner lives for weeks
     lock = None
     with contextlib.suppress(OSError):
         lock = take_lock(owner_lock(owner))
