@@ -65,6 +65,8 @@ class Handler(BaseHTTPRequestHandler):
 
     def do_POST(self):
         body = self.rfile.read(int(self.headers["Content-Length"]))
+        if len(body) < int(self.headers["Content-Length"]):  # the caller was ended while it sent this
+            return
         request = {**json.loads(body), "_bytes": len(body), "_headers": dict(self.headers), "_path": self.path}
         reply = self.server.model.reply(request)
         try:
