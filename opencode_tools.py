@@ -9841,11 +9841,13 @@ class Checkpoints:
             self.keep_for_rebuilding(common_git_folder(git_dir))
         shared = state._asdict()
         own = {**checkpoint._asdict(), "state": {"tree": shared.pop("tree")}}
+        if occasion == "undo":  # the plugin may be older than this command, and it prunes what it cannot read
+            own["state"], shared = state._asdict(), {}
         write_file(draft + "/checkpoint.json", json.dumps(own), 0o600)
         content, previous = json.dumps(shared).encode(), self.folder_of(number - 1) + "/shared.json"
         if stamp(previous)[1:2] == (len(content),) and read_bytes(previous, len(content)) == content:
             link_or_copy(previous, draft + "/shared.json")
-        else:
+        elif shared:
             write_file(draft + "/shared.json", content, 0o600)
         os.makedirs(self.folder + "/taken", exist_ok=True)
         os.rename(draft, self.folder_of(number))
@@ -13639,7 +13641,7 @@ class AskRules:
 
     `in_maps` limits it to these permissions, and to putting `"*": "ask"` first in a map that the file has already.
     `beside` is the draft for another file, which will be written too. With `for_one_run`, the draft is of no file, but
-    of the variable that holds configuration.
+    of the variable that holds configuration, and must also loosen nothing in the folders `also_in`.
     """
 
     def __init__(
@@ -13650,11 +13652,13 @@ class AskRules:
         in_maps: Sequence[str] | None = None,
         beside: AskRules | None = None,
         for_one_run: bool = False,
+        also_in: Sequence[str] = (),
     ) -> None:
         self.major = major
         self.is_limited = in_maps is not None
         self.drafts: dict[str, str] = {beside.path: beside.text} if beside and beside.edits else {}
         self.folders = [directory] if for_project else ["", directory]  # the rules are proved as seen from these
+        self.folders += also_in
         config = HostConfig(read_documents(self.folders[0], major), major)
         root = project_root(directory)
         in_project = [each for each in config.documents if each.scope == "project" and inside(each.path, root)]
@@ -19473,10 +19477,12 @@ def fitting_messages(said: Sequence[str], room: int) -> tuple[list[str], list[st
 INERT_TEXT = r"""(?:[^\n|&;<>$`\\'"(){}#]|'[^'\n]*'|"[^"$`\\\n]*")*"""  # in which the shell runs nothing
 OUTPUT_FILTER = regex(rf"\| ?(?:head|tail|grep|rg|wc|sort|uniq|cut)\b{INERT_TEXT}")
 FILTERED_START = regex(rf"(?:cd [\w./-]+ && )?(?P<command>{INERT_TEXT})(?: 2>&1 *)?(?=\||\Z)")
+# A line with no filter, or with one that only shortens. Any other, as in `env | cut -d= -f1`, may be why it is safe.
+ONLY_SHORTENED = regex(r"[^|]*(?:\| ?(?:head|tail)(?: (?:-n ?|-)(?:[2-9]|[1-9]\d+))? *)?")
 
 
-def unfiltered(command_line: str, calls: Sequence[ShellCall]) -> tuple[str, str] | None:
-    """Return the folder and the command of a line such as `cd app && npm test 2>&1 | tail -20`, or else None.
+def unfiltered(command_line: str, calls: Sequence[ShellCall]) -> tuple[list[str], str] | None:
+    """Return the folders and the command of a line such as `cd app && npm test 2>&1 | tail -20`, or else None.
 
     Agents run one command many times, and each time cut its output in another way.
     """
@@ -19486,7 +19492,8 @@ def unfiltered(command_line: str, calls: Sequence[ShellCall]) -> tuple[str, str]
     rest, filters = OUTPUT_FILTER.subn("", command_line[start.end() :])
     if rest or not all(call.reads_only for call in calls[len(calls) - filters :]):
         return None
-    return calls[-1].folder, start["command"].strip()
+    folders = dict.fromkeys(call.folder for call in calls if call.words[0] != "cd")
+    return list(folders), start["command"].strip()
 
 
 # ---- Evidence for the model ------------------------------------------------------------------------------------------
@@ -19547,7 +19554,9 @@ class Evidence:
         circumstances = (others, self.omitted, self.stamps, self.referral, facts.marks)
         self.fingerprint = digest(repr((request, circumstances)))
         command = unfiltered(action.command, rating.calls) if action.permission == "bash" else None
-        self.repeat_key = digest(repr((command or request, circumstances)))  # which a repeat must share
+        any_filter = digest(repr((command or request, circumstances)))
+        own = any_filter if ONLY_SHORTENED.fullmatch(action.command) else self.fingerprint
+        self.repeat_keys = own, any_filter  # an approval is kept under the first, and looked for under both
         if not self.add("project", self.layout()):
             self.leave_out(phrase("omitted-project"), "large")
         if not self.add("check", redact("\n".join(rating.doubts))):
@@ -20730,7 +20739,7 @@ class Assessment:
         self.way = ""  # where the command runs if it is approved, and why; "" while there is no sandbox
         self.stamps = Stamps()  # of the files that the verdict rests on
         self.fingerprint = ""  # of the evidence
-        self.repeat_key = ""  # the model's name, and what else a repeat must share with it
+        self.repeat_keys = [""]  # each has the model's name, and what else a repeat must share with it
         self.gather_again: Callable[[], Evidence] | None = None  # gives the evidence as it is by then
         self.may_repeat = False  # whether its approval would hold for a repeat
         self.model: Model | None = None  # None unless a model was asked
@@ -21176,12 +21185,12 @@ class Reviewer(Tool[Assessments]):
         assessment.stamps, assessment.calls = evidence.stamps, evidence.calls
         assessment.named_model = settings["reviewer.model"]
         assessment.fingerprint = evidence.fingerprint
-        assessment.repeat_key = assessment.named_model + evidence.repeat_key
+        assessment.repeat_keys = [assessment.named_model + key for key in evidence.repeat_keys]
         assessment.gather_again = lambda: Evidence(
             action, rate_action(action), list(conversation.said), self.project.settings, beside, room
         )
         assessment.may_repeat = level_of(settings, has_sandbox=False) == "routine" and not is_rated_every_time(evidence)
-        earlier = self.state(conversation).approved.get(assessment.repeat_key)
+        earlier = next(filter(None, map(self.state(conversation).approved.get, assessment.repeat_keys)), None)
         if earlier and assessment.may_repeat and not evidence.referral:
             return earlier._replace(basis="repeat", text=f"Approved before, and unchanged since. {earlier.text}")
         async with self.slots:
@@ -21313,7 +21322,8 @@ class Reviewer(Tool[Assessments]):
         if pending.response in ("once", "always"):
             self.remember_approval(assessments, assessment, assessment.verdict)
         elif pending.response == "reject":
-            assessments.approved.pop(assessment.repeat_key, None)
+            for key in assessment.repeat_keys:
+                assessments.approved.pop(key, None)
         assessment.remaining = 0
         assessment.note = "Auto approved" if automatic else OUTCOMES.get(pending.response, "Cancelled")
         if pending.by == "away":
@@ -21337,7 +21347,7 @@ class Reviewer(Tool[Assessments]):
         """Keep the model's Safe for an action that went ahead, so that a repeat need not wait."""
         is_models_word = verdict.basis == "model" and is_cleared(assessment, self.project.settings)
         if is_models_word and assessment.may_repeat and not verdict.referral and not verdict.is_for_once:
-            remember(assessments.approved, assessment.repeat_key, verdict, KEPT_APPROVALS)
+            remember(assessments.approved, assessment.repeat_keys[0], verdict, KEPT_APPROVALS)
 
     def save_report(self, conversation: Conversation, assessment: Assessment, verdict: Verdict) -> None:
         pending = assessment.pending
@@ -22333,7 +22343,8 @@ def changes_since(checkpoints: Checkpoints, checkpoint: Checkpoint) -> Json:
     changes = checkpoints.copy.differences(then.tree, now.tree)
     files = [{"path": redact(name), "change": FILE_CHANGES[letter], **counts[name]} for name, letter in changes.items()]
     known = "".join(f"^{commit}\n" for commit in {*then.refs.values(), then.head} if "/" not in commit).encode()
-    tips = ["HEAD"] if now.has_other_worktrees else ["HEAD", "--branches"]  # another worktree's are not the agent's
+    is_alone = not (then.has_other_worktrees or now.has_other_worktrees)
+    tips = ["HEAD", "--branches"] if is_alone else ["HEAD"]  # another worktree's are not the agent's
     arguments = ("log", "--reverse", "--format=%h %s", "--ignore-missing", "--stdin", *tips, "--")
     lines = git(checkpoints.root, *arguments, stdin=known, check=False).splitlines() if now.head else []
     commits = [
@@ -30391,6 +30402,14 @@ def private_bundle() -> str:
     return base
 
 
+def folders_opened(arguments: Sequence[str]) -> list[str]:
+    """List the folders that OpenCode may open when it is given these arguments, the likeliest first."""
+    words = [*arguments[:1], ".", *(each.removeprefix("--dir=") for each in arguments[1:])]
+    if arguments and arguments[0] in ("run", "serve"):  # a command, even if a folder has its name
+        del words[0]
+    return list(dict.fromkeys(os.path.realpath(word) for word in words if os.path.isdir(word)))
+
+
 @command(
     "start",
     "start --ask -- --continue",
@@ -30408,7 +30427,8 @@ def start_command(options: argparse.Namespace) -> None:
     else:
         given, advice = os.environ.get(CONTENT_VARIABLE, ""), ask_advice(".", major)
         if options.ask:
-            rules = AskRules(os.path.realpath("."), major, for_project=True, for_one_run=True)
+            opened, *others = folders_opened(options.arguments)
+            rules = AskRules(opened, major, for_project=True, for_one_run=True, also_in=others)
             given = rules.text
             advice = [f"No rule is added for {name}, as it would override one of yours." for name in rules.refused]
         installed = read_manifest(user_folder()).get("version", __version__)

@@ -252,3 +252,21 @@ def test_purge_deletes_the_checkpoints_and_says_so_and_leaves_the_repository_who
     assert b"only in the store" not in tree.stored_bytes()
     assert files_in(tree.root, skipping=()) == before
     assert tree.message() == 1
+
+
+def test_an_older_plugin_can_read_the_checkpoint_that_takes_an_undo_back(tree):
+    tree.message()
+    tree.write("work.txt", "mine\n")
+    tree.undo()
+    record = tools.parse_file(tree.store.folder_of(2) + "/checkpoint.json", tools.parse_json_object)
+    assert tools.ProjectState(**record["state"]) == tree.store.get(2).state
+    tree.undo("--to", 2)
+    assert tree.read("work.txt") == "mine\n"
+
+
+def test_the_commits_of_a_worktree_that_has_gone_are_not_the_agents(tree):
+    other = tree.linked("other")
+    checkpoint = tree.store.get(tree.message())
+    other.commit("a.txt", "theirs\n")
+    tree.git("worktree", "remove", str(other.root))
+    assert tools.changes_since(tree.store, checkpoint)["commits"] == []

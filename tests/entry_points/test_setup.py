@@ -260,6 +260,19 @@ def test_the_rules_for_one_run_make_opencode_ask_and_loosen_nothing(inside, monk
     assert "bash" not in draft.refused
 
 
+@pytest.mark.parametrize("arguments", ["{}", "--continue {}", "run --dir {} hi", "run --dir={} hi"])
+def test_the_rules_for_one_run_loosen_nothing_in_the_folder_that_opencode_opens(inside, monkeypatch, run, arguments):
+    other = write(inside.home / "other/opencode.json", {"permission": {"bash": "deny", "edit": "deny"}}).parent
+    write(inside.project / "opencode.json", {"permission": {"bash": {"rm *": "allow"}}})
+    variable = "OPENCODE_CONFIG_CONTENT"
+    monkeypatch.setattr(tools.signal, "signal", lambda *_: None)
+    monkeypatch.setattr(os, "execve", lambda _program, _words, given: monkeypatch.setenv(variable, given[variable]))
+    run("start --ask -- " + arguments.format(other))
+    after = decided(folder=other)
+    assert [after["build", "bash", "rm -rf x"], after["build", "edit", "src/a.py"]] == ["deny", "deny"]
+    assert after["build", "webfetch", "make"] == "ask"
+
+
 def test_what_the_user_allowed_by_name_stays_allowed_and_plan_mode_still_cannot_edit(inside, run):
     write(inside.config / "opencode.jsonc", COMMENTED)
     run("setup --yes")
