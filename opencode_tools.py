@@ -19481,13 +19481,15 @@ FILTERED_START = regex(rf"(?:cd [\w./-]+ && )?(?P<command>{INERT_TEXT})(?: 2>&1 
 ONLY_SHORTENED = regex(r"[^|]*(?:\| ?(?:head|tail)(?: (?:-n ?|-)(?:[2-9]|[1-9]\d+))? *)?")
 
 
-def unfiltered(command_line: str, calls: Sequence[ShellCall]) -> tuple[list[str], str] | None:
+def unfiltered(command_line: str, rating: Rating) -> tuple[list[str], str] | None:
     """Return the folders and the command of a line such as `cd app && npm test 2>&1 | tail -20`, or else None.
 
     Agents run one command many times, and each time cut its output in another way.
     """
     start = FILTERED_START.match(command_line)
-    if not start or not calls:
+    calls = rating.calls
+    prints_environment = any(call.words[0] in table_words("danger", "environment_printers") for call in calls)
+    if not start or not calls or rating.exposures or prints_environment:  # there it matters which lines are printed
         return None
     rest, filters = OUTPUT_FILTER.subn("", command_line[start.end() :])
     if rest or not all(call.reads_only for call in calls[len(calls) - filters :]):
@@ -19553,7 +19555,7 @@ class Evidence:
         request, *others = self.sections
         circumstances = (others, self.omitted, self.stamps, self.referral, facts.marks)
         self.fingerprint = digest(repr((request, circumstances)))
-        command = unfiltered(action.command, rating.calls) if action.permission == "bash" else None
+        command = unfiltered(action.command, rating) if action.permission == "bash" else None
         any_filter = digest(repr((command or request, circumstances)))
         own = any_filter if ONLY_SHORTENED.fullmatch(action.command) else self.fingerprint
         self.repeat_keys = own, any_filter  # an approval is kept under the first, and looked for under both
@@ -30426,6 +30428,9 @@ def start_command(options: argparse.Namespace) -> None:
         environment = dict(os.environ)
     else:
         given, advice = os.environ.get(CONTENT_VARIABLE, ""), ask_advice(".", major)
+        if options.ask and options.arguments[:1] in (["serve"], ["web"], ["acp"]):
+            cause = "--ask proves its rules for one project, and a server opens any"
+            raise UsageProblem(cause, "Run `setup` instead.")
         if options.ask:
             opened, *others = folders_opened(options.arguments)
             rules = AskRules(opened, major, for_project=True, for_one_run=True, also_in=others)
