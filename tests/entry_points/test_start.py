@@ -101,3 +101,9 @@ def test_make_run_names_a_missing_folder_before_it_fetches_anything(sandbox):
 def test_it_says_when_an_installation_of_another_version_runs_instead(sandbox, start):
     write(sandbox.config / "opencode-tools/installed.json", {"version": "0.1.0", "files": []})
     assert "Your installed 0.1.0 runs" in start()["stderr"]
+
+
+def test_a_server_refuses_rules_that_are_proved_for_one_project(sandbox):
+    stand_in(sandbox, "opencode", "print('2.2.5')")
+    done = sandbox.run("start", "--ask", "--", "serve")
+    assert done.returncode == 2 and "one project" in done.stderr

@@ -165,9 +165,11 @@ def test_more_than_a_filter_makes_no_repeat(scene, line):
     assert scene.route(line) != "at once"
 
 
-@pytest.mark.parametrize("line", ["env | cut -d= -f1", "env | wc -l", "env | head -c 4", "env | grep PATH | tail -5"])
+@pytest.mark.parametrize(
+    "line", ["env | head -5", "mytool | cut -d= -f1", "mytool | head -c 4", "mytool | grep a | tail"]
+)
 def test_a_filter_that_may_be_why_a_line_is_safe_cannot_be_left_out(scene, line):
-    assert [scene.route(line), scene.route(line), scene.route("env")] == ["model", "at once", "model"]
+    assert [scene.route(line), scene.route(line), scene.route(line.split()[0])] == ["model", "at once", "model"]
 
 
 def test_a_line_that_starts_in_another_folder_is_no_repeat_though_it_ends_in_the_same(scene):
