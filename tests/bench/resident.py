@@ -11,9 +11,9 @@ import threading
 import time
 from pathlib import Path
 
-from harness import CLI, until
+from harness import CLI, ntfy, until
 from harness.live import Live
-from harness.model import shell, text_of
+from harness.model import shell, text_of, verdict
 from harness.sandbox import write
 from harness.server import PASSWORD, Server
 
@@ -136,6 +136,32 @@ def through_the_relay(major):
         )
 
 
+def with_every_tool(major):
+    """The sandbox level with a model, the advisor, the reminder, away mode, a check and the phone, all at work."""
+    with (
+        tempfile.TemporaryDirectory() as root,
+        contextlib.closing(ntfy.Ntfy(f"{root}/ntfy")) as phone,
+        contextlib.closing(Live(root, major, serve=False)) as live,
+    ):
+        live.sandbox.commit({"a.txt": "a\n"})
+        live.configure(
+            reviewer={"autoApprove": True, "routine": True, "model": "mock/judge", "autoApproveDelaySeconds": 0},
+            sandbox={"enabled": True, "outside": ["make *"]},
+            checks={"commands": ["true"]},
+            ntfy={"url": ntfy.App(phone).url},
+            notify=True,
+        )
+        write(live.sandbox.config / "WATCHDOG.yml", ADVISOR)
+        live.model.answers.update(advisor="OK", judge=verdict(True))
+        live.sandbox.run("away", "on")
+        live.serve()
+        lines = ("echo {} > a.txt", "git status", "sh -c 'seq {}'", "make -q target{}")
+        session = live.start(*[shell(lines[number % 4].format(number)) for number in range(STEPS)])
+        live.wait(lambda: live.row(session).get("state") == "ended", session, 600)
+        assert live.model.calls("judge") and live.model.calls("advisor") and not live.faults()
+        row(f"{major}.x: resident memory with every tool on", f"{megabytes(live.resident(session)):.0f} MB", "40 MB")
+
+
 def through_watch(major):
     with tempfile.TemporaryDirectory() as root, contextlib.closing(Live(root, major, install=False)) as live:
         live.configure(reviewer={"autoApprove": "rules"})
@@ -210,5 +236,6 @@ def after_many_events():
 def run(_corpus):
     for major in (1, 2):
         through_the_relay(major)
+        with_every_tool(major)
         through_watch(major)
     after_many_events()
