@@ -36,7 +36,8 @@ def rejections_by_the_user(live):
     """Those that the audit finds in OpenCode's own database."""
     code = (
         "import sys; sys.path.append(sys.argv[1]); import opencode_tools as tools\n"
-        "print(tools.inferred_history(tools.load_host_config('.'), None, 0, []).rejections)"
+        "log = tools.inferred_log(tools.load_host_config('.'), None, 0, [])\n"
+        "print(log.rows('SELECT patterns FROM requests WHERE response = ?', 'reject'))"
     )
     return live.sandbox.run(ROOT, cli=[sys.executable, "-c", code]).stdout.strip()
 
