@@ -4,7 +4,7 @@ import os
 import shutil
 
 import pytest
-from harness import binaries, head_start
+from harness import binaries, bytecode, head_start
 from harness.faults import Faults
 from harness.gates import Gates
 from harness.live import Live
@@ -23,6 +23,7 @@ def need(*programs):
 
 def pytest_configure():
     Sandbox.head_start = head_start.give
+    bytecode.reuse(tools)
 
 
 @pytest.hookimpl(trylast=True)

@@ -11,7 +11,7 @@ from typing import get_args
 
 import pytest
 from conftest import need
-from harness import CLI, MODULE, ROOT, binaries, ntfy
+from harness import CACHED_CLI, MODULE, ROOT, binaries, ntfy
 from harness.model import transcript, verdict
 from harness.sandbox import Sandbox, write
 
@@ -74,7 +74,7 @@ def readers_sandbox(tmp_path, model):
         notify=True,
         notifyCommand=["true"],
     )
-    write(sandbox.bin / "opencode-tools", f'#!/bin/sh\nexec {shlex.join(CLI)} "$@"\n').chmod(0o755)
+    write(sandbox.bin / "opencode-tools", f'#!/bin/sh\nexec {shlex.join(CACHED_CLI)} "$@"\n').chmod(0o755)
     sandbox.commit({"a.py": "x = 1\n"})
     return sandbox
 

@@ -5,7 +5,7 @@ from contextlib import closing
 
 import pytest
 from conftest import need
-from harness import CLI
+from harness import CACHED_CLI
 from harness.live import Live
 from harness.model import Call
 from harness.terminal import Terminal
@@ -39,7 +39,7 @@ def test_the_background_service_is_answered_with_no_tui_attached(major, tmp_path
 def test_the_tui_that_start_opens_is_answered_through_the_panel(major, tmp_path):
     need("tmux")
     with closing(Live(tmp_path, major, install=False, serve=False)) as live:
-        command = [*CLI, "start", "--", "--prompt", live.model.script(*STEPS, "Both are settled.")]
+        command = [*CACHED_CLI, "start", "--", "--prompt", live.model.script(*STEPS, "Both are settled.")]
         with closing(Terminal(live.sandbox, command)) as terminal:
             answer_one_and_close_the_other(live)
             terminal.shows("Both are settled.")

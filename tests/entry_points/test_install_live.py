@@ -9,7 +9,7 @@ from contextlib import closing
 
 import pytest
 from conftest import need
-from harness import CLI, until
+from harness import CACHED_CLI, until
 from harness.bundle import copy_bundle
 from harness.live import Live
 from harness.model import shell, verdict
@@ -156,6 +156,6 @@ def test_after_opencode_is_killed_in_a_countdown_nothing_runs_and_the_next_one_i
 def test_start_attaches_once(live, installed):
     if installed:
         live.sandbox.run("install")
-    live.serve(program=[*CLI, "start", "--"])
+    live.serve(program=[*CACHED_CLI, "start", "--"])
     approved(live, "started")
     assert len(list((live.sandbox.state / "owners").iterdir())) == 1

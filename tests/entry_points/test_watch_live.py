@@ -6,7 +6,7 @@ import subprocess
 from contextlib import closing
 
 import pytest
-from harness import CLI, until
+from harness import CACHED_CLI, until
 from harness.live import ASKING, Live
 from harness.model import Call, shell, verdict
 from harness.programs import HANG, Running, is_alive, stand_in
@@ -29,7 +29,7 @@ def watch(live):
     started = []
 
     def start(*arguments, ready="project: served."):
-        command = [*CLI, "watch", *(arguments or ["--url", live.server.url])]
+        command = [*CACHED_CLI, "watch", *(arguments or ["--url", live.server.url])]
         started.append(Running(live.sandbox, command, {"OPENCODE_SERVER_PASSWORD": PASSWORD}))
         return started[-1].says(ready)
 
@@ -142,7 +142,7 @@ def test_a_second_watch_leaves_the_project_to_the_first_until_that_ends(live, wa
 
 
 def test_it_ends_when_nobody_reads_its_output(live, watch):
-    command = [*CLI, "watch", "--url", live.server.url, "--password", PASSWORD]
+    command = [*CACHED_CLI, "watch", "--url", live.server.url, "--password", PASSWORD]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     with subprocess.Popen(command, env=live.sandbox.env, **pipes) as process:
         try:

@@ -8,7 +8,10 @@ ROOT = Path(__file__).resolve().parents[2]
 MODULE = ROOT / "opencode_tools.py"
 CLI = [sys.executable, str(MODULE)]
 # CLI compiles the whole file on every run. Importing it uses Python's cache.
-IMPORT_AND_RUN = f"import sys; sys.path.append({str(ROOT)!r}); import opencode_tools; opencode_tools.main()"
+IMPORT_AND_RUN = (
+    f"import sys; sys.path += {[str(ROOT), str(ROOT / 'tests/harness')]!r}; import bytecode, opencode_tools; "
+    "sys.path.pop(); bytecode.reuse(opencode_tools); opencode_tools.main()"
+)
 CACHED_CLI = [sys.executable, "-I", "-S", "-c", IMPORT_AND_RUN]
 
 

@@ -10,6 +10,7 @@ import gc
 import importlib
 import json
 import os
+import runpy
 import signal
 import subprocess
 import sys
@@ -69,6 +70,7 @@ def become(tools, arguments, cwd, env, folder):
 def serve():
     sys.path.append(str(Path(__file__).resolve().parents[2]))
     tools = importlib.import_module("opencode_tools")
+    runpy.run_path(str(Path(__file__).with_name("bytecode.py")))["reuse"](tools)
     for name in PRELOADED.split():
         importlib.import_module(name)
     for deferred in [each for each in vars(tools).values() if isinstance(each, tools.Deferred)]:

@@ -9,7 +9,7 @@ from contextlib import closing
 
 import pytest
 from conftest import need
-from harness import CLI, ROOT, until
+from harness import CACHED_CLI, ROOT, until
 from harness.audio import levels, mp3
 from harness.live import ASKING
 from harness.model import shell, verdict
@@ -99,7 +99,7 @@ def tui(tmp_path, major, model, dunst):
 
     def open_tui(*steps, **settings):
         sandbox.configure(notify=True, notifySound=False, **settings)
-        opened.append(Terminal(sandbox, [*CLI, "start"]))
+        opened.append(Terminal(sandbox, [*CACHED_CLI, "start"]))
         opened[0].shows("Build · agent", 90)
         opened[0].enter(model.script(*steps))
         return opened[0]

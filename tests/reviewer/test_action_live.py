@@ -6,7 +6,7 @@ import uuid
 from contextlib import ExitStack, closing
 
 import pytest
-from harness import CLI, MODULE
+from harness import CACHED_CLI, MODULE
 from harness.live import Live
 from harness.model import Call, shell, tool_names, transcript
 from harness.programs import Running
@@ -92,7 +92,7 @@ def shared_live(major, attachment, tmp_path_factory):
         live.serve()
         if attachment == "watch":
             live.server.interrupt(live.request("touch warm")[0])
-            command = [*CLI, "watch", "--url", live.server.url, "--password", PASSWORD]
+            command = [*CACHED_CLI, "watch", "--url", live.server.url, "--password", PASSWORD]
             stack.enter_context(closing(Running(live.sandbox, command))).says("project: served.")
         yield live.warm_up()
 
