@@ -14,8 +14,9 @@ def reuse(tools):
             return importlib.import_module("compileall").compile_file(path, **options)
         status = os.stat(path)
         header = importlib.util.MAGIC_NUMBER + struct.pack("<III", 0, int(status.st_mtime), status.st_size)
-        code = tools.__loader__.get_code(tools.__name__)
-        tools.write_file(importlib.util.cache_from_source(path), header + marshal.dumps(code))
+        cache = importlib.util.cache_from_source(path)
+        if not (os.path.exists(cache) and tools.read_bytes(cache).startswith(header)):
+            tools.write_file(cache, header + marshal.dumps(tools.__loader__.get_code(tools.__name__)))
         return True
 
     tools.compileall.compile_file = compile_file
