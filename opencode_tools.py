@@ -30407,7 +30407,7 @@ def private_bundle() -> str:
 def folders_opened(arguments: Sequence[str]) -> list[str]:
     """List the folders that OpenCode may open when it is given these arguments, the likeliest first."""
     words = [*arguments[:1], ".", *(each.removeprefix("--dir=") for each in arguments[1:])]
-    if arguments and arguments[0] in ("run", "serve"):  # a command, even if a folder has its name
+    if arguments and arguments[0] == "run":  # a command, even if a folder has its name
         del words[0]
     return list(dict.fromkeys(os.path.realpath(word) for word in words if os.path.isdir(word)))
 
@@ -30427,7 +30427,6 @@ def start_command(options: argparse.Namespace) -> None:
         arguments = options.arguments
         environment = dict(os.environ)
     else:
-        given, advice = os.environ.get(CONTENT_VARIABLE, ""), ask_advice(".", major)
         if options.ask and options.arguments[:1] in (["serve"], ["web"], ["acp"]):
             cause = "--ask proves its rules for one project, and a server opens any"
             raise UsageProblem(cause, "Run `setup` instead.")
@@ -30436,6 +30435,8 @@ def start_command(options: argparse.Namespace) -> None:
             rules = AskRules(opened, major, for_project=True, for_one_run=True, also_in=others)
             given = rules.text
             advice = [f"No rule is added for {name}, as it would override one of yours." for name in rules.refused]
+        else:
+            given, advice = os.environ.get(CONTENT_VARIABLE, ""), ask_advice(".", major)
         installed = read_manifest(user_folder()).get("version", __version__)
         if installed != __version__:
             advice.append(f"Your installed {installed} runs, and not this copy. `{invocation()} install` replaces it.")

@@ -221,15 +221,11 @@ def side_by_side(runs, site):
         return dict(zip(runs, pool.map(lambda hour: hour.work(site), hours)))
 
 
-def counted(number, noun):
-    return f"{number} {noun}{'' if number == 1 else 's'}"
-
-
 def show(major, way, results):
     result, floor, baseline = (results[major, each] for each in (way, FLOOR, BASELINE))
     theirs = baseline.in_full(baseline.at_prompts)
     counts = [(len(result.interruptions), "interruption"), (result.model_calls, "model call")]
-    value = ", ".join(counted(*each) for each in [*counts, (result.countdowns, "countdown")])
+    value = ", ".join(tools.counted(*each) for each in [*counts, (result.countdowns, "countdown")])
     if way == BASELINE:
         row(f"{major}.x: {way.name}, {result.requests} requests", f"{value}; {theirs:.0f} s of waiting")
         return
