@@ -10841,6 +10841,17 @@ def holds_nothing_of_the_users(folder: str) -> bool:
     return not os.path.lexists(folder + "/package.json")
 
 
+def remove_placeholder_folder(folder: str) -> None:
+    """Remove a .opencode folder that we made, or only our mark in it if the user has put something there."""
+    if not has_content(folder + "/.gitignore", IGNORE_PLACEHOLDER):
+        return
+    if holds_nothing_of_the_users(folder):
+        shutil.rmtree(folder + "/node_modules", ignore_errors=True)  # first, while git still ignores it
+        shutil.rmtree(folder)
+    elif not os.path.exists(folder + "/node_modules"):
+        os.unlink(folder + "/.gitignore")
+
+
 class Placeholders:
     """Files that stand where OpenCode or git would obey a new one, since only what exists can be made read-only.
 
@@ -10865,13 +10876,8 @@ class Placeholders:
         os.write(self.lock, nul_separated(set(folders) - set(self.folders())))
         files = {f"{folder}/{name}": CONFIG_PLACEHOLDER for folder in folders for name in CONFIG_NAMES}
         for folder in folders:
-            ignore = folder + "/.opencode/.gitignore"
-            # As 1.x reloads, it makes again the folder that it has just seen, with a .gitignore of its own.
-            is_bare = {*names_in(folder + "/.opencode")} == {".gitignore"}
-            if is_bare and has_content(ignore, "\n".join(INSTALLED_BY_OPENCODE)):
-                write_file(ignore, IGNORE_PLACEHOLDER)
-            elif not os.path.lexists(folder + "/.opencode"):
-                files[ignore] = IGNORE_PLACEHOLDER
+            if not os.path.lexists(folder + "/.opencode"):
+                files[folder + "/.opencode/.gitignore"] = IGNORE_PLACEHOLDER
         if self.common:
             files[self.common + "/commondir"] = ".\n"
             os.makedirs(self.common + "/hooks", exist_ok=True)
@@ -10899,27 +10905,27 @@ class Placeholders:
         if after != before or not os.path.exists(path):
             write_file(path, os.fsencode(after))
 
-    def remove(self) -> None:
-        """Remove the placeholders, unless another sandbox still needs them."""
+    def remove(self, keep_folders: bool = False) -> None:
+        """Remove the placeholders, unless another sandbox still needs them.
+
+        The .opencode folders must stay while OpenCode may be reloading. If one goes as 1.x reads it, every request
+        for that project fails until OpenCode is restarted.
+        """
         if self.lock is not None:
             os.close(self.lock)
         self.lock = take_lock(self.record) if os.path.exists(self.record) else None
         if self.lock is None:
             return
-        for folder in self.folders():
-            for name in CONFIG_NAMES:
-                if has_content(f"{folder}/{name}", CONFIG_PLACEHOLDER):
-                    os.unlink(f"{folder}/{name}")
-            inner = folder + "/.opencode"
-            if has_content(inner + "/.gitignore", IGNORE_PLACEHOLDER):
-                if holds_nothing_of_the_users(inner):
-                    shutil.rmtree(inner)
-                elif not os.path.exists(inner + "/node_modules"):
-                    os.unlink(inner + "/.gitignore")
+        for folder, name in itertools.product(self.folders(), CONFIG_NAMES):
+            if has_content(f"{folder}/{name}", CONFIG_PLACEHOLDER):
+                os.unlink(f"{folder}/{name}")
         if self.common and has_content(self.common + "/commondir", ".\n"):
             os.unlink(self.common + "/commondir")
         self.exclude()
-        os.unlink(self.record)
+        if not keep_folders:
+            for folder in self.folders():
+                remove_placeholder_folder(folder + "/.opencode")
+            os.unlink(self.record)
         os.close(self.lock)
         self.lock = None
 
@@ -11154,8 +11160,11 @@ class SandboxKeeper:
         )
         return {"folder": self.folder, "shells": SHELL_NAMES, "mark": CONFINED_VARIABLE, "shell": REAL_SHELL_VARIABLE}
 
-    def serve(self) -> None:
-        """Until our input ends, answer each line of it with a new look, and guard what the host replaces meanwhile."""
+    def serve(self) -> bool:
+        """Answer each empty line of our input with a new look, and guard what the host replaces meanwhile.
+
+        Return True when the relay says that it is being unloaded, and False when the input ends.
+        """
         kernel = Kernel()
         changes = kernel.call("inotify_init1", os.O_CLOEXEC)
 
@@ -11178,18 +11187,18 @@ class SandboxKeeper:
                         self.placeholders.exclude()
             if 0 in ready:
                 asked = os.read(0, 1 << 16)
-                if not asked:
-                    return
+                if not asked or b"unload" in asked:
+                    return bool(asked)
                 try:
                     answer: Json = {"repositories": self.look()}
                 except (OSError, Problem) as error:
                     answer = {"failure": explain(error)}
                 os.write(1, (json.dumps(answer) + "\n").encode() * asked.count(b"\n"))
 
-    def close(self) -> None:
+    def close(self, keep_folders: bool = False) -> None:
         if self.channel:
             self.channel.close()
-        self.placeholders.remove()
+        self.placeholders.remove(keep_folders)
         shutil.rmtree(self.folder, ignore_errors=True)
 
 
@@ -17692,7 +17701,11 @@ def confine_command(options: argparse.Namespace) -> None:
         except (Problem, OSError, subprocess.SubprocessError) as error:
             print(json.dumps({"failure": sentence(explain(error).rstrip("."))}))
             return
-        keeper.serve()
+        is_unloaded = keeper.serve()
+        if is_unloaded:
+            keeper.close(keep_folders=True)
+            print(json.dumps({"failure": "the sandbox has ended"}), flush=True)
+            sys.stdin.buffer.read()  # until OpenCode has ended, or has had time to reload
 
 
 register_tool("sandbox", ToolSettings(SANDBOX_OPTIONS, guards_the_user=True), relay_listeners=[Confining])

@@ -19,6 +19,7 @@ const HOOK_MS = 1000
 const GATHER_MS = 15
 const TOOL_MS = 30000
 const SANDBOX_MS = 30000
+const RELOAD_MS = 10000
 const JUDGED_OUTPUT = 8000
 const HUNG_MS = 8000
 const MAX_BUFFERED = 64 << 20
@@ -103,8 +104,11 @@ class Sandbox {
   async close() {
     if (!this.folder) return
     process.env.PATH = process.env.PATH.replace(join(this.folder, "bin") + delimiter, "")
-    this.keeper.stdin.end()
+    this.keeper.stdin.write("unload\n")
     await Promise.race([this.answer(), new Promise((resolve) => setTimeout(resolve, 1500).unref?.())])
+    this.hasEnded = true
+    // It leaves what a reload may be reading until its input ends, as it does when OpenCode exits.
+    setTimeout(() => this.keeper.stdin.end(), RELOAD_MS).unref?.()
   }
 }
 

@@ -57,6 +57,11 @@ class Server:
             os.killpg(self.process.pid, signal.SIGKILL)
         self.process.wait()
 
+    def last_errors(self):
+        logs = (self.sandbox.home / ".local/share/opencode/log").glob("*.log")
+        errors = [line for log in logs for line in log.read_text(errors="replace").splitlines() if "ERROR" in line]
+        return "\n".join(line[:1000] for line in errors[-3:])
+
     def open(self, method, path, body=None):
         headers = {
             "Authorization": "Basic " + base64.b64encode(f"opencode:{self.password}".encode()).decode(),
@@ -69,6 +74,8 @@ class Server:
             try:
                 return OPENER.open(request, timeout=60)
             except urllib.error.HTTPError as error:
+                if error.code == 500:  # its body only refers to the log
+                    print(self.last_errors())
                 if error.code != 503:  # 2.x has waited some seconds for its plugins, and they are still loading
                     raise
         return OPENER.open(request, timeout=60)

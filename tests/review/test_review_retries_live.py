@@ -1,6 +1,7 @@
 """What a failing provider does to a review that goes through OpenCode, on both real binaries."""
 
 import json
+import threading
 
 import pytest
 from harness.gates import finding, findings, tool_results
@@ -47,10 +48,13 @@ def test_a_wait_that_outlasts_the_deadline_fails_at_once_and_says_when(gates):
 def test_a_review_that_the_model_did_not_read_is_no_review(gates):
     gates.write("table.py", "".join(f"value_{number} = compute({number}, 'row')\n" for number in range(1000)))
     gates.model.tokens_read = 2048
-    gates.says["swe"] = READ  # for ever
-    done = gates.run("review")
+    is_over = threading.Event()
+    gates.says["swe"] = in_turn(READ, Raw(lambda _handler: is_over.wait()))  # so the first step alone must show it
+    try:
+        done = gates.run("review")
+    finally:
+        is_over.set()
     assert done.returncode == 3 and "read only 2,048 tokens" in done.stdout + done.stderr
-    assert len(gates.requests("swe")) <= 2  # it is stopped after the first step
 
 
 @pytest.mark.usefixtures("first_run")

@@ -29,8 +29,8 @@ class Keeper:
         self.process = subprocess.Popen([*machine.command, "confine", "."], **pipes, **machine.options(folder))
         self.said = json.loads(self.process.stdout.readline())
 
-    def look(self):
-        self.process.stdin.write("\n")
+    def look(self, word=""):
+        self.process.stdin.write(word + "\n")
         self.process.stdin.flush()
         return json.loads(self.process.stdout.readline())
 

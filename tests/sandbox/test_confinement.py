@@ -240,6 +240,15 @@ def test_placeholders_leave_the_status_clean_and_go_with_the_last_keeper(machine
     assert (machine.project / ".git/info/exclude").read_text() == exclusions
 
 
+def test_once_unloaded_nothing_runs_and_only_the_folder_waits_for_opencode_to_end(machine):
+    keeper = machine.start()
+    assert "failure" in keeper.look("unload")
+    assert present(machine.project) == [".opencode"] and machine.outside(STATUS) == ""
+    assert not os.path.exists(keeper.said["folder"])
+    keeper.close()
+    assert present(machine.project) == os.listdir(machine.sandbox.state / "sandbox") == []
+
+
 def test_after_a_crash_nothing_runs_and_the_next_start_clears_up(machine):
     crashed = machine.start()
     crashed.crash()

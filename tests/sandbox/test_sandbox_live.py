@@ -313,6 +313,12 @@ def test_snapshots_run_nothing_of_a_nested_repository_outside_and_undo_still_wor
     shutil.rmtree(live.project / "sub", ignore_errors=True)
 
 
+def test_a_reload_never_takes_away_the_folder_that_opencode_is_reading(live):
+    with open(live.project / ".opencode/.gitignore") as mark:
+        live.reload()
+        assert os.fstat(mark.fileno()).st_nlink == 1
+
+
 def test_nothing_runs_without_the_keeper_or_the_wrapper_and_no_litter_outlasts_a_crash_or_an_exit(live):
     live.configure()
     session, request = live.request("sh mark.sh unkept", shell("sh allowed.sh later"))
@@ -334,5 +340,4 @@ def test_nothing_runs_without_the_keeper_or_the_wrapper_and_no_litter_outlasts_a
     mine = write(live.project / "opencode.json", {"$schema": "https://opencode.ai/config.json"})
     live.wait(lambda: "?? opencode.json" in live.sandbox.git("status", "--short").splitlines())
     live.server.process.terminate()
-    live.wait(lambda: not folder.exists())
-    assert live.litter() == [mine.name]
+    live.wait(lambda: not folder.exists() and live.litter() == [mine.name])
