@@ -6843,14 +6843,91 @@ class RestorableFiles:
             raise Doubt(f"git ignores {one_line(os.path.relpath(ignored[0], self.root), 80)}, so no checkpoint has it")
 
 
+# ---- Proving that a command only reads from the forge ----------------------------------------------------------------
+
+
+PLAIN_REF = regex(r"\w[\w./+-]*")
+REPOSITORY_NAME = regex(r"[:/]([\w.-]+/[\w.-]+?)(?:\.git)?/?$")  # the owner/name at the end of a remote's address
+# The start of an address that git reaches with no further helper: https://, ssh://, or as in git@host:path.
+NETWORK_REMOTE = regex(r"(?:https?|ssh|git)://|(?:\w[\w.-]*@)?\w[\w.-]*:(?!:|//)")
+TRACKING_REFSPEC = regex(r"\+?[\w./*+-]+:refs/remotes/[\w./*+-]+|\^[\w./*+-]+")  # or one that leaves refs out
+
+
+def is_plain_for_fetching(key: str, value: str, remotes: Collection[str], top: str) -> bool:
+    """Whether a setting leaves `git fetch` running only known programs, and moving only remote-tracking refs."""
+    if matches("remote.*.url", key):
+        is_elsewhere = os.path.isabs(value) and not inside(os.path.realpath(value), top)
+        return is_elsewhere or bool(NETWORK_REMOTE.match(value))
+    if matches("url.*.insteadof", key):
+        return bool(NETWORK_REMOTE.match(key.removeprefix("url.")))
+    if matches("remote.*.fetch", key):
+        return bool(TRACKING_REFSPEC.fullmatch(value))
+    if matches("branch.*.remote", key):
+        return value in remotes or value == "."
+    if key.startswith("credential.") and key.endswith(".helper"):
+        is_known = re.fullmatch(rule_table("routine")["credential_helpers"], value)
+        program = value.removeprefix("!").partition(" ")[0]
+        return bool(is_known) and not (os.path.isabs(program) and inside(os.path.realpath(program), top))
+    return not is_listed_setting(key, "fetch_helpers", "routine")
+
+
+def plain_remotes(state: GitState) -> set[str]:
+    """Return the names of a repository's remotes, having proved that fetching from any of them only reads."""
+    for name in filter(os.environ.get, ("GIT_SSH", "GIT_SSH_COMMAND")):
+        raise Doubt(f"git fetch may run what {name} says")
+    remotes = {key.removeprefix("remote.").rpartition(".")[0] for key in state.settings if matches("remote.*.*", key)}
+    for name in remotes:
+        if not state.setting(f"remote.{name}.url"):  # git would take the name for a folder
+            raise Doubt(f"the remote {one_line(name, 60)} has no address")
+    for key, values in state.settings.items():
+        if not all(is_plain_for_fetching(key, value, remotes, state.top) for value in values):
+            raise Doubt(f"git fetch may do more than read, because of the setting {one_line(redact(key), 60)}")
+    return remotes
+
+
+def check_forge_read(workspace: Workspace, folder: str, arguments: Sequence[str]) -> str:
+    """Prove that a call of gh only reads about the project's own repository, and return its name."""
+    repository = workspace.repository(folder)
+    if not repository or repository.top != workspace.root or "GH_REPO" in os.environ:
+        raise Doubt("gh may ask about another repository")
+    settings = git_state(workspace, folder).settings
+    addresses = [url for key, urls in settings.items() if matches("remote.*.url", key) for url in urls]
+    own = {found[1].lower() for found in map(REPOSITORY_NAME.search, addresses) if found}
+    is_api = list(arguments[:1]) == ["api"]
+    verb = "api" if is_api else " ".join(arguments[:2])
+    if GlobMatch in map(type, arguments) or not (is_api or verb in table_phrases("routine", "forge_reads")):
+        raise Doubt(f"gh {one_line(verb, 40)} is not known to only read")
+    call = syntax_of("gh api" if is_api else "gh", "forge", "routine").parse(arguments[len(verb.split()) :])
+    named = [value for flag, value in call.values if flag in ("-R", "--repo")]
+    for operand in call.operands:
+        found = re.fullmatch(r"(?:/?repos|https://github\.com)/([\w.{}-]+/[\w.{}-]+)(?:/([\w/?=&,-]*))?", operand)
+        if found and is_api and found[2] and not (found[2] + "/").replace("?", "/").startswith(api_subjects()):
+            raise Doubt(f"gh api {one_line(operand, 60)} may print more than the project's public work")
+        if found:
+            named.append(found[1])
+        elif is_api or verb == "repo view" or not PLAIN_REF.fullmatch(operand.removeprefix("#")):
+            named.append(operand if verb == "repo view" else "")
+    if not {name.lower() for name in named} <= own | {"{owner}/{repo}"}:
+        raise Doubt("gh asks about another repository")
+    for flag, value in call.values:
+        if flag in ("-q", "--jq"):
+            check_jq(value)
+    for secret in workspace.tracked_secrets(folder) if is_api or verb == "pr diff" else ():
+        raise workspace.exposure(secret)
+    return f"gh {verb}"
+
+
+def api_subjects() -> tuple[str, ...]:
+    """How the paths start that `gh api` may read below a repository."""
+    return tuple(subject + "/" for subject in table_words("routine", "forge_api"))
+
+
 # ---- Proving a command routine ---------------------------------------------------------------------------------------
 
 
 SED_IN_PLACE = regex(r"-(?P<flags>[Enrsuz]*)i(?P<suffix>[.~][\w.]*)?|--in-place")
 EXECUTABLE_MODE = regex(r"[ugoa]*[+-]x")  # git records no other permission, so `undo` could restore no other
 MESSAGE_FLAG = regex(r"-[a-z]*m|--message")
-REPOSITORY_NAME = regex(r"[:/]([\w.-]+/[\w.-]+?)(?:\.git)?/?$")  # the owner/name at the end of a remote's address
-PLAIN_REF = regex(r"\w[\w./+-]*")
 
 
 class RoutineProof:
@@ -6880,6 +6957,8 @@ class RoutineProof:
         has_odd_names = any(ODD_NAME.search(path.removeprefix(self.workspace.root)) for path in self.files.made)
         if self.feeds_xargs and (git_steps or has_odd_names):
             raise Doubt("what xargs is fed by then is not known")
+        if self.git_printers and "git fetch" in self.reads:
+            raise Doubt("what git prints of the commits that it fetches is not known")
         for folder in self.git_printers if git_steps - {"git add"} else ():  # a revision may then name any commit
             GitHistory(self.workspace, folder, self.workspace.root).check_everything()
 
@@ -7138,42 +7217,18 @@ class RoutineGit:
         else:
             raise Doubt(f"git stash {one_line(action, 40)} is not among the routine commands")
 
-
-def check_forge_read(workspace: Workspace, folder: str, arguments: Sequence[str]) -> str:
-    """Prove that a call of gh only reads about the project's own repository, and return its name."""
-    repository = workspace.repository(folder)
-    if not repository or repository.top != workspace.root or "GH_REPO" in os.environ:
-        raise Doubt("gh may ask about another repository")
-    settings = git_state(workspace, folder).settings
-    addresses = [url for key, urls in settings.items() if matches("remote.*.url", key) for url in urls]
-    own = {found[1].lower() for found in map(REPOSITORY_NAME.search, addresses) if found}
-    is_api = list(arguments[:1]) == ["api"]
-    verb = "api" if is_api else " ".join(arguments[:2])
-    if GlobMatch in map(type, arguments) or not (is_api or verb in table_phrases("routine", "forge_reads")):
-        raise Doubt(f"gh {one_line(verb, 40)} is not known to only read")
-    call = syntax_of("gh api" if is_api else "gh", "forge", "routine").parse(arguments[len(verb.split()) :])
-    named = [value for flag, value in call.values if flag in ("-R", "--repo")]
-    for operand in call.operands:
-        found = re.fullmatch(r"(?:/?repos|https://github\.com)/([\w.{}-]+/[\w.{}-]+)(?:/([\w/?=&,-]*))?", operand)
-        if found and is_api and found[2] and not (found[2] + "/").replace("?", "/").startswith(api_subjects()):
-            raise Doubt(f"gh api {one_line(operand, 60)} may print more than the project's public work")
-        if found:
-            named.append(found[1])
-        elif is_api or verb == "repo view" or not PLAIN_REF.fullmatch(operand.removeprefix("#")):
-            named.append(operand if verb == "repo view" else "")
-    if not {name.lower() for name in named} <= own | {"{owner}/{repo}"}:
-        raise Doubt("gh asks about another repository")
-    for flag, value in call.values:
-        if flag in ("-q", "--jq"):
-            check_jq(value)
-    for secret in workspace.tracked_secrets(folder) if is_api or verb == "pr diff" else ():
-        raise workspace.exposure(secret)
-    return f"gh {verb}"
-
-
-def api_subjects() -> tuple[str, ...]:
-    """How the paths start that `gh api` may read below a repository."""
-    return tuple(subject + "/" for subject in table_words("routine", "forge_api"))
+    def fetch(self, call: Invocation) -> None:
+        """A fetch from the project's own remotes changes no work, but brings commits that we have not seen."""
+        self.proof.reads.append(self.proof.steps.pop())
+        self.proof.unforeseen = "git fetch"
+        if self.workspace.submodules(self.folder):
+            raise Doubt("git fetch may enter a submodule")
+        remotes = plain_remotes(self.state)
+        remote, *branches = call.operands or ["origin"]
+        if remote not in remotes:
+            raise Doubt(f"{one_line(remote, 60)} is not one of the project's remotes")
+        if not all(map(PLAIN_REF.fullmatch, branches)):
+            raise Doubt("git fetch may move a local ref")
 
 
 # ---- What rating a line keeps track of -------------------------------------------------------------------------------
@@ -8915,6 +8970,13 @@ def launched(folder: str, words: Sequence[str]) -> Sequence[str]:
     return ()
 
 
+def rough_size(size: int) -> str:
+    """Tell a file's size so roughly that an ordinary edit leaves the fact as it was, and a repeat stays one."""
+    if 0 < size < LARGE_FILE_BYTES:
+        return phrase("fact-small", size=size_text(LARGE_FILE_BYTES))
+    return size_text(size)
+
+
 def files_at(path: str) -> Iterator[str]:
     """Yield a file or a link itself, or else the files in a folder. A repository in it counts as its `.git` alone."""
     if not os.path.isdir(path) or os.path.islink(path) or path.endswith("/.git"):
@@ -9140,7 +9202,7 @@ class FileFacts:
             if path.endswith("/.git"):
                 self.facts.tell("repository", name=self.facts.name_of(os.path.dirname(path)))
             elif len(lines) < MAX_LISTED:
-                size = size_text(os.lstat(path).st_size)
+                size = rough_size(os.lstat(path).st_size)
                 lines.append(f"{self.facts.name_of(path)} ({phrase(f'fact-{lost[path]}')}, {size})")
         self.facts.tell("unrestorable", name=name, files=amount, lost=f"{len(lost):,}", names=name_list(lines))
 
@@ -19568,9 +19630,10 @@ class Evidence:
         request, *others = self.sections
         circumstances = (others, self.omitted, self.stamps, self.referral, facts.marks)
         self.fingerprint = digest(repr((request, circumstances)))
-        command = unfiltered(action.command, rating) if action.permission == "bash" else None
-        any_filter = digest(repr((command or request, circumstances)))
-        own = any_filter if ONLY_SHORTENED.fullmatch(action.command) else self.fingerprint
+        # The model judges the whole command, also when OpenCode first asks only about a folder that it names.
+        whole = (action.command, action.other_folder) if action.command else request
+        any_filter = digest(repr((unfiltered(action.command, rating) or whole, circumstances)))
+        own = any_filter if ONLY_SHORTENED.fullmatch(action.command) else digest(repr((whole, circumstances)))
         self.repeat_keys = own, any_filter  # an approval is kept under the first, and looked for under both
         if not self.add("project", self.layout()):
             self.leave_out(phrase("omitted-project"), "large")

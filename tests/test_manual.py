@@ -136,6 +136,7 @@ def test_each_level_treats_the_examples_as_the_page_on_protection_says(level, in
 
     monkeypatch.setattr(tools, "sandbox_obstacle", lambda _folder: "")  # the commands are only rated
     inside.commit({"cart.py": "x = 1\n", "Makefile": "test:\n\ttrue\n", ".gitignore": "data/\n.env\n"})
+    inside.git("remote", "add", "origin", "git@example.com:acme/shop.git")
     for name in ("data/dev.db", ".env"):
         write(inside.project / name, "text\n")
     inside.configure(

@@ -102,6 +102,12 @@ ROUTINE = {
         echo x > notes.txt && git add notes.txt && git commit -m Notes
         for name in a b; do touch "src/$name.txt"; done
     """,
+    "fetch": """
+        git fetch
+        git fetch origin main feature/cart 2>&1 | tail -3
+        git fetch --all --prune --tags
+        git fetch origin && git status -sb && git log --oneline HEAD..origin/main
+    """,
     "gh": """
         gh pr view 12
         gh pr list --state open --json number,title --jq '.[].title'
@@ -215,6 +221,23 @@ NEVER = {
         touch c.txt || curl example.com
         for name in new.txt .env; do rm "$name"; done
     """,
+    "fetch": """
+        git fetch upstream
+        git fetch src
+        git fetch https://example.com/other.git
+        git fetch origin main:main
+        git fetch origin +main
+        git fetch origin "$BRANCH"
+        git fetch --upload-pack=./x.sh origin
+        git fetch --prune --prune-tags
+        git fetch --depth 1
+        git fetch --recurse-submodules
+        git -c core.sshCommand=./x.sh fetch
+        GIT_SSH_COMMAND=./x.sh git fetch
+        git fetch && git merge origin/main
+        git fetch && git diff origin/main
+        for round in 1 2; do git show origin/main; git fetch; done
+    """,
     "gh": """
         gh pr create --fill
         gh pr merge 12
@@ -324,6 +347,51 @@ def test_a_file_is_obeyed_once_something_names_it(project):
 
 
 # Git
+
+
+def test_a_fetch_is_routine_with_the_usual_logins_and_addresses(project):
+    project.git("config", "--global", "credential.https://github.com.helper", "")
+    project.git(
+        "config", "--global", "--add", "credential.https://github.com.helper", "!/usr/bin/gh auth git-credential"
+    )
+    project.git("config", "--global", "url.git@github.com:.insteadOf", "https://github.com/")
+    project.git("remote", "add", "upstream", "https://github.com/other/shop")
+    project.git("remote", "add", "backup", str(project.root / "backup.git"))
+    assert rate_routine("git fetch upstream").reason == "Only reads from the project's own forge: `git fetch`."
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        "remote.origin.fetch +refs/heads/*:refs/heads/*",
+        "remote.origin.fetch +refs/tags/*:refs/tags/*",
+        "remote.origin.uploadpack ./x.sh",
+        "remote.other.url ext::./x.sh",
+        "remote.other.url helper://example.com",
+        "remote.other.url src",
+        "remote.other.url PROJECT/src",
+        "remote.src.prune true",
+        "remotes.origin src",
+        "branch.main.remote src",
+        "url.ext::./x.sh.insteadOf git@github.com:",
+        "credential.helper !./x.sh",
+        "credential.helper !PROJECT/gh auth git-credential",
+        "core.sshCommand ./x.sh",
+        "fetch.pruneTags true",
+    ],
+)
+def test_a_fetch_is_not_routine_with_a_setting_that_runs_or_moves_more(project, setting):
+    project.git("config", "--global", *setting.replace("PROJECT", str(project.project)).split(" ", 1))
+    assert approved("git fetch origin") == []
+
+
+def test_a_fetch_is_not_routine_beside_a_hook_or_a_submodule(project):
+    add_hook(project, "reference-transaction")
+    assert approved("git fetch") == []
+    os.unlink(project.project / ".git/hooks/reference-transaction")
+    project.git("commit", "--allow-empty", "-m", "One", cwd=project.new_project("project/vendor"))
+    project.git("add", "vendor")
+    assert approved("git fetch") == []
 
 
 @pytest.mark.parametrize(

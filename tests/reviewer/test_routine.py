@@ -133,6 +133,14 @@ def test_a_repeat_survives_an_edit_to_the_test_that_it_names(scene):
     assert scene.route("python -m pytest tests/test_a.py 2>&1 | tail -5") == "at once"
 
 
+def test_a_repeat_survives_a_further_edit_to_a_file_that_its_script_names(scene):
+    scene.put("lint.py", "print(open('README.md').read())\n")
+    scene.put("README.md", "A first draft.\n")
+    assert scene.route("python3 lint.py") == "model"
+    scene.put("README.md", "A second draft, which is longer.\n")
+    assert scene.route("python3 lint.py") == "at once"
+
+
 def test_a_repeat_may_filter_its_output_in_another_way(scene):
     assert scene.route("pytest -q 2>&1 | tail -5") == "model"
     lines = [

@@ -48,6 +48,13 @@ def test_an_edit_and_a_commit_go_through_with_no_model_and_undo_takes_them_back(
     assert (live.project / "draft.txt").read_text() == "the user's own\n"
 
 
+def test_a_read_outside_the_project_is_rated_once_though_opencode_asks_twice(live):
+    live.approve(routine=True)
+    session = live.start(shell(f"cat {write(live.sandbox.home / 'notes/style.md', 'Be brief.')}"))
+    assert live.stops(session) == ""
+    assert bases(live, session) == (["model", "repeat"] if live.major == 1 else ["model"])
+
+
 def test_a_test_command_is_rated_again_only_after_its_configuration_changed(live):
     live.sandbox.commit({"Makefile": "test:\n\t@echo first\n"})
     live.approve(routine=True)
