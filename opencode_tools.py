@@ -110,9 +110,10 @@ def regex(source: str, flags: int = 0) -> re.Pattern[str]:
 
 
 class RecordMaker(type):
-    """Makes a subclass of NamedTuple as `typing` does, but without compiling the annotations, which only mypy reads.
+    """Makes a subclass of NamedTuple as `typing` does, but compiles nothing until its first instance is needed.
 
-    With a hundred such classes, that would be a sixth of every command's start.
+    With a hundred such classes, compiling their annotations and constructors would be a quarter of every command's
+    start. Only mypy reads the annotations. Call the class to make an instance, as it has no `_make` before then.
     """
 
     def __new__(cls, name: str, bases: tuple[type, ...], body: Json) -> Any:
@@ -120,10 +121,15 @@ class RecordMaker(type):
             return super().__new__(cls, name, bases, body)
         fields = list(body.get("__annotations__", ()))
         defaults = [body.pop(field) for field in fields if field in body]
-        record = cast("Any", namedtuple)(name, fields, defaults=defaults)
-        for key, value in body.items():
-            setattr(record, key, value)
-        return record
+
+        def first_instance(record: Any, /, *values: object, **named: object) -> Any:
+            parts = vars(cast("Any", namedtuple)(name, fields, defaults=defaults))
+            for key in parts.keys() - body.keys() - {"__new__"}:
+                setattr(record, key, parts[key])
+            record.__new__ = parts["__new__"]  # last, so that no other thread gets an instance without fields
+            return record(*values, **named)
+
+        return type(name, (tuple,), {**body, "__slots__": (), "_fields": tuple(fields), "__new__": first_instance})
 
 
 if TYPE_CHECKING:
@@ -20323,13 +20329,16 @@ def check_command(options: argparse.Namespace) -> int:
             yield line, rating._replace(referral=rating.referral or never_approved(settings, action, rating.calls))
 
     def report(verdict: Verdict) -> None:
+        result = {"rating": verdict.rating, "basis": verdict.basis, "reason": verdict.report}
+        if verdict.referral and verdict.rating != "unsafe":
+            result["referral"] = redact(verdict.referral.text)
         if options.batch or options.format == "json":
-            print(json.dumps({"rating": verdict.rating, "basis": verdict.basis, "reason": verdict.report}))
-        else:
-            basis = f" ({verdict.basis})" if verdict.basis != "none" else ""
-            print(plain(f"{verdict.rating}{basis}: {verdict.report}"))
-            if verdict.referral and verdict.rating != "unsafe":
-                print(plain(redact(f"It is never approved automatically: {verdict.referral.text}.")))
+            print(json.dumps(result))
+            return
+        basis = f" ({verdict.basis})" if verdict.basis != "none" else ""
+        print(plain(f"{verdict.rating}{basis}: {verdict.report}"))
+        if "referral" in result:
+            print(plain(f"It is never approved automatically: {result['referral']}."))
 
     async def with_model() -> None:
         async with contextlib.AsyncExitStack() as stack:
@@ -22409,6 +22418,12 @@ def turn_checkpoint(checkpoints: Checkpoints, session: str, since: int) -> Check
     return next((each for each in own if each.at >= since), None)
 
 
+def undos_since(checkpoints: Checkpoints, since: int) -> list[Json]:
+    """List each `undo` since then, as the rest of a report may speak of work that it took back."""
+    undos = (each for each in checkpoints.in_order() if each.occasion == "undo" and each.at >= since)
+    return [{"time": iso_time(each.at), "to": each.went_to} for each in undos]
+
+
 def changes_since(checkpoints: Checkpoints, checkpoint: Checkpoint) -> Json:
     """List the files that differ from a checkpoint now, and the commits that are new since then."""
     then, now = checkpoint.state, checkpoints.present()
@@ -22485,6 +22500,7 @@ def build_report(session: str) -> Json:
         "files": [],
         "commits": [],
         **(changes_since(checkpoints, checkpoint) if checkpoint else {}),
+        "undos": undos_since(checkpoints, since) if checkpoint else [],
         "checks": list(
             {"" if each["source"] == "agent" else each["command"]: each for each in entries["check"]}.values()
         ),
@@ -22502,6 +22518,11 @@ def build_report(session: str) -> Json:
 def file_line(file: Json) -> str:
     lines = f" (+{file['added']} -{file['removed']})" if file["added"] is not None else ""
     return f"{file['change']} {file['path']}{lines}"
+
+
+def undo_line(undo: Json) -> str:
+    age = duration((now_ms() - parse_time(undo["time"])) / 1000)
+    return f"{age} ago, to checkpoint {undo['to']}; the files and commits below are as they stand now"
 
 
 def check_line(check: Json) -> str:
@@ -22532,6 +22553,7 @@ def report_lists(report: Json) -> dict[str, list[str]]:
     return {
         "Waiting for": [entry["subject"] for entry in report["pending"]],
         "Trouble": report["trouble"],
+        "Undo": list(map(undo_line, report["undos"])),
         "Files": list(map(file_line, report["files"])) or [no_files],
         "Commits": [f"{each['id']} {each['subject']}" for each in report["commits"]],
         "Checks": list(map(check_line, checks)) or ["none ran, and the agent ran no test"],
@@ -25556,7 +25578,7 @@ class Answers:
             GROUP BY permission, pattern
             HAVING sum(once) >= ?2 OR sum(always) OR sum(reject) OR permission NOT IN (SELECT value FROM json_each(?3))
         """
-        return list(map(PatternTally._make, self.rows(query, FRICTION, json.dumps(list(BUILT_IN_PERMISSIONS)))))
+        return [PatternTally(*row) for row in self.rows(query, FRICTION, json.dumps(list(BUILT_IN_PERMISSIONS)))]
 
     def approvals(self, agent: str, permission: str, exact: Iterable[str], starts: Mapping[str, Sameness]) -> list[Any]:
         """Return the approved requests whose longest pattern is one of `exact`, or has one of the `starts`.

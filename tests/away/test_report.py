@@ -99,6 +99,9 @@ def test_the_whole_story_is_told_in_three_formats_after_opencode_has_exited(insi
     scene.command(capsys, *take_back[take_back.index("undo") :], "--yes")
     assert sorted(path.name for path in inside.project.glob("*.txt")) == ["a.txt", "mine.txt", "old.txt"]
     assert (inside.project / "a.txt").read_text() == "bad\n"
+    after = json.loads(scene.command(capsys, "report", "--format", "json"))
+    assert (data["undos"], [each["to"] for each in after["undos"]]) == ([], [data["checkpoint"]])
+    assert f"ago, to checkpoint {data['checkpoint']}" in scene.command(capsys, "report")
 
 
 def test_it_covers_only_what_came_since_the_user_last_spoke(scene, capsys):
