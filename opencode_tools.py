@@ -25605,6 +25605,9 @@ class Answers:
         return self.rows(query, agent, permission, json.dumps(list(exact)), json.dumps(starts))
 
 
+QUICKLY_IMPORTED_FILES = 40  # more can take seconds
+
+
 def default_sidecar() -> str:
     """Return the folder in which the opencode-permission-log plugin keeps its day files, one for each day."""
     return xdg("data", "opencode", "storage", "plugin", "opencode-permission-log")
@@ -25670,16 +25673,15 @@ def import_day_files(store: Store, folder: str) -> list[str]:
     known = {(path, seen): note for path, seen, note in store.rows("SELECT path, stamp, note FROM imports")}
     if not os.path.isdir(folder):
         return []
-    notes = []
-    for name in sorted(os.listdir(folder)):
-        if name.endswith(".json"):
-            path = f"{folder}/{name}"
-            seen = str(stamp(path))
-            note = known.get((storable(path), seen))
-            if note is None:
-                note = import_day_file(store, path, seen)
-            notes.append(note)
-    return list(filter(None, notes))
+    paths = [f"{folder}/{name}" for name in sorted(os.listdir(folder)) if name.endswith(".json")]
+    stamps = {path: str(stamp(path)) for path in paths}
+    notes = {path: known.get((storable(path), stamps[path])) for path in paths}
+    changed = [path for path in paths if notes[path] is None]
+    if len(changed) > QUICKLY_IMPORTED_FILES:
+        progress(f"Importing {len(changed):,} day files. Later audits read only those that have changed.")
+    for path in changed:
+        notes[path] = import_day_file(store, path, stamps[path])
+    return list(filter(None, notes.values()))
 
 
 def project_filter(root: str | None, sidecar: str = "") -> tuple[str, Sequence[object]]:

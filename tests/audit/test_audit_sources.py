@@ -41,6 +41,15 @@ def test_audits_at_once_import_each_entry_once(sandbox):
     assert [scanned(json.loads(each.communicate()[0])) for each in running] == [1000] * 4
 
 
+def test_a_long_import_is_announced_once_and_beside_the_result(sandbox):
+    for number in range(50):
+        at = tools.iso_time(tools.parse_time(DAY) - number * tools.DAY_MS)
+        day_file(sandbox, [entry("ls", at=at)], at[:10])
+    first, second = (sandbox.run("audit", "--format", "json") for _ in range(2))
+    assert (first.stderr.startswith("Importing 50 day files."), second.stderr) == (True, "")
+    assert scanned(json.loads(first.stdout)) == 50
+
+
 def test_a_named_sidecar_replaces_the_usual_one(inside, audit):
     day_file(inside, distinct_runs(5))
     audit()
