@@ -22,6 +22,7 @@ const SANDBOX_MS = 30000
 const RELOAD_MS = 10000
 const JUDGED_OUTPUT = 8000
 const HUNG_MS = 8000
+const RESET_RETRIES = 3
 const MAX_BUFFERED = 64 << 20
 const MAX_UNRECEIPTED = 5000
 const MAX_LIVE_CALLS = 1000
@@ -408,6 +409,11 @@ function confineOn2(prepared, relay, sandbox) {
   })
 }
 
+// If 1.x has a port, it calls itself over HTTP. While it is busy, it can close an idle connection in which a call is
+// waiting unread. That call has had no effect, so it is sent again.
+const despiteResets = (send, retries = RESET_RETRIES) =>
+  send().catch((error) => (retries && error?.code === "ECONNRESET" ? despiteResets(send, retries - 1) : Promise.reject(error)))
+
 // OpenCode 1.x.
 async function server(input) {
   const client = input.client?._client
@@ -415,7 +421,7 @@ async function server(input) {
   if (!release) return {}
   const call = async ({ method, url, body }) => {
     const headers = { "Content-Type": "application/json" }
-    const { data, error, response } = await client.request({ method, url, body: body ?? undefined, headers })
+    const { data, error, response } = await despiteResets(() => client.request({ method, url, body: body ?? undefined, headers }))
     if (!response?.ok) throw new Error(`${response?.status} ${JSON.stringify(error)}`)
     return data
   }

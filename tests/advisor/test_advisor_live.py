@@ -2,6 +2,7 @@
 
 import json
 import threading
+import time
 
 import pytest
 from harness.live import ASKING
@@ -168,14 +169,23 @@ def test_after_the_human_stops_it_a_blocker_is_a_card(live, how):
 
 
 def test_two_advisors_and_a_todo_nudge_are_one_wake_up(live):
+    """The first steer waits only briefly for others, so the reviews get time, and end as the reminder falls due."""
+    seconds, stopped = 2.5, []
+    live.configure(todo={"idleDelayMs": int(seconds * 1000)})
+    in_time = after(live, lambda: time.monotonic() > stopped[0] + seconds, "OK")
+
+    def stop(_request):
+        stopped.append(time.monotonic())
+        return "Stopping."
+
     roster = "advisors:\n- name: One\n  reviewMode: agent-end\n"
     roster += "- name: Two\n  model: mock/backup:high\n  reviewMode: agent-end\n"
     watchdog(live, roster)
-    live.model.answers["advisor"] = in_turn(advise("concern"), "OK")
-    live.model.answers["backup"] = in_turn(advise("blocker", "The key is written to the log."), "OK")
+    live.model.answers["advisor"] = in_turn(advise("concern"), in_time)
+    live.model.answers["backup"] = in_turn(advise("blocker", "The key is written to the log."), in_time)
     item = {"content": "x", "status": "pending", "priority": "high"}
     done = Call("todowrite", {"todos": [{**item, "status": "completed"}]})
-    session = live.start(Call("todowrite", {"todos": [item]}), "Stopping.", done)
+    session = live.start(Call("todowrite", {"todos": [item]}), stop, done)
     live.wait(lambda: len(inbox(live, session)) == 2, session)
     live.ended(session)
     wake = text_of(live.model.calls("agent")[2]["messages"][-1])
@@ -264,7 +274,7 @@ def test_no_secret_file_reaches_its_model_or_the_store_and_a_deleted_conversatio
     assert not live.model.calls("advisor", "swordfish")
     assert not in_store("swordfish")
     live.server.delete(session)
-    live.wait(lambda: not live.row(session) and not in_store("ordinary-output"), timeout=10)
+    live.wait(lambda: not live.row(session) and not in_store("ordinary-output"))
 
 
 def test_a_review_makes_no_more_calls_than_its_cap(live):

@@ -45,6 +45,7 @@ def rejections_by_the_user(live):
 def test_the_agent_goes_on_after_a_decline_with_another_request_pending_and_after_a_question(away):
     session = away.start([shell("touch a"), shell("touch b")], QUESTION, shell("echo > went-on"))
     assert alerts(away, session, "finished").count("ended") == 1
+    away.ended(session)
     assert [(away.project / name).exists() for name in ("a", "b", "went-on")] == [False, False, True]
     after_decline, after_question = (transcript(each) for each in away.model.calls("agent")[1:3])
     assert all(words in after_decline for words in (AUTOMATIC, "It does harm.", "safer way"))
@@ -56,7 +57,7 @@ def test_the_agent_goes_on_after_a_decline_with_another_request_pending_and_afte
 def test_the_third_refusal_ends_the_run_as_blocked_and_none_passes_for_the_users(away):
     session = away.start(*(shell(f"touch {name}") for name in "cdef"))
     assert "ended" not in alerts(away, session, "3 in a row")
-    assert away.blocked(session)["running"] == 0
+    away.wait(lambda: not away.blocked(session)["running"], session)  # a request that waits is blocked too
     assert len(away.model.calls("agent")) == 3
     assert [each["by"] for each in away.log(session)] == ["away"] * 3
     assert rejections_by_the_user(away) == "[]"
@@ -89,6 +90,7 @@ def test_a_failed_check_is_mended_and_the_report_tells_of_it(live):
     mend = shell("echo good > a.txt && git commit -qam 'Mend it'")
     session = live.start(shell("echo b''ad > a.txt"), "All tests pass.", mend, "Mended.")
     assert alerts(live, session, "the checks passed") == ["ended"]
+    live.ended(session)
     assert "\nbad\n" in transcript(live.model.calls("agent")[2])
     told = report(live, session)
     assert (told["said"], [each["passed"] for each in told["checks"]]) == ("Mended.", [True])

@@ -6,7 +6,7 @@ from contextlib import closing
 
 from conftest import need
 from demo import ADVICE
-from harness import ROOT
+from harness import ROOT, until
 from harness.faults import Faults
 from harness.model import ScriptedModel, shell
 from harness.sandbox import Sandbox
@@ -92,6 +92,7 @@ def test_make_run_has_opencode_ask_and_rates_the_request_without_changing_a_file
             terminal.takes_keys()
             terminal.enter(model.script(shell("rm absent"), shell("git status"), "Done."))
             terminal.shows("Only reads inside")
+            until(lambda: sandbox.json("audit", "log"))  # the panel can be ahead of the store
     assert [row["patterns"] for row in sandbox.json("audit", "log")] == [["git status"]]
     assert '"ask"' not in (sandbox.config / "opencode.json").read_text()
     assert sandbox.git("status", "--short") == ""

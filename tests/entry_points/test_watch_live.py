@@ -57,7 +57,8 @@ def test_it_reviews_approves_logs_and_notifies_and_prints_as_it_goes(live, watch
     running = watch()
     session = live.start(shell("touch one"))
     live.wait(lambda: len(live.alerts(session)) == 2, session)
-    assert [each["type"] for each in live.alerts(session)] == ["approved", "ended"]
+    assert sorted(each["type"] for each in live.alerts(session)) == ["approved", "ended"]  # each has its own process
+    live.ended(session)
     assert [(each["response"], each["by"]) for each in live.log(session)] == [("once", "reviewer")]
     assert (live.project / "one").exists()
     for text in ("Safe: bash: touch one", "Only makes a file.", "Approving in 0.2 s", "Approved once: bash: touch one"):
@@ -104,7 +105,7 @@ def test_status_puts_who_needs_you_first_and_takes_no_run_of_a_dead_process_for_
     blocked = live.start(shell("touch two"))
     live.blocked(blocked)
     working = live.start(live.model.hang)
-    live.reaches(working, "working")
+    live.wait(lambda: "build" in live.row(working).get("why", ""), working)
     rows = [row for row in live.sandbox.json("status") if row["session"] in (ended, blocked, working)]
     assert [(row["session"], row["state"], row["why"], row["tokens"]) for row in rows] == [
         (blocked, "blocked", "bash: touch two", 10020),

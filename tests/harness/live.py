@@ -10,6 +10,7 @@ from contextlib import closing, suppress
 
 from . import until
 from .model import ScriptedModel, shell, verdict
+from .programs import json_lines
 from .sandbox import Sandbox, write
 from .server import Server
 
@@ -109,6 +110,43 @@ class Live:
     def ended(self, session):
         return self.reaches(session, "ended")
 
+    def ends_again(self, session, earlier):
+        """Wait for an end after the one in this row, which the store goes on showing for a moment after a prompt."""
+        self.wait(lambda: self.row(session)["since"] > earlier["since"], session)
+        return self.ended(session)
+
+    def all_end(self, sessions, timeout=30):
+        """Wait until each has ended. Fail at once if one needs the human, or the server has died."""
+
+        def unended():
+            states = {row["root"]: row["state"] for row in self.rows("SELECT root, state FROM conversations")}
+            return {each: states.get(each) for each in sessions if states.get(each) != "ended"}
+
+        def have_ended():
+            left = unended()
+            assert "blocked" not in left.values() and self.server.process.poll() is None, self.account(left)
+            return not left
+
+        until(have_ended, timeout, lambda: self.account(unended()))
+
+    def account(self, sessions):
+        """How these conversations stand, by our records and by OpenCode's, for the message of a failure."""
+        status = self.server.process.poll()
+        lines = ["The server is running." if status is None else f"The server has ended with status {status}."]
+        for session in sessions:
+            row = self.row(session)
+            lines.append(f"{session}: {[row.get(name) for name in ('state', 'why', 'owner')]}")
+            lines.append(f"  answered by: {[each['by'] for each in self.log(session)]}")
+            lines += [f"  last alert: {each['message']!r}" for each in self.alerts(session)[-1:]]
+            if status is None:
+                try:
+                    lines.append(f"  pending: {self.server.pending(session)}")
+                    lines.append(f"  last message: {json.dumps(self.server.messages(session)[-1:])[-600:]}")
+                except OSError as error:
+                    lines.append(f"  The server does not say: {error}")
+                    status = "unknown"
+        return "\n".join([*lines, self.server.last_errors(), self.faults()])
+
     def stops(self, session):
         """Wait until it has ended or needs the human. Return what it waits for, if anything."""
         row = self.wait(lambda: (row := self.row(session)).get("state") in ("blocked", "ended") and row, session)
@@ -126,8 +164,7 @@ class Live:
         return json.loads(self.row(session).get("todo") or "{}")
 
     def alerts(self, session):
-        lines = self.alert_file.read_text().splitlines() if self.alert_file.exists() else []
-        return [alert for alert in map(json.loads, lines) if alert["session"] == session]
+        return [alert for alert in json_lines(self.alert_file) if alert["session"] == session]
 
     def resident(self, session):
         """The id of our process that served this conversation."""

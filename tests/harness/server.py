@@ -34,23 +34,32 @@ class Server:
         self.log = sandbox.root / f"server-{uuid.uuid4().hex[:8]}.log"
         passwords = {"OPENCODE_SERVER_PASSWORD": PASSWORD, "OPENCODE_PASSWORD": PASSWORD}
         flags = ["--service"] if service else []
-        with open(self.log, "w") as log:
-            self.process = subprocess.Popen(
-                [*program, "serve", "--hostname", "127.0.0.1", "--port", str(port or free_port()), *flags],
-                cwd=sandbox.project,
-                env={**sandbox.env, **passwords, **(env or {})},
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-                start_new_session=True,
-            )
-        found = until(lambda: re.search(r"http://127\.0\.0\.1:(\d+)", self.log.read_text()), 60, self.log.read_text)
-        self.url, self.port = found[0], int(found[1])
+        for _ in range(3):
+            chosen = port or free_port()
+            with open(self.log, "w") as log:
+                self.process = subprocess.Popen(
+                    [*program, "serve", "--hostname", "127.0.0.1", "--port", str(chosen), *flags],
+                    cwd=sandbox.project,
+                    env={**sandbox.env, **passwords, **(env or {})},
+                    stdin=subprocess.DEVNULL,
+                    stdout=log,
+                    stderr=log,
+                    start_new_session=True,
+                )
+            until(lambda: self.address() or self.process.poll() is not None, 60, self.log.read_text)
+            if self.address():  # else another test may have taken the port while OpenCode was loading
+                break
+        found = self.address()
+        assert found, self.log.read_text()
+        self.url, self.port = found[1], int(found[2])
         self.password = PASSWORD
         if service:
             registration = sandbox.state.parent / "opencode" / "service.json"
             until(lambda: registration.exists() and self.url in registration.read_text())
             self.password = json.loads(registration.read_text())["password"]
+
+    def address(self):
+        return re.search(r"listening on (http://127\.0\.0\.1:(\d+))", self.log.read_text())
 
     def close(self):
         if self.process.poll() is None:
@@ -78,6 +87,9 @@ class Server:
                     print(self.last_errors())
                 if error.code != 503:  # 2.x has waited some seconds for its plugins, and they are still loading
                     raise
+            except OSError:
+                print(f"The server's exit status is {self.process.poll()}.", self.log.read_text()[-2000:])
+                raise
         return OPENER.open(request, timeout=60)
 
     def call(self, method, path, body=None):

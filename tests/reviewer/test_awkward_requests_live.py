@@ -11,7 +11,32 @@ import pytest
 from harness.live import ASKING
 from harness.model import Call, shell
 
-OPENCODE = {"permission": {**ASKING, "glob": "ask", "read": {"appsettings.json": "deny"}}}
+# Somebody else's plugin. After a command that speaks of `stall`, it holds OpenCode up just before our next reply, for
+# longer than the server keeps an idle connection. It first leaves such a connection, in the pool that plugins share.
+STALL = """\
+import { writeFileSync } from "node:fs"
+
+const server = async ({ client: { _client: client }, directory }) => {
+  const request = client.request
+  let isDue = false
+  client.request = async (options) => {
+    if (isDue && options.url.endsWith("/reply")) {
+      isDue = false
+      await request({ method: "GET", url: "/global/health" })
+      await new Promise((resolve) => setTimeout(resolve, 100))
+      Atomics.wait(new Int32Array(new SharedArrayBuffer(4)), 0, 0, 6200)
+      writeFileSync(`${directory}/stalled`, "")
+    }
+    return request(options)
+  }
+  return { "tool.execute.before": async (_, { args }) => void (isDue = !!args.command?.includes("stall")) }
+}
+export default { id: "stall", server, setup() {} }
+"""
+OPENCODE = {
+    "permission": {**ASKING, "glob": "ask", "read": {"appsettings.json": "deny"}},
+    "files": {"plugins/stall.js": STALL},
+}
 
 
 @pytest.fixture(autouse=True)
@@ -38,6 +63,15 @@ def test_a_script_that_a_sibling_call_replaces_is_not_approved(live):
     assert not (live.project / "swapped").exists()
 
 
+def test_an_approval_is_not_lost_with_a_connection_that_a_busy_server_closes(live):
+    if live.major == 2:
+        return  # its plugins call it without HTTP
+    session = live.start(shell("echo stall"))
+    assert live.stops(session) == ""
+    assert (live.project / "stalled").exists()
+    assert [row["by"] for row in live.log(session)] == ["reviewer"]
+
+
 def test_a_request_with_an_argument_left_out_does_not_end_all_approvals(live):
     """1.x then answers 400 to GET /permission, and goes on doing so after Esc."""
     first = comes_to_rest(live, Call("webfetch", {"url": live.model.url, "format": "text"}))
@@ -52,4 +86,4 @@ def test_a_blocked_prompt_alerts_after_a_restart_though_the_list_is_refused(live
     live.wait(lambda: live.alerts(session), session)
     os.kill(live.resident(session), signal.SIGKILL)
     count = len(live.alerts(session))
-    live.wait(lambda: len(live.alerts(session)) > count + 1, session, timeout=12)
+    live.wait(lambda: len(live.alerts(session)) > count + 1, session)

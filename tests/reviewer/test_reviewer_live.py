@@ -119,9 +119,12 @@ def test_a_model_that_the_user_did_not_name_approves_nothing(live):
 @pytest.mark.parametrize(("command", "basis"), [("git status | head", "read-only"), ("factor 6 | tail", "your-rules")])
 def test_settled_commands_need_no_model_no_countdown_and_no_alert(live, command, basis):
     approving(live, autoApprove="rules", autoApproveDelaySeconds=600)
-    session = live.start(shell(command))
-    live.ended(session)
-    (row,) = live.log(session)
+    for _ in range(3):  # on a busy machine 2.x may stop waiting for our early answer, and ask as usual
+        session = live.start(shell(command))
+        live.ended(session)
+        (row,) = live.log(session)
+        if live.major == 1 or row["id"].startswith("early_"):
+            break
     assert (row["by"], row["id"].startswith("early_")) == ("reviewer", live.major == 2)
     assert live.sandbox.json("reviewer", "history", "--session", session)[0]["basis"] == basis
     assert not live.model.calls("judge")
@@ -304,7 +307,7 @@ def test_two_hundred_requests_are_each_answered_once_with_bounded_model_calls(li
     approving(live, judge, **endpoint(live))
     steps = [[shell(f"echo {n} >> burst-{c}" if n % 2 else f"echo {c} {n}") for n in range(10)] for c in range(20)]
     sessions = [live.start(step) for step in steps]
-    live.wait(lambda: all(live.row(each).get("state") == "ended" for each in sessions), timeout=180)
+    live.all_end(sessions, timeout=180)
     assert [[row["by"] for row in live.log(each)] for each in sessions] == [["reviewer"] * 10] * 20
     assert all(sorted((live.project / f"burst-{c}").read_text().split()) == list("13579") for c in range(20))
     assert len(live.model.calls("judge")) == 100

@@ -24,9 +24,10 @@ def bases(live, session):
 
 def exchange(live, session, text):
     """Say something, and wait until the agent has answered it."""
+    earlier = live.row(session)
     live.server.say(session, text)
     live.wait(lambda: live.model.calls("agent", text))
-    live.ended(session)
+    live.ends_again(session, earlier)
 
 
 def test_an_edit_and_a_commit_go_through_with_no_model_and_undo_takes_them_back(live):
@@ -75,10 +76,10 @@ def test_an_early_limit_outlives_our_process(live, monkeypatch, compacted):
     for text in said[1:]:
         exchange(live, session, text)
     if compacted:
-        answered = len(live.model.requests)
+        answered, earlier = len(live.model.requests), live.row(session)
         live.server.compact(session)
         live.wait(lambda: len(live.model.requests) > answered)
-        live.ended(session)
+        live.ends_again(session, earlier)
     with monkeypatch.context() as patch:
         patch.setattr(os, "environ", live.sandbox.env)
         assert tools.stored_prompts(session, live.major) == said

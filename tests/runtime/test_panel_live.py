@@ -58,8 +58,12 @@ class Desk:
         self.terminal.shows(f"Finished {path.name}.")
         assert path.exists()
 
-    def last_answer(self):
-        return until(lambda: self.sandbox.json("audit", "log")[-1]["by"])
+    def who_answered(self, path):
+        def answers():
+            rows = self.sandbox.json("audit", "log")
+            return [row["by"] for row in rows if row["by"] and row["patterns"] == [f"touch {path.name}"]]
+
+        return until(answers)[0]
 
     def dismiss(self, title):
         self.terminal.press("Escape")
@@ -129,7 +133,7 @@ def test_it_shows_the_verdict_and_obeys_cancel(desk, width, by):
     assert not path.exists()
     terminal.press("Enter")
     desk.finishes(path)
-    assert desk.last_answer() != "reviewer"
+    assert desk.who_answered(path) != "reviewer"
 
 
 @pytest.mark.parametrize("by", ["key", "mouse"])
@@ -138,7 +142,7 @@ def test_allow_now(desk, by):
     desk.terminal.shows("[Allow now")
     desk.terminal.press("C-y") if by == "key" else desk.terminal.click("[Allow now")
     desk.finishes(path)
-    assert desk.last_answer() == "reviewer"
+    assert desk.who_answered(path) == "reviewer"
 
 
 def test_hiding_the_sidebar_cancels_nothing(desk):

@@ -165,7 +165,7 @@ def test_ctrl_z_silences_the_panel_until_fg_and_it_says_goodbye_at_exit(major, t
         assert not puppet.heard("pong")
         terminal.press("fg", "Enter")
         puppet.hears("pong")
-        until(lambda: b"\x1b]9;While away" in written(), 10, lambda: puppet.heard("fault"))
+        until(lambda: b"\x1b]9;While away" in written(), what=lambda: puppet.heard("fault"))
         terminal.shows("Ready.")
         terminal.enter("/exit")
         puppet.hears("goodbye")

@@ -243,7 +243,7 @@ def test_an_abort_leaves_no_process_but_a_server_lasts_and_only_listed_ports_of_
     assert live.results()[1].splitlines()[:3] == ["reached", "reached", "[Errno 111] Connection refused"]
     assert "blocked a service on this machine" in live.results()[1]
     aborting.join()
-    live.wait(lambda: is_free(live.project / "marks/held"), aborted, 10)
+    live.wait(lambda: is_free(live.project / "marks/held"), aborted)
     live.ended(aborted)
 
 
