@@ -17,6 +17,7 @@ import opencode_tools as tools
 @pytest.fixture(autouse=True)
 def opencode(inside, monkeypatch):
     pretend_opencode(inside, monkeypatch)
+    monkeypatch.setattr(tools, "sandbox_obstacle", lambda _folder: "")  # test_manual.py runs the real trial
 
 
 def findings(part, status):

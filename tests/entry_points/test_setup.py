@@ -44,6 +44,7 @@ REFUSED_ON_1 = {
 @pytest.fixture(autouse=True)
 def opencode(inside, monkeypatch):
     pretend_opencode(inside, monkeypatch)
+    monkeypatch.setattr(tools, "sandbox_obstacle", lambda _folder: "")  # test_manual.py runs the real trial
 
 
 @pytest.fixture
