@@ -84,7 +84,7 @@ def major(request):
 @pytest.fixture
 def first_run(monkeypatch):
     """OpenCode as just installed, with its own list of models. It acts on the sandboxes that are made after it."""
-    monkeypatch.setattr(Sandbox, "head_start", None)
+    monkeypatch.setattr(Sandbox, "head_start", head_start.tune)
 
 
 @pytest.fixture

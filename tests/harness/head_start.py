@@ -1,4 +1,4 @@
-"""What a home has once OpenCode has been used in it. A first run would spend half of its time on these."""
+"""What spares an OpenCode time in a test. A first run would spend half of its time on what `give` provides."""
 
 import json
 
@@ -7,10 +7,29 @@ import opencode_tools as tools
 from . import binaries
 
 INSTALLED = {"packages": {"": {"dependencies": {"@opencode-ai/plugin": "*"}}}}
+# OpenCode's JavaScript engine, tuned for a short life on busy cores. The demo's test runs it as users have it.
+ENGINE = {
+    # Optimizing pays only for the hottest functions.
+    **{f"BUN_JSC_thresholdForOptimize{when}": "20000" for when in ("AfterWarmUp", "AfterLongWarmUp", "Soon")},
+    "BUN_JSC_useFTLJIT": "0",
+    "BUN_JSC_useOMGJIT": "0",
+    # No core is free for a helping thread.
+    "BUN_JSC_useConcurrentGC": "0",
+    "BUN_JSC_useConcurrentJIT": "0",
+    # Memory comes in large pages, is collected only when more is needed, and is kept.
+    "MIMALLOC_ALLOW_THP": "1",
+    "BUN_GC_TIMER_DISABLE": "1",
+    "MIMALLOC_PURGE_DELAY": "-1",
+}
+
+
+def tune(sandbox):
+    sandbox.env.update(ENGINE)
 
 
 def give(sandbox):
-    sandbox.env["BUN_JSC_useDFGJIT"] = "0"  # optimizing its JavaScript costs more than it saves in so short a life
+    """What a home has once OpenCode has been used in it."""
+    tune(sandbox)
     listing = sandbox.home / ".cache/opencode/models.json"  # in place of the thousands of models that are built in
     listing.parent.mkdir(parents=True)
     listing.write_text("{}")
@@ -19,6 +38,9 @@ def give(sandbox):
         (sandbox.config / "package-lock.json").write_text(json.dumps(INSTALLED))
     else:
         sandbox.env["OPENCODE_MODELS_PATH"] = str(listing)
+    choices = sandbox.home / ".local/state/opencode/kv.json"  # a spinner has the TUI draw itself over and over
+    choices.parent.mkdir(parents=True)
+    choices.write_text('{"animations_enabled": false}')
     program = str(sandbox.bin / "opencode")
     note = sandbox.home / ".cache" / tools.NAME / ("version-" + tools.digest(f"{program}{tools.stamp(program)}")[:16])
     note.parent.mkdir()
