@@ -3,7 +3,6 @@
 import json
 import shutil
 import sqlite3
-import sys
 import time
 import urllib.error
 from contextlib import closing, suppress
@@ -15,7 +14,7 @@ from .sandbox import Sandbox, write
 from .server import Server
 
 ASKING = {"bash": "ask", "edit": "ask", "webfetch": "ask", "question": "allow"}
-ALERT_RECORDER = "import sys; open(sys.argv[1], 'a').write(sys.stdin.read())"
+ALERT_RECORDER = ["/bin/sh", "-c", 'exec /bin/cat >> "$0"']
 
 
 class Live:
@@ -57,7 +56,7 @@ class Live:
 
     def configure(self, **settings):
         """Alerts go to a file, through notifyCommand."""
-        recorder = [sys.executable, "-S", "-c", ALERT_RECORDER, str(self.alert_file)]
+        recorder = [*ALERT_RECORDER, str(self.alert_file)]
         self.sandbox.configure(**{"notify": True, "notifySound": False, "notifyCommand": recorder, **settings})
 
     def approve(self, **reviewer):
