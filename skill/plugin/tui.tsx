@@ -20,6 +20,7 @@ const TOAST_VARIANTS = ["info", "success", "warning", "error"]
 const SLASH_WITH_ARGUMENTS = /^\/([\w-]+) +(\S.*)$/
 const FORM_DRAWN_MS = 30
 const GOODBYE_MS = 300
+const RESET_RETRIES = 3
 const MAX_FAULTS = 50
 const MAX_FAULT_LENGTH = 2000
 
@@ -50,11 +51,14 @@ function createLink(host) {
   const unheard = []
   let listening = false
 
-  // Never rejects. Delivery fails whenever the server is starting or gone, and then there is nobody to tell.
-  async function send(action, more = {}) {
+  // Never rejects. Delivery fails whenever the server is starting or gone, and then there is nobody to tell. But a busy
+  // server may also close a connection in which our message waits unread, and a Cancel must not be lost so.
+  async function send(action, more = {}, retries = RESET_RETRIES) {
     try {
       await host.send(PREFIX + JSON.stringify({ to: "python", viewer, session: host.session(), action, ...more }))
-    } catch {}
+    } catch (error) {
+      if (retries && error?.code === "ECONNRESET") await send(action, more, retries - 1)
+    }
   }
 
   // Each fault is told once, and only so many, lest Python's answer to one cause the next.
@@ -335,7 +339,7 @@ async function tui(api) {
   const host = {
     renderer: api.renderer,
     session: () => api.route.current.params?.sessionID ?? "",
-    send: (command) => api.client.tui.publish({ body: { type: "tui.command.execute", properties: { command } } }),
+    send: (command) => api.client.tui.publish({ body: { type: "tui.command.execute", properties: { command } } }, { throwOnError: true }),
     listen: (receive) => api.event.on("tui.command.execute", (event) => receive(event?.properties?.command)),
     color: (tone) => api.theme.current[themeNames[tone] ?? tone],
     toast: (toast) => api.ui.toast(toast),

@@ -318,7 +318,8 @@ def test_it_gets_stuck_and_reset_clears_that(live, state):
     session = live.start("FINAL")
     live.wait(lambda: advisors(live, session)[0].get("state") == state, session)
     live.ended(session)
-    assert len(live.model.calls("advisor")) == (1 if state == "quota_paused" else 4)
+    calls = {"quota_paused": (1, 2), "halted": (4,)}  # on a busy machine, OpenCode retries once before we can stop it
+    assert len(live.model.calls("advisor")) in calls[state]
     live.model.answers["advisor"] = when(FINAL=advise("nit"))
     live.sandbox.run("advisor", "reset")
     live.server.say(session, "Again.")

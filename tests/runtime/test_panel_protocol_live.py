@@ -19,6 +19,10 @@ WELCOME = {"commands": {}, "variables": ["TERM"], "forms": []}
 BREAK_HOST = """
   const { color } = host
   host.color = (tone) => (tone === "warning" ? host.lostColor() : color(tone))
+  const { send: deliver } = host
+  let resets = 2
+  const reset = Object.assign(new Error("closed"), { code: "ECONNRESET" })
+  host.send = (text) => (text.includes('"ping":-3') && resets-- > 0 ? Promise.reject(reset) : deliver(text))
   host.select = async () => host.lostRouter()
   queueMicrotask(() =>
     host.renderer.keyInput.prependListener("keypress", (key) => {
@@ -85,6 +89,11 @@ def test_it_names_its_process_and_answers_a_ping_meant_for_it(scene):
     scene.puppet.tell(viewer=looking["viewer"], ping=-2)
     scene.puppet.ping()
     assert [each["ping"] for each in scene.puppet.heard("pong") if each["ping"] < 0] == [-2]
+
+
+def test_a_message_is_sent_again_when_its_connection_is_closed(scene):
+    scene.puppet.tell(ping=-3)
+    until(lambda: -3 in [each["ping"] for each in scene.puppet.heard("pong")])
 
 
 @pytest.mark.parametrize(
