@@ -140,19 +140,18 @@ def test_the_wheel_holds_the_one_module_and_its_data_and_needs_nothing(packages)
     assert "Requires-Python: >=3.9" in metadata
 
 
-@pytest.mark.parametrize("kind", ["wheel", "git"])
-def test_pip_gives_the_command(sandbox, packages, kind):
+def test_pip_gives_the_command_from_a_wheel(sandbox, packages):
     environment = sandbox.root / "environment"
     tool(sys.executable, "-m", "venv", "--without-pip", environment)
-    tool(sys.executable, "-m", "pip", "--python", environment / "bin" / "python", "install", packages[kind])
+    tool(sys.executable, "-m", "pip", "--python", environment / "bin" / "python", "install", packages["wheel"])
     exercise(sandbox, [environment / "bin" / "opencode-tools"])
 
 
-@pytest.mark.parametrize("kind", ["wheel", "git"])
-def test_pipx_gives_the_command_and_an_install_outlives_it(sandbox, packages, kind, tmp_path_factory):
+def test_pipx_gives_the_command_from_git_and_an_install_outlives_it(sandbox, packages, tmp_path_factory):
+    """It hands the source to pip, so each kind of source needs only one of the two."""
     home = tmp_path_factory.getbasetemp() / "pipx"  # pipx does not support spaces here
     places = {"PIPX_HOME": str(home), "PIPX_BIN_DIR": str(sandbox.bin), "PIPX_MAN_DIR": str(home / "man")}
-    tool(sys.executable, "-m", "pipx", "install", packages[kind], **places)
+    tool(sys.executable, "-m", "pipx", "install", packages["git"], **places)
     exercise(sandbox, ["opencode-tools"])
     sandbox.run("install", cli=["opencode-tools"])
     tool(sys.executable, "-m", "pipx", "uninstall", "opencode-tools", **places)

@@ -36,7 +36,13 @@ def test_the_skill_is_valid_as_shipped_and_as_installed(sandbox):
         assert done.returncode == 0, done.stdout + done.stderr
 
 
-@pytest.mark.parametrize("in_project", [False, True], ids=["user", "project"])
+@pytest.mark.parametrize(
+    ("major", "in_project"),
+    [(1, False), (2, False), (2, True)],  # a project's skill differs only in the path of the module
+    ids=["1.x-user", "2.x-user", "2.x-project"],
+    indirect=["major"],
+)
+@pytest.mark.host
 def test_its_commands_run_with_only_python3_on_path(hosted_gates, in_project):
     gates, sandbox = hosted_gates, hosted_gates.sandbox
     install(sandbox, *(["--project"] if in_project else []))
