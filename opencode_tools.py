@@ -3155,17 +3155,20 @@ def live_owners() -> list[str]:
     return [name for name in names_in(state_folder("owners")) if is_locked(owner_lock(name))]
 
 
+# Quitting the TUI of 2.x leaves its background service running, with the plugins that it has loaded.
+RESTART_ADVICE = "Restart OpenCode; on 2.x, run `opencode service restart`."
+
+
 def refuse_to_shut_out_older_copy() -> None:
     """Raise a problem if the plugin is another version's, which would record nothing in a store of a newer format."""
     waits = "the store keeps its old format for now"
     manifest = user_folder(MANIFEST)
     installed = parse_file(manifest, parse_json_object).get("version") if os.path.exists(manifest) else __version__
     if installed != __version__:
-        remedy = f"Run `{invocation()} install`, and restart OpenCode."
+        remedy = f"Run `{invocation()} install`. {RESTART_ADVICE}"
         raise StoreProblem(f"{waits}, as the installed plugin is still {installed}", remedy)
     if any(read_text(owner_lock(owner)) != __version__ for owner in live_owners()):
-        remedy = "Restart it; on 2.x, run `opencode service restart`."
-        raise StoreProblem(f"{waits}, as OpenCode still runs an older {NAME}", remedy)
+        raise StoreProblem(f"{waits}, as OpenCode still runs an older {NAME}", RESTART_ADVICE)
 
 
 class Store:
@@ -10892,7 +10895,8 @@ class SandboxLayout:
 # ---- Placeholders for what the sandbox must not create ---------------------------------------------------------------
 
 PLACEHOLDER_MARK = f"A placeholder of the sandbox of {NAME}. It goes when OpenCode ends, unless you change it."
-CONFIG_PLACEHOLDER = f'// {PLACEHOLDER_MARK}\n{{"$schema": "https://opencode.ai/config.json"}}\n'
+EMPTY_CONFIG = '{"$schema": "https://opencode.ai/config.json"}\n'  # 1.x would write that into a file that lacks it
+CONFIG_PLACEHOLDER = f"// {PLACEHOLDER_MARK}\n{EMPTY_CONFIG}"
 INSTALLED_BY_OPENCODE = ("node_modules", "package.json", "package-lock.json", "bun.lock", ".gitignore")
 IGNORE_PLACEHOLDER = "\n".join([f"# {PLACEHOLDER_MARK}", *INSTALLED_BY_OPENCODE, ""])
 EXCLUSIONS_HEADING = f"# Placeholders of the sandbox of {NAME}\n"
@@ -13747,7 +13751,7 @@ class AskRules:
         self.before = read_text(self.path) if os.path.exists(self.path) else None
         if for_one_run:  # nothing outlives the run, so the user's allow rules may be said again too
             self.path, self.before, self.personal = CONTENT_VARIABLE, os.environ.get(CONTENT_VARIABLE), []
-        self.text: str = self.before or "{}\n"
+        self.text: str = self.before or EMPTY_CONFIG
         self.edits: list[list[RuleEdit]] = []  # for each permission that was added; they go or stay together
         self.refused: list[str] = []  # the permissions for which no way could be proved
         self.narrowed: list[Rule] = []  # the allow rules of the `personal` files that no longer hold
@@ -17701,7 +17705,7 @@ class Confining(Tool[Counter[str]]):
 
     def on_event(self, conversation: Conversation, event: Event) -> None:
         if event.kind == "prompt" and self.project.settings["sandbox.enabled"] and not self.project.sandbox:
-            why = self.host.link.sandbox.get("failure") or "It starts with OpenCode, so restart that."
+            why = self.host.link.sandbox.get("failure") or f"It starts only with OpenCode. {RESTART_ADVICE}"
             self.project.notices.warn_of([f"There is no sandbox, so commands are reviewed as without it. {why}"])
 
     async def on_hook(self, conversation: Conversation, name: str, data: Json) -> object:
@@ -25783,6 +25787,17 @@ def chosen_root(options: argparse.Namespace) -> str | None:
     return None if options.all_projects else root
 
 
+def typed_command(report: Json, patterns: Sequence[str]) -> str | None:
+    """Return the whole line from the reviewer's report on a request, if the request's own patterns bear it out.
+
+    A report of 0.1.0 may name an earlier command that had the same call id.
+    """
+    kind, _, line = str(report.get("subject", "")).partition(": ")
+    checked = patterns[:1] if line.endswith("…") else patterns  # a long line is cut short
+    agrees = all(one_line(pattern)[:100] in line for pattern in checked)
+    return line if kind == "bash" and agrees else None
+
+
 def logged_pages(options: argparse.Namespace) -> Iterator[list[Json]]:
     """Yield the logged requests that the options select, the oldest first.
 
@@ -25797,9 +25812,8 @@ def logged_pages(options: argparse.Namespace) -> Iterator[list[Json]]:
     while page := store.records(query, *after, *values, LOG_PAGE_ROWS):
         for row in page:
             after = (row.pop("at"), row.pop("rowid"))
-            subject = json.loads(row.pop("report") or "{}").get("subject", "")  # unlike the patterns, the whole line
-            row["command"] = subject.removeprefix("bash: ") if subject.startswith("bash: ") else None
             row.update(time=iso_time(after[0]), patterns=json.loads(row["patterns"]), always=json.loads(row["always"]))
+            row["command"] = typed_command(json.loads(row.pop("report") or "{}"), row["patterns"])
         yield page
 
 
@@ -30395,7 +30409,10 @@ def install(in_project: bool) -> list[str]:
     """Install our files, and return what to tell the user."""
     installation = Installation(in_project)
     installation.install()
-    lines = [f"Installed in {tilde(installation.base)}. Start `opencode` as usual, or restart it if it is running."]
+    lines = [
+        f"Installed in {tilde(installation.base)}. Start `opencode` as usual.",
+        f"If it has been running, it does not have this yet. {RESTART_ADVICE}",
+    ]
     if in_project:
         lines.append(f"Each user runs `python3 .opencode/{NAME}/opencode_tools.py trust` before it approves anything.")
     elif not installation.manifest:  # later, it would bring back what the user has deleted
@@ -30452,6 +30469,11 @@ def without_added_rules(path: str, record: Json) -> FileChange:
     return FileChange(path, before, text)
 
 
+def says_nothing(config: str) -> bool:
+    """Whether the text of an OpenCode configuration has no setting and no comment."""
+    return set(parse_json_object(config)) <= {"$schema"} and strict_json(config) == config
+
+
 def offer_to_remove_rules(is_agreed: bool) -> None:
     """With us gone, the `ask` rules that `setup` added would only bring prompts."""
     records = added_rules()
@@ -30459,15 +30481,17 @@ def offer_to_remove_rules(is_agreed: bool) -> None:
     changes = [change for change in changes if change.after != change.before]
     if not changes:
         return
-    print(plain("\n".join(["`setup` made OpenCode ask. This would undo that:", *(each.diff() for each in changes)])))
+    emptied = [change.path for change in changes if records[change.path]["isOurs"] and says_nothing(change.after)]
+    lines = ["`setup` made OpenCode ask. This would undo that:", *(change.diff() for change in changes)]
+    lines += [f"{tilde(path)} is then deleted, as `setup` made it and nothing else is in it." for path in emptied]
+    print(plain("\n".join(lines)))
     if not is_agreed and not is_confirmed("Take these rules out?"):
         print("The rules stay. `uninstall --yes` takes them out.")
         return
     for change in changes:
         change.write()
-        is_empty = set(parse_json_object(change.after)) <= {"$schema"} and strict_json(change.after) == change.after
-        if records[change.path]["isOurs"] and is_empty:
-            os.unlink(change.path)
+    for path in emptied:
+        os.unlink(path)
     os.unlink(added_rules_file())
     print("The rules are taken out.")
 
@@ -30845,13 +30869,15 @@ class Doctor:
     def check_sandbox(self) -> Iterator[CheckResult]:
         """Try real confinement, so that the user learns whether that level is open to them."""
         obstacle = sandbox_obstacle(os.path.realpath("."))
-        if self.settings["sandbox.enabled"]:
-            yield ("warning", f"commands are not confined. {obstacle}") if obstacle else ("ok", "commands are confined")
+        is_on = self.settings["sandbox.enabled"]
+        if is_on and obstacle:
+            yield "warning", f"commands are not confined. {obstacle}"
+        elif is_on:
+            yield "ok", "on, and it works here; an OpenCode that started before it was turned on does not use it"
+        elif obstacle:
+            yield "ok", f"off, and not available here. {obstacle}"
         else:
-            yield (
-                "ok",
-                f"off, and not available here. {obstacle}" if obstacle else "off; `setup --level sandbox` turns it on",
-            )
+            yield "ok", "off; `setup --level sandbox` turns it on"
 
     def check_models(self) -> Iterator[CheckResult]:
         """Check each configured model. Those of OpenCode's need OpenCode to have been found."""
@@ -30950,7 +30976,7 @@ ROUTINE_WARNING = (
 SANDBOX_WARNING = (
     "At the sandbox level, the agent's edits are approved unread, and its commands run at once in a sandbox. That "
     "contains mistakes, not a determined attacker. What it writes in the project may run outside later, and a script "
-    "can destroy files that git ignores. Restart OpenCode for it to take effect."
+    f"can destroy files that git ignores. It starts only with OpenCode. {RESTART_ADVICE}"
 )
 PROJECT_RULES_NOTE = (
     "On OpenCode 1.x, an ask rule in your own configuration could lift a project's denial, so new rules go into "
@@ -31198,7 +31224,8 @@ def setup_command(options: argparse.Namespace) -> int:
     changes = {ours: 0o600} if ours.after != ours.before else {}  # each with the mode of a new file
     for rules in drafts:
         changes[FileChange(rules.path, rules.before, rules.text)] = 0o644
-    skills = " and ".join(tilde(os.path.normpath(user_folder(name))) for name in skill_files(in_project=False))
+    skill_paths = (os.path.join(user_folder(), name) for name in skill_files(in_project=False))
+    skills = " and ".join(tilde(os.path.normpath(path)) for path in skill_paths)
     installs = f"This installs {NAME} in {tilde(user_folder())}, lists its panel in tui.jsonc, and writes {skills}."
     notes += [BRANCH_NOTE for rules in drafts if inside(rules.path, root) and os.path.lexists(root + "/.git")]
     lines = [installs, *(change.diff() for change in changes), *notes]

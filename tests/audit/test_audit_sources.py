@@ -172,6 +172,14 @@ def test_the_log_shows_a_command_as_it_was_typed_where_a_report_has_it(inside):
     ]
 
 
+def test_the_log_takes_no_command_from_a_report_that_names_another(inside):
+    log(inside, [entry("git tag v9", response="reject")])
+    with closing(tools.Store()) as store:
+        store.rows("INSERT INTO reports (id, body) SELECT id, ? FROM requests", '{"subject": "bash: git log -1"}')
+    assert inside.run("audit", "log").stdout.split()[-3:] == ["git", "tag", "v9"]
+    assert inside.json("audit", "log")[0]["command"] is None
+
+
 @pytest.mark.parametrize("count", [0, 1, tools.LOG_PAGE_ROWS, tools.LOG_PAGE_ROWS + 1])
 def test_the_log_is_whole_however_it_falls_into_pages(inside, count):
     entries = distinct_runs(count)
