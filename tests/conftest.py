@@ -120,7 +120,10 @@ def gates(sandbox, model):
 @pytest.fixture
 def hosted_gates(tmp_path, major, model):
     """The same, with the models behind a real OpenCode."""
-    return Gates(Sandbox(tmp_path, major), model)
+    sandbox = Sandbox(tmp_path, major)
+    if major == 1 and Sandbox.head_start is head_start.give:
+        head_start.spare_npm(sandbox.state / "private/opencode")
+    return Gates(sandbox, model)
 
 
 @pytest.fixture

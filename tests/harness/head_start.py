@@ -27,15 +27,20 @@ def tune(sandbox):
     sandbox.env.update(ENGINE)
 
 
+def spare_npm(folder):
+    """Or 1.x loads npm, which fails to fetch into its configuration folder a package that no test uses."""
+    (folder / "node_modules").mkdir(parents=True)
+    (folder / "package-lock.json").write_text(json.dumps(INSTALLED))
+
+
 def give(sandbox):
     """What a home has once OpenCode has been used in it."""
     tune(sandbox)
     listing = sandbox.home / ".cache/opencode/models.json"  # in place of the thousands of models that are built in
     listing.parent.mkdir(parents=True)
     listing.write_text("{}")
-    if sandbox.major == 1:  # or it loads npm, which fails to fetch a package that no test uses
-        (sandbox.config / "node_modules").mkdir()
-        (sandbox.config / "package-lock.json").write_text(json.dumps(INSTALLED))
+    if sandbox.major == 1:
+        spare_npm(sandbox.config)
     else:
         sandbox.env["OPENCODE_MODELS_PATH"] = str(listing)
     choices = sandbox.home / ".local/state/opencode/kv.json"  # a spinner has the TUI draw itself over and over

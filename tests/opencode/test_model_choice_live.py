@@ -9,10 +9,10 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 from harness import CACHED_CLI
-from harness.gates import BUGGY, MENDED, Gates, tool_results
+from harness.gates import BUGGY, MENDED, tool_results
 from harness.live import ASKING, Live
 from harness.model import Call, shell, tool_names, verdict
-from harness.sandbox import POLLERS, Sandbox, write
+from harness.sandbox import POLLERS, write
 
 PLUGIN = """\
 import fs from "node:fs"
@@ -137,10 +137,9 @@ class Console(BaseHTTPRequestHandler):
 
 
 @pytest.fixture
-def gates(tmp_path, major, model):
-    gates = Gates(Sandbox(tmp_path, major), model)
-    gates.write("stats.py", BUGGY)
-    return gates
+def gates(hosted_gates):
+    hosted_gates.write("stats.py", BUGGY)
+    return hosted_gates
 
 
 @pytest.fixture
