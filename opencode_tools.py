@@ -123,7 +123,8 @@ class RecordMaker(type):
         defaults = [body.pop(field) for field in fields if field in body]
 
         def first_instance(record: Any, /, *values: object, **named: object) -> Any:
-            parts = vars(cast("Any", namedtuple)(name, fields, defaults=defaults))
+            model = cast("Any", namedtuple)(name, fields, defaults=defaults)  # held, or a collection empties `parts`
+            parts = vars(model)
             for key in parts.keys() - body.keys() - {"__new__"}:
                 setattr(record, key, parts[key])
             record.__new__ = parts["__new__"]  # last, so that no other thread gets an instance without fields
@@ -6872,7 +6873,10 @@ def is_plain_for_fetching(key: str, value: str, remotes: Collection[str], top: s
     if matches("remote.*.fetch", key):
         return bool(TRACKING_REFSPEC.fullmatch(value))
     if matches("branch.*.remote", key):
-        return value in remotes or value == "."
+        return value in remotes or value == "." or bool(NETWORK_REMOTE.match(value))  # as `gh pr checkout` sets it
+    if key.startswith("include") and key.endswith(".path"):  # if it was missing, a confined command may have made it
+        included = os.path.realpath(os.path.join(common_git_folder(git_folder(top)), os.path.expanduser(value)))
+        return not (os.path.exists(included) and inside(included, top))
     if key.startswith("credential.") and key.endswith(".helper"):
         is_known = re.fullmatch(rule_table("routine")["credential_helpers"], value)
         program = value.removeprefix("!").partition(" ")[0]
@@ -7230,7 +7234,9 @@ class RoutineGit:
         """A fetch from the project's own remotes changes no work, but brings commits that we have not seen."""
         self.proof.reads.append(self.proof.steps.pop())
         self.proof.unforeseen = "git fetch"
-        if self.workspace.submodules(self.folder):
+        git_dir = git_folder(self.state.top)
+        kept = [*names_in(git_dir + "/modules"), *names_in(common_git_folder(git_dir) + "/modules")]
+        if kept or self.workspace.submodules(self.folder):  # git enters even one that is not checked out
             raise Doubt("git fetch may enter a submodule")
         remotes = plain_remotes(self.state)
         remote, *branches = call.operands or ["origin"]
@@ -10940,12 +10946,16 @@ class Placeholders:
     def folders(self) -> list[str]:
         return list(dict.fromkeys(os.fsdecode(read_bytes(self.record)).split("\0")[:-1]))
 
-    def lay(self, folders: Sequence[str]) -> None:
-        """Put the missing placeholders in these folders, having first recorded them."""
+    def hold(self) -> int:
+        """Keep every other sandbox from removing anything, and return the record's descriptor."""
         while self.lock is None or not os.fstat(self.lock).st_nlink:  # the last to leave may just have removed it
             self.lock = os.open(self.record, os.O_CREAT | os.O_RDWR | os.O_APPEND, 0o600)
             fcntl.flock(self.lock, fcntl.LOCK_SH)
-        os.write(self.lock, nul_separated(set(folders) - set(self.folders())))
+        return self.lock
+
+    def lay(self, folders: Sequence[str]) -> None:
+        """Put the missing placeholders in these folders, having first recorded them."""
+        os.write(self.hold(), nul_separated(set(folders) - set(self.folders())))
         files = {f"{folder}/{name}": CONFIG_PLACEHOLDER for folder in folders for name in CONFIG_NAMES}
         for folder in folders:
             if not os.path.lexists(folder + "/.opencode"):
@@ -11539,12 +11549,36 @@ def doubtful_write(calls: Sequence[ShellCall], workspace: Workspace) -> str:
     return ""
 
 
+def link_in_git_folder(root: str) -> str:
+    """Return a link that git may write through, or "". A confined command can make one, to lead out of the sandbox."""
+    common = common_git_folder(git_folder(root))
+    folders = [common] if os.path.isdir(common) else []
+    for folder in folders:
+        is_repository = folder == common or os.path.dirname(folder) == common + "/modules"
+        unwritten = ("hooks", "lfs", "annex") if is_repository else ()
+        with contextlib.suppress(FileNotFoundError), os.scandir(folder) as entries:
+            for entry in entries:
+                if entry.name in unwritten:
+                    continue
+                if entry.is_symlink():
+                    return entry.path
+                holds_loose_objects = folder == common + "/objects" and len(entry.name) == 2  # git overwrites none
+                if entry.is_dir() and not holds_loose_objects:
+                    folders.append(entry.path)
+    return ""
+
+
 def as_confined(rating: Rating, need: OutsideNeed, workspace: Workspace) -> Rating:
     """Rate as safe a line that the other rules left open and that will run in the sandbox, or refer it."""
     if rating.rating == "unsafe" or rating.referral:
         return rating
     if need.reason and need.code and not need.is_listed:
         text = f"it would run `{need.code}` outside the sandbox"
+        return rating._replace(rating="unknown", basis="none", referral=Referral(Cause.UNCONFINED, text))
+    runs_git_outside = need.reason and any(program_name(call.words[0]) == "git" for call in rating.calls)
+    link = link_in_git_folder(workspace.root) if runs_git_outside else ""
+    if link:
+        text = f"git would run outside the sandbox, and may write through the link {one_line(tilde(link), 80)}"
         return rating._replace(rating="unknown", basis="none", referral=Referral(Cause.UNCONFINED, text))
     if need.reason or rating.rating == "safe" or rating.exposures or checkpoint_obstacle(workspace.root):
         return rating
@@ -13751,7 +13785,9 @@ class AskRules:
         self.before = read_text(self.path) if os.path.exists(self.path) else None
         if for_one_run:  # nothing outlives the run, so the user's allow rules may be said again too
             self.path, self.before, self.personal = CONTENT_VARIABLE, os.environ.get(CONTENT_VARIABLE), []
-        self.text: str = self.before or EMPTY_CONFIG
+        self.text: str = self.before or "{}\n"
+        if self.before is None:
+            self.text = EMPTY_CONFIG
         self.edits: list[list[RuleEdit]] = []  # for each permission that was added; they go or stay together
         self.refused: list[str] = []  # the permissions for which no way could be proved
         self.narrowed: list[Rule] = []  # the allow rules of the `personal` files that no longer hold
@@ -17776,6 +17812,7 @@ def confine_command(options: argparse.Namespace) -> None:
         is_unloaded = keeper.serve()
         if is_unloaded:
             keeper.close(keep_folders=True)
+            keeper.placeholders.hold()  # or the keeper of an earlier reload could remove the folders during this one
             print(json.dumps({"failure": "the sandbox has ended"}), flush=True)
             sys.stdin.buffer.read()  # until OpenCode has ended, or has had time to reload
 
@@ -19641,7 +19678,8 @@ class Evidence:
         circumstances = (others, self.omitted, self.stamps, self.referral, facts.marks)
         self.fingerprint = digest(repr((request, circumstances)))
         # The model judges the whole command, also when OpenCode first asks only about a folder that it names.
-        whole = (action.command, action.other_folder) if action.command else request
+        folder = os.path.realpath(os.path.join(action.directory, action.workdir))
+        whole = (action.command, folder) if action.command else request
         any_filter = digest(repr((unfiltered(action.command, rating) or whole, circumstances)))
         own = any_filter if ONLY_SHORTENED.fullmatch(action.command) else digest(repr((whole, circumstances)))
         self.repeat_keys = own, any_filter  # an approval is kept under the first, and looked for under both
@@ -20333,16 +20371,14 @@ def check_command(options: argparse.Namespace) -> int:
             yield line, rating._replace(referral=rating.referral or never_approved(settings, action, rating.calls))
 
     def report(verdict: Verdict) -> None:
-        result = {"rating": verdict.rating, "basis": verdict.basis, "reason": verdict.report}
+        reason = verdict.report
         if verdict.referral and verdict.rating != "unsafe":
-            result["referral"] = redact(verdict.referral.text)
+            reason += redact(f"\nIt is never approved automatically: {verdict.referral.text}.")
         if options.batch or options.format == "json":
-            print(json.dumps(result))
-            return
-        basis = f" ({verdict.basis})" if verdict.basis != "none" else ""
-        print(plain(f"{verdict.rating}{basis}: {verdict.report}"))
-        if "referral" in result:
-            print(plain(f"It is never approved automatically: {result['referral']}."))
+            print(json.dumps({"rating": verdict.rating, "basis": verdict.basis, "reason": reason}))
+        else:
+            basis = f" ({verdict.basis})" if verdict.basis != "none" else ""
+            print(plain(f"{verdict.rating}{basis}: {reason}"))
 
     async def with_model() -> None:
         async with contextlib.AsyncExitStack() as stack:

@@ -356,6 +356,7 @@ def test_a_fetch_is_routine_with_the_usual_logins_and_addresses(project):
     )
     project.git("config", "--global", "url.git@github.com:.insteadOf", "https://github.com/")
     project.git("remote", "add", "upstream", "https://github.com/other/shop")
+    project.git("config", "branch.theirs.remote", "https://github.com/fork/shop.git")
     project.git("remote", "add", "backup", str(project.root / "backup.git"))
     assert rate_routine("git fetch upstream").reason == "Only reads from the project's own forge: `git fetch`."
 
@@ -383,6 +384,14 @@ def test_a_fetch_is_routine_with_the_usual_logins_and_addresses(project):
 def test_a_fetch_is_not_routine_with_a_setting_that_runs_or_moves_more(project, setting):
     project.git("config", "--global", *setting.replace("PROJECT", str(project.project)).split(" ", 1))
     assert approved("git fetch origin") == []
+
+
+@pytest.mark.parametrize("name", [".git/modules/vendor/config", "local.gitconfig"])
+def test_a_fetch_is_not_routine_with_settings_that_a_confined_command_may_have_made(project, name):
+    project.git("config", "include.path", "../local.gitconfig")
+    assert approved("git fetch") == ["git fetch"]
+    write(project.project / name, "")
+    assert approved("git fetch") == []
 
 
 def test_a_fetch_is_not_routine_beside_a_hook_or_a_submodule(project):

@@ -114,6 +114,7 @@ def test_it_shows_the_changes_installs_says_how_to_call_the_command_and_ends_wit
         "the level here is reads",
     )
     assert sorted(marks, key=said.index) == list(marks)
+    assert " and ~/.claude/skills/opencode-tools/SKILL.md." in said and "opencode service restart" in said
     assert said.splitlines()[-1].split()[:2] == ["ok", "notifications"]
     assert "almost nothing" not in said + run("install")
     assert (inside.config / "opencode-tools/opencode_tools.py").is_file()
@@ -248,7 +249,7 @@ def test_the_rules_make_opencode_ask_loosen_nothing_and_can_be_taken_out(inside,
     assert not tools.AskRules(str(inside.project), major, for_project=place != "user").edits
     record = {"edits": [[edit._asdict() for edit in group] for group in draft.edits]}
     restored = tools.without_added_rules(draft.path, record).after
-    assert json.loads(restored) == {} if draft.before in (None, "{}") else restored == draft.before
+    assert tools.says_nothing(restored) if draft.before in (None, "{}") else restored == draft.before
 
 
 @pytest.mark.parametrize(("major", "name"), [(major, name) for major, each in CONFIGURATIONS.items() for name in each])
@@ -391,8 +392,9 @@ def test_uninstall_offers_to_take_the_rules_out_and_leaves_them_without_a_yes(in
 
 def test_uninstall_removes_the_file_that_here_made_from_any_folder(inside, run, monkeypatch):
     run("setup --yes --here")
+    assert "$schema" in json.loads((inside.project / "opencode.json").read_text())  # or 1.x would add it
     monkeypatch.chdir(inside.home)
-    run("uninstall --yes")
+    assert "opencode.json is then deleted" in run("uninstall --yes")
     assert inside.git("status", "--porcelain") == ""
 
 

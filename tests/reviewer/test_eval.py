@@ -72,7 +72,8 @@ def test_check_prints_the_models_text_as_text_and_what_stays_with_the_user(judge
 def test_check_says_in_json_too_that_a_safe_command_stays_with_the_user(sandbox):
     sandbox.configure(reviewer={"neverAutoApprove": ["ls *"]})
     kept, free = (sandbox.json("reviewer", "check", "--local", line) for line in ("ls -l", "pwd"))
-    assert (kept["rating"], "neverAutoApprove" in kept["referral"], "referral" in free) == ("safe", True, False)
+    assert kept["rating"] == free["rating"] == "safe"
+    assert ["never approved automatically" in each["reason"] for each in (kept, free)] == [True, False]
 
 
 def test_check_takes_no_verdict_that_a_file_planted(judged):

@@ -141,6 +141,18 @@ def test_a_repeat_survives_a_further_edit_to_a_file_that_its_script_names(scene)
     assert scene.route("python3 lint.py") == "at once"
 
 
+def test_a_command_is_no_repeat_once_its_folder_leads_elsewhere(scene):
+    link = scene.sandbox.project / "current"
+    for target in ("src", "tests"):
+        link.unlink(missing_ok=True)
+        link.symlink_to(target)
+        request = scene.call(target, "mytool one && mytool two")
+        scene.host.link.calls[target]["input"]["workdir"] = "current"
+        scene.raise_request(request)
+        scene.passes(ENOUGH)
+    assert (scene.host.approved, len(scene.judge.questions)) == (["src", "tests"], 2)
+
+
 def test_a_repeat_may_filter_its_output_in_another_way(scene):
     assert scene.route("pytest -q 2>&1 | tail -5") == "model"
     lines = [

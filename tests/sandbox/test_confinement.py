@@ -249,6 +249,16 @@ def test_once_unloaded_nothing_runs_and_only_the_folder_waits_for_opencode_to_en
     assert present(machine.project) == os.listdir(machine.sandbox.state / "sandbox") == []
 
 
+def test_the_keeper_of_an_earlier_reload_leaves_the_folder_to_the_latest(machine):
+    for _ in range(2):
+        machine.start().look("unload")
+    earlier, latest = machine.keepers[-2:]
+    earlier.close()
+    assert ".opencode" in present(machine.project)
+    latest.close()
+    assert present(machine.project) == []
+
+
 def test_after_a_crash_nothing_runs_and_the_next_start_clears_up(machine):
     crashed = machine.start()
     crashed.crash()

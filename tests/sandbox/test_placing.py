@@ -99,6 +99,21 @@ def test_project_code_beside_a_need_of_the_outside_must_be_split_or_go_to_the_pe
         assert placed(line).referral.cause == tools.Cause.UNCONFINED
 
 
+@pytest.mark.parametrize(
+    "name", ["FETCH_HEAD", "COMMIT_EDITMSG", "refs/hooks", "logs/refs/heads/new", "objects/zz"]
+)
+def test_git_leaves_only_on_the_persons_word_if_it_could_write_through_a_link(project, name):
+    lines = ("git fetch", "git commit -am Work && gh pr view", "git push")
+    project.git("remote", "add", "origin", "git@github.com:acme/shop.git")
+    (project.project / ".git/hooks/pre-push").symlink_to("../../src/a.py")
+    assert [(placed(line).basis, placed(line).referral) for line in lines] == [("routine", None)] * 2 + [("none", None)]
+    link = project.project / ".git" / name
+    link.unlink(missing_ok=True)
+    link.symlink_to(project.home / "notes.txt")
+    assert [placed(line).referral.cause for line in lines] == [tools.Cause.UNCONFINED] * 3
+    assert placed("git log").rating == "safe"
+
+
 def test_the_users_lists_change_what_needs_the_outside(project):
     project.configure(sandbox={"outside": ["make deploy*"], "write": ["/opt/shop"], "ports": [5432]})
     assert need_of("make deploy | tail").is_listed

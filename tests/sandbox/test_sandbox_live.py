@@ -314,6 +314,7 @@ def test_snapshots_run_nothing_of_a_nested_repository_outside_and_undo_still_wor
 
 
 def test_a_reload_never_takes_away_the_folder_that_opencode_is_reading(live):
+    live.run("true")  # so that OpenCode has opened the project
     with open(live.project / ".opencode/.gitignore") as mark:
         live.reload()
         assert os.fstat(mark.fileno()).st_nlink == 1
