@@ -99,9 +99,7 @@ def test_project_code_beside_a_need_of_the_outside_must_be_split_or_go_to_the_pe
         assert placed(line).referral.cause == tools.Cause.UNCONFINED
 
 
-@pytest.mark.parametrize(
-    "name", ["FETCH_HEAD", "COMMIT_EDITMSG", "refs/hooks", "logs/refs/heads/new", "objects/zz"]
-)
+@pytest.mark.parametrize("name", ["FETCH_HEAD", "COMMIT_EDITMSG", "refs/hooks", "logs/refs/heads/new", "objects/zz"])
 def test_git_leaves_only_on_the_persons_word_if_it_could_write_through_a_link(project, name):
     lines = ("git fetch", "git commit -am Work && gh pr view", "git push")
     project.git("remote", "add", "origin", "git@github.com:acme/shop.git")
