@@ -6874,9 +6874,6 @@ def is_plain_for_fetching(key: str, value: str, remotes: Collection[str], top: s
         return bool(TRACKING_REFSPEC.fullmatch(value))
     if matches("branch.*.remote", key):
         return value in remotes or value == "." or bool(NETWORK_REMOTE.match(value))  # as `gh pr checkout` sets it
-    if key.startswith("include") and key.endswith(".path"):  # if it was missing, a confined command may have made it
-        included = os.path.realpath(os.path.join(common_git_folder(git_folder(top)), os.path.expanduser(value)))
-        return not (os.path.exists(included) and inside(included, top))
     if key.startswith("credential.") and key.endswith(".helper"):
         is_known = re.fullmatch(rule_table("routine")["credential_helpers"], value)
         program = value.removeprefix("!").partition(" ")[0]
@@ -7236,7 +7233,8 @@ class RoutineGit:
         self.proof.unforeseen = "git fetch"
         git_dir = git_folder(self.state.top)
         kept = [*names_in(git_dir + "/modules"), *names_in(common_git_folder(git_dir) + "/modules")]
-        if kept or self.workspace.submodules(self.folder):  # git enters even one that is not checked out
+        is_configured = any(key.startswith("submodule.") for key in self.state.settings)
+        if kept or is_configured or self.workspace.submodules(self.folder):  # git enters even one that the index lacks
             raise Doubt("git fetch may enter a submodule")
         remotes = plain_remotes(self.state)
         remote, *branches = call.operands or ["origin"]
@@ -11550,22 +11548,39 @@ def doubtful_write(calls: Sequence[ShellCall], workspace: Workspace) -> str:
 
 
 def link_in_git_folder(root: str) -> str:
-    """Return a link that git may write through, or "". A confined command can make one, to lead out of the sandbox."""
-    common = common_git_folder(git_folder(root))
+    """Return a link that git may write through, or "". A confined command can make one, to lead out of the sandbox.
+
+    A symbolic ref can have git write in any folder there, so only hooks are passed over.
+    """
+    common = os.path.realpath(common_git_folder(git_folder(root)))
     folders = [common] if os.path.isdir(common) else []
     for folder in folders:
-        is_repository = folder == common or os.path.dirname(folder) == common + "/modules"
-        unwritten = ("hooks", "lfs", "annex") if is_repository else ()
+        holds_hooks = folder.endswith("/hooks") and "/logs/" not in folder[len(common) :]
+        holds_hooks = holds_hooks and not os.path.lexists(folder + "/HEAD")  # as a submodule of that name has
         with contextlib.suppress(FileNotFoundError), os.scandir(folder) as entries:
             for entry in entries:
-                if entry.name in unwritten:
+                if entry.path == common + "/hooks" or (holds_hooks and not entry.is_dir()):
                     continue
                 if entry.is_symlink():
                     return entry.path
-                holds_loose_objects = folder == common + "/objects" and len(entry.name) == 2  # git overwrites none
-                if entry.is_dir() and not holds_loose_objects:
+                if entry.is_dir():
                     folders.append(entry.path)
     return ""
+
+
+def as_leaving(rating: Rating, root: str) -> Rating:
+    """Rate a line that will run outside the sandbox, where git reads a folder that confined commands can write.
+
+    There are too many ways to divert a fetch from there for the rules to prove one routine.
+    """
+    git_calls = [call for call in rating.calls if program_name(call.words[0]) in ("git", "gh")]
+    link = link_in_git_folder(root) if git_calls else ""
+    if link:
+        text = f"git would run outside the sandbox, and may write through the link {one_line(tilde(link), 80)}"
+        return rating._replace(rating="unknown", basis="none", referral=Referral(Cause.UNCONFINED, text))
+    if rating.basis == "routine" and any("fetch" in call.words for call in git_calls):
+        return rating._replace(rating="unknown", basis="none", reason="A fetch runs outside the sandbox.")
+    return rating
 
 
 def as_confined(rating: Rating, need: OutsideNeed, workspace: Workspace) -> Rating:
@@ -11575,12 +11590,9 @@ def as_confined(rating: Rating, need: OutsideNeed, workspace: Workspace) -> Rati
     if need.reason and need.code and not need.is_listed:
         text = f"it would run `{need.code}` outside the sandbox"
         return rating._replace(rating="unknown", basis="none", referral=Referral(Cause.UNCONFINED, text))
-    runs_git_outside = need.reason and any(program_name(call.words[0]) == "git" for call in rating.calls)
-    link = link_in_git_folder(workspace.root) if runs_git_outside else ""
-    if link:
-        text = f"git would run outside the sandbox, and may write through the link {one_line(tilde(link), 80)}"
-        return rating._replace(rating="unknown", basis="none", referral=Referral(Cause.UNCONFINED, text))
-    if need.reason or rating.rating == "safe" or rating.exposures or checkpoint_obstacle(workspace.root):
+    if need.reason:
+        return as_leaving(rating, workspace.root)
+    if rating.rating == "safe" or rating.exposures or checkpoint_obstacle(workspace.root):
         return rating
     changing = (call for call in rating.calls if not call.reads_only)
     named = (os.path.join(call.folder, word) for call in changing for word in call.words[1:] if "\0" not in word)

@@ -379,6 +379,7 @@ def test_a_fetch_is_routine_with_the_usual_logins_and_addresses(project):
         "credential.helper !PROJECT/gh auth git-credential",
         "core.sshCommand ./x.sh",
         "fetch.pruneTags true",
+        "submodule.vendor.url git@github.com:acme/vendor.git",
     ],
 )
 def test_a_fetch_is_not_routine_with_a_setting_that_runs_or_moves_more(project, setting):
@@ -386,11 +387,8 @@ def test_a_fetch_is_not_routine_with_a_setting_that_runs_or_moves_more(project, 
     assert approved("git fetch origin") == []
 
 
-@pytest.mark.parametrize("name", [".git/modules/vendor/config", "local.gitconfig"])
-def test_a_fetch_is_not_routine_with_settings_that_a_confined_command_may_have_made(project, name):
-    project.git("config", "include.path", "../local.gitconfig")
-    assert approved("git fetch") == ["git fetch"]
-    write(project.project / name, "")
+def test_a_fetch_is_not_routine_with_a_submodule_that_is_not_checked_out(project):
+    write(project.project / ".git/modules/vendor/config", "")
     assert approved("git fetch") == []
 
 

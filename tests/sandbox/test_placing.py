@@ -101,15 +101,36 @@ def test_project_code_beside_a_need_of_the_outside_must_be_split_or_go_to_the_pe
 
 @pytest.mark.parametrize("name", ["FETCH_HEAD", "COMMIT_EDITMSG", "refs/hooks", "logs/refs/heads/new", "objects/zz"])
 def test_git_leaves_only_on_the_persons_word_if_it_could_write_through_a_link(project, name):
-    lines = ("git fetch", "git commit -am Work && gh pr view", "git push")
+    lines = ("git commit -am Work && gh pr view", "git push", "gh pr checkout 12")
     project.git("remote", "add", "origin", "git@github.com:acme/shop.git")
     (project.project / ".git/hooks/pre-push").symlink_to("../../src/a.py")
-    assert [(placed(line).basis, placed(line).referral) for line in lines] == [("routine", None)] * 2 + [("none", None)]
+    assert [(placed(line).basis, placed(line).referral) for line in lines] == [("routine", None)] + [("none", None)] * 2
     link = project.project / ".git" / name
     link.unlink(missing_ok=True)
     link.symlink_to(project.home / "notes.txt")
     assert [placed(line).referral.cause for line in lines] == [tools.Cause.UNCONFINED] * 3
     assert placed("git log").rating == "safe"
+
+
+@pytest.mark.parametrize("name", ["lfs/out", "annex/out", "objects/zz/out", "modules/lib/hooks/out"])
+def test_a_link_that_only_a_symbolic_ref_would_lead_git_through_counts_too(project, name):
+    link = project.project / ".git" / name
+    link.parent.mkdir(parents=True)
+    link.symlink_to(project.home)
+    assert placed("git push").referral.cause == tools.Cause.UNCONFINED
+
+
+def test_a_routine_fetch_is_rated_before_it_leaves_the_sandbox(project):
+    project.git("remote", "add", "origin", "git@github.com:acme/shop.git")
+    lines = ["git fetch", "rtk git -C src fetch origin && git status"]
+    assert [(rate_routine(line).basis, placed(line).rating) for line in lines] == [("routine", "unknown")] * 2
+
+
+def test_a_linked_hook_of_a_submodule_in_a_folder_is_no_reason_to_refer(project):
+    hooks = project.project / ".git/modules/vendor/lib/hooks"
+    hooks.mkdir(parents=True)
+    (hooks / "pre-commit").symlink_to(project.project / "src/a.py")
+    assert placed("git push").referral is None
 
 
 def test_the_users_lists_change_what_needs_the_outside(project):
