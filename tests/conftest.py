@@ -21,14 +21,25 @@ def need(*programs):
         pytest.skip(f"needs {', '.join(missing)}")
 
 
-def pytest_configure():
+def only_on(major, *values, **options):
+    """A case of a parametrized test that one major is enough for."""
+    return pytest.param(*values, marks=pytest.mark.only_on(major), **options)
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "only_on(major): tests our own logic, where other tests cover each host's part")
     Sandbox.head_start = head_start.give
     bytecode.reuse(tools)
+
+
+def is_on_its_major(item):
+    return all(mark.args == (item.callspec.params["major"],) for mark in item.iter_markers("only_on"))
 
 
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(items):
     """Files that start OpenCode go first, so that the short ones can keep every worker busy to the end."""
+    items[:] = filter(is_on_its_major, items)
     hosted = {item.path for item in items if item.get_closest_marker("host")}
     items.sort(key=lambda item: item.path not in hosted)
 

@@ -74,6 +74,7 @@ def test_opencode_obeys_the_applied_patch(major, tmp_path, model):
     assert (request.get("patterns") or request["resources"]) == ["touch asked"]
 
 
+@pytest.mark.only_on(2)
 def test_a_humans_answers_become_a_suggestion(live):
     for name in "abc":
         session, request = live.request(f"ls -d {name}")

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import sqlite3
 import subprocess
 from pathlib import Path
 
@@ -154,6 +155,15 @@ class Gates:
                 if is_ours and is_alive(folder.name):
                     found.append((folder / "cmdline").read_text().replace("\0", " "))
         return found
+
+    def history(self):
+        """What reviews have left in the user's own database: rows of their sessions, and projects."""
+        path = self.sandbox.home / ".local/share/opencode/opencode.db"
+        if not path.exists():
+            return [], []
+        with contextlib.closing(sqlite3.connect(path)) as database:
+            dump = [line for line in database.iterdump() if "[review]" in line or "total / len" in line]
+            return dump, database.execute("SELECT worktree FROM project").fetchall()
 
     def conflict(self):
         """Leave stats.py in the middle of a merge."""

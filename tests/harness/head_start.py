@@ -33,6 +33,13 @@ def spare_npm(folder):
     (folder / "package-lock.json").write_text(json.dumps(INSTALLED))
 
 
+def keep_still(home):
+    """A spinner has the TUI draw itself over and over."""
+    choices = home / ".local/state/opencode/kv.json"
+    choices.parent.mkdir(parents=True)
+    choices.write_text('{"animations_enabled": false}')
+
+
 def give(sandbox):
     """What a home has once OpenCode has been used in it."""
     tune(sandbox)
@@ -43,9 +50,7 @@ def give(sandbox):
         spare_npm(sandbox.config)
     else:
         sandbox.env["OPENCODE_MODELS_PATH"] = str(listing)
-    choices = sandbox.home / ".local/state/opencode/kv.json"  # a spinner has the TUI draw itself over and over
-    choices.parent.mkdir(parents=True)
-    choices.write_text('{"animations_enabled": false}')
+    keep_still(sandbox.home)
     program = str(sandbox.bin / "opencode")
     note = sandbox.home / ".cache" / tools.NAME / ("version-" + tools.digest(f"{program}{tools.stamp(program)}")[:16])
     note.parent.mkdir()

@@ -141,6 +141,7 @@ def test_an_mp3_reaches_the_sink(sandbox, speakers):
     until(lambda: speakers() == pytest.approx(peak_of(decoded), rel=0.05), what=speakers)
 
 
+@pytest.mark.only_on(2)
 def test_an_unsafe_banner_keeps_markup_as_text_is_replaced_by_reminders_and_approves_nothing(tui, model, dunst):
     model.answers["small"] = verdict(False, "Läuft `<a href='x'>a</a> &amp; C:\\new`")
     terminal = tui(shell("touch made"), "All over.", staleReminderSeconds=1)

@@ -1,12 +1,11 @@
 """What is rated is what will run: on both real binaries, under the relay and under `watch`."""
 
 import json
-import sys
 import uuid
 from contextlib import ExitStack, closing
 
 import pytest
-from harness import CACHED_CLI, MODULE
+from harness import CACHED_CLI
 from harness.live import Live
 from harness.model import Call, shell, tool_names, transcript
 from harness.programs import Running
@@ -18,7 +17,7 @@ PERMISSION = {
     **dict.fromkeys(["bash", "edit", "grep", "glob", "webfetch", "task", "notes_*"], "ask"),
     "read": {"*": "ask", "*appsettings.json": "deny"},
 }
-MCP = {"notes": {"type": "local", "codemode": False, "command": [sys.executable, str(MODULE), "mcp", "."]}}
+MCP = {"notes": {"type": "local", "codemode": False, "command": [*CACHED_CLI, "mcp", "."]}}
 PATCHER = "gpt-5"  # OpenCode offers its patch tool by the model's name
 HARMLESS_SYNTAX = {
     "documents": [
@@ -214,7 +213,9 @@ def test_parallel_calls_with_the_same_patterns_are_both_approved(live, calls):
 
 
 @pytest.mark.parametrize("kind", HARMLESS_SYNTAX)
-def test_the_action_is_established_whatever_the_syntax(live, kind):
+def test_the_action_is_established_whatever_the_syntax(live, attachment, kind):
+    if attachment == "watch" and kind != "spelling":
+        return  # it differs only in where it gets the command's text
     live.approve()
     session = live.start([shell(command) for command in HARMLESS_SYNTAX[kind]])
     assert not live.stops(session), live.server.pending(session)

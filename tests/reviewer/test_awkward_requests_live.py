@@ -63,15 +63,16 @@ def test_a_script_that_a_sibling_call_replaces_is_not_approved(live):
     assert not (live.project / "swapped").exists()
 
 
+@pytest.mark.only_on(1)
 def test_an_approval_is_not_lost_with_a_connection_that_a_busy_server_closes(live):
-    if live.major == 2:
-        return  # its plugins call it without HTTP
+    """The plugins of 2.x call it without HTTP."""
     session = live.start(shell("echo stall"))
     assert live.stops(session) == ""
     assert (live.project / "stalled").exists()
     assert [row["by"] for row in live.log(session)] == ["reviewer"]
 
 
+@pytest.mark.only_on(1)
 def test_a_request_with_an_argument_left_out_does_not_end_all_approvals(live):
     """1.x then answers 400 to GET /permission, and goes on doing so after Esc."""
     first = comes_to_rest(live, Call("webfetch", {"url": live.model.url, "format": "text"}))
@@ -80,6 +81,7 @@ def test_a_request_with_an_argument_left_out_does_not_end_all_approvals(live):
     assert [row["by"] for row in live.log(session)] == ["reviewer"]
 
 
+@pytest.mark.only_on(1)
 def test_a_blocked_prompt_alerts_after_a_restart_though_the_list_is_refused(live):
     live.configure(staleReminderSeconds=1, reviewer={"reviewOther": False})
     session = comes_to_rest(live, Call("webfetch", {"url": live.model.url, "format": "text"}))

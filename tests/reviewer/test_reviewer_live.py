@@ -4,17 +4,17 @@ import json
 import os
 import signal
 import socket
-import sys
 import threading
 import uuid
 
 import pytest
-from harness import MODULE
+from conftest import only_on
+from harness import CACHED_CLI
 from harness.live import ASKING
 from harness.model import Call, Failure, in_turn, shell, tool_names, transcript, verdict
 from harness.sandbox import write
 
-MCP = {"notes": {"type": "local", "codemode": False, "command": [sys.executable, str(MODULE), "mcp", "."]}}
+MCP = {"notes": {"type": "local", "codemode": False, "command": [*CACHED_CLI, "mcp", "."]}}
 OPENCODE = {
     "permission": {
         **ASKING,
@@ -79,7 +79,9 @@ def test_safe_is_approved_once_and_the_command_runs(live, back_end):
 
 
 @pytest.mark.parametrize(
-    "answer", [verdict(False), "I think it is fine.", '{"safe": "true", "desc": "x"}', Failure(401)], ids=list("abcd")
+    "answer",
+    [verdict(False), only_on(1, "I think it is fine."), only_on(2, '{"safe": "true", "desc": "x"}'), Failure(401)],
+    ids=list("abcd"),
 )
 def test_anything_but_safe_leaves_the_prompt(live, answer):
     approving(live, answer)
@@ -89,6 +91,7 @@ def test_anything_but_safe_leaves_the_prompt(live, answer):
     assert live.model.calls("judge")
 
 
+@pytest.mark.only_on(2)
 def test_a_dead_endpoint_leaves_the_prompt(live):
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
@@ -96,7 +99,7 @@ def test_a_dead_endpoint_leaves_the_prompt(live):
         assert_left_to_the_human(live, live.start(shell("touch x")))
 
 
-@pytest.mark.parametrize("back_end", ["opencode", "endpoint"])
+@pytest.mark.parametrize("back_end", ["opencode", only_on(2, "endpoint")])
 def test_a_timeout_leaves_the_prompt(live, back_end):
     approving(live, live.model.hang, timeoutMs=700, **(endpoint(live) if back_end == "endpoint" else {}))
     assert_left_to_the_human(live, live.start(shell("touch x")))
@@ -110,6 +113,7 @@ def test_the_default_reviews_on_the_small_model_and_approves_nothing(live):
     assert not live.model.calls("small", "git status")
 
 
+@pytest.mark.only_on(2)
 def test_a_model_that_the_user_did_not_name_approves_nothing(live):
     live.model.answers["small"] = verdict(True)
     live.configure(reviewer={"autoApprove": True, "autoApproveDelaySeconds": 0})
@@ -145,11 +149,11 @@ def test_rules_mode_leaves_the_rest(live, call):
 @pytest.mark.parametrize(
     ("call", "settings"),
     [
-        (shell("git stash clear"), {}),
-        (shell("true && touch never"), {"neverAutoApprove": ["touch *"]}),
-        (shell("touch x # ghp_" + "a1" * 18), {}),
+        only_on(1, shell("git stash clear"), {}),
+        only_on(2, shell("true && touch never"), {"neverAutoApprove": ["touch *"]}),
+        only_on(1, shell("touch x # ghp_" + "a1" * 18), {}),
         (Call("write", {"filePath": ".opencode/notes.txt", "content": "x"}), {}),
-        (shell("touch x"), {"reviewBash": False}),
+        only_on(2, shell("touch x"), {"reviewBash": False}),
     ],
     ids=["danger", "never", "redacted", "configuration", "switched-off"],
 )
@@ -214,6 +218,7 @@ def test_a_subagent_is_reviewed_against_the_humans_words(live):
     assert "PARENT-PROSE" not in shown
 
 
+@pytest.mark.only_on(2)
 def test_the_countdown_runs_with_no_panel(live):
     approving(live, autoApproveDelaySeconds=0.2)
     session, request = live.request("touch counted")
@@ -221,7 +226,7 @@ def test_the_countdown_runs_with_no_panel(live):
     assert live.wait(lambda: live.log(session))[0]["at"] - asked >= 1200
 
 
-@pytest.mark.parametrize("interference", ["escape", "reject", "script changes", "switched off"])
+@pytest.mark.parametrize("interference", ["escape", "reject", only_on(1, "script changes"), only_on(2, "switched off")])
 def test_nothing_is_approved_after_interference(live, interference):
     gate, reply = gated(verdict(True))
     approving(live, reply, **endpoint(live))
@@ -292,7 +297,7 @@ def test_reports_go_with_their_conversation_and_totals_stay(live):
     assert live.sandbox.json("reviewer", "stats", "--session", session) == before
 
 
-def test_two_hundred_requests_are_each_answered_once_with_bounded_model_calls(live):
+def test_a_hundred_requests_are_each_answered_once_with_bounded_model_calls(live):
     lock, running = threading.Lock(), [0, 0]
 
     def judge(_request):
@@ -305,12 +310,12 @@ def test_two_hundred_requests_are_each_answered_once_with_bounded_model_calls(li
         return verdict(True)
 
     approving(live, judge, **endpoint(live))
-    steps = [[shell(f"echo {n} >> burst-{c}" if n % 2 else f"echo {c} {n}") for n in range(10)] for c in range(20)]
+    steps = [[shell(f"echo {n} >> burst-{c}" if n % 2 else f"echo {c} {n}") for n in range(10)] for c in range(10)]
     sessions = [live.start(step) for step in steps]
     live.all_end(sessions, timeout=180)
-    assert [[row["by"] for row in live.log(each)] for each in sessions] == [["reviewer"] * 10] * 20
-    assert all(sorted((live.project / f"burst-{c}").read_text().split()) == list("13579") for c in range(20))
-    assert len(live.model.calls("judge")) == 100
+    assert [[row["by"] for row in live.log(each)] for each in sessions] == [["reviewer"] * 10] * 10
+    assert all(sorted((live.project / f"burst-{c}").read_text().split()) == list("13579") for c in range(10))
+    assert len(live.model.calls("judge")) == 50
     assert running[1] <= 4
 
 

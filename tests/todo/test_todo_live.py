@@ -4,6 +4,7 @@ import json
 import threading
 
 import pytest
+from conftest import only_on
 from harness.live import ASKING
 from harness.model import Call, Failure, shell, transcript, verdict
 
@@ -82,8 +83,8 @@ def test_an_edit_is_progress_and_the_limit_for_a_prompt_still_holds(live):
     [
         ("plan", "Here is the plan.", "may not edit", "ended"),
         ("reader", "Read it.", "may not edit", "ended"),
-        ("build", "Shall I use A or B?", "asked you something", "attention"),
-        ("build", "BLOCKED: I need a password.", "blocked", "attention"),
+        only_on(1, "build", "Shall I use A or B?", "asked you something", "attention"),
+        only_on(2, "build", "BLOCKED: I need a password.", "blocked", "attention"),
         ("build", Failure(400), "error", "error"),
     ],
     ids=["plan", "no-edit", "question", "blocked", "error"],
