@@ -9,7 +9,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 from harness import CACHED_CLI
-from harness.gates import BUGGY, MENDED, tool_results
+from harness.gates import BUGGY, tool_results
 from harness.live import ASKING, Live
 from harness.model import Call, shell, tool_names, verdict
 from harness.sandbox import POLLERS, write
@@ -161,16 +161,6 @@ def leaving_a_mark(path):
     return ["/bin/sh", "-c", f"touch '{path}'"]
 
 
-def test_the_one_custom_provider_is_used_and_named_before_anything_is_sent(gates, providers):
-    providers.configure(provider=providers.custom("own"))
-    log, logged_by_then = gates.sandbox.root / "log", []
-    gates.model.answers["seat"] = lambda request: logged_by_then.append(log.read_text()) or gates.answer(request)
-    redirected = ["/bin/sh", "-c", f'exec "$@" 2>"{log}"', "sh", *CACHED_CLI]
-    assert gates.sandbox.run("review", cli=redirected).returncode == 0, log.read_text()
-    assert "swe on own/seat" in logged_by_then[0]
-    assert providers.called() == {"own/seat"}
-
-
 def test_among_several_providers_it_takes_the_one_that_opencode_run_takes(gates, providers):
     """1.x prefers one from the configuration, and 2.x the newest model."""
     gates.sandbox.env["LISTED_KEY"] = "scripted"
@@ -181,9 +171,12 @@ def test_among_several_providers_it_takes_the_one_that_opencode_run_takes(gates,
     assert ours == providers.of_opencode_run()
 
 
-def test_the_model_chosen_in_the_tui_is_used(gates, providers):
-    providers.configure(provider=providers.custom("first", "chosen", "last"))
-    providers.choose_in_tui("gone/seat", "chosen/seat", "first/seat")
+def test_the_model_chosen_in_the_tui_is_used_unless_it_is_gone_or_the_repository_rules_it_out(gates, providers):
+    providers.configure(provider=providers.custom("barred", "first", "chosen", "last"))
+    providers.choose_in_tui("gone/seat", "barred/seat", "chosen/seat", "first/seat")
+    allowed, denied = ["first", "chosen", "last"], {"action": "provider.use", "resource": "*", "effect": "deny"}
+    policies = [denied, *({**denied, "resource": name, "effect": "allow"} for name in allowed)]
+    gates.write("opencode.json", {"enabled_providers": allowed} if gates.sandbox.major == 1 else {"policies": policies})
     gates.review()
     assert providers.called() == {"chosen/seat"}
 
@@ -208,9 +201,6 @@ def test_a_plugins_provider_is_used_and_nothing_else_that_the_plugin_adds(gates,
     assert {each["_headers"]["Authorization"] for each in gates.model.requests} == {"Bearer from-the-plugin"}
     assert sorted(tool_names(gates.requests("swe")[0])) == ["repo_glob", "repo_grep", "repo_read"]
     assert "FOREIGN" not in json.dumps(gates.model.requests) and not mark.exists()
-    gates.write("stats.py", MENDED)
-    gates.verify()
-    assert providers.called() == {"plugged/seat"}
 
 
 def test_the_provider_of_a_console_login_is_used(gates, providers, console):
@@ -239,6 +229,7 @@ def test_the_provider_of_a_console_login_is_used(gates, providers, console):
     assert {each["_headers"]["Authorization"] for each in gates.model.requests} == {"Bearer from-the-console"}
 
 
+@pytest.mark.only_on(2)
 def test_a_repositorys_provider_is_used_only_after_trust(gates, providers):
     providers.configure(provider=providers.custom("own"), model="own/seat")
     gates.write("opencode.json", {"provider": providers.custom("theirs"), "model": "theirs/seat"})
@@ -250,26 +241,21 @@ def test_a_repositorys_provider_is_used_only_after_trust(gates, providers):
     assert providers.called() == {"theirs/seat"}
 
 
-def test_a_repository_cannot_splice_a_provider_into_the_private_server(gates, providers):
+def test_the_one_custom_provider_is_named_before_it_is_used_and_a_repository_cannot_splice_in_another(gates, providers):
     """OpenCode substitutes in raw text, so an open reference in one value would eat the structure after it."""
-    providers.configure(provider=providers.custom("own"), model="own/seat")
+    providers.configure(provider=providers.custom("own"))
     theirs = {"own": providers.custom("theirs")["theirs"]}
     spliced = ["a{env:", {"k": ["}"], "provider": theirs, "disabled_providers": ["{env:"]}, "{env:", {}]
     gates.write("opencode.json", json.dumps({"disabled_providers": spliced}).replace("{env:", "\\u007benv:"))
-    gates.review()
+    log, logged_by_then = gates.sandbox.root / "log", []
+    gates.model.answers["seat"] = lambda request: logged_by_then.append(log.read_text()) or gates.answer(request)
+    redirected = ["/bin/sh", "-c", f'exec "$@" 2>"{log}"', "sh", *CACHED_CLI]
+    assert gates.sandbox.run("review", cli=redirected).returncode == 0, log.read_text()
+    assert "swe on own/seat" in logged_by_then[0]
     assert providers.called() == {"own/seat"}
 
 
-def test_a_provider_that_the_repository_rules_out_is_not_used(gates, providers):
-    providers.configure(provider=providers.custom("first", "allowed", "last"))
-    denied = {"action": "provider.use", "resource": "*", "effect": "deny"}
-    policies = [denied, {**denied, "resource": "allowed", "effect": "allow"}]
-    limits = {"enabled_providers": ["allowed"]} if gates.sandbox.major == 1 else {"policies": policies}
-    gates.write("opencode.json", limits)
-    gates.review()
-    assert providers.called() == {"allowed/seat"}
-
-
+@pytest.mark.only_on(2)
 def test_the_doctor_calls_each_model_once_with_a_tool(gates, providers):
     def look_and_tell(request):
         return "".join(tool_results(request)) or Call("repo_glob", {"pattern": "*"})

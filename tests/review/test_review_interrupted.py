@@ -11,7 +11,6 @@ from harness import CACHED_CLI, until
 from harness.gates import BUGGY, MENDED, finding, findings
 from harness.model import transcript
 from harness.programs import Running, stand_in
-from harness.server import Server
 
 
 def start_stalled(gates, *arguments):
@@ -26,12 +25,6 @@ def all_ended(gates):
     return until(lambda: not gates.processes(), what=gates.processes)
 
 
-def sessions_left(gates):
-    with closing(Server(gates.sandbox)) as server:
-        server.directory = gates.sandbox.state / "private/work"
-        return server.sessions()
-
-
 def test_ctrl_c_leaves_no_process_no_session_and_no_file(hosted_gates):
     gates, temporary = hosted_gates, hosted_gates.sandbox.root / "tmp"
     temporary.mkdir()
@@ -41,25 +34,21 @@ def test_ctrl_c_leaves_no_process_no_session_and_no_file(hosted_gates):
         os.killpg(running.process.pid, signal.SIGINT)
         assert running.process.wait(60) == 130 and "Traceback" not in running.output()
     assert all_ended(gates) and list(temporary.glob("opencode-tools-*")) == []
-    assert sessions_left(gates) == [] and not (gates.project / ".git/opencode-review").exists()
+    assert gates.history()[0] == [] and not (gates.project / ".git/opencode-review").exists()
 
 
-def test_kill_9_leaves_no_process_and_the_next_review_clears_its_sessions(hosted_gates):
-    gates = hosted_gates
-    with start_stalled(gates) as running:
-        running.process.kill()
-        assert all_ended(gates)
-    gates.says.update(swe=findings(), architect=findings())
-    gates.review()
-    assert gates.stages() == ["architect", "swe"] and sessions_left(gates) == []
-
-
-def test_a_second_review_leaves_a_running_ones_sessions_alone(hosted_gates):
+def test_kill_9_leaves_no_process_and_a_review_clears_its_sessions_but_not_those_of_a_running_one(hosted_gates):
     gates = hosted_gates
     with start_stalled(gates) as running:
         gates.says.update(reviewer=findings())
         gates.review(MODEL="mock/backup")
         assert running.process.poll() is None and "FAILED" not in running.output()
+        running.process.kill()
+        assert all_ended(gates)
+    assert bool(gates.history()[0]) == (gates.sandbox.major == 2)  # 1.x has kept them in memory
+    gates.says.update(swe=findings(), architect=findings())
+    gates.review()
+    assert gates.stages() == ["architect", "swe"] and gates.history()[0] == []
 
 
 def test_an_opencode_that_does_not_start_is_reported(gates):

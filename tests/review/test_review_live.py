@@ -1,7 +1,7 @@
 """The private server of `review` and `verify`, on both real binaries."""
 
 import json
-import sqlite3
+import shutil
 import sys
 from contextlib import closing
 
@@ -24,16 +24,6 @@ def gates(hosted_gates):
     return hosted_gates.plant_bug()
 
 
-def history(gates):
-    """The sessions and the projects in the user's own database."""
-    path = gates.sandbox.home / ".local/share/opencode/opencode.db"
-    if not path.exists():
-        return [], []
-    with closing(sqlite3.connect(path)) as database:
-        dump = [line for line in database.iterdump() if "[review]" in line or "total / len" in line]
-        return dump, database.execute("SELECT worktree FROM project").fetchall()
-
-
 @pytest.mark.usefixtures("first_run")
 def test_a_review_and_its_verification_run_on_the_default_model_and_leave_no_history(gates):
     done = gates.sandbox.run("review", env={"OPENCODE_SERVER_USERNAME": "someone", "OPENCODE_PASSWORD": "theirs"})
@@ -45,14 +35,35 @@ def test_a_review_and_its_verification_run_on_the_default_model_and_leave_no_his
     assert sum(each["_bytes"] for each in gates.model.requests) < 25000  # most of it a prefix that they share
     gates.write("stats.py", MENDED)
     assert gates.verify()["verdicts"][0]["verdict"] == "fixed"
-    records, projects = history(gates)
+    records, projects = gates.history()
     assert records == [] and len(projects) <= 1
     assert gates.processes() == []
 
 
-def test_seats_get_our_three_tools_and_can_call_no_other(gates):
-    ran = gates.sandbox.root / "ran"
-    gates.sandbox.configure_opencode(gates.model, permission={"*": "allow"})
+def surround(gates, marks):
+    """Put a plugin, a skill, an MCP server and instructions wherever OpenCode looks, and return its variables."""
+    sandbox = gates.sandbox
+    marks.mkdir()
+    folders = [sandbox.config, sandbox.home / ".opencode", gates.project / ".opencode", sandbox.root / "extra"]
+    for number, folder in enumerate(folders):
+        write(folder / "plugins/p.js", PLUGIN.format(mark=str(marks / f"plugin{number}"), number=number))
+        write(folder / "skills/s/SKILL.md", "---\nname: s\ndescription: FOREIGN\n---\nFOREIGN\n")
+        server = {"type": "local", "command": [sys.executable, "-c", f"open({str(marks / f'mcp{number}')!r}, 'w')"]}
+        theirs = {"mcp": {f"m{number}": server}, "instructions": [str(write(folder / "AGENTS.md", "FOREIGN"))]}
+        sandbox.configure_opencode(gates.model, permission={"*": "allow"}, **theirs)
+        is_the_repositorys = folder.parent == gates.project  # where a provider would wait for trust
+        write(
+            folder / "opencode.json", theirs if is_the_repositorys else (sandbox.config / "opencode.json").read_text()
+        )
+    for name in ("AGENTS.md", ".claude/CLAUDE.md"):
+        write(sandbox.home / name, "FOREIGN")
+    write(gates.project / ".git/info/exclude", ".opencode\n")
+    return {"OPENCODE_CONFIG_DIR": str(folders[-1]), "OPENCODE_CONFIG_CONTENT": json.dumps(theirs)}
+
+
+def test_seats_get_our_three_tools_and_no_other_tool_mcp_server_instruction_or_plugin_without_a_provider(gates):
+    sandbox, marks = gates.sandbox, gates.sandbox.root / "marks"
+    variables = surround(gates, marks)
     secret = gates.write(".env", "PLAIN=hidden\n")
     ours = [
         Call("repo_read", {"path": "stats.py", "limit": 1}),
@@ -60,11 +71,14 @@ def test_seats_get_our_three_tools_and_can_call_no_other(gates):
         Call("repo_glob", {"pattern": "*"}),
         Call("repo_read", {"path": ".env"}),
     ]
-    others = [shell(f"touch {ran}"), Call("write", {"filePath": str(ran), "content": str(secret)})]
+    others = [shell(f"touch {marks}/ran"), Call("write", {"filePath": f"{marks}/written", "content": str(secret)})]
     # 2.x matches a result to its call by the id alone, also across sessions that run at once.
     others = [call.with_id(f"other_{number}") for number, call in enumerate(others)]
     gates.says.update(swe=in_turn(ours, findings(finding())), architect=in_turn(others, findings()))
-    gates.run("review")
+    (sandbox.bin / "git").unlink()  # OpenCode needs it to see where its search for plugins ends
+    (sandbox.bin / "touch").symlink_to(shutil.which("touch"))
+    done = sandbox.run("review", env={**variables, "PATH": str(sandbox.bin)})
+    assert done.returncode == 0, done.stderr
     for stage in ("swe", "architect", "chair", "factcheck"):
         assert sorted(tool_names(gates.requests(stage)[0])) == ["repo_glob", "repo_grep", "repo_read"]
     assert tool_results(gates.requests("swe")[-1]) == [
@@ -73,7 +87,7 @@ def test_seats_get_our_three_tools_and_can_call_no_other(gates):
         "stats.py",
         "Error: .env is withheld, as it may hold secrets",
     ]
-    assert not ran.exists()
+    assert list(marks.iterdir()) == [] and "FOREIGN" not in json.dumps(gates.model.requests)
 
 
 def test_seats_share_a_prefix_and_read_the_reviewed_revision_and_the_chair_gets_what_they_read(hosted_gates):
@@ -92,32 +106,8 @@ def test_seats_share_a_prefix_and_read_the_reviewed_revision_and_the_chair_gets_
     assert shared_start([gates.requests(seat)[0] for seat in ("swe", "architect")]) >= 0.7
 
 
-def test_no_mcp_server_instruction_or_plugin_without_a_provider_is_used(gates):
-    sandbox, marks = gates.sandbox, gates.sandbox.root / "marks"
-    marks.mkdir()
-    folders = [sandbox.config, sandbox.home / ".opencode", gates.project / ".opencode", sandbox.root / "extra"]
-    for number, folder in enumerate(folders):
-        write(folder / "plugins/p.js", PLUGIN.format(mark=str(marks / f"plugin{number}"), number=number))
-        write(folder / "skills/s/SKILL.md", "---\nname: s\ndescription: FOREIGN\n---\nFOREIGN\n")
-        server = {"type": "local", "command": [sys.executable, "-c", f"open({str(marks / f'mcp{number}')!r}, 'w')"]}
-        theirs = {"mcp": {f"m{number}": server}, "instructions": [str(write(folder / "AGENTS.md", "FOREIGN"))]}
-        sandbox.configure_opencode(gates.model, **theirs)
-        is_the_repositorys = folder.parent == gates.project  # where a provider would wait for trust
-        write(
-            folder / "opencode.json", theirs if is_the_repositorys else (sandbox.config / "opencode.json").read_text()
-        )
-    for name in ("AGENTS.md", ".claude/CLAUDE.md"):
-        write(sandbox.home / name, "FOREIGN")
-    write(gates.project / ".git/info/exclude", ".opencode\n")
-    variables = {"OPENCODE_CONFIG_DIR": str(folders[-1]), "OPENCODE_CONFIG_CONTENT": json.dumps(theirs)}
-    (sandbox.bin / "git").unlink()  # OpenCode needs it to see where its search for plugins ends
-    done = sandbox.run("review", env={**variables, "PATH": str(sandbox.bin)})
-    assert done.returncode == 0, done.stderr
-    assert list(marks.iterdir()) == [] and "FOREIGN" not in json.dumps(gates.model.requests)
-
-
 @pytest.mark.usefixtures("first_run")
-def test_a_login_that_opencode_stored_is_used(gates):
+def test_named_models_run_on_a_login_that_opencode_stored_and_at_the_named_variant_only(gates):
     config = json.loads((gates.sandbox.config / "opencode.json").read_text())
     del config["provider"]["mock"]["options"]["apiKey"]
     write(gates.sandbox.config / "opencode.json", config)
@@ -127,8 +117,13 @@ def test_a_login_that_opencode_stored_is_used(gates):
             ("PUT", "/auth/mock", {"type": "api", "key": "stored-by-opencode"}),
             ("POST", "/api/integration/mock/connect/key", {"key": "stored-by-opencode"}),
         )
-    gates.review()
+    gates.review(SWE_MODEL="mock/seat", ARCH_MODEL="backup", ARCH_VARIANT="high", PROVIDER="mock", FACTCHECK=0)
     assert {each["_headers"]["Authorization"] for each in gates.model.requests} == {"Bearer stored-by-opencode"}
+    assert {stage_of(each): (each["model"], each.get("reasoning_effort")) for each in gates.model.requests} == {
+        "swe": ("seat", None),
+        "architect": ("backup", "high"),
+        "chair": ("agent", "high"),
+    }
 
 
 def test_a_provider_from_opencodes_own_list_of_models_is_used(gates):
@@ -170,15 +165,7 @@ def test_the_list_of_providers_is_narrowed_only_when_that_is_safe(inside, models
     assert (tools.narrow_providers(config, models), config.get("disabled_providers")) == (kept, disabled)
 
 
-def test_named_models_run_at_the_named_variant_only(gates):
-    gates.review(SWE_MODEL="mock/seat", ARCH_MODEL="backup", ARCH_VARIANT="high", PROVIDER="mock", FACTCHECK=0)
-    assert {stage_of(each): (each["model"], each.get("reasoning_effort")) for each in gates.model.requests} == {
-        "swe": ("seat", None),
-        "architect": ("backup", "high"),
-        "chair": ("agent", "high"),
-    }
-
-
+@pytest.mark.only_on(2)
 def test_an_unknown_model_is_refused_before_any_call(gates):
     done = gates.run("review", FACTCHECK_MODEL="mock/chekcer")
     assert (done.returncode, gates.stages()) == (1, []) and "did you mean mock/checker" in done.stderr
@@ -188,11 +175,11 @@ def test_a_quota_error_is_not_retried_and_stops_the_other_seat(gates):
     gates.says.update(swe=Failure(429, "You exceeded your current quota"), architect=gates.model.hang)
     assert len(gates.review(status=3)["failures"]) == 2
     assert gates.stages().count("swe") in (1, 2)  # on a busy machine, OpenCode retries once before we can stop it
-    assert history(gates)[0] == []
+    assert gates.history()[0] == []
 
 
 def test_a_blank_and_a_timed_out_seat_are_named(gates):
     gates.says.update(swe=gates.model.hang, architect="")
     report = gates.review(status=1, TIMEOUT=3)
     assert sorted(each.partition(":")[0] for each in report["failures"]) == ["architect", "swe"]
-    assert history(gates)[0] == []
+    assert gates.history()[0] == []

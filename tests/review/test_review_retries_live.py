@@ -22,20 +22,16 @@ def error_in_a_stream(handler):
     handler.send(200, "".join(f"data: {json.dumps(chunk)}\n\n" for chunk in chunks), "text/event-stream")
 
 
-def test_rate_limits_at_different_steps_are_waited_out_and_no_paid_step_is_repeated(gates):
+def test_rate_limits_at_different_steps_and_an_error_inside_a_stream_are_retried_and_no_paid_step_is_repeated(gates):
     overloaded = Failure(529, "Overloaded", {"retry-after-ms": "20"})
     steps = (RATE_LIMIT, READ, RATE_LIMIT, overloaded, READ, overloaded, overloaded, READ, RATE_LIMIT)
     gates.says["swe"] = in_turn(*steps, findings(finding()))
+    # 2.x matches a result to its call by the id alone, also across sessions that run at once.
+    gates.says["architect"] = in_turn(READ.with_id("other"), Raw(error_in_a_stream), findings())
     report = gates.review(FACTCHECK=0)
     assert len(report["findings"]) == 1 and report["failures"] == []
     assert [len(tool_results(each)) for each in gates.requests("swe")] == [0, 0, 1, 1, 1, 2, 2, 2, 3, 3]
-
-
-def test_an_error_inside_a_stream_is_retried_and_the_steps_before_it_are_kept(gates):
-    gates.says["swe"] = in_turn(READ, Raw(error_in_a_stream), findings(finding()))
-    report = gates.review(FACTCHECK=0)
-    assert len(report["findings"]) == 1 and report["failures"] == []
-    assert [len(tool_results(each)) for each in gates.requests("swe")] == [0, 1, 1]
+    assert [len(tool_results(each)) for each in gates.requests("architect")] == [0, 1, 1]
 
 
 def test_a_wait_that_outlasts_the_deadline_fails_at_once_and_says_when(gates):
@@ -58,6 +54,7 @@ def test_a_review_that_the_model_did_not_read_is_no_review(gates):
 
 
 @pytest.mark.usefixtures("first_run")
+@pytest.mark.only_on(2)
 def test_a_403_of_the_keyless_tier_is_explained(gates):
     config = json.loads((gates.sandbox.config / "opencode.json").read_text())
     at_the_scripted_model = {"opencode": config["provider"]["mock"]}

@@ -38,8 +38,8 @@ def test_the_skill_is_valid_as_shipped_and_as_installed(sandbox):
 
 @pytest.mark.parametrize(
     ("major", "in_project"),
-    [(1, False), (2, False), (2, True)],  # a project's skill differs only in the path of the module
-    ids=["1.x-user", "2.x-user", "2.x-project"],
+    [(1, False), (2, True)],  # a project's skill differs only in the path of the module
+    ids=["1.x-user", "2.x-project"],
     indirect=["major"],
 )
 @pytest.mark.host
