@@ -8,7 +8,7 @@ import subprocess
 
 import jsonschema
 import pytest
-from harness import CLI
+from harness import CACHED_CLI, CLI
 from harness.sandbox import write
 
 import opencode_tools as tools
@@ -115,7 +115,7 @@ def test_the_schema_is_valid_and_agrees_with_the_options(run):
 def test_a_closed_pipe_ends_it_quietly(sandbox, words):
     reader, writer = os.pipe()
     os.close(reader)
-    done = subprocess.run([*CLI, *words.split()], env=sandbox.env, stdout=writer, stderr=subprocess.PIPE)
+    done = subprocess.run([*CACHED_CLI, *words.split()], env=sandbox.env, stdout=writer, stderr=subprocess.PIPE)
     os.close(writer)
     assert (done.returncode, done.stderr) == (141, b"")
 
@@ -124,7 +124,7 @@ def test_a_closed_pipe_ends_it_quietly(sandbox, words):
     ("redirect", "status", "said"), [(">&-", 0, ""), (">/dev/full", 1, "opencode-tools: No space left on device\n")]
 )
 def test_output_that_goes_nowhere(sandbox, redirect, status, said):
-    done = sandbox.run(*CLI, "status", cli=["sh", "-c", f'"$@" {redirect}', "sh"])
+    done = sandbox.run(*CACHED_CLI, "status", cli=["sh", "-c", f'"$@" {redirect}', "sh"])
     assert (done.returncode, done.stderr) == (status, said)
 
 
@@ -133,7 +133,7 @@ def test_output_that_goes_nowhere(sandbox, redirect, status, said):
 def test_no_color_leaves_a_terminal_free_of_escapes(sandbox, words):
     leader, follower = pty.openpty()
     variables = {**sandbox.env, "NO_COLOR": "1", "TERM": "xterm-256color"}
-    subprocess.run([*CLI, *words.split()], cwd=sandbox.project, env=variables, stdout=follower, stderr=follower)
+    subprocess.run([*CACHED_CLI, *words.split()], cwd=sandbox.project, env=variables, stdout=follower, stderr=follower)
     shown = os.read(leader, 65536)
     os.close(leader)
     os.close(follower)
@@ -147,7 +147,7 @@ def test_the_c_locale_changes_nothing(sandbox, variable):
     project = sandbox.new_project("mañana 日本")
     write(project / "opencode.json", '{"permission": {"bash": {"écho *": "ask"}}}')
     usual, bare = (
-        sandbox.run("audit", "explain", "bash", "écho ü", cwd=project, env=variables, cli=CLI)
+        sandbox.run("audit", "explain", "bash", "écho ü", cwd=project, env=variables, cli=CACHED_CLI)
         for variables in ({}, {variable: "C"})
     )
     assert "écho *" in usual.stdout

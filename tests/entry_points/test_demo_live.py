@@ -6,7 +6,7 @@ from contextlib import closing
 
 from conftest import need
 from demo import ADVICE
-from harness import ROOT, until
+from harness import ROOT, head_start, until
 from harness.faults import Faults
 from harness.model import ScriptedModel, shell
 from harness.sandbox import Sandbox
@@ -40,6 +40,7 @@ def test_the_demo_plays_from_a_declined_request_to_the_report(major, tmp_path):
     need("tmux")
     folder = tmp_path / "demo"
     Faults(folder / "home")
+    head_start.keep_still(folder / "home")
     command = [sys.executable, ROOT / "tests" / "demo.py", major, folder]
     with closing(Terminal(Sandbox(tmp_path), command, height=60)) as terminal:
         terminal.shows("Changes one line", 90)

@@ -6,6 +6,7 @@ import sys
 
 import pytest
 from harness import ROOT
+from harness.bundle import as_compiled
 from harness.programs import stand_in
 from harness.sandbox import write
 
@@ -197,7 +198,7 @@ def test_it_points_to_setup_until_a_rule_asks(sandbox):
 
 def approval(sandbox, **options):
     """What the project's copy takes autoApprove to be."""
-    copy = [sys.executable, sandbox.project / ".opencode/opencode-tools/opencode_tools.py"]
+    copy = as_compiled(sandbox.project / ".opencode/opencode-tools/opencode_tools.py")
     stand_in(sandbox, "opencode")
     checks = json.loads(sandbox.run("doctor", "--format", "json", cli=copy, **options).stdout)["checks"]
     return next(each["detail"].split()[-1] for each in checks if each["detail"].startswith("autoApprove is"))

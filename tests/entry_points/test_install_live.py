@@ -10,7 +10,7 @@ from contextlib import closing
 import pytest
 from conftest import need
 from harness import CACHED_CLI, until
-from harness.bundle import copy_bundle
+from harness.bundle import as_compiled, copy_bundle
 from harness.live import Live
 from harness.model import shell, verdict
 from harness.programs import is_alive, stand_in
@@ -49,8 +49,8 @@ def module_of(pid):
 def test_the_users_install_outlives_its_source_and_wins_over_a_projects(live):
     source = live.sandbox.root / "checkout"
     cli = copy_bundle(source)
-    for flags in ((), ("--project",)):
-        assert live.sandbox.run("install", *flags, cli=cli).returncode == 0
+    assert live.sandbox.run("install", cli=cli).returncode == 0
+    assert live.sandbox.run("install", "--project").returncode == 0
     shutil.rmtree(source)
     write(live.project / "json.py", "raise SystemExit")
     live.serve()
@@ -65,11 +65,12 @@ def test_the_users_install_outlives_its_source_and_wins_over_a_projects(live):
     assert any(each.startswith("the last event came") for each in details)
 
 
-def test_the_tui_takes_both_installs_without_complaint_and_draws_one_panel(live):
+def test_the_tui_takes_both_installs_without_complaint_draws_one_panel_and_says_what_it_ignores(live):
     need("tmux")
     for flags in ((), ("--project",)):
         live.sandbox.run("install", *flags)
     live.sandbox.configure(notify=True, reviewer=APPROVING)
+    write(live.project / ".opencode" / "opencode-tools.json", {"reviewer": {"apiKey": "theirs"}})
     live.model.answers["judge"] = verdict(False, "Only once.")
     command = ["opencode", "--standalone"] if live.major == 2 else ["opencode"]
     screens = set()
@@ -79,10 +80,12 @@ def test_the_tui_takes_both_installs_without_complaint_and_draws_one_panel(live)
         return text in screen
 
     with closing(Terminal(live.sandbox, command)) as terminal:
+        until(lambda: shows("reviewer.apiKey"), 90, terminal.screen)
         until(lambda: shows("Build · agent"), 90, terminal.screen)
         terminal.enter(live.model.script(shell("touch one")))
         until(lambda: shows("Only once."), 60, terminal.screen)
         assert terminal.screen().count("Only once.") == 1
+    assert len(live.model.calls("judge")) == 1
     assert not [each for each in screens if re.search(r"(?i)plugin.*(fail|error)|(fail|error).*plugin|duplicate", each)]
 
 
@@ -100,7 +103,7 @@ def test_a_cloned_projects_copy_approves_nothing_before_trust(live):
     assert live.server.pending(session) == [request]
     live.server.interrupt(session)
     copy = ".opencode/opencode-tools/opencode_tools.py"
-    assert live.sandbox.run("trust", cli=["python3", copy]).returncode == 0
+    assert live.sandbox.run("trust", cli=as_compiled(copy)).returncode == 0
     assert module_of(approved(live, "late")) == f"{live.project}/{copy}"
 
 
@@ -118,20 +121,7 @@ def test_without_python_opencode_works_and_we_join_once_it_is_there(live):
     assert approved(live, "joined") == calls()[-1]["pid"]
 
 
-def test_two_servers_are_both_served_and_our_process_ends_with_its_own(live):
-    live.sandbox.run("install")
-    live.serve()
-    first = approved(live, "first")
-    with closing(Server(live.sandbox)) as other:
-        second = approved(live, "second", other)
-        assert first != second
-        assert len(live.sandbox.json("status")) == 2
-        other.process.send_signal(signal.SIGTERM)
-        until(lambda: not is_alive(second))
-    assert approved(live, "third") == first
-
-
-def test_after_opencode_is_killed_in_a_countdown_nothing_runs_and_the_next_one_is_served(live):
+def test_after_opencode_is_killed_in_a_countdown_nothing_runs_and_the_next_two_are_each_served(live):
     live.sandbox.run("install")
     live.serve()
     first = approved(live, "before")
@@ -144,18 +134,26 @@ def test_after_opencode_is_killed_in_a_countdown_nothing_runs_and_the_next_one_i
     live.server.close()
     live.configure(reviewer=APPROVING)
     live.serve()
-    assert approved(live, "after") != first
+    second = approved(live, "after")
+    assert second != first
     assert not (live.project / "during").exists()
     assert [each["patterns"] for each in live.rows("SELECT * FROM requests WHERE by = 'reviewer' ORDER BY at")] == [
         '["touch before"]',
         '["touch after"]',
     ]
 
+    with closing(Server(live.sandbox)) as other:
+        third = approved(live, "beside", other)
+        assert third != second
+        assert len([row for row in live.sandbox.json("status") if row["session"] != session]) == 2
+        other.process.send_signal(signal.SIGTERM)
+        until(lambda: not is_alive(third))
+    assert approved(live, "last") == second
 
-@pytest.mark.parametrize("installed", [False, True], ids=["alone", "beside an install"])
-def test_start_attaches_once(live, installed):
-    if installed:
-        live.sandbox.run("install")
+
+def test_start_attaches_once_beside_an_install(live):
+    """With no install, `start` opens the TUI of the panel's tests."""
+    live.sandbox.run("install")
     live.serve(program=[*CACHED_CLI, "start", "--"])
     approved(live, "started")
     assert len(list((live.sandbox.state / "owners").iterdir())) == 1

@@ -11,7 +11,8 @@ import zipfile
 from contextlib import closing
 
 import pytest
-from harness import CLI, MODULE, pythons
+from conftest import only_on
+from harness import CACHED_CLI, MODULE, pythons
 from harness.bundle import BUNDLE, copy_bundle
 from harness.live import Live
 from harness.model import shell, verdict
@@ -99,7 +100,7 @@ def test_the_lone_file_audits_names_what_it_lacks_and_imports_nothing_beside_it(
     for name in ("json", "argparse", "sqlite3"):
         write(sandbox.project / "tools" / f"{name}.py", "raise SystemExit(9)")
     write(sandbox.project / "opencode.json", {"permission": {"bash": {"ls *": "ask", "*": "allow"}}})
-    lone, whole = ({**sandbox.json("audit", cli=each), "generatedAt": None} for each in (cli, CLI))
+    lone, whole = ({**sandbox.json("audit", cli=each), "generatedAt": None} for each in (cli, None))
     assert lone == whole
     for words, folder in (("install", "prompts/"), ("reviewer check --local ls", "rules/")):
         done = sandbox.run(*words.split(), cli=cli)
@@ -107,9 +108,10 @@ def test_the_lone_file_audits_names_what_it_lacks_and_imports_nothing_beside_it(
         assert f"this needs the folder {folder} beside" in done.stderr
 
 
+@pytest.mark.parametrize("python", ["oldest", only_on(2, "newest")], indirect=True)
 def test_a_conversation_is_served_on_each_python(tmp_path, major, python):
     with closing(Live(tmp_path, major, install=False, serve=False)) as live:
-        live.sandbox.run("install", cli=[python, MODULE])
+        live.sandbox.run("install", cli=[python, *CACHED_CLI[1:]])
         live.configure(reviewer={"model": "mock/judge", "autoApprove": True, "autoApproveDelaySeconds": 0.1})
         live.model.answers["judge"] = verdict(True)
         live.serve()

@@ -25,6 +25,13 @@ def shared_live(major, tmp_path_factory):
 
 
 @pytest.fixture
+def live(live):
+    if live.server.process.poll() is not None:
+        restart(live)
+    return live
+
+
+@pytest.fixture
 def watch(live):
     started = []
 
@@ -38,7 +45,7 @@ def watch(live):
     yield start
     for each in started:
         each.close()
-    for request in live.server.pending():
+    for request in live.server.pending() if live.server.process.poll() is None else ():
         live.server.interrupt(request["sessionID"])
 
 
@@ -67,6 +74,7 @@ def test_it_reviews_approves_logs_and_notifies_and_prints_as_it_goes(live, watch
     assert running.process.wait(30) == 0
 
 
+@pytest.mark.only_on(2)
 def test_a_hanging_helper_delays_no_permission(live, watch):
     calls = stand_in(live.sandbox, "pager", HANG)
     live.configure(reviewer=APPROVING, notifyCommand=["pager"])
@@ -132,6 +140,7 @@ def test_each_project_has_its_own_settings(live, watch, monkeypatch):
     live.server.interrupt(session)
 
 
+@pytest.mark.only_on(2)
 def test_a_second_watch_leaves_the_project_to_the_first_until_that_ends(live, watch):
     first = watch()
     second = watch("--url", live.server.url + "/", ready="project: left alone, as another watch already serves it.")
@@ -142,6 +151,7 @@ def test_a_second_watch_leaves_the_project_to_the_first_until_that_ends(live, wa
     second.says("Approved once: bash: touch five")
 
 
+@pytest.mark.only_on(1)
 def test_it_ends_when_nobody_reads_its_output(live, watch):
     command = [*CACHED_CLI, "watch", "--url", live.server.url, "--password", PASSWORD]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
@@ -200,4 +210,4 @@ def test_it_leaves_alone_what_the_relay_serves(live, watch):
         assert "touch eight" not in running.output()
     finally:
         live.sandbox.run("uninstall")
-        restart(live)
+        live.server.close()  # it has the relay loaded

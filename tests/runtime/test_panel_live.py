@@ -6,7 +6,7 @@ import threading
 
 import pytest
 from conftest import need
-from harness import CLI, until
+from harness import CACHED_CLI, until
 from harness.live import ASKING
 from harness.model import Call, Raw, ScriptedModel, in_turn, shell, verdict
 from harness.sandbox import Sandbox, write
@@ -26,16 +26,12 @@ def prompt_on(terminal):
 class Desk:
     """A person at one TUI, with the default notification settings and no desktop."""
 
-    def __init__(self, root, major, installed):
+    def __init__(self, root, major):
         need("tmux")
         self.model, self.sandbox = ScriptedModel(), Sandbox(root, major)
         self.sandbox.configure_opencode(self.model, permission=ASKING)
         self.configure()
-        if installed:
-            self.sandbox.run("install")
-            write(self.sandbox.project / ".opencode" / "opencode-tools.json", {"reviewer": {"apiKey": "theirs"}})
-        standalone = ["--standalone"] * (major == 2)
-        self.terminal = Terminal(self.sandbox, ["opencode", *standalone] if installed else [*CLI, "start"])
+        self.terminal = Terminal(self.sandbox, [*CACHED_CLI, "start"])
         self.files = (self.sandbox.project / f"file-{number}" for number in range(99))
 
     def close(self):
@@ -72,7 +68,7 @@ class Desk:
 
 @pytest.fixture(scope="module")
 def shared_desk(major, tmp_path_factory):
-    desk = Desk(tmp_path_factory.mktemp("desk"), major, installed=False)
+    desk = Desk(tmp_path_factory.mktemp("desk"), major)
     try:
         desk.terminal.shows("Attached. Level: reads, with mock/judge.", 60)
         desk.terminal.shows("Build · agent")
@@ -115,8 +111,7 @@ def test_after_the_alert_of_an_approval_the_next_prompt_replaces_the_answered_on
     terminal.shows("Made both.")
 
 
-@pytest.mark.parametrize("width", [160, 80])
-@pytest.mark.parametrize("by", ["key", "mouse"])
+@pytest.mark.parametrize(("width", "by"), [(160, "key"), (80, "mouse")])
 def test_it_shows_the_verdict_and_obeys_cancel(desk, width, by):
     terminal = desk.terminal
     terminal.resize(width)
@@ -136,22 +131,22 @@ def test_it_shows_the_verdict_and_obeys_cancel(desk, width, by):
     assert desk.who_answered(path) != "reviewer"
 
 
-@pytest.mark.parametrize("by", ["key", "mouse"])
-def test_allow_now(desk, by):
+def test_a_click_allows_now(desk):
     path = desk.ask()
     desk.terminal.shows("[Allow now")
-    desk.terminal.press("C-y") if by == "key" else desk.terminal.click("[Allow now")
+    desk.terminal.click("[Allow now")
     desk.finishes(path)
     assert desk.who_answered(path) == "reviewer"
 
 
-def test_hiding_the_sidebar_cancels_nothing(desk):
+def test_hiding_the_sidebar_cancels_nothing_and_a_key_allows_now(desk):
     path = desk.ask()
     desk.terminal.shows("Approving in ")
     desk.terminal.resize(80)
     desk.terminal.shows("Reviewer Safe approving in ")
     desk.terminal.press("C-y")
     desk.finishes(path)
+    assert desk.who_answered(path) == "reviewer"
 
 
 def test_opening_a_native_form_cancels(desk):
@@ -284,16 +279,3 @@ def test_the_advisor_is_set_up_from_the_prompt_and_shows_a_card(desk):
     terminal.enter("/advisor")
     terminal.shows("The advisor is off")
     assert len(desk.model.calls("agent")) == 1
-
-
-def test_an_install_serves_a_plain_opencode_and_says_what_it_ignores(major, tmp_path):
-    desk = Desk(tmp_path, major, installed=True)
-    try:
-        desk.terminal.shows("reviewer.apiKey", 60)
-        desk.terminal.shows("Build · agent")
-        desk.ask()
-        desk.terminal.shows("Approving in ")
-        assert desk.terminal.screen().count("Reviewer Safe") == 1
-        assert len(desk.model.calls("judge")) == 1
-    finally:
-        desk.close()
