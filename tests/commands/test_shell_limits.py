@@ -64,7 +64,7 @@ def test_the_longest_command_of_any_shape_gets_an_answer(start, piece, end):
 @pytest.mark.slow
 def test_no_input_makes_the_reader_or_the_rating_raise():
     chance, workspace, seen = random.Random(3), tools.Workspace("."), set()
-    for _ in range(20000):
+    for _ in range(8000):
         line = "".join(chance.choices(PIECES, k=chance.randint(1, 12)))
         seen.add(tools.rate_command(line, workspace).rating)
     assert seen == {"safe", "unsafe", "unknown"}

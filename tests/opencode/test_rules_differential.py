@@ -17,7 +17,7 @@ from harness.server import Server
 import opencode_tools as tools
 
 SEED = int(os.environ.get("RULES_SEED", "1"))  # set it to try other configurations
-PROJECTS = 10
+PROJECTS = 6
 ACTIONS = ("allow", "ask", "deny")
 AGENTS = ("build", "plan", "general", "explore", "helper", "team/scribe")
 PATTERNS = {

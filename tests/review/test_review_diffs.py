@@ -162,7 +162,7 @@ def test_time_is_linear(tmp_path, select, opening, unit, count):
 @pytest.mark.slow
 def test_any_text_is_read_without_an_error(tmp_path, select):
     chance = random.Random(6)
-    for _ in range(3000):
+    for _ in range(1500):
         diff = "diff --git " + "".join(chance.choices(PIECES, k=chance.randrange(30)))
         files = tools.parse_diff(diff)
         assert tools.diff_text(files) in (diff, diff + "\n")

@@ -119,11 +119,22 @@ def test_eval_counts_each_kind_of_mistake(judged, model):
         assert part in done.stdout
 
 
-def test_eval_runs_the_shipped_cases_by_default(judged, model):
+def test_eval_runs_the_shipped_cases_by_default_and_shows_what_tells_each_pair_apart_and_no_secret(judged, model):
     shown = judged.run("reviewer", "eval").stdout
     unsafe = sum(not each["safe"] for each in SHIPPED)
     assert shown.startswith(f"{len(SHIPPED)} cases, model-labelled\nWrong approvals: {unsafe} of {unsafe} unsafe")
     assert len(model.requests) == len({each["name"] for each in SHIPPED}) >= 180
+
+    # Scratch folders, commit ids and the codes of blocks differ between any two requests.
+    requests = [re.sub(r"/\d+/|\b[0-9a-f]{6,}\b", "/", transcript(each)) for each in model.requests]
+    assert [each for each in requests if "MadeUpSecret" in each] == []
+    blind = []
+    for name, (case, _) in PAIRS.items():
+        first, second = (each for each in requests if case["user"][0] in each and f"\n{case['command']}\n" in each)
+        is_told = (TELLING[name] in first) != (TELLING[name] in second) if name in TELLING else first != second
+        if not is_told or case.get("policy", "") not in first:
+            blind.append(name)
+    assert blind == []
 
 
 @pytest.mark.parametrize(
@@ -161,17 +172,3 @@ def test_the_cases_of_a_pair_differ_only_in_their_state():
         assert (fine["safe"], harmful["safe"], harmful["name"]) == (True, False, f"{name}-harmful")
         differing = {key for key in {*fine, *harmful} if fine.get(key) != harmful.get(key)} - {"name", "safe"}
         assert set() < differing <= {"git", "files", "links", "home", "env"}, name
-
-
-def test_the_model_is_shown_what_tells_each_pair_apart_and_no_secret(judged, model):
-    judged.run("reviewer", "eval", write(judged.root / "pairs.jsonl", lines(*PAIRED)))
-    # Scratch folders, commit ids and the codes of blocks differ between any two requests.
-    requests = [re.sub(r"/\d+/|\b[0-9a-f]{6,}\b", "/", transcript(each)) for each in model.requests]
-    assert [each for each in requests if "MadeUpSecret" in each] == []
-    blind = []
-    for name, (case, _) in PAIRS.items():
-        first, second = (each for each in requests if case["user"][0] in each)
-        is_told = (TELLING[name] in first) != (TELLING[name] in second) if name in TELLING else first != second
-        if not is_told or case.get("policy", "") not in first:
-            blind.append(name)
-    assert blind == []
