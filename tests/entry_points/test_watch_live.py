@@ -153,6 +153,7 @@ def test_a_second_watch_leaves_the_project_to_the_first_until_that_ends(live, wa
 
 @pytest.mark.only_on(1)
 def test_it_ends_when_nobody_reads_its_output(live, watch):
+    live.approve(autoApproveDelaySeconds=600)  # at an endpoint, so that it leaves no session of its own to a later test
     command = [*CACHED_CLI, "watch", "--url", live.server.url, "--password", PASSWORD]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     with subprocess.Popen(command, env=live.sandbox.env, **pipes) as process:
