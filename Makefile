@@ -21,7 +21,7 @@ demo: ## The real TUI on a scripted model, with no account; MAJOR=1 for OpenCode
 	@$(FETCH) $(MAJOR) >/dev/null
 	@$(PYTHON) tests/demo.py $(MAJOR)
 
-test: $(VENV)/ready opencode ## Every test, on both OpenCode majors
+test: $(VENV)/ready opencode ## Every test, with both OpenCode majors
 	$(PYTEST) -n 3 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 quick: $(VENV)/ready ## The tests that need no OpenCode and are not marked slow

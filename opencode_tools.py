@@ -18794,7 +18794,12 @@ class Dispatcher:
         for info in sessions:
             is_abandoned = info.owner and not is_locked(owner_lock(info.owner)) and info.id not in host.listeners
             if is_abandoned and self.project.is_local:
-                self.project.tasks.spawn(host.remove(info.id))
+                self.project.tasks.spawn(self.remove_orphan(info.id))
+
+    async def remove_orphan(self, session: str) -> None:
+        """Another of our projects, or another process, may have listed it too and been quicker."""
+        with contextlib.suppress(NoSuchSession):
+            await self.project.host.remove(session)
 
 
 class Project:

@@ -4,17 +4,17 @@ import json
 import os
 import signal
 import socket
+import sys
 import threading
 import uuid
 
 import pytest
-from conftest import only_on
-from harness import CACHED_CLI
+from harness import MODULE
 from harness.live import ASKING
 from harness.model import Call, Failure, in_turn, shell, tool_names, transcript, verdict
 from harness.sandbox import write
 
-MCP = {"notes": {"type": "local", "codemode": False, "command": [*CACHED_CLI, "mcp", "."]}}
+MCP = {"notes": {"type": "local", "codemode": False, "command": [sys.executable, str(MODULE), "mcp", "."]}}
 OPENCODE = {
     "permission": {
         **ASKING,
@@ -79,9 +79,7 @@ def test_safe_is_approved_once_and_the_command_runs(live, back_end):
 
 
 @pytest.mark.parametrize(
-    "answer",
-    [verdict(False), only_on(1, "I think it is fine."), only_on(2, '{"safe": "true", "desc": "x"}'), Failure(401)],
-    ids=list("abcd"),
+    "answer", [verdict(False), "I think it is fine.", '{"safe": "true", "desc": "x"}', Failure(401)], ids=list("abcd")
 )
 def test_anything_but_safe_leaves_the_prompt(live, answer):
     approving(live, answer)
@@ -91,7 +89,6 @@ def test_anything_but_safe_leaves_the_prompt(live, answer):
     assert live.model.calls("judge")
 
 
-@pytest.mark.only_on(2)
 def test_a_dead_endpoint_leaves_the_prompt(live):
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
@@ -99,7 +96,7 @@ def test_a_dead_endpoint_leaves_the_prompt(live):
         assert_left_to_the_human(live, live.start(shell("touch x")))
 
 
-@pytest.mark.parametrize("back_end", ["opencode", only_on(2, "endpoint")])
+@pytest.mark.parametrize("back_end", ["opencode", "endpoint"])
 def test_a_timeout_leaves_the_prompt(live, back_end):
     approving(live, live.model.hang, timeoutMs=700, **(endpoint(live) if back_end == "endpoint" else {}))
     assert_left_to_the_human(live, live.start(shell("touch x")))
@@ -113,7 +110,6 @@ def test_the_default_reviews_on_the_small_model_and_approves_nothing(live):
     assert not live.model.calls("small", "git status")
 
 
-@pytest.mark.only_on(2)
 def test_a_model_that_the_user_did_not_name_approves_nothing(live):
     live.model.answers["small"] = verdict(True)
     live.configure(reviewer={"autoApprove": True, "autoApproveDelaySeconds": 0})
@@ -149,11 +145,11 @@ def test_rules_mode_leaves_the_rest(live, call):
 @pytest.mark.parametrize(
     ("call", "settings"),
     [
-        only_on(1, shell("git stash clear"), {}),
-        only_on(2, shell("true && touch never"), {"neverAutoApprove": ["touch *"]}),
-        only_on(1, shell("touch x # ghp_" + "a1" * 18), {}),
+        (shell("git stash clear"), {}),
+        (shell("true && touch never"), {"neverAutoApprove": ["touch *"]}),
+        (shell("touch x # ghp_" + "a1" * 18), {}),
         (Call("write", {"filePath": ".opencode/notes.txt", "content": "x"}), {}),
-        only_on(2, shell("touch x"), {"reviewBash": False}),
+        (shell("touch x"), {"reviewBash": False}),
     ],
     ids=["danger", "never", "redacted", "configuration", "switched-off"],
 )
@@ -218,7 +214,6 @@ def test_a_subagent_is_reviewed_against_the_humans_words(live):
     assert "PARENT-PROSE" not in shown
 
 
-@pytest.mark.only_on(2)
 def test_the_countdown_runs_with_no_panel(live):
     approving(live, autoApproveDelaySeconds=0.2)
     session, request = live.request("touch counted")
@@ -226,7 +221,7 @@ def test_the_countdown_runs_with_no_panel(live):
     assert live.wait(lambda: live.log(session))[0]["at"] - asked >= 1200
 
 
-@pytest.mark.parametrize("interference", ["escape", "reject", only_on(1, "script changes"), only_on(2, "switched off")])
+@pytest.mark.parametrize("interference", ["escape", "reject", "script changes", "switched off"])
 def test_nothing_is_approved_after_interference(live, interference):
     gate, reply = gated(verdict(True))
     approving(live, reply, **endpoint(live))
@@ -297,7 +292,7 @@ def test_reports_go_with_their_conversation_and_totals_stay(live):
     assert live.sandbox.json("reviewer", "stats", "--session", session) == before
 
 
-def test_a_hundred_requests_are_each_answered_once_with_bounded_model_calls(live):
+def test_two_hundred_requests_are_each_answered_once_with_bounded_model_calls(live):
     lock, running = threading.Lock(), [0, 0]
 
     def judge(_request):
@@ -310,12 +305,12 @@ def test_a_hundred_requests_are_each_answered_once_with_bounded_model_calls(live
         return verdict(True)
 
     approving(live, judge, **endpoint(live))
-    steps = [[shell(f"echo {n} >> burst-{c}" if n % 2 else f"echo {c} {n}") for n in range(10)] for c in range(10)]
+    steps = [[shell(f"echo {n} >> burst-{c}" if n % 2 else f"echo {c} {n}") for n in range(10)] for c in range(20)]
     sessions = [live.start(step) for step in steps]
     live.all_end(sessions, timeout=180)
-    assert [[row["by"] for row in live.log(each)] for each in sessions] == [["reviewer"] * 10] * 10
-    assert all(sorted((live.project / f"burst-{c}").read_text().split()) == list("13579") for c in range(10))
-    assert len(live.model.calls("judge")) == 50
+    assert [[row["by"] for row in live.log(each)] for each in sessions] == [["reviewer"] * 10] * 20
+    assert all(sorted((live.project / f"burst-{c}").read_text().split()) == list("13579") for c in range(20))
+    assert len(live.model.calls("judge")) == 100
     assert running[1] <= 4
 
 

@@ -5,7 +5,6 @@ import os
 import signal
 
 import pytest
-from conftest import only_on
 from harness.model import Call, shell, transcript
 from harness.sandbox import write
 
@@ -57,7 +56,6 @@ def test_a_read_outside_the_project_is_rated_once_though_opencode_asks_twice(liv
     assert bases(live, session) == (["model", "repeat"] if live.major == 1 else ["model"])
 
 
-@pytest.mark.only_on(2)
 def test_a_test_command_is_rated_again_only_after_its_configuration_changed(live):
     live.sandbox.commit({"Makefile": "test:\n\t@echo first\n"})
     live.approve(routine=True)
@@ -69,7 +67,7 @@ def test_a_test_command_is_rated_again_only_after_its_configuration_changed(live
     assert ["echo second" in transcript(each) for each in live.model.calls("judge")] == [False, True]
 
 
-@pytest.mark.parametrize("compacted", [only_on(2, False), True], ids=["whole", "compacted"])
+@pytest.mark.parametrize("compacted", [False, True], ids=["whole", "compacted"])
 def test_an_early_limit_outlives_our_process(live, monkeypatch, compacted):
     live.approve()
     said = [LIMIT, *(f"Now for step {number}." for number in range(7))]
