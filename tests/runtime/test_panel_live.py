@@ -61,6 +61,11 @@ class Desk:
 
         return until(answers)[0]
 
+    def tabs(self):
+        """The tabs of the statistics, with the colours that show which is chosen, or "" if they are not drawn."""
+        found = re.search("Lifetime.*Conversation", self.terminal.screen(colours=True))
+        return found[0] if found else ""
+
     def dismiss(self, title):
         self.terminal.press("Escape")
         self.terminal.hides(title)
@@ -231,9 +236,9 @@ def test_history_and_statistics(desk):
     terminal.takes_keys()
     terminal.enter("/reviewer-stats")
     terminal.shows("Settled locally")
-    lifetime = terminal.screen(colours=True)
+    lifetime = until(desk.tabs)
     terminal.press("Tab")
-    until(lambda: terminal.screen(colours=True) != lifetime)
+    until(lambda: desk.tabs() not in ("", lifetime))  # an answer that came after Escape would open the dialog again
     desk.dismiss("Statistics")
     terminal.takes_keys()
     assert len(desk.model.requests) == calls
