@@ -14406,10 +14406,14 @@ class Action(NamedTuple):
         return self.permission == "edit" or self.tool in EDIT_TOOLS
 
     @property
+    def real_folder(self) -> str:
+        """Where the command runs, with every link followed."""
+        return os.path.realpath(os.path.join(self.directory, self.workdir))
+
+    @property
     def other_folder(self) -> str:
         """Where the command runs, or "" if that is the session's own folder."""
-        folder = os.path.realpath(os.path.join(self.directory, self.workdir))
-        return "" if folder == os.path.realpath(self.directory) else self.workdir
+        return "" if self.real_folder == os.path.realpath(self.directory) else self.workdir
 
     @property
     def edits_secret(self) -> bool:
@@ -19695,8 +19699,7 @@ class Evidence:
         circumstances = (others, self.omitted, self.stamps, self.referral, facts.marks)
         self.fingerprint = digest(repr((request, circumstances)))
         # The model judges the whole command, also when OpenCode first asks only about a folder that it names.
-        folder = os.path.realpath(os.path.join(action.directory, action.workdir))
-        whole = (action.command, folder) if action.command else request
+        whole = (action.command, action.real_folder) if action.command else request
         any_filter = digest(repr((unfiltered(action.command, rating) or whole, circumstances)))
         own = any_filter if ONLY_SHORTENED.fullmatch(action.command) else digest(repr((whole, circumstances)))
         self.repeat_keys = own, any_filter  # an approval is kept under the first, and looked for under both
@@ -19731,7 +19734,7 @@ class Evidence:
         action = self.action
         fields = {"permission": action.permission, "tool": action.tool}
         if action.command:
-            fields["folder"] = os.path.realpath(os.path.join(action.directory, action.workdir))
+            fields["folder"] = action.real_folder
         if action.permission != "bash" and list(action.patterns) != ["*"]:
             fields["patterns"] = json.dumps(list(action.patterns), ensure_ascii=False)
         fields["command"] = action.command

@@ -17,7 +17,7 @@ PATTERNS = [*"ab**??./", "[ab]", "[!a]", "[a-c]", "**/", "'a'", "\\*", "{a,b}", 
 START = "v=one; w='two  words'; printf '%s¶' start "
 
 
-def settled(pieces, seed, count=500):
+def settled(pieces, seed, count=1000):
     """Generated commands that are rated safe, each with the words that the reader expects."""
     chance = random.Random(seed)
     for _ in range(count):
@@ -38,7 +38,7 @@ def test_words_are_split_as_the_shell_splits_them(inside, shell):
     need(shell)
     results = [(line, words, printed(shell, line)) for line, words in settled(PIECES, 4)]
     ran = [each for each in results if each[2] is not None]  # zsh refuses a few, and then nothing runs
-    assert len(ran) > 150
+    assert len(ran) > 300
     assert [each for each in ran if each[1] != each[2]] == []
 
 
@@ -50,5 +50,5 @@ def test_a_pattern_is_expanded_to_at_least_what_the_shell_finds(inside, shell):
         write(inside.project / name, "")
     results = [(line, words, printed(shell, line)) for line, words in settled(PATTERNS, 5)]
     ran = [(line, words, real) for line, words, real in results if real is not None]
-    assert len(ran) > 100
+    assert len(ran) > 200
     assert [each for each in ran if not set(each[2]) <= set(each[1])] == []

@@ -249,7 +249,8 @@ def test_the_rules_make_opencode_ask_loosen_nothing_and_can_be_taken_out(inside,
     assert not tools.AskRules(str(inside.project), major, for_project=place != "user").edits
     record = {"edits": [[edit._asdict() for edit in group] for group in draft.edits]}
     restored = tools.without_added_rules(draft.path, record).after
-    assert tools.says_nothing(restored) if draft.before in (None, "{}") else restored == draft.before
+    empty = {"$schema": "https://opencode.ai/config.json"} if draft.before is None else {}
+    assert json.loads(restored) == empty if draft.before in (None, "{}") else restored == draft.before
 
 
 @pytest.mark.parametrize(("major", "name"), [(major, name) for major, each in CONFIGURATIONS.items() for name in each])

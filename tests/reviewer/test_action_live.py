@@ -213,9 +213,7 @@ def test_parallel_calls_with_the_same_patterns_are_both_approved(live, calls):
 
 
 @pytest.mark.parametrize("kind", HARMLESS_SYNTAX)
-def test_the_action_is_established_whatever_the_syntax(live, attachment, kind):
-    if attachment == "watch" and kind != "spelling":
-        return  # it differs only in where it gets the command's text
+def test_the_action_is_established_whatever_the_syntax(live, kind):
     live.approve()
     session = live.start([shell(command) for command in HARMLESS_SYNTAX[kind]])
     assert not live.stops(session), live.server.pending(session)
